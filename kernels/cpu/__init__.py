@@ -1,0 +1,1 @@
+"""The tuned CPU back end: numba kernels, replayed from a tape by a team of threads."""

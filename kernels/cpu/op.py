@@ -1,0 +1,55 @@
+"""One recorded kernel call. A kernel reads the fields that it needs; the rest are zero."""
+
+from enum import IntEnum
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from splitserve.kernels.cpu.jit import Pointer, kernel
+from splitserve.kernels.cpu.simd import at, pointer
+
+
+class Kind(IntEnum):
+    EMBED = 0
+    LINEAR = 1
+    ADD_RMS_NORM = 2
+    ROPE_AND_STORE = 3
+    ATTEND = 4
+    SILU_MUL = 5
+    OUTPUT_ROWS = 6
+
+
+# Rows are padded, so a kernel may read and write up to the next multiple of 64 columns.
+_ROWS = np.dtype([("address", "i8"), ("width", "i8"), ("stride", "i8")], align=True)
+_NORM = np.dtype([("weight", "i8"), ("eps", "f4")], align=True)
+_ATTENTION_FIELDS = (
+    "kv", "page_stride", "head_stride", "page_size", "heads", "kv_heads", "head_dim", "window",
+    "rope",
+)  # fmt: skip
+_ATTENTION = np.dtype([(name, "i8") for name in _ATTENTION_FIELDS], align=True)
+OP = np.dtype(
+    [
+        ("kind", "i8"),
+        ("outputs_only", "i8"),  # whether it runs over the batch's output rows, or all its rows
+        ("x", _ROWS),
+        ("residual", _ROWS),
+        ("out", _ROWS),
+        ("weight", "i8"),
+        ("bias", "i8"),
+        ("norm", _NORM),
+        ("key_norm", _NORM),
+        ("attention", _ATTENTION),
+    ],
+    align=True,
+)
+Op: TypeAlias = Any
+
+
+@kernel
+def floats(address: int) -> Pointer:
+    return pointer(address, np.float32)
+
+
+@kernel
+def row_of(rows: Any, row: int) -> Pointer:
+    return at(floats(rows.address), row * rows.stride)

@@ -1,0 +1,131 @@
+"""What a model asks of a back end.
+
+A model's forward pass is written once, against `Kernels`. `Kernels.compile` turns it into a
+`Program`: a back end may run the pass eagerly at each step, or record it once and replay it.
+So a forward pass holds no tensor code of its own, and never looks inside `Rows` or `Inputs`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Rows: TypeAlias = Any
+"""Activations, one row for each token, in the back end's own form."""
+Matrix: TypeAlias = Any
+"""A weight matrix in the back end's own layout."""
+Inputs: TypeAlias = Any
+"""A `Batch` in the back end's own form."""
+
+
+class Batch(NamedTuple):
+    """The tokens of one step. Each sequence has a run of rows, at consecutive positions."""
+
+    tokens: NDArray[np.int32]  # [row]
+    positions: NDArray[np.int32]  # [row]
+    sequences: NDArray[np.int32]  # [row]: the sequence that the row belongs to
+    row_starts: NDArray[np.int32]  # [sequence + 1]
+    page_starts: NDArray[np.int32]  # [sequence + 1]: where its pages are in `pages`
+    pages: NDArray[np.int32]  # every sequence's pages, from position 0 to its last row
+    output_rows: NDArray[np.int32]  # the rows whose logits are wanted
+
+
+class Sampling(NamedTuple):
+    """How to draw one token from each row of logits."""
+
+    temperature: NDArray[np.float32]  # 0 takes the first largest logit
+    top_k: NDArray[np.int32]  # 0 keeps every token
+    top_p: NDArray[np.float32]
+    noise_keys: NDArray[np.int64]  # with a token's id, decides that token's noise
+
+
+class Samples(NamedTuple):
+    tokens: torch.Tensor
+    logprobs: torch.Tensor  # under the model's own distribution; NaN if the logits are broken
+
+
+class PoolShape(NamedTuple):
+    """The pool is `[page, kv_head, layer, K/V, token, dim]`, so a page is one run of bytes.
+
+    A back end may order the last two axes as it likes.
+    """
+
+    pages: int
+    kv_heads: int
+    layers: int
+    sides: int
+    page_size: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The largest batch that a program will be given."""
+
+    rows: int
+    sequences: int
+    context: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: torch.Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention."""
+
+    kv: torch.Tensor  # the pool at this layer: [page, kv_head, K/V, token, dim]
+    heads: int
+    rope: torch.Tensor  # [position, dim]: the cosines, then the sines
+    window: int | None = None  # a query sees this many positions, its own included
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+Forward: TypeAlias = Callable[[Inputs], Rows]
+Program: TypeAlias = Callable[[Batch], torch.Tensor]
+"""Runs a forward pass. The result is valid until the next call."""
+
+
+class Kernels(Protocol):
+    @property
+    def variant(self) -> str:
+        """Back ends with the same variant give the same bits and lay pages out alike."""
+
+    def matrix(self, weight: torch.Tensor) -> Matrix:
+        """Take in an `[out, in]` weight."""
+
+    def constant(self, values: torch.Tensor) -> torch.Tensor:
+        """Take in a norm's weight, a bias or a rope table."""
+
+    def pool(self, shape: PoolShape, dtype: torch.dtype) -> torch.Tensor:
+        """Allocate the KV pool. Kernels must ignore whatever its unwritten slots hold."""
+
+    def compile(self, forward: Forward, limits: Limits) -> Program: ...
+
+    def embed(self, table: Matrix, inputs: Inputs) -> Rows: ...
+
+    def linear(self, x: Rows, weight: Matrix, bias: torch.Tensor | None = None) -> Rows: ...
+
+    def add_rms_norm(self, x: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
+        """Return `norm(x + residual)` and `x + residual`. May overwrite `residual`."""
+
+    def rope_and_store(self, qkv: Rows, layer: Attention, inputs: Inputs) -> Rows:
+        """Norm and rotate queries and keys, write keys and values to the pool, return queries."""
+
+    def attend(self, queries: Rows, layer: Attention, inputs: Inputs) -> Rows:
+        """Causal attention over the keys and values in the pool."""
+
+    def silu_mul(self, gate_up: Rows) -> Rows:
+        """SiLU of each row's first half, times its second half."""
+
+    def output_rows(self, x: Rows, inputs: Inputs) -> Rows: ...
+
+    def sample(self, logits: torch.Tensor, sampling: Sampling) -> Samples:
+        """Draw the token with the largest `probability / noise`, as the reference defines."""

@@ -1,0 +1,131 @@
+"""Every kernel in plain torch and float32: the definition that the fast back ends must match."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from splitserve.kernels.interface import (
+    Attention,
+    Batch,
+    Forward,
+    Limits,
+    Norm,
+    PoolShape,
+    Program,
+    Samples,
+    Sampling,
+)
+
+
+class ReferenceKernels:
+    variant = "reference"
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+    def constant(self, values: Tensor) -> Tensor:
+        return values.float()
+
+    def pool(self, shape: PoolShape, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(shape, dtype=dtype)
+
+    def compile(self, forward: Forward, limits: Limits) -> Program:
+        return forward
+
+    def embed(self, table: Tensor, inputs: Batch) -> Tensor:
+        return table[torch.from_numpy(inputs.tokens)]
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return torch.nn.functional.linear(x, weight, bias)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return _rms_norm(total, norm), total
+
+    def rope_and_store(self, qkv: Tensor, layer: Attention, inputs: Batch) -> Tensor:
+        _, kv_heads, _, page_size, head_dim = layer.kv.shape
+        heads = qkv.unflatten(1, (-1, head_dim))
+        queries, keys, values = heads.tensor_split([layer.heads, layer.heads + kv_heads], dim=1)
+        for rows, positions, pages in _sequences(inputs):
+            rotated = _rotate(_rms_norm(keys[rows], layer.key_norm), layer.rope[positions])
+            largest = torch.finfo(layer.kv.dtype).max
+            stored = torch.stack((rotated, values[rows]), dim=2).clamp(-largest, largest)
+            slots = pages[positions // page_size], positions % page_size
+            layer.kv[slots[0], :, :, slots[1]] = stored.to(layer.kv.dtype)
+        rope = layer.rope[torch.from_numpy(inputs.positions)]
+        return _rotate(_rms_norm(queries, layer.query_norm), rope).flatten(1)
+
+    def attend(self, queries: Tensor, layer: Attention, inputs: Batch) -> Tensor:
+        _, kv_heads, _, _, head_dim = layer.kv.shape
+        attended = []
+        for rows, positions, pages in _sequences(inputs):
+            length = int(positions[-1]) + 1
+            context = layer.kv[pages].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
+            keys, values = context.float().repeat_interleave(layer.heads // kv_heads, dim=1)
+            distance = positions[:, None] - torch.arange(length)
+            hidden = (distance < 0) | (distance >= (layer.window or length))
+            own = queries[rows].unflatten(1, (-1, head_dim))
+            scores = torch.einsum("qhd,hkd->hqk", own, keys) * head_dim**-0.5
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
+            attended.append(torch.einsum("hqk,hkd->qhd", weights, values).flatten(1))
+        return torch.cat(attended)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return torch.nn.functional.silu(gate) * up
+
+    def output_rows(self, x: Tensor, inputs: Batch) -> Tensor:
+        return x[torch.from_numpy(inputs.output_rows)]
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
+        settings = zip(*(column.tolist() for column in sampling), strict=True)
+        tokens = torch.stack([_draw(row, *own) for row, own in zip(logits, settings, strict=True)])
+        return Samples(tokens, logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0])
+
+
+def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each sequence's rows, their positions, and its pages."""
+    for index in range(len(batch.row_starts) - 1):
+        rows = slice(*batch.row_starts[index : index + 2])
+        pages = batch.pages[slice(*batch.page_starts[index : index + 2])]
+        yield rows, torch.from_numpy(batch.positions[rows]), torch.from_numpy(pages)
+
+
+def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    return x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + norm.eps) * norm.weight
+
+
+def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
+    cos, sin = rope[:, None].chunk(2, dim=-1)
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
+
+
+def _draw(logits: Tensor, temperature: float, top_k: int, top_p: float, noise_key: int) -> Tensor:
+    """An exponential race: token i wins with a probability in proportion to its weight."""
+    if temperature == 0:
+        return logits.argmax()
+    weights = ((logits - logits.max()).double() / temperature).exp()
+    # Both cuts are thresholds on the weight, so tokens that tie stay or go together.
+    if 0 < top_k < len(weights):
+        weights[weights < weights.topk(top_k).values[-1]] = 0
+    if top_p < 1:
+        ranked = weights.sort(descending=True).values
+        weights[weights < ranked[(ranked.cumsum(0) < top_p * ranked.sum()).sum()]] = 0
+    return (weights / _noise(noise_key, torch.arange(len(weights)))).argmax()
+
+
+def _noise(key: int, tokens: Tensor) -> Tensor:
+    """Exponentially distributed, and a function of the key and the token alone."""
+    bits = _scramble(_scramble(tokens ^ (key & 0xFFFFFFFF)) ^ (key >> 32 & 0xFFFFFFFF))
+    return -torch.log1p(-(bits.double() + 0.5) / 2**32)
+
+
+def _scramble(bits: Tensor) -> Tensor:
+    """A 32-bit integer hash, with the multipliers of MurmurHash3's finalizer."""
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
+    return bits ^ bits >> 16

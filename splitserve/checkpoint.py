@@ -1,0 +1,104 @@
+"""Finding a model's files, and naming their content."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from splitserve.errors import StartupError, first_line
+
+_FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_INDEX = "model.safetensors.index.json"
+
+
+def fetch(model: str, *, weights: bool) -> Path:
+    """The folder of a model given by folder or hub name. Downloads what is missing."""
+    local = Path(os.path.expanduser(model))
+    if local.is_dir():
+        _check_architecture(local, model)
+        return local
+    if model.startswith(("/", ".", "~")) or local.exists():
+        raise StartupError(f"the model {model} is not a folder")
+    folder = _download(model, _SMALL_FILES)
+    _check_architecture(folder, model)  # Before gigabytes are spent on it.
+    if weights:
+        folder = _download(model, _weight_names(folder))
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {first_line(error)}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"cannot read {path}: it does not hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    files = [folder / name for name in _weight_names(folder)]
+    for file in files:
+        if not file.is_file():
+            raise StartupError(f"{file} is missing: weights must be in safetensors format")
+    return files
+
+
+def tokenizer_digest(folder: Path) -> str:
+    candidates = (folder / name for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    return digest([path for path in candidates if path.is_file()][:1])
+
+
+def digest(files: Iterable[Path]) -> str:
+    state = xxhash.xxh3_64()
+    for path in files:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                state.update(block)
+    return state.hexdigest()
+
+
+def _weight_names(folder: Path) -> list[str]:
+    if (folder / _INDEX).is_file():
+        return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+    return ["model.safetensors"]
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except errors.GatedRepoError as error:
+        raise StartupError(f"the model {name} is gated: get access and set HF_TOKEN") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"the model {name} is neither a folder nor a model that the Hugging Face hub shows"
+            " you: check the name, or set HF_TOKEN if it is private"
+        ) from error
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        raise StartupError(
+            f"the model {name} is not a folder and cannot be downloaded: {first_line(error)}"
+        ) from error
+
+
+def _check_architecture(folder: Path, model: str) -> None:
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"the model {model} has no config.json")
+    config = read_json(folder / "config.json")
+    family = str(config.get("model_type"))
+    declared = config.get("architectures") or [_FAMILIES.get(family, family)]
+    if _FAMILIES.get(family) not in declared:
+        raise StartupError(
+            f"the model {model} has the unsupported architecture {declared[0]} ({family});"
+            f" the supported ones are {', '.join(_FAMILIES.values())}"
+        )

@@ -1,0 +1,110 @@
+"""A checkpoint's config, reduced to what the decoder needs."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from splitserve.errors import StartupError, first_line
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    factor: float
+    low_freq_factor: float
+    high_freq_factor: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    vocabulary: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int
+    norm_eps: float
+    rope_theta: float
+    rope_scaling: Llama3Scaling | None
+    windows: tuple[int | None, ...]  # each layer's sliding window
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+    tied_embeddings: bool
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+
+
+def load_spec(folder: Path) -> ModelSpec:
+    try:
+        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers' validators raise errors of many kinds.
+        detail = " ".join(str(error).split()) or first_line(error)
+        raise StartupError(f"cannot use {folder / 'config.json'}: {detail}") from error
+    _refuse_unimplemented(config)
+    family, rope = config.model_type, config.rope_parameters
+    attention_bias = family in ("llama", "qwen3") and config.attention_bias
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return ModelSpec(
+        vocabulary=config.vocab_size,
+        hidden=config.hidden_size,
+        intermediate=config.intermediate_size,
+        heads=config.num_attention_heads,
+        kv_heads=config.num_key_value_heads,
+        head_dim=head_dim,
+        context=config.max_position_embeddings,
+        norm_eps=config.rms_norm_eps,
+        rope_theta=float(rope["rope_theta"]),
+        rope_scaling=_llama3_scaling(rope),
+        windows=_windows(config),
+        qkv_bias=attention_bias or family == "qwen2",
+        output_bias=attention_bias,
+        mlp_bias=family == "llama" and config.mlp_bias,
+        qk_norm=family == "qwen3",
+        tied_embeddings=config.tie_word_embeddings,
+    )
+
+
+def _llama3_scaling(rope: dict[str, Any]) -> Llama3Scaling | None:
+    if rope["rope_type"] != "llama3":
+        return None
+    return Llama3Scaling(**{name: rope[name] for name in Llama3Scaling.__dataclass_fields__})
+
+
+def _windows(config: Any) -> tuple[int | None, ...]:
+    if config.model_type.startswith("qwen"):
+        sliding = [kind == "sliding_attention" for kind in config.layer_types]
+    else:
+        sliding = [config.model_type == "mistral"] * config.num_hidden_layers
+    return tuple(config.sliding_window if slides else None for slides in sliding)
+
+
+def _refuse_unimplemented(config: Any) -> None:
+    rope, settings = config.rope_parameters, config.to_dict()
+    quantization = settings.get("quantization_config")
+    implemented: list[tuple[str, object, tuple[object, ...]]] = [
+        ("hidden_act", config.hidden_act, ("silu", "swish")),
+        ("rope_type", rope.get("rope_type"), ("default", "llama3")),
+        ("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1)),
+        ("rope_interleaved", settings.get("rope_interleaved"), (None, False)),
+        ("quantization_config", quantization and quantization.get("quant_method", "?"), (None,)),
+        ("dual_chunk_attention_config", settings.get("dual_chunk_attention_config"), (None,)),
+        ("is_causal", settings.get("is_causal"), (None, True)),
+    ]
+    kinds = ("full_attention", "sliding_attention") if "qwen" in config.model_type else ()
+    implemented += [("layer_types", kind, kinds) for kind in settings.get("layer_types") or ()]
+    for name, value, allowed in implemented:
+        if value not in allowed:
+            raise StartupError(f"the model's config has {name}={value!r}, which is not implemented")
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise StartupError("the model's num_attention_heads is no multiple of num_key_value_heads")
