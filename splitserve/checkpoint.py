@@ -53,9 +53,11 @@ def weight_files(folder: Path) -> list[Path]:
     return files
 
 
-def tokenizer_digest(folder: Path) -> str:
+def vocabulary_files(folder: Path) -> list[Path]:
     candidates = (folder / name for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-    return digest([path for path in candidates if path.is_file()][:1])
+    if not (files := [path for path in candidates if path.is_file()]):
+        raise StartupError(f"the model in {folder} has no tokenizer.json")
+    return files[:1]
 
 
 def digest(files: Iterable[Path]) -> str:

@@ -179,7 +179,9 @@ def _weigh_values(sums: Strided, weights: Strided, count: int, context: _Context
         depth = min(context.end, (index + 1) * page_size) - start
         offset = (page_size + start - index * page_size) * width
         current = at(context.kv, context.pages[index] * context.page_stride + offset)
-        upcoming = at(context.kv, context.pages[min(index + 2, last)] * context.page_stride + offset)
+        upcoming = at(
+            context.kv, context.pages[min(index + 2, last)] * context.page_stride + offset
+        )
         left = Strided(at(weights.data, start), weights.stride)
         for dim in range(0, width, COLUMNS):
             out = Strided(at(sums.data, dim), sums.stride)

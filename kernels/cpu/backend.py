@@ -182,7 +182,9 @@ class CpuKernels:
         board, out, scratch = new_board(1), np.empty((2, rows)), self._sampling_scratch
         board[0, TASKS] = rows
         where = logits.data_ptr(), vocabulary, logits.stride(0)
-        self._team.run(lambda member: sample_rows(board, where, sampling, out, scratch[member]), rows)
+        self._team.run(
+            lambda member: sample_rows(board, where, sampling, out, scratch[member]), rows
+        )
         return Samples(torch.from_numpy(out[0].astype(np.int64)), torch.from_numpy(out[1]))
 
     def _record(self, kind: Kind, x: Buffer, width: int, **operands: Any) -> Buffer:

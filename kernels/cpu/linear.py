@@ -9,7 +9,6 @@ from splitserve.kernels.cpu.tile import COLUMNS, Panels, Strided, adjacent, mult
 
 _BLOCK_ROWS = 96  # A block of activations stays in the second-level cache.
 _TASKS_PER_THREAD = 2
-_PREFETCH_ELEMENTS = 512
 
 
 def pack(weight: torch.Tensor, panels: torch.Tensor) -> None:
@@ -46,7 +45,7 @@ def linear(op: Op, weights: Pointer, rows: int, task: int, tasks: int) -> None:
     for group in range(groups * run // runs, groups * (run + 1) // runs):
         column = group * COLUMNS
         start = at(weights, column * depth)
-        upcoming = adjacent(at(start, _PREFETCH_ELEMENTS), LANES * depth)
+        upcoming = adjacent(at(start, COLUMNS * depth), LANES * depth)
         right = Panels(adjacent(start, LANES * depth), LANES, LANES, upcoming)
         out = Strided(at(row_of(op.out, first), column), op.out.stride)
         multiply(out, Strided(at(floats(op.bias), column), 0), left, right, end - first, depth)

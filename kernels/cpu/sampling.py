@@ -105,7 +105,9 @@ def _highest_floor(weights: Pointer, count: int, number: int, mass: Float32) -> 
 def _floor(weights: Pointer, count: int, top_k: int, top_p: Float32) -> Float32:
     floor = _highest_floor(weights, count, top_k, np.float32(0)) if top_k else np.float32(0)
     if top_p < 1:
-        floor = max(floor, _highest_floor(weights, count, 1, top_p * _kept(weights, count, floor)[1]))
+        floor = max(
+            floor, _highest_floor(weights, count, 1, top_p * _kept(weights, count, floor)[1])
+        )
     return floor
 
 

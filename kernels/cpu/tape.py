@@ -30,7 +30,9 @@ def count_tasks(board: Array, tape: Array, batch: Batch, threads: int) -> None:
 
 
 @entry_point
-def replay(board: Array, tape: Array, batch: Batch, stored: tuple[Array, Array], scratch: Array) -> None:
+def replay(
+    board: Array, tape: Array, batch: Batch, stored: tuple[Array, Array], scratch: Array
+) -> None:
     """The empty arrays in `stored` have the types of the weights and of the pool."""
     own = floats(scratch.ctypes.data)
     for stage, op in enumerate(tape):

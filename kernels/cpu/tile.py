@@ -127,4 +127,6 @@ class _Emitter:
     def _prefetch(self, address: Any) -> None:
         read, second_level, data = (ir.IntType(32)(value) for value in (0, 2, 1))
         address = self.builder.bitcast(address, cgutils.voidptr_t)
-        emit_call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
+        emit_call(
+            self.builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data
+        )

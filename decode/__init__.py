@@ -1,0 +1,1 @@
+"""The decode role: gets the pages of a prompt, then generates."""

@@ -1,0 +1,1 @@
+"""The front doors: validates, tokenizes, routes, and turns tokens into text."""

@@ -1,0 +1,54 @@
+"""Starts a gateway."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import uvicorn
+
+from splitserve import checkpoint, fingerprint, network
+from splitserve.config import GatewayConfig
+from splitserve.gateway import grpc_api
+from splitserve.gateway.fleet import Fleet
+from splitserve.gateway.http_api import create_app
+from splitserve.gateway.options import Defaults
+from splitserve.gateway.pipeline import Pipeline
+from splitserve.gateway.tokenizer import Tokenizer
+from splitserve.models.spec import load_spec
+
+logger = logging.getLogger(__name__)
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The command line handles signals, the same way for every role.
+
+
+async def run(config: GatewayConfig) -> None:
+    pipeline = _load(config)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(pipeline.fleet.watch())
+        await (pipeline.fleet.wait_for_all() if config.wait_for_workers else pipeline.fleet.probe())
+        grpc_server, grpc_port = network.grpc_server(config.host, config.grpc_port, "--grpc-port")
+        listener = network.bind(config.host, config.port, "--port")
+        # Longer than clients keep a connection, so that none is closed just as it is reused.
+        settings = uvicorn.Config(
+            create_app(pipeline), log_config=None, lifespan="off", timeout_keep_alive=120
+        )
+        tasks.create_task(grpc_api.serve(grpc_server, pipeline))
+        tasks.create_task(_HttpServer(settings).serve([listener]))
+        ports = listener.getsockname()[1], grpc_port
+        logger.info("HTTP on %s, gRPC on %s", *(network.address(config.host, p) for p in ports))
+
+
+def _load(config: GatewayConfig) -> Pipeline:
+    folder = checkpoint.fetch(config.model, weights=False)
+    spec, tokenizer = load_spec(folder), Tokenizer(folder)
+    defaults = Defaults(folder, tokenizer.end_token)
+    for name in defaults.unapplied:
+        logger.warning("generation_config.json sets %s, which is not implemented", name)
+    identity = fingerprint.of_model(folder, spec.digest())
+    name = config.served_model_name or config.model
+    return Pipeline(name, spec.vocabulary, tokenizer, defaults, Fleet(config, identity))

@@ -1,0 +1,22 @@
+"""Starts a prefill worker."""
+
+from functools import partial
+
+from splitserve import worker
+from splitserve.engine.loading import LoadedModel
+from splitserve.engine.policy import Order
+from splitserve.prefill.policy import prefill_policy
+from splitserve.prefill.service import PrefillService
+from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
+from splitserve.transfer.transport import Transport
+
+
+async def run(model: LoadedModel, order: Order) -> None:
+    config = model.config
+    engine = model.engine(prefill_policy(config, order))
+    transport = Transport(model.pool, config.host)
+    # Between two messages a reader may wait for its own step, and then for a whole read.
+    lease_seconds = 3 * config.transfer_timeout
+    service = PrefillService(engine, transport.local, model.fingerprint, lease_seconds)
+    add_service = partial(rpc.add_PrefillServiceServicer_to_server, service)
+    await worker.serve("prefill", model, engine, add_service)

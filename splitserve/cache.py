@@ -1,0 +1,137 @@
+"""The radix cache: which pages of the pool hold what, and who is using them.
+
+A page's name covers its whole prefix, so the radix tree needs no links. It is a dict from names
+to pages, in which a page's parent is the previous name in the chain. Whoever holds a named page
+holds its ancestors too, and releases them after it. A parent is therefore never less recently
+used than its children, and the least recently used page is always a leaf.
+"""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class PageCounts:
+    free: int
+    cached: int  # named, unused, and evictable
+    held: int
+    quarantined: int  # a transfer that timed out may still write them
+    total: int
+
+
+class RadixCache:
+    def __init__(
+        self,
+        pages: int,
+        page_size: int,
+        *,
+        reuse: bool = True,
+        on_discard: Callable[[int], object] = lambda page: None,
+    ) -> None:
+        """Without `reuse` no page gets a name. `on_discard` sees each page that loses its content."""
+        self.total, self.page_size = pages, page_size
+        self._reuse, self._on_discard = reuse, on_discard
+        self._free = list(reversed(range(pages)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._references: dict[int, int] = {}
+        self._quarantined: set[int] = set()
+        self._page_named: dict[bytes, int] = {}
+        self._name_of: dict[int, bytes] = {}
+        self._pending: dict[bytes, object] = {}
+
+    # These change nothing.
+
+    def counts(self) -> PageCounts:
+        quarantined = len(self._quarantined)
+        held = len(self._references) - quarantined
+        return PageCounts(len(self._free), len(self._cached), held, quarantined, self.total)
+
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
+
+    def depth(self, names: Sequence[bytes]) -> int:
+        """How many pages of a chain are present."""
+        return bisect_left(names, True, key=lambda name: name not in self._page_named)
+
+    def match(self, names: Sequence[bytes]) -> list[int]:
+        """The pages of the longest prefix that is present."""
+        return [self._page_named[name] for name in names[: self.depth(names)]]
+
+    def available(self, after_holding: Iterable[int] = ()) -> int:
+        """How many pages `allocate` can give."""
+        taken = sum(page in self._cached for page in after_holding)
+        return len(self._free) + len(self._cached) - taken
+
+    def producer(self, name: bytes) -> object | None:
+        """Who is computing or filling a page that is not present yet."""
+        return self._pending.get(name)
+
+    # These change the cache.
+
+    def allocate(self, count: int) -> list[int]:
+        """Hold unnamed pages, evicting as needed."""
+        if count > self.available():
+            raise ValueError(f"{count} pages wanted, {self.available()} available")
+        while len(self._free) < count:
+            page, _ = self._cached.popitem(last=False)
+            del self._page_named[self._name_of.pop(page)]
+            self._discard(page)
+        pages = [self._free.pop() for _ in range(count)]
+        self.hold(pages)
+        return pages
+
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._cached.pop(page, None)
+            self._references[page] = self._references.get(page, 0) + 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        """Drop one reference to each page. They come in the order of their chain."""
+        for page in reversed(pages):
+            self._references[page] -= 1
+            if self._references[page]:
+                continue
+            del self._references[page]
+            if page in self._name_of:
+                self._cached[page] = None
+            else:
+                self._discard(page)
+
+    def publish(self, page: int, name: bytes) -> int:
+        """Name a complete page, and return the page that has the name.
+
+        If another page got there first, that one is held for the caller, who must drop its own.
+        """
+        if not self._reuse:
+            return page
+        self._pending.pop(name, None)
+        named = self._page_named.setdefault(name, page)
+        self._name_of[named] = name
+        if named != page:
+            self.hold([named])
+        return named
+
+    def promise(self, names: Iterable[bytes], producer: object) -> None:
+        """Mark pages as pending, so that others wait for them instead of making them again."""
+        if self._reuse:
+            for name in names:
+                self._pending.setdefault(name, producer)
+
+    def withdraw(self, names: Iterable[bytes], producer: object) -> None:
+        for name in names:
+            if self._pending.get(name) is producer:
+                del self._pending[name]
+
+    def quarantine(self, pages: Sequence[int]) -> None:
+        self.hold(pages)
+        self._quarantined.update(pages)
+
+    def end_quarantine(self, pages: Sequence[int]) -> None:
+        self._quarantined.difference_update(pages)
+        self.release(pages)
+
+    def _discard(self, page: int) -> None:
+        self._on_discard(page)
+        self._free.append(page)

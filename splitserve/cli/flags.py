@@ -1,0 +1,207 @@
+"""The command line's flags. Where SGLang has a flag for the same thing, its spelling works."""
+
+import argparse
+import math
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from importlib.metadata import version
+from typing import NoReturn
+
+from splitserve.config import WorkerConfig
+from splitserve.errors import StartupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_WORKER_PORTS = {"prefill": 30010, "decode": 30020}
+_TYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise StartupError(f"{message} (see {self.prog} --help)")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="splitserve", description="An LLM server that splits prefill from decode."
+    )
+    parser.add_argument("--version", action="version", version=version("splitserve"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # An abbreviation that works today would break when a flag is added.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    serve = command("serve", "run a gateway and its workers on this machine")
+    _add_gateway_flags(serve)
+    serve.add_argument(
+        "--prefill",
+        type=_number(int, 0),
+        default=1,
+        metavar="N",
+        help="prefill workers; 0 is colocated (default: 1)",
+    )
+    serve.add_argument(
+        "--decode", type=_COUNT, default=1, metavar="N", help="decode workers (default: 1)"
+    )
+    _add_worker_flags(serve)
+
+    gateway = command("gateway", "run a gateway in front of workers that run elsewhere")
+    _add_gateway_flags(gateway)
+    for role in _WORKER_PORTS:
+        gateway.add_argument(
+            f"--{role}-workers",
+            nargs="+",
+            action="extend",
+            default=[],
+            type=_address,
+            required=role == "decode",
+            metavar="HOST:PORT",
+        )
+    gateway.add_argument(
+        "--wait-for-workers",
+        action="store_true",
+        help="open the ports only once every worker is ready",
+    )
+
+    for role, port in _WORKER_PORTS.items():
+        worker = command(role, f"run one {role} worker")
+        _add_model_flag(worker)
+        _add_address_flags(worker, port)
+        _add_worker_flags(worker)
+
+    chat = command("chat", "talk to a running server in the terminal")
+    _add_front_door_flags(chat)
+    chat.add_argument("--system", metavar="TEXT", help="a system message")
+    chat.add_argument("--temperature", type=float)
+    chat.add_argument("--max-tokens", type=_COUNT, metavar="N")
+    return parser
+
+
+def worker_config(args: argparse.Namespace) -> WorkerConfig:
+    given = {field.name: getattr(args, field.name) for field in fields(WorkerConfig)}
+    return WorkerConfig(**{name: value for name, value in given.items() if value is not None})
+
+
+def worker_flags(config: WorkerConfig) -> list[str]:
+    """The flags that `worker_config` reads back as this config."""
+    settings = asdict(config)
+    flags = [] if settings.pop("radix_cache") else ["--disable-radix-cache"]
+    for name, value in settings.items():
+        flag = "--" + name.replace("_", "-")
+        if value is not None and value is not False:
+            flags.append(flag if value is True else f"{flag}={value}")
+    return flags
+
+
+def grpc_port(args: argparse.Namespace) -> int:
+    if args.grpc_port is None and args.port == 65535:
+        raise StartupError("--port 65535 leaves no next port for gRPC: give --grpc-port")
+    return int(args.port and args.port + 1) if args.grpc_port is None else int(args.grpc_port)
+
+
+def _add_model_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        "--model-path",
+        default=DEFAULT_MODEL,
+        metavar="NAME_OR_FOLDER",
+        help="default: %(default)s",
+    )
+
+
+def _add_address_flags(parser: argparse.ArgumentParser, port: int) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    parser.add_argument("--port", type=_PORT, default=port, help="default: %(default)s")
+
+
+def _add_front_door_flags(parser: argparse.ArgumentParser) -> None:
+    _add_address_flags(parser, 30000)
+    parser.add_argument("--grpc-port", type=_PORT, metavar="PORT", help="default: --port plus 1")
+
+
+def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
+    _add_model_flag(parser)
+    _add_front_door_flags(parser)
+    parser.add_argument("--served-model-name", metavar="NAME", help="default: --model")
+
+
+def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("each worker").add_argument
+    counts = {
+        "context-length": "the most tokens of a prompt and its completion (default: the model's)",
+        "max-total-tokens": "the size of the KV pool (default: 65536, or the context if longer)",
+        "max-running-requests": f"default: {WorkerConfig.max_running_requests}",
+        "chunked-prefill-size": f"prompt tokens in a step (default: {WorkerConfig.chunked_prefill_size})",
+        "page-size": f"tokens in a KV page (default: {WorkerConfig.page_size})",
+        "threads": "default: the worker's share of the cores",
+    }
+    for name, summary in counts.items():
+        add(f"--{name}", type=_COUNT, metavar="N", help=summary)
+    fractions = {
+        "mem-fraction-static": "fill this part of the worker's memory with weights and the pool",
+        "memory-share": "the worker's part of the machine's memory (default: an equal share)",
+    }
+    for name, summary in fractions.items():
+        add(f"--{name}", type=_number(float, 0.0001, 1), metavar="FRACTION", help=summary)
+    types = {
+        "dtype": "of the weights; auto keeps the checkpoint's",
+        "kv-cache-dtype": "auto is float16",
+    }
+    choices = "auto", "bfloat16", "float16", "float32"
+    for name, summary in types.items():
+        add(
+            f"--{name}",
+            type=lambda text: _TYPE_ALIASES.get(text, text),
+            choices=choices,
+            help=summary,
+        )
+    add(
+        "--schedule-policy",
+        choices=("lpm", "fcfs"),
+        help="longest prefix first (prefill's default), or arrival order (decode's)",
+    )
+    add(
+        "--enable-radix-cache",
+        dest="radix_cache",
+        action="store_true",
+        default=None,
+        help="the default",
+    )
+    add(
+        "--disable-radix-cache",
+        dest="radix_cache",
+        action="store_false",
+        default=None,
+        help="reuse no prefix",
+    )
+    add(
+        "--transfer-timeout",
+        type=_number(float, 1, 86400),
+        metavar="SECONDS",
+        help=f"give up on a silent peer (default: {WorkerConfig.transfer_timeout:g})",
+    )
+    add("--poison-freed-pages", action="store_true", help="fill freed pages with NaN, to test")
+
+
+def _number(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            if least <= kind(text) <= most:
+                return kind(text)
+        except ValueError:
+            pass
+        wanted = "a whole number" if kind is int else "a number"
+        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted} {bounds}")
+
+    return convert
+
+
+def _address(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not host or "/" in host or not port.isdigit():
+        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
+    return text
+
+
+_COUNT, _PORT = _number(int, 1), _number(int, 0, 65535)

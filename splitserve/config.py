@@ -1,0 +1,36 @@
+"""Each role's settings. A field is the command-line flag of the same name."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    model: str
+    host: str = "127.0.0.1"
+    port: int = 0
+    threads: int | None = None
+    memory_share: float = 1.0
+    mem_fraction_static: float | None = None
+    max_total_tokens: int | None = None
+    context_length: int | None = None
+    max_running_requests: int = 64
+    chunked_prefill_size: int = 256
+    page_size: int = 16
+    schedule_policy: str | None = None
+    dtype: str = "auto"
+    kv_cache_dtype: str = "auto"
+    radix_cache: bool = True
+    transfer_timeout: float = 10.0
+    poison_freed_pages: bool = False
+
+
+@dataclass(frozen=True)
+class GatewayConfig:
+    model: str
+    host: str
+    port: int
+    grpc_port: int
+    decode_workers: tuple[str, ...]
+    prefill_workers: tuple[str, ...] = ()
+    served_model_name: str | None = None
+    wait_for_workers: bool = False

@@ -1,0 +1,41 @@
+"""The interface through which a sequence gets pages from somewhere else."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from splitserve.engine.sequence import Sequence
+
+
+@dataclass(eq=False)
+class Fill:
+    """An order for the keys and values of `tokens`, from the page boundary `start` on."""
+
+    source: str
+    namespace: bytes
+    tokens: tuple[int, ...]
+    start: int
+    sequence: Sequence
+    # The fill's own references, to the pages that it has reserved and not yet delivered.
+    undelivered: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """The tokens before `end` have arrived, and the source has confirmed that they are valid."""
+
+    end: int
+    cached: int  # how many of the fill's tokens the source did not have to compute
+    queue_seconds: float  # spent in the source's queue since the last delivery
+    transfer_seconds: float
+
+
+class Filler(Protocol):
+    """Carries out fills. Its methods run on the engine's thread and must not block.
+
+    For each fill it calls the scheduler's `reserve_fill`, then `deliver_fill` for each chunk.
+    It always calls `end_fill`, once, when it will no longer write the fill's pages.
+    """
+
+    def start(self, fill: Fill) -> None: ...
+
+    def cancel(self, fill: Fill) -> None: ...

@@ -1,0 +1,109 @@
+"""The engine's thread. It alone touches the scheduler and the cache; others post to its inbox."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import TypeVar
+
+from splitserve.cache import PageCounts
+from splitserve.engine.runner import Runner
+from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.sequence import Event, Listener, Sequence
+from splitserve.errors import InvalidRequestError, SplitserveError, first_line
+from splitserve.request import Request
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Engine:
+    """Its methods, and the listeners given to it, run on the event loop that calls `run`."""
+
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, max_length: int, vocabulary: int
+    ) -> None:
+        self.scheduler, self._runner = scheduler, runner
+        self.max_length, self._vocabulary = max_length, vocabulary
+        # Replaced whole, so that probes read it without waiting for a step.
+        self.pages: PageCounts = scheduler.cache.counts()
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._stopping = False
+
+    def submit(self, request: Request, listener: Listener, sources: Iterable[str] = ()) -> Sequence:
+        self._check(request)
+        page_size = self.scheduler.cache.page_size
+        sequence = Sequence(request, listener, list(sources), page_size, time.monotonic())
+        self.post(self.scheduler.add, sequence)
+        return sequence
+
+    def cancel(self, sequence: Sequence) -> None:
+        self.post(self.scheduler.cancel, sequence)
+
+    def post(self, function: Callable[..., object], *args: object) -> None:
+        """Run a function on the engine's thread between two steps, in the order of posting."""
+        self._inbox.put(partial(function, *args))
+
+    async def call(self, function: Callable[..., T], *args: object) -> T:
+        """Like `post`, with the result. Cancelling the wait does not cancel the call."""
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()
+        self.post(lambda: result.set_result(function(*args)))
+        return await asyncio.wrap_future(result)
+
+    async def run(self) -> None:
+        """Serve until cancelled. Raises if the engine's thread does."""
+        try:
+            await asyncio.to_thread(self._loop, asyncio.get_running_loop())
+        finally:
+            self._stopping = True
+            self.post(lambda: None)
+
+    def _loop(self, outside: asyncio.AbstractEventLoop) -> None:
+        threading.current_thread().name = "engine"
+        while not self._stopping:
+            while not self._inbox.empty():
+                self._inbox.get()()
+            step = self.scheduler.schedule()
+            self._report(outside)
+            if step is None:
+                self._inbox.get()()
+                continue
+            try:
+                samples = self._runner.launch(step.slices.values())()
+            except Exception as error:
+                logger.exception("a step failed")
+                self.scheduler.fail_step(SplitserveError(f"a step failed: {first_line(error)}"))
+            else:
+                self.scheduler.commit(samples)
+
+    def _report(self, outside: asyncio.AbstractEventLoop) -> None:
+        """Output leaves once a step, in one call."""
+        self.pages = self.scheduler.cache.counts()
+        if self.scheduler.idle and self.pages.held:
+            logger.error("pages have leaked: %s with no request", self.pages)
+        if events := self.scheduler.events:
+            self.scheduler.events = []
+            outside.call_soon_threadsafe(_deliver, events)
+
+    def _check(self, request: Request) -> None:
+        """Refuse what would stall the queue or read out of bounds, whoever sent it."""
+        tokens, params = request.prompt + request.output, request.params
+        length = len(request.prompt) + (params.max_tokens if params else 0)
+        if not request.prompt or length > self.max_length:
+            raise InvalidRequestError(
+                f"this worker serves 1 to {self.max_length} tokens, not {length}"
+            )
+        if len(tokens) > length - (params is not None):
+            raise InvalidRequestError("the request has no tokens left to generate")
+        if min(tokens) < 0 or max(tokens) >= self._vocabulary:
+            raise InvalidRequestError(f"token ids must be below {self._vocabulary}")
+
+
+def _deliver(events: list[tuple[Listener, Event]]) -> None:
+    for listener, event in events:
+        listener(event)

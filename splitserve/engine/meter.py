@@ -1,0 +1,40 @@
+"""Keeps the accounts behind a request's trace."""
+
+from typing import Literal, TypeAlias
+
+from splitserve.request import Trace
+
+Phase: TypeAlias = Literal["queue", "prefill", "transfer", "decode"]
+
+
+class Meter:
+    """Every moment of a request belongs to one phase, and every prompt token is counted once."""
+
+    def __init__(self, prompt_length: int, now: float) -> None:
+        self._prompt_length = prompt_length
+        self._counted = self.cached = self.transferred = 0
+        self._seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "transfer": 0, "decode": 0}
+        self._phase: Phase = "queue"
+        self._since = now
+
+    def enter(self, phase: Phase, now: float) -> None:
+        self._seconds[self._phase] += max(0, now - self._since)
+        self._phase, self._since = phase, max(now, self._since)
+
+    def charge(self, phase: Phase, seconds: float) -> None:
+        """Give the start of the present stretch to another phase, as a peer reports it."""
+        self._seconds[phase] += seconds
+        self._since += seconds
+
+    def cover(self, end: int, cached_end: int) -> None:
+        """The tokens before `end` have their keys and values, from a cache up to `cached_end`.
+
+        Tokens covered again after a preemption keep their first account.
+        """
+        end = min(end, self._prompt_length)
+        self.cached += max(0, min(end, cached_end) - self._counted)
+        self._counted = max(self._counted, end)
+
+    def trace(self) -> Trace:
+        milliseconds = (round(seconds * 1e3, 3) for seconds in self._seconds.values())
+        return Trace(self.cached, self._counted - self.cached, self.transferred, *milliseconds)

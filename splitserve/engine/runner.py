@@ -1,0 +1,58 @@
+"""Runs a step's slices through the model, and samples."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from itertools import accumulate, chain
+
+import numpy as np
+import torch
+import xxhash
+
+from splitserve.engine.step import Sampled, Slice
+from splitserve.kernels.interface import Batch, Kernels, Limits, Sampling
+from splitserve.models.decoder import Decoder
+
+
+class Runner:
+    def __init__(
+        self, model: Decoder, kernels: Kernels, pool: torch.Tensor, limits: Limits
+    ) -> None:
+        self._kernels = kernels
+        self._program = kernels.compile(partial(model.forward, pool), limits)
+
+    def launch(self, slices: Collection[Slice]) -> Callable[[], list[Sampled]]:
+        """Start a step. The function returned waits for its samples."""
+        logits = self._program(to_batch(slices))
+        if not len(logits):
+            return list
+        tokens, logprobs = self._kernels.sample(logits, _to_sampling(slices))
+        return lambda: list(map(Sampled, tokens.tolist(), logprobs.tolist()))
+
+
+def to_batch(slices: Collection[Slice]) -> Batch:
+    row_starts = [0, *accumulate(len(part.tokens) for part in slices)]
+    columns = (
+        chain.from_iterable(part.tokens for part in slices),
+        chain.from_iterable(range(part.start, part.end) for part in slices),
+        chain.from_iterable([index] * len(part.tokens) for index, part in enumerate(slices)),
+        row_starts,
+        [0, *accumulate(len(part.pages) for part in slices)],
+        chain.from_iterable(part.pages for part in slices),
+        [end - 1 for end, part in zip(row_starts[1:], slices, strict=True) if part.sample],
+    )
+    return Batch(*(np.fromiter(column, np.int32) for column in columns))
+
+
+def noise_key(seed: int, position: int) -> int:
+    """Noise depends on the seed and the position alone, so no schedule can change a token."""
+    return xxhash.xxh3_64_intdigest(seed.to_bytes(8) + position.to_bytes(8)) >> 1
+
+
+def _to_sampling(slices: Collection[Slice]) -> Sampling:
+    draws = [(part.sample, part.end) for part in slices if part.sample]
+    return Sampling(
+        np.array([params.temperature for params, _ in draws], np.float32),
+        np.array([params.top_k for params, _ in draws], np.int32),
+        np.array([params.top_p for params, _ in draws], np.float32),
+        np.array([noise_key(params.seed, position) for params, position in draws], np.int64),
+    )

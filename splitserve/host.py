@@ -1,0 +1,43 @@
+"""What this process may use of the machine. A container's limits count."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def core_count() -> int:
+    cores = len(os.sched_getaffinity(0))
+    quotas = [text.split() for text in _settings("cpu.max")]
+    quotas += map(
+        list, zip(*map(_settings, ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")), strict=False)
+    )
+    limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
+    return min([cores, *limits])
+
+
+def memory_bytes() -> int:
+    settings = [*_settings("memory.max"), *_settings("memory/memory.limit_in_bytes")]
+    return min([psutil.virtual_memory().total, *(int(text) for text in settings if text.isdigit())])
+
+
+def _settings(name: str) -> Iterator[str]:
+    """A cgroup file's value in this process's group, and in each group above it."""
+    group = Path(_own_group())
+    for folder in (group, *group.parents):
+        try:
+            yield (_CGROUPS / folder / name).read_text().strip()
+        except OSError:
+            continue
+
+
+def _own_group() -> str:
+    try:
+        lines = Path("/proc/self/cgroup").read_text().splitlines()
+    except OSError:
+        return ""
+    return next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), "")

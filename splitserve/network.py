@@ -1,0 +1,64 @@
+"""Addresses, ports and gRPC settings that every role shares."""
+
+import errno
+import ipaddress
+import socket
+
+import grpc
+
+from splitserve.errors import StartupError
+
+_MESSAGE_BYTES = 64 << 20
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", _MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    # gRPC's own backoff grows to two minutes, and a restarted worker would sit unused.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+]
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable(host: str) -> str:
+    """Where a local client finds a server that is bound to `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    """A bound socket. Until it listens it only reserves the port: a server can still bind it."""
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        bound.bind((host, port))
+    except OSError as error:
+        bound.close()
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(
+                f"port {port} on {host} is busy: choose another with {flag}"
+            ) from error
+        raise StartupError(f"cannot listen on {address(host, port)}: {error.strerror}") from error
+    return bound
+
+
+def grpc_server(host: str, port: int, flag: str) -> tuple[grpc.aio.Server, int]:
+    """A server that has not been started, and its port."""
+    # With gRPC's default, a second server on a busy port would silently take half its traffic.
+    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", _MESSAGE_BYTES)]
+    server = grpc.aio.server(options=options)
+    with bind(host, port, flag) as reservation:
+        port = reservation.getsockname()[1]
+        try:
+            server.add_insecure_port(address(host, port))
+        except RuntimeError as error:
+            raise StartupError(f"cannot listen on {address(host, port)}: see {flag}") from error
+    return server, port

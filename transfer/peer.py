@@ -1,0 +1,76 @@
+"""A worker that pages can be pulled from, and one lease on its pages."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from splitserve import network
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
+from splitserve.transfer.transport import TransferError, Transport
+
+
+class Lease:
+    """One Prefill stream. A deadline on each answer measures the peer's silence."""
+
+    def __init__(self, call: Any, timeout: float) -> None:
+        self._call, self._timeout = call, timeout
+        self.pool: pb.Pool
+
+    async def ask(self, **action: Any) -> pb.PrefillResponse:
+        try:
+            async with asyncio.timeout(self._timeout):
+                try:
+                    await self._call.write(pb.PrefillRequest(**action))
+                except asyncio.InvalidStateError:
+                    pass  # The stream has ended, and reading tells why.
+                response: pb.PrefillResponse = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            raise TransferError(error.details() or error.code().name) from error
+        except TimeoutError as error:
+            raise TransferError(f"it was silent for {self._timeout:g} s") from error
+        if not isinstance(response, pb.PrefillResponse):
+            raise TransferError("it ended the lease")
+        return response
+
+
+class Peer:
+    """An address. The process behind it is known by its boot id, and may be replaced."""
+
+    def __init__(self, address: str, transport: Transport, timeout: float) -> None:
+        self._transport, self._timeout = transport, timeout
+        self._stub = rpc.PrefillServiceStub(
+            grpc.aio.insecure_channel(address, network.CHANNEL_OPTIONS)
+        )
+        self._pool: pb.Pool | None = None
+        self._pairing = asyncio.Lock()
+
+    @asynccontextmanager
+    async def lease(self, order: pb.Open) -> AsyncIterator[Lease]:
+        known, call = self._pool, self._stub.Prefill()
+        order.known_boot_id = known.boot_id if known else ""
+        try:
+            lease = Lease(call, self._timeout)
+            first = await lease.ask(open=order)
+            lease.pool = known if known and not first.HasField("pool") else first.pool
+            await asyncio.shield(self._pair(lease.pool))
+            yield lease
+        finally:
+            call.cancel()
+
+    def unpair(self, pool: pb.Pool) -> None:
+        """After a failed read NIXL may have dropped the peer, so the next lease pairs anew."""
+        if self._pool == pool:
+            self._pool = None
+
+    async def _pair(self, pool: pb.Pool) -> None:
+        async with self._pairing:
+            if self._pool != pool:
+                if self._pool:
+                    await self._transport.disconnect(self._pool)
+                    self._pool = None
+                await self._transport.connect(pool)
+                self._pool = pool

@@ -1,0 +1,94 @@
+"""Reading a peer's pages over NIXL.
+
+NIXL has no cancel and no fence: a read that has been posted may write its pages until its handle
+reports an end. So `read` returns, or raises, only once that has happened.
+"""
+
+import asyncio
+import contextlib
+import os
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from splitserve import network
+from splitserve.errors import StartupError, first_line
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+
+_FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.001, 0.1
+
+
+class TransferError(Exception):
+    """Pages could not be had from a peer."""
+
+
+class Transport:
+    def __init__(self, pool: torch.Tensor, host: str) -> None:
+        if network.is_loopback(host):
+            # UCX reads this once. Left alone it listens on every interface, unauthenticated.
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        from nixl import _bindings as nixl
+
+        self._nixl, self._pool = nixl, pool
+        self._page_bytes = pool[0].nbytes
+        # Between local processes a read is a blocking copy, so it has a thread of its own.
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="nixl")
+        # nixl's Python wrapper fixes the delay at 0, and its progress thread then spins a core.
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, 100_000
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        boot_id = uuid.uuid4().hex
+        try:
+            self._agent = nixl.nixlAgent(boot_id, config)
+            backend = self._agent.createBackend("UCX", {})
+            region = nixl.nixlRegDList(nixl.DRAM_SEG, [(pool.data_ptr(), pool.nbytes, 0, "")])
+            self._agent.registerMem(region, [backend])
+        except Exception as error:  # NIXL's errors share no base class.
+            raise StartupError(f"NIXL cannot start: {first_line(error)}") from error
+        self.local = pb.Pool(
+            boot_id=boot_id,
+            agent_metadata=self._agent.getLocalMD(),
+            address=pool.data_ptr(),
+            pages=len(pool),
+        )
+
+    async def connect(self, peer: pb.Pool) -> None:
+        await self._call(self._agent.loadRemoteMD, peer.agent_metadata)
+
+    async def disconnect(self, peer: pb.Pool) -> None:
+        with contextlib.suppress(TransferError):  # NIXL drops a dead peer by itself.
+            await self._call(self._agent.invalidateRemoteMD, peer.boot_id)
+
+    async def read(self, peer: pb.Pool, theirs: Sequence[int], ours: Sequence[int]) -> None:
+        """Copy pages into our pool. Do not cancel this: shield it, and keep the pages held."""
+        if len(theirs) != len(ours) or max(theirs) >= peer.pages:
+            raise TransferError("the peer announced pages that it cannot have")
+        sides = self._descriptors(self.local, ours), self._descriptors(peer, theirs)
+        handle = await self._call(
+            self._agent.createXferReq, self._nixl.NIXL_READ, *sides, peer.boot_id
+        )
+        try:
+            status, pause = await self._call(self._agent.postXferReq, handle), _FIRST_POLL_SECONDS
+            while status == self._nixl.NIXL_IN_PROG:
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.2, _SLOWEST_POLL_SECONDS)
+                status = await self._call(self._agent.getXferStatus, handle)
+        finally:
+            with contextlib.suppress(TransferError):
+                await self._call(self._agent.releaseXferReq, handle)
+        if status != self._nixl.NIXL_SUCCESS:
+            raise TransferError(f"NIXL reports {status}")
+
+    def _descriptors(self, pool: pb.Pool, pages: Sequence[int]) -> Any:
+        rows = [(pool.address + page * self._page_bytes, self._page_bytes, 0) for page in pages]
+        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, np.array(rows, np.uint64))
+
+    async def _call(self, function: Callable[..., Any], *args: object) -> Any:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+        except Exception as error:  # NIXL's errors share no base class.
+            raise TransferError(f"NIXL reports {first_line(error)}") from error
