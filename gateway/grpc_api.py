@@ -16,7 +16,7 @@ from splitserve.gateway.options import Options, parse
 from splitserve.gateway.pipeline import Pipeline, Prompt
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.proto.v1 import inference_pb2_grpc as rpc
-from splitserve.request import Chunk
+from splitserve.request import Chunk, Finish
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
@@ -78,7 +78,7 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
     try:
         yield
     except SplitserveError as error:
-        await context.abort(error.grpc_status, str(error))
+        await context.abort(grpc.StatusCode[error.grpc_status], str(error))
 
 
 def _prompt(prompt: pb.Prompt) -> Prompt:
@@ -94,12 +94,16 @@ def _prompt(prompt: pb.Prompt) -> Prompt:
 
 
 def _response(chunk: Chunk) -> pb.GenerateResponse:
-    finish = chunk.finish and pb.Finish(
-        reason=_REASONS[chunk.finish.reason],
-        prompt_tokens=chunk.finish.prompt_tokens,
-        completion_tokens=chunk.finish.completion_tokens,
-        trace=pb.Trace(**vars(chunk.finish.trace)),
-    )
+    finish = _finish(chunk.finish) if chunk.finish else None
     return pb.GenerateResponse(
         text=chunk.text, token_ids=chunk.token_ids, logprobs=chunk.logprobs, finish=finish
+    )
+
+
+def _finish(finish: Finish) -> pb.Finish:
+    return pb.Finish(
+        reason=_REASONS[finish.reason],
+        prompt_tokens=finish.prompt_tokens,
+        completion_tokens=finish.completion_tokens,
+        trace=pb.Trace(**vars(finish.trace)),
     )

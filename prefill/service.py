@@ -58,7 +58,7 @@ class PrefillService:
         try:
             await self._lease(context)
         except SplitserveError as error:
-            await context.abort(error.grpc_status, str(error))
+            await context.abort(grpc.StatusCode[error.grpc_status], str(error))
         except TimeoutError:
             await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the lease has expired")
 

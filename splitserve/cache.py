@@ -30,7 +30,7 @@ class RadixCache:
         reuse: bool = True,
         on_discard: Callable[[int], object] = lambda page: None,
     ) -> None:
-        """Without `reuse` no page gets a name. `on_discard` sees each page that loses its content."""
+        """Without `reuse` no page gets a name. `on_discard` sees each page that is emptied."""
         self.total, self.page_size = pages, page_size
         self._reuse, self._on_discard = reuse, on_discard
         self._free = list(reversed(range(pages)))

@@ -97,7 +97,7 @@ class Client:
             message = error.details() or error.code().name
             if error.code() is grpc.StatusCode.UNAVAILABLE:
                 message = f"{self._address} is unavailable: {message}"
-            raise from_grpc_status(error.code().value[0], message) from None
+            raise from_grpc_status(error.code().name, message) from None
 
 
 @contextmanager

@@ -9,6 +9,7 @@ class WorkerConfig:
     host: str = "127.0.0.1"
     port: int = 0
     threads: int | None = None
+    shared_cores: str | None = None  # from `serve`: the first core that it owns, and the table
     memory_share: float = 1.0
     mem_fraction_static: float | None = None
     max_total_tokens: int | None = None

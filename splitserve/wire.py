@@ -1,8 +1,10 @@
 """Requests and their results, to and from the worker protocol."""
 
+from typing import cast
+
 from splitserve.errors import SplitserveError, from_grpc_status
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Params, Request, Token, Trace
+from splitserve.request import FinishReason, Params, Request, Token, Trace
 
 
 def encode_request(request: Request, sources: list[str]) -> pb.Submit:
@@ -31,7 +33,7 @@ def decode_request(submit: pb.Submit) -> Request:
 
 def encode_output(request_id: int, event: Token | SplitserveError) -> pb.Output:
     if isinstance(event, SplitserveError):
-        error = pb.Error(grpc_status=event.grpc_status.value[0], message=str(event))
+        error = pb.Error(grpc_status=event.grpc_status, message=str(event))
         return pb.Output(id=request_id, error=error)
     trace = pb.Trace(**vars(event.trace))
     token = pb.Token(id=event.id, logprob=event.logprob, finish=event.finish, trace=trace)
@@ -42,5 +44,5 @@ def decode_output(output: pb.Output) -> Token | SplitserveError:
     if output.HasField("error"):
         return from_grpc_status(output.error.grpc_status, output.error.message)
     token = output.token
-    finish = None if not token.finish else "stop" if token.finish == "stop" else "length"
+    finish = cast("FinishReason | None", token.finish or None)
     return Token(token.id, token.logprob, finish, Trace.read(token.trace))

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
@@ -23,10 +23,8 @@ class Lease:
     async def ask(self, **action: Any) -> pb.PrefillResponse:
         try:
             async with asyncio.timeout(self._timeout):
-                try:
+                with suppress(asyncio.InvalidStateError):  # It has ended, and reading tells why.
                     await self._call.write(pb.PrefillRequest(**action))
-                except asyncio.InvalidStateError:
-                    pass  # The stream has ended, and reading tells why.
                 response: pb.PrefillResponse = await self._call.read()
         except grpc.aio.AioRpcError as error:
             raise TransferError(error.details() or error.code().name) from error

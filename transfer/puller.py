@@ -40,13 +40,13 @@ class Puller:
 
     def _end(self, fill: Fill) -> None:
         task = self._tasks.pop(fill)
-        self.engine.post(self.engine.scheduler.end_fill, fill)
+        self.engine.post(self.engine.scheduler.fills.end, fill)
         if not task.cancelled() and (error := task.exception()):
             unexpected = None if isinstance(error, TransferError) else error
             logger.warning("no pages from %s: %s", fill.source, error, exc_info=unexpected)
 
     async def _pull(self, peer: Peer, fill: Fill) -> None:
-        scheduler = self.engine.scheduler
+        fills = self.engine.scheduler.fills
         order = pb.Open(
             tokens=fill.tokens,
             namespace=fill.namespace,
@@ -55,7 +55,7 @@ class Puller:
         )
         async with peer.lease(order) as lease:
             chunk = await _next_chunk(lease)
-            ours = await self.engine.call(scheduler.reserve_fill, fill)
+            ours = await self.engine.call(fills.reserve, fill)
             queued = 0.0
             while ours:
                 began, count = time.monotonic(), len(chunk.pages)
@@ -67,7 +67,7 @@ class Puller:
                     queue_seconds=chunk.queue_seconds - queued,
                     transfer_seconds=time.monotonic() - began,
                 )
-                self.engine.post(scheduler.deliver_fill, fill, delivery)
+                self.engine.post(fills.deliver, fill, delivery)
                 ours, queued = ours[count:], chunk.queue_seconds
                 if ours:
                     chunk = await _next_chunk(lease)

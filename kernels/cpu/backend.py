@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splitserve.cores import Cores
 from splitserve.kernels.cpu.arena import Arena
 from splitserve.kernels.cpu.attention import scratch_size
 from splitserve.kernels.cpu.jit import HAS_FMA
@@ -103,12 +104,12 @@ def _encode(operand: Buffer | Norm | Attention | Tensor) -> object:
 class CpuKernels:
     variant = "cpu-fma" if HAS_FMA else "cpu"
 
-    def __init__(self, threads: int) -> None:
-        self._team = Team(threads)
+    def __init__(self, cores: Cores) -> None:
+        self._team = Team(cores)
         self._arena = Arena()
         self._recording: _Recording
         self._zeros = self._arena.zeros((COLUMNS,))
-        self._sampling_scratch = np.empty((threads, 0), np.float32)
+        self._sampling_scratch = np.empty((0, 0), np.float32)
 
     def matrix(self, weight: Tensor) -> Packed:
         width, depth = weight.shape
@@ -137,7 +138,10 @@ class CpuKernels:
             _check_fits(batch, recording.limits)
             board = new_board(len(tape))
             count_tasks(board, tape, batch, team.size)
-            team.run(lambda member: replay(board, tape, batch, stored, scratch[member]), team.size)
+            team.run(
+                lambda member, seat: replay(board, seat, tape, batch, stored, scratch[member]),
+                team.size,
+            )
             rows = batch.output_rows if result.outputs_only else batch.tokens
             return result.memory[: len(rows), : result.width]
 
@@ -183,7 +187,8 @@ class CpuKernels:
         board[0, TASKS] = rows
         where = logits.data_ptr(), vocabulary, logits.stride(0)
         self._team.run(
-            lambda member: sample_rows(board, where, sampling, out, scratch[member]), rows
+            lambda member, seat: sample_rows(board, seat, where, sampling, out, scratch[member]),
+            rows,
         )
         return Samples(torch.from_numpy(out[0].astype(np.int64)), torch.from_numpy(out[1]))
 

@@ -18,7 +18,7 @@ from splitserve.kernels.cpu.simd import (
     store,
     sum_lanes,
 )
-from splitserve.kernels.cpu.team import TASKS, claim, finish
+from splitserve.kernels.cpu.team import TASKS, Seat, claim, finish
 from splitserve.kernels.interface import Sampling
 
 _BITS_OF_ONE = 0x3F800000
@@ -26,12 +26,17 @@ _BITS_OF_ONE = 0x3F800000
 
 @entry_point
 def sample_rows(
-    board: Array, logits: tuple[int, int, int], how: Sampling, out: Array, scratch: Array
+    board: Array,
+    seat: Seat,
+    logits: tuple[int, int, int],
+    how: Sampling,
+    out: Array,
+    scratch: Array,
 ) -> None:
     """Fill `out[0]` with tokens and `out[1]` with logprobs. `logits` is address, width, stride."""
     address, vocabulary, stride = logits
     weights, padded = floats(scratch.ctypes.data), blocks(vocabulary, LANES) * LANES
-    row, done = claim(board, 0), 0
+    row, done = claim(board, 0, seat), 0
     while row < board[0, TASKS]:
         own = floats(address + 4 * row * stride)
         _copy_padded(weights, own, vocabulary, padded)
@@ -45,8 +50,8 @@ def sample_rows(
             floor = _floor(weights, padded, how.top_k[row], how.top_p[row])
             token = _race(weights, vocabulary, floor, how.noise_keys[row])
         out[0, row], out[1, row] = token, own[token] - peak - log_total
-        row, done = claim(board, 0), done + 1
-    finish(board, 0, done)
+        row, done = claim(board, 0, seat), done + 1
+    finish(board, 0, done, seat)
 
 
 @kernel

@@ -6,7 +6,7 @@ from splitserve.kernels.cpu.linear import embed, linear, linear_tasks
 from splitserve.kernels.cpu.op import Kind, Op, floats, row_of
 from splitserve.kernels.cpu.rowwise import add_rms_norm, copy, silu_mul
 from splitserve.kernels.cpu.simd import blocks, pointer
-from splitserve.kernels.cpu.team import TASKS, claim, finish
+from splitserve.kernels.cpu.team import TASKS, Seat, claim, finish
 from splitserve.kernels.interface import Batch
 
 _ROWS_PER_TASK = 8
@@ -31,14 +31,14 @@ def count_tasks(board: Array, tape: Array, batch: Batch, threads: int) -> None:
 
 @entry_point
 def replay(
-    board: Array, tape: Array, batch: Batch, stored: tuple[Array, Array], scratch: Array
+    board: Array, seat: Seat, tape: Array, batch: Batch, stored: tuple[Array, Array], scratch: Array
 ) -> None:
     """The empty arrays in `stored` have the types of the weights and of the pool."""
     own = floats(scratch.ctypes.data)
     for stage, op in enumerate(tape):
         weights, kv = pointer(op.weight, stored[0]), pointer(op.attention.kv, stored[1])
         rows, tasks, done = _row_count(op, batch), board[stage, TASKS], 0
-        task = claim(board, stage)
+        task = claim(board, stage, seat)
         while task < tasks:
             if op.kind == Kind.LINEAR:
                 linear(op, weights, rows, task, tasks)
@@ -47,8 +47,9 @@ def replay(
             else:
                 for row in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
                     _run_row(op, weights, kv, batch, row, own)
-            task, done = claim(board, stage), done + 1
-        finish(board, stage, done)
+            task, done = claim(board, stage, seat), done + 1
+        if not finish(board, stage, done, seat):
+            return
 
 
 @kernel

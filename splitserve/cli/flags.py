@@ -131,9 +131,9 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
         "context-length": "the most tokens of a prompt and its completion (default: the model's)",
         "max-total-tokens": "the size of the KV pool (default: 65536, or the context if longer)",
         "max-running-requests": f"default: {WorkerConfig.max_running_requests}",
-        "chunked-prefill-size": f"prompt tokens in a step (default: {WorkerConfig.chunked_prefill_size})",
+        "chunked-prefill-size": f"tokens a step (default: {WorkerConfig.chunked_prefill_size})",
         "page-size": f"tokens in a KV page (default: {WorkerConfig.page_size})",
-        "threads": "default: the worker's share of the cores",
+        "threads": "default: its share of the cores, and others' while they are idle",
     }
     for name, summary in counts.items():
         add(f"--{name}", type=_COUNT, metavar="N", help=summary)
@@ -180,6 +180,7 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help=f"give up on a silent peer (default: {WorkerConfig.transfer_timeout:g})",
     )
+    add("--shared-cores", help=argparse.SUPPRESS)
     add("--poison-freed-pages", action="store_true", help="fill freed pages with NaN, to test")
 
 

@@ -2,16 +2,19 @@
 
 import argparse
 import json
+import os
 import shlex
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
-from splitserve import checkpoint, network
+from splitserve import checkpoint, cores, network
 from splitserve.cli import flags
 from splitserve.cli.supervisor import Child, supervise
+from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.host import core_count
 
@@ -19,43 +22,47 @@ _WORKER_HOST = "127.0.0.1"
 
 
 def serve(args: argparse.Namespace) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    signal.signal(signal.SIGINT, lambda *_: sys.exit(0))
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))
     if args.port and args.port == flags.grpc_port(args):
         raise StartupError("--port and --grpc-port must differ")
-    with ExitStack() as reservations:
-
-        def reserve(host: str, port: int, flag: str) -> int:
-            """Held to the end, so that a restarted process finds its port free."""
-            return int(reservations.enter_context(network.bind(host, port, flag)).getsockname()[1])
-
-        port = reserve(args.host, args.port, "--port")
-        grpc_port = reserve(args.host, flags.grpc_port(args), "--grpc-port")
+    with ExitStack() as held:
+        port = _reserve(held, args.host, args.port, "--port")
+        grpc_port = _reserve(held, args.host, flags.grpc_port(args), "--grpc-port")
         model = str(checkpoint.fetch(args.model, weights=True))
         name = args.served_model_name or args.model
-        roles = ["decode"] * args.decode + ["prefill"] * args.prefill
-        config = replace(flags.worker_config(args), model=model, host=_WORKER_HOST)
-        config = replace(config, memory_share=args.memory_share or 1 / len(roles))
         gateway_flags = [f"--model={model}", f"--served-model-name={name}", f"--host={args.host}"]
         gateway_flags += [f"--port={port}", f"--grpc-port={grpc_port}"]
-        workers = []
-        for role, threads in zip(roles, share_cores(core_count(), len(roles)), strict=True):
-            own = replace(
-                config, port=reserve(_WORKER_HOST, 0, ""), threads=args.threads or threads
-            )
-            workers.append(Child(role, flags.worker_flags(own)))
-            gateway_flags.append(f"--{role}-workers={network.address(_WORKER_HOST, own.port)}")
+        children = [Child("gateway", gateway_flags, first_start_flags=("--wait-for-workers",))]
+        for role, config in _workers(args, model, held):
+            children.append(Child(role, flags.worker_flags(config)))
+            gateway_flags.append(f"--{role}-workers={network.address(config.host, config.port)}")
         host = network.reachable(args.host)
         supervise(
-            [*workers, Child("gateway", gateway_flags, first_start_flags=("--wait-for-workers",))],
+            children,
             is_ready=lambda: _listening(host, port) and _listening(host, grpc_port),
             on_ready=lambda: print(_greeting(name, host, port, grpc_port), flush=True),
         )
 
 
-def share_cores(cores: int, workers: int) -> list[int]:
-    each, spare = divmod(cores, workers)
-    return [max(1, each + (index < spare)) for index in range(workers)]
+def _workers(
+    args: argparse.Namespace, model: str, held: ExitStack
+) -> Iterator[tuple[str, WorkerConfig]]:
+    """Each worker's role and settings, with its port and its share of the machine."""
+    roles, core_total = ["prefill"] * args.prefill + ["decode"] * args.decode, core_count()
+    table = f"/proc/{os.getpid()}/fd/{held.enter_context(cores.new_table(core_total)).fileno()}"
+    share = args.memory_share or 1 / len(roles)
+    common = replace(flags.worker_config(args), model=model, host=_WORKER_HOST, memory_share=share)
+    for role, owned in zip(roles, cores.share_out(core_total, len(roles)), strict=True):
+        config = replace(common, port=_reserve(held, _WORKER_HOST, 0, "--port"))
+        if not config.threads:
+            config = replace(config, threads=len(owned), shared_cores=f"{owned.start}:{table}")
+        yield role, config
+
+
+def _reserve(held: ExitStack, host: str, port: int, flag: str) -> int:
+    """A port is held to the end, so that a restarted process finds it free."""
+    return int(held.enter_context(network.bind(host, port, flag)).getsockname()[1])
 
 
 def _listening(host: str, port: int) -> bool:
@@ -70,7 +77,8 @@ def _greeting(model: str, host: str, port: int, grpc_port: int) -> str:
     url = f"http://{network.address(host, port)}"
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     body = shlex.quote(json.dumps({"model": model, "messages": messages, "max_tokens": 64}))
+    grpc_address = network.address(host, grpc_port)
     return (
-        f"\nsplitserve is ready: HTTP on {url}, gRPC on {network.address(host, grpc_port)}. Try:\n\n"
+        f"\nsplitserve is ready: HTTP on {url}, gRPC on {grpc_address}. Try:\n\n"
         f"curl {url}/v1/chat/completions -H 'Content-Type: application/json' -d {body}\n"
     )

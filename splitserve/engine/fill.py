@@ -32,8 +32,8 @@ class Delivery:
 class Filler(Protocol):
     """Carries out fills. Its methods run on the engine's thread and must not block.
 
-    For each fill it calls the scheduler's `reserve_fill`, then `deliver_fill` for each chunk.
-    It always calls `end_fill`, once, when it will no longer write the fill's pages.
+    For each fill it calls `Filling.reserve`, then `Filling.deliver` for each chunk. It always
+    calls `Filling.end`, once, when it will no longer write the fill's pages.
     """
 
     def start(self, fill: Fill) -> None: ...

@@ -9,13 +9,14 @@ import torch
 from splitserve import checkpoint, fingerprint
 from splitserve.cache import RadixCache
 from splitserve.config import WorkerConfig
+from splitserve.cores import Cores
 from splitserve.engine.fill import Filler
 from splitserve.engine.loop import Engine
 from splitserve.engine.policy import Policy
 from splitserve.engine.runner import Runner
 from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.sequence import Slice
 from splitserve.engine.sizing import pool_pages
-from splitserve.engine.step import Slice
 from splitserve.errors import StartupError
 from splitserve.host import core_count
 from splitserve.kernels.cpu.backend import CpuKernels
@@ -62,7 +63,7 @@ def load_model(config: WorkerConfig) -> LoadedModel:
     page_bytes = math.prod(pool_shape(spec, 1, config.page_size)) * kv_dtype.itemsize
     pages = pool_pages(config, weights.size_bytes, page_bytes, context)
 
-    kernels = CpuKernels(config.threads or core_count())
+    kernels = CpuKernels(_cores(config))
     pool = kernels.pool(pool_shape(spec, pages, config.page_size), kv_dtype)
     sequences = config.max_running_requests
     limits = Limits(config.chunked_prefill_size + sequences, sequences, context)
@@ -78,3 +79,8 @@ def load_model(config: WorkerConfig) -> LoadedModel:
         "kernels": kernels.variant,
     }
     return LoadedModel(config, spec, context, runner, pool, identity)
+
+
+def _cores(config: WorkerConfig) -> Cores:
+    first, _, table = (config.shared_cores or "0").partition(":")
+    return Cores(range(int(first), int(first) + (config.threads or core_count())), table)

@@ -84,10 +84,9 @@ class Engine:
     def _report(self, outside: asyncio.AbstractEventLoop) -> None:
         """Output leaves once a step, in one call."""
         self.pages = self.scheduler.cache.counts()
-        if self.scheduler.idle and self.pages.held:
+        if self.pages.held and not self.scheduler.roster.pages_in_use:
             logger.error("pages have leaked: %s with no request", self.pages)
-        if events := self.scheduler.events:
-            self.scheduler.events = []
+        if events := self.scheduler.take_events():
             outside.call_soon_threadsafe(_deliver, events)
 
     def _check(self, request: Request) -> None:

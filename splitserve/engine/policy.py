@@ -22,3 +22,6 @@ class Policy:
     prompt_budget_beside_streams: int  # the same, in a step that others' next tokens wait for
     headroom_tokens: int  # admission leaves room for each sequence to generate this many more
     min_fill_tokens: int  # fewer missing tokens than this are computed in place
+
+    def ranked(self, sequences: list[Sequence], now: float) -> list[Sequence]:
+        return sorted(sequences, key=lambda each: self.order(each, now))

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import xxhash
 
-from splitserve.engine.step import Sampled, Slice
+from splitserve.engine.sequence import Slice
+from splitserve.engine.step import Sampled
 from splitserve.kernels.interface import Batch, Kernels, Limits, Sampling
 from splitserve.models.decoder import Decoder
 

@@ -17,7 +17,7 @@ from typing import TypeAlias
 from splitserve.engine.meter import Meter
 from splitserve.errors import SplitserveError
 from splitserve.naming import page_names
-from splitserve.request import FinishReason, Request, Token
+from splitserve.request import FinishReason, Params, Request, Token
 
 
 class Stage(Enum):
@@ -25,6 +25,20 @@ class Stage(Enum):
     FILLING = auto()
     RUNNING = auto()
     DONE = auto()
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Consecutive tokens of one sequence."""
+
+    tokens: list[int]
+    start: int
+    pages: list[int]
+    sample: Params | None  # how to draw the next token, if this slice reaches it
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -52,6 +66,7 @@ class Sequence:
         self.arrived = now
         self.meter = Meter(len(request.prompt), now)
         self.stage = Stage.WAITING
+        self.abandoned = False  # cancelled, though its fill may go on for the sake of others
         self.prompt_length = len(request.prompt)
         self.tokens = [*request.prompt, *request.output]
         self.names = page_names(request.namespace, self.tokens, page_size)
@@ -80,6 +95,15 @@ class Sequence:
     def decoding(self) -> bool:
         return self.params is not None and self.scheduled >= self.borrowable
 
+    def take_slice(self, count: int, now: float) -> Slice:
+        """Schedule the next `count` tokens."""
+        start, end = self.scheduled, self.scheduled + count
+        generating = self.decoding and start >= self.prompt_length
+        self.meter.enter("decode" if generating else "prefill", now)
+        self.scheduled = end
+        sample = self.params if end == len(self.tokens) else None
+        return Slice(self.tokens[start:end], start, self._pages_before(end), sample)
+
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         parent = self.names[-1] if self.names else self.namespace
@@ -93,5 +117,8 @@ class Sequence:
         # A partly filled page is safe to read only once nothing more will be written to it.
         whole = self.computed == len(self.tokens)
         end = self.computed if whole else self.computed // self._page_size * self._page_size
-        pages = tuple(self.pages[: -(-end // self._page_size)])
-        return Progress(end, pages, self.meter.cached, self.meter.trace().queue_ms / 1e3)
+        queued = self.meter.trace().queue_ms / 1e3
+        return Progress(end, tuple(self._pages_before(end)), self.meter.cached, queued)
+
+    def _pages_before(self, end: int) -> list[int]:
+        return self.pages[: -(-end // self._page_size)]

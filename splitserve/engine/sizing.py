@@ -28,8 +28,8 @@ def pool_pages(config: WorkerConfig, weight_bytes: int, page_bytes: int, context
     if pages > affordable:
         raise StartupError(
             f"too little memory: the weights take {_gib(weight_bytes)} and a pool of"
-            f" {pages * config.page_size} tokens {_gib(pages * page_bytes)}, but this worker may use"
-            f" {_gib(max(0, budget))}; see --max-total-tokens, --mem-fraction-static and --dtype"
+            f" {pages * config.page_size} tokens {_gib(pages * page_bytes)}, but this worker may"
+            f" use {_gib(max(0, budget))}; see --max-total-tokens and --mem-fraction-static"
         )
     return pages
 

@@ -3,22 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from splitserve.engine.sequence import Sequence
-from splitserve.request import Params
-
-
-@dataclass(frozen=True)
-class Slice:
-    """Consecutive tokens of one sequence."""
-
-    tokens: list[int]
-    start: int
-    pages: list[int]
-    sample: Params | None  # how to draw the next token, if this slice reaches it
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
+from splitserve.engine.sequence import Sequence, Slice
 
 
 @dataclass(eq=False)

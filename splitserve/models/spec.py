@@ -106,5 +106,5 @@ def _refuse_unimplemented(config: Any) -> None:
     for name, value, allowed in implemented:
         if value not in allowed:
             raise StartupError(f"the model's config has {name}={value!r}, which is not implemented")
-    if config.num_attention_heads % config.num_key_value_heads:
+    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
         raise StartupError("the model's num_attention_heads is no multiple of num_key_value_heads")

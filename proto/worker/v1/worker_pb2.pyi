@@ -140,9 +140,9 @@ class Error(_message.Message):
     __slots__ = ("grpc_status", "message")
     GRPC_STATUS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
-    grpc_status: int
+    grpc_status: str
     message: str
-    def __init__(self, grpc_status: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    def __init__(self, grpc_status: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
     __slots__ = ("open", "wait", "confirm")

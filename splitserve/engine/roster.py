@@ -1,0 +1,124 @@
+"""Every live sequence, and the only code that moves one between stages or gives up its pages."""
+
+from collections import deque
+from collections.abc import Callable
+
+from splitserve.cache import RadixCache
+from splitserve.engine.fill import Fill, Filler
+from splitserve.engine.sequence import Event, Listener, Sequence, Stage
+from splitserve.engine.step import Step
+from splitserve.errors import SplitserveError
+
+
+class Roster:
+    def __init__(
+        self, cache: RadixCache, filler: Filler | None, clock: Callable[[], float]
+    ) -> None:
+        self.cache, self.clock, self._filler = cache, clock, filler
+        self.waiting: list[Sequence] = []
+        self.admitted: list[Sequence] = []  # filling or running
+        self.in_flight: deque[Step] = deque()
+        self.fill_of: dict[Sequence, Fill] = {}
+        self.open_fills: set[Fill] = set()  # includes cancelled ones, which still hold pages
+        self.events: list[tuple[Listener, Event]] = []  # for the engine to take
+
+    @property
+    def running(self) -> list[Sequence]:
+        return [each for each in self.admitted if each.stage is Stage.RUNNING]
+
+    @property
+    def pages_in_use(self) -> bool:
+        return bool(self.admitted or self.in_flight or self.open_fills)
+
+    def pages_short(self, sequence: Sequence) -> int:
+        return self.cache.pages_for(len(sequence.tokens)) - len(sequence.pages)
+
+    def awaited_by(self, sequence: Sequence) -> object | None:
+        """Who is making the first page that a waiting sequence lacks."""
+        names = sequence.borrowable_names
+        depth = self.cache.depth(names)
+        return self.cache.producer(names[depth]) if depth < len(names) else None
+
+    def admit(self, sequence: Sequence, prefix: list[int], min_fill_tokens: int) -> None:
+        """Pin the cached prefix, promise the rest, and either fill it or compute it here."""
+        self.waiting.remove(sequence)
+        self.admitted.append(sequence)
+        self.cache.hold(prefix)
+        self.cache.promise(sequence.borrowable_names[len(prefix) :], sequence)
+        have = len(prefix) * self.cache.page_size
+        sequence.pages, sequence.published = prefix, len(prefix)
+        self.advance(sequence, have, cached_end=have)
+        if self._filler and sequence.sources and sequence.borrowable - have >= min_fill_tokens:
+            tokens = tuple(sequence.tokens[: sequence.borrowable])
+            fill = Fill(sequence.sources[0], sequence.namespace, tokens, have, sequence)
+            sequence.stage, self.fill_of[sequence] = Stage.FILLING, fill
+            sequence.meter.enter("prefill", self.clock())
+            self.open_fills.add(fill)
+            self._filler.start(fill)
+        else:
+            self.run(sequence)
+
+    def run(self, sequence: Sequence) -> None:
+        self.fill_of.pop(sequence, None)
+        sequence.stage = Stage.RUNNING
+        self.extend(sequence)
+        if sequence.abandoned:
+            self.finish(sequence)
+
+    def extend(self, sequence: Sequence) -> None:
+        """Give it pages for all its tokens. The caller has seen that there are enough."""
+        sequence.pages += self.cache.allocate(self.pages_short(sequence))
+
+    def advance(self, sequence: Sequence, end: int, cached_end: int = 0) -> None:
+        """The tokens before `end` are in the pool: name the pages that they complete."""
+        sequence.computed, sequence.scheduled = end, max(end, sequence.scheduled)
+        sequence.meter.cover(end, cached_end)
+        for index in range(sequence.published, end // self.cache.page_size):
+            own = sequence.pages[index]
+            sequence.pages[index] = self.cache.publish(own, sequence.names[index])
+            if sequence.pages[index] != own:
+                self._release([own])
+        sequence.published = end // self.cache.page_size
+        if sequence.params is None:
+            self.tell(sequence, sequence.progress())
+
+    def tell(self, sequence: Sequence, event: Event) -> None:
+        self.events.append((sequence.listener, event))
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Its full pages stay in the cache, so it usually resumes where it stopped."""
+        self._vacate(sequence)
+        sequence.stage = Stage.WAITING
+        sequence.meter.enter("queue", self.clock())
+        self.waiting.append(sequence)
+        if sequence.abandoned:
+            self.finish(sequence)
+
+    def fail(self, sequence: Sequence, error: SplitserveError) -> None:
+        if sequence.stage is not Stage.DONE:
+            self.tell(sequence, error)
+            self.finish(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """Idempotent, from any stage."""
+        # Set first: a lease is confirmed, on another thread, only while its stage is RUNNING.
+        stage, sequence.stage = sequence.stage, Stage.DONE
+        if stage is Stage.WAITING:
+            self.waiting.remove(sequence)
+        elif stage is not Stage.DONE:
+            self._vacate(sequence)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self.admitted.remove(sequence)
+        if self._filler and (fill := self.fill_of.pop(sequence, None)):
+            self._filler.cancel(fill)
+        self.cache.withdraw(sequence.names[sequence.published :], sequence)
+        self._release(sequence.pages)
+        sequence.pages = []
+        sequence.scheduled = sequence.computed = sequence.published = 0
+
+    def _release(self, pages: list[int]) -> None:
+        if self.in_flight:
+            self.in_flight[-1].inherited.append(pages)
+        else:
+            self.cache.release(pages)

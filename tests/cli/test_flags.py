@@ -1,0 +1,54 @@
+import pytest
+
+from splitserve.cli import flags
+from splitserve.config import WorkerConfig
+from splitserve.errors import StartupError
+
+
+def config(*argv):
+    return flags.worker_config(flags.build_parser().parse_args(argv))
+
+
+def test_sglangs_spellings_reach_the_workers():
+    line = (
+        "serve --model-path m --served-model-name n --context-length 99 --mem-fraction-static 0.5"
+        " --max-total-tokens 640 --max-running-requests 3 --chunked-prefill-size 32 --page-size 8"
+        " --schedule-policy fcfs --kv-cache-dtype bf16 --disable-radix-cache --port 7"
+    )
+    expected = WorkerConfig(
+        "m",
+        port=7,
+        context_length=99,
+        mem_fraction_static=0.5,
+        max_total_tokens=640,
+        max_running_requests=3,
+        chunked_prefill_size=32,
+        page_size=8,
+        schedule_policy="fcfs",
+        kv_cache_dtype="bfloat16",
+        radix_cache=False,
+    )
+    assert config(*line.split()) == expected
+    assert config("decode", *flags.worker_flags(expected)) == expected
+
+
+def test_defaults():
+    default = config("serve")
+    assert (default.host, default.radix_cache) == ("127.0.0.1", True)
+    assert default == config("serve", "--enable-radix-cache")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve --decode 0",
+        "serve --page-size two",
+        "serve --mem-fraction-static nan",
+        "serve --port 70000",
+        "serve --kv-cache-dtype fp8_e4m3",
+        "gateway --decode-workers http://host:1",
+    ],
+)
+def test_a_bad_value_names_its_flag(line):
+    with pytest.raises(StartupError, match=line.split()[1]):
+        flags.build_parser().parse_args(line.split())

@@ -1,0 +1,27 @@
+import pytest
+
+from tests.support.checkpoints import SMOL
+from tests.support.servers import Server
+
+
+@pytest.fixture(scope="session")
+def split(smol):
+    """Every flag at its default."""
+    with Server(SMOL) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def plain(smol):
+    """The oracle: one process, no cache, one request at a time, each prompt in one step."""
+    flags = "--prefill 0 --disable-radix-cache --max-running-requests 1 --chunked-prefill-size 2048"
+    with Server(smol, *flags.split()) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def cramped(smol):
+    """Pools of 24 pages that are poisoned when freed, and chunks that end inside pages."""
+    flags = "--max-total-tokens 384 --chunked-prefill-size 23 --poison-freed-pages"
+    with Server(smol, *flags.split()) as server:
+        yield server

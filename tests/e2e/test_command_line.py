@@ -1,0 +1,112 @@
+import json
+import re
+import shutil
+import signal
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from tests.support.checkpoints import edit_json
+from tests.support.servers import COMMAND, Process, Server, is_gone, wait_until
+
+
+def run(*args, **options):
+    argv = [*COMMAND, *map(str, args)]
+    return subprocess.run(argv, capture_output=True, text=True, timeout=200, **options)
+
+
+def only_line(*args):
+    result = run(*args)
+    assert result.returncode == 1
+    (line,) = (result.stdout + result.stderr).splitlines()
+    return line
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_printed_curl_line_works(split):
+    (line,) = re.findall(r"^curl .*", split.log, re.MULTILINE)
+    reply = json.loads(subprocess.run(line, shell=True, capture_output=True, check=True).stdout)
+    assert reply["choices"][0]["message"]["content"]
+
+
+def test_everything_listens_on_loopback_only(split):
+    children = psutil.Process(split.popen.pid).children(recursive=True)
+    sockets = [each for child in children for each in child.net_connections()]
+    hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert hosts
+    assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+def test_a_worker_needs_its_weights_and_pool_and_under_a_gigabyte_more(cramped, smol):
+    cramped.client.generate(range(300), max_tokens=4)
+    allowed = (smol / "model.safetensors").stat().st_size + 384 * 23040 + 10**9
+    for worker in cramped.workers():
+        assert psutil.Process(worker["pid"]).memory_info().rss < allowed
+
+
+def test_chat_keeps_the_conversation(split):
+    port = split.grpc_address.split(":")[1]
+    lines = ["What is the capital of France?", "Say that again."]
+    flags = "--grpc-port", port, "--temperature", 0, "--max-tokens", 12
+    messages, expected = [], ""
+    for line in lines:
+        messages.append({"role": "user", "content": line})
+        text = split.client.generate(messages, temperature=0, max_tokens=12).text
+        messages.append({"role": "assistant", "content": text})
+        expected += text + "\n"
+    assert run("chat", *flags, input="\n".join(lines)).stdout == expected
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_is_left_behind(tiny, number):
+    with Server(tiny) as server:
+        children = psutil.Process(server.popen.pid).children(recursive=True)
+        assert len(children) == 3
+        server.client.generate(range(40), max_tokens=2)
+        if number == signal.SIGTERM:
+            children[0].suspend()
+        server.popen.send_signal(number)
+        assert server.popen.wait(20) == (-9 if number == signal.SIGKILL else 0)
+        wait_until(lambda: all(map(is_gone, children)), seconds=10)
+
+
+def test_mistakes_get_one_line(tiny, tmp_path):
+    serve = "serve", "--port", 0, "--model"
+    assert "not/a/model is neither a folder nor" in only_line(*serve, "not/a/model")
+    assert "is not a folder" in only_line(*serve, tmp_path / "missing")
+    assert "too little memory" in only_line(*serve, tiny, "--max-total-tokens", 10**12)
+    other = shutil.copytree(tiny, tmp_path / "other")
+    edit_json(other / "config.json", model_type="gpt2", architectures=["GPT2LMHeadModel"])
+    assert "unsupported architecture GPT2LMHeadModel" in only_line(*serve, other)
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        for role, flag in [("serve", "--port"), ("serve", "--grpc-port"), ("decode", "--port")]:
+            line = only_line(role, "--model", tiny, "--port", 0, flag, port)
+            assert f"port {port} on 127.0.0.1 is busy: choose another with {flag}" in line
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        assert "no server is ready" in only_line("chat", "--grpc-port", silent.getsockname()[1])
+
+
+def test_roles_run_alone_and_a_mismatched_peer_is_passed_over(tiny):
+    common = "--model", tiny, "--port", 0
+    with (
+        Process("prefill", *common, "--kv-cache-dtype", "float32") as odd,
+        Process("prefill", *common) as prefill,
+        Process("decode", *common) as decode,
+    ):
+        *sources, target = (each.wait_for(r"ready on (\S+),")[1] for each in (odd, prefill, decode))
+        flags = (
+            "--decode-workers",
+            target,
+            "--prefill-workers",
+            *sources,
+            "--served-model-name",
+            "t",
+        )
+        with Server(tiny, *flags, role="gateway") as gateway:
+            assert gateway.client.model_info().name == "t"
+            assert gateway.client.generate(range(50), max_tokens=2).finish.trace.transferred == 49
+        assert "kv_cache_dtype differs" in decode.log

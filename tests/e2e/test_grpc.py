@@ -1,0 +1,57 @@
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+from splitserve import InvalidRequestError, ModelInfo
+from tests.support.checkpoints import SMOL
+
+SERVICE = "splitserve.v1.InferenceService"
+MESSAGES = [{"role": "user", "content": "Name a colour."}]
+
+
+def test_text_messages_and_tokens_are_one_request(split):
+    tokens = split.client.tokenize(MESSAGES)
+    text = (
+        "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
+        "<|im_end|>\n<|im_start|>user\nName a colour.<|im_end|>\n<|im_start|>assistant\n"
+    )
+    how = {"max_tokens": 8, "temperature": 0}
+    texts = {split.client.generate(prompt, **how).text for prompt in (MESSAGES, tokens, text)}
+    over_http = split.openai.chat.completions.create(model=SMOL, messages=MESSAGES, **how)
+    assert texts == {over_http.choices[0].message.content}
+
+
+def test_model_info(split):
+    assert split.client.model_info() == ModelInfo(SMOL, 8192, 49152, (2,))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ([5] * 9000, {}, "9000 tokens"),
+        ([], {}, "empty"),
+        ([-1], {}, "prompt"),
+        ("a", {"top_p": float("nan")}, "top_p"),
+        ("a", {"max_tokens": 0}, "max_tokens"),
+        ("a", {"max_tokens": -1}, "max_tokens"),
+        ([{"role": "robot", "content": "a"}], {}, "role"),
+    ],
+)
+def test_errors_keep_their_kind_and_cause(split, prompt, options, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        split.client.generate(prompt, **options)
+
+
+def test_health_and_reflection(split):
+    with grpc.insecure_channel(split.grpc_address) as channel:
+        for name in ("", SERVICE):
+            request = health_pb2.HealthCheckRequest(service=name)
+            reply = health_pb2_grpc.HealthStub(channel).Check(request)
+            assert reply.status == reply.SERVING
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert SERVICE in database.get_services()
+        methods = database.FindFileContainingSymbol(SERVICE).service[0].method
+        assert [method.name for method in methods] == ["Generate", "Tokenize", "GetModelInfo"]

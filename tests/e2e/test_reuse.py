@@ -1,0 +1,39 @@
+from tests.support.prompts import prose
+from tests.support.servers import at_once
+
+
+def test_sixteen_questions_compute_and_move_a_cold_document_once(split):
+    document = split.client.tokenize(prose("document", 700))[:640]
+    prompts = [[*document, *range(1000 * n, 1000 * n + 25)] for n in range(1, 17)]
+    results = at_once(lambda prompt: split.client.generate(prompt, max_tokens=2), prompts)
+    traces = [each.finish.trace for each in results]
+    assert sum(trace.computed for trace in traces) == 640 + 16 * 25
+    assert sum(trace.transferred for trace in traces) == 640 + 16 * 24
+    assert sorted(trace.cached for trace in traces) == [0] + [640] * 15
+
+
+def test_different_salts_share_nothing(split):
+    def trace(salt):
+        return split.client.generate(range(500, 565), max_tokens=1, cache_salt=salt).finish.trace
+
+    for cold in [*at_once(trace, ["a", "b", "", None]), trace("c")]:
+        assert (cold.cached, cold.computed, cold.transferred) == (0, 65, 64)
+    warm = trace("a")
+    assert (warm.cached, warm.computed, warm.transferred) == (64, 1, 0)
+
+
+def test_a_hit_on_the_prefill_worker_is_cached_and_moved(cramped):
+    def trace(prompt, max_tokens):
+        return cramped.client.generate(prompt, max_tokens=max_tokens, ignore_eos=True).finish.trace
+
+    prompt = range(700, 765)
+    trace(prompt, 1)
+    trace([5], 383)  # This fills the decode worker's pool, and never reaches the prefill worker.
+    again = trace(prompt, 1)
+    assert (again.cached, again.computed, again.transferred) == (64, 1, 64)
+
+
+def test_the_next_turn_reuses_the_answer(split):
+    first = split.client.generate(range(900, 920), max_tokens=30, ignore_eos=True)
+    second = split.client.generate([*range(900, 920), *first.token_ids, 5], max_tokens=1)
+    assert second.finish.trace.cached == 48

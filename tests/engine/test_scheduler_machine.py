@@ -1,0 +1,143 @@
+"""Any interleaving of arrivals, steps, cancellations and faults keeps answers and pages right."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from splitserve.engine.policy import arrival_order
+from splitserve.engine.sequence import Progress, Stage
+from splitserve.errors import SplitserveError, UnavailableError
+from splitserve.prefill.policy import longest_prefix_first
+from splitserve.request import Token
+from tests.support.simulation import PAGE, Simulation, expected_output
+
+STEMS = [[], [0] * 4, [0] * 9, [1, 2] * 4]
+prompts = st.builds(
+    list.__add__, st.sampled_from(STEMS), st.lists(st.integers(0, 2), min_size=1, max_size=5)
+)
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        pages=st.integers(6, 12),
+        reuse=st.sampled_from([True, True, False]),
+        order=st.sampled_from([arrival_order, longest_prefix_first]),
+        headroom=st.sampled_from([0, 3]),
+    )
+    def start(self, pages, reuse, order, headroom):
+        self.sim = Simulation(pages, reuse, order=order, headroom_tokens=headroom, max_running=4)
+        self.stalled = []
+
+    @rule(
+        prompt=prompts,
+        max_tokens=st.sampled_from([None, 1, 4, 10, 10]),
+        sources=st.sampled_from([(), ("a",), ("a", "b")]),
+        salt=st.sampled_from([None, None, "other"]),
+    )
+    def submit(self, prompt, max_tokens, sources, salt):
+        self.sim.submit(prompt, max_tokens, sources if max_tokens else (), salt)
+
+    @precondition(lambda self: len(self.sim.roster.in_flight) < 2)
+    @rule()
+    def schedule(self):
+        self.sim.scheduler.schedule()
+
+    @precondition(lambda self: self.sim.roster.in_flight)
+    @rule()
+    def commit(self):
+        self.sim.commit()
+
+    @precondition(lambda self: not self.sim.roster.in_flight)
+    @rule(count=st.integers(1, 8))
+    def whole_steps(self, count):
+        for _ in range(count):
+            self.sim.step()
+
+    @precondition(lambda self: self.sim.roster.in_flight)
+    @rule()
+    def fail_step(self):
+        self.sim.failed |= set(self.sim.roster.in_flight[0].slices)
+        self.sim.scheduler.fail_step(SplitserveError("injected"))
+
+    @precondition(lambda self: self.sim.events)
+    @rule(data=st.data())
+    def cancel(self, data):
+        self.sim.scheduler.cancel(data.draw(st.sampled_from(list(self.sim.events))))
+
+    @precondition(lambda self: self.sim.fills)
+    @rule(data=st.data(), outcome=st.sampled_from(["go", "go", "go", "fail", "stall"]))
+    def move_fill(self, data, outcome):
+        fill = data.draw(st.sampled_from(list(self.sim.fills)))
+        if outcome == "go":
+            self.sim.advance_fill(fill)
+            return
+        if outcome == "stall" and (pages := self.sim.fills[fill]):
+            self.sim.cache.quarantine(pages[:2])
+            self.stalled.append(pages[:2])
+        self.sim.end_fill(fill)
+
+    @precondition(lambda self: self.stalled)
+    @rule()
+    def stalled_read_lands(self):
+        pages = self.stalled.pop(0)
+        for page in pages:
+            self.sim.pool[page] = ["late"] * PAGE
+        self.sim.cache.end_quarantine(pages)
+
+    @invariant()
+    def pages_add_up(self):
+        counts = self.sim.cache.counts()
+        assert counts.free + counts.cached + counts.held + counts.quarantined == counts.total
+        assert counts.quarantined == sum(map(len, self.stalled))
+        assert self.sim.roster.pages_in_use or not counts.held
+
+    @invariant()
+    def sequences_hold_their_own_context(self):
+        assert len(self.sim.roster.admitted) <= 4
+        for sequence in self.sim.roster.admitted:
+            assert sequence.computed <= sequence.scheduled <= len(sequence.tokens)
+            self.sim.check(sequence, sequence.pages, sequence.computed)
+
+    @invariant()
+    def announced_pages_stay_valid(self):
+        self.sim.deliver_events()
+        for sequence in self.sim.roster.running:
+            for event in self.sim.events[sequence]:
+                if isinstance(event, Progress):
+                    self.sim.check(sequence, event.pages, event.end)
+
+    @invariant()
+    def only_leaves_are_evicted(self):
+        for sequence in self.sim.events:
+            present = [bool(self.sim.cache.depth([name])) for name in sequence.names]
+            assert present == sorted(present, reverse=True)
+
+    def teardown(self):
+        if not hasattr(self, "sim"):
+            return
+        while self.stalled:
+            self.stalled_read_lands()
+        for sequence in self.sim.events:
+            if sequence.params is None:
+                self.sim.scheduler.cancel(sequence)
+        self.sim.run()
+        for sequence, events in self.sim.events.items():
+            assert sequence.stage is Stage.DONE
+            assert not any(map(self.sim.cache.producer, sequence.names))
+            if sequence.params:
+                self.check_answer(sequence, events)
+        assert self.sim.cache.available() == self.sim.cache.total
+
+    def check_answer(self, sequence, events):
+        prompt, output = sequence.tokens[: sequence.prompt_length], self.sim.output(sequence)
+        assert output == expected_output(prompt, len(output))
+        refused = events and isinstance(events[-1], UnavailableError)
+        if not (sequence.abandoned or refused or sequence in self.sim.failed):
+            assert len(output) == sequence.params.max_tokens
+        for token in (event for event in events if isinstance(event, Token)):
+            assert token.trace.cached + token.trace.computed == len(prompt)
+            assert token.trace.computed >= 1
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=300, stateful_step_count=60)

@@ -1,0 +1,50 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitserve.gateway.text import TextStream
+from splitserve.gateway.tokenizer import Tokenizer
+
+
+def pieces(parts, *stops):
+    stream, result = TextStream(stops), []
+    for index, part in enumerate(parts):
+        result.append(stream.feed(part, last=index == len(parts) - 1))
+        if stream.stopped:
+            break
+    return result
+
+
+def test_a_stop_string_never_leaks():
+    assert pieces([b"aE", b"ND", b"b"], "END") == ["a", ""]
+
+
+def test_held_text_is_released_when_it_cannot_be_a_stop():
+    assert pieces([b"E", b"N", b"E", b"N"], "END") == ["", "", "EN", "EN"]
+
+
+def test_characters_arrive_whole():
+    assert pieces([bytes([byte]) for byte in "🦊".encode()]) == ["", "", "", "🦊"]
+
+
+@given(st.text("abé", max_size=12), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
+def test_how_the_bytes_are_cut_changes_nothing(text, stops):
+    data = text.encode()
+    whole = "".join(pieces([data], *stops))
+    assert "".join(pieces([bytes([byte]) for byte in data], *stops)) == whole
+    assert text.startswith(whole)
+    assert not any(stop in whole for stop in stops)
+
+
+@pytest.mark.parametrize(("model", "lead"), [("smol", ""), ("tiny", " ")])
+def test_token_bytes_join_to_the_text(model, lead, request):
+    tokenizer = Tokenizer(request.getfixturevalue(model))
+    text = "the fox 🦊 ,\n\tsaid  你好\u00a0\u00ad ÿ ."
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))).decode() == lead + text
+    assert tokenizer.token_bytes(tokenizer.end_token) == tokenizer.token_bytes(10**6) == b""
+
+
+def test_a_template_that_writes_bos_gets_no_second_one(tiny):
+    tokenizer = Tokenizer(tiny)
+    assert tokenizer.encode("a").count(1) == 1
+    assert tokenizer.encode_chat([{"role": "user", "content": "a"}]).count(1) == 1

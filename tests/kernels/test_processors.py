@@ -1,0 +1,23 @@
+"""The kernels compiled for plainer x86-64 processors than this one."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+TARGETS = {"x86-64": "", "haswell": "+avx,+avx2,+fma,+f16c"}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64")
+@pytest.mark.parametrize("name", TARGETS)
+def test_kernel_tests_pass_on(name):
+    if TARGETS[name] and "avx2" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this processor has no AVX2")
+    target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": TARGETS[name]}
+    tests = [Path(__file__).with_name(file) for file in ("test_cpu.py", "test_sampling.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "not dtype1", *tests]
+    result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr

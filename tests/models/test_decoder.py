@@ -1,0 +1,94 @@
+"""transformers in float32 is the reference for logits."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from splitserve import checkpoint
+from splitserve.config import WorkerConfig
+from splitserve.engine.loading import load_model
+from splitserve.engine.runner import to_batch
+from splitserve.engine.sequence import Slice
+from splitserve.errors import StartupError
+from splitserve.gateway.tokenizer import Tokenizer
+from splitserve.kernels.interface import Limits
+from splitserve.kernels.reference import ReferenceKernels
+from splitserve.models.decoder import Decoder, pool_shape
+from splitserve.models.spec import load_spec
+from splitserve.models.weights import Weights
+from tests.support.checkpoints import FAMILIES, edit_json, reference_logprobs, save_tiny
+from tests.support.kernels import cpu
+
+TEXT = (
+    "The lighthouse keeper wrote in his log every evening. He noted the wind, the ships that"
+    " passed, and how much oil the lamp had burned. In March a storm broke two panes, and he"
+    " mended them with glass from the kitchen window. def mean(xs): return sum(xs) / len(xs)\n"
+)
+
+
+def worst_error(folder, tokens, kernels, kv_dtype=torch.float32):
+    """Over every position and every token of the vocabulary."""
+    spec, length = load_spec(folder), len(tokens)
+    model = Decoder(spec, Weights(checkpoint.weight_files(folder)), kernels, length)
+    pool = kernels.pool(pool_shape(spec, length // 16 + 1, 16), kv_dtype)
+    program = kernels.compile(partial(model.forward, pool), Limits(length, length, length))
+    batch = to_batch([Slice(tokens, 0, list(reversed(range(len(pool)))), None)])
+    logprobs = program(batch._replace(output_rows=batch.positions)).log_softmax(dim=-1)
+    return (logprobs - reference_logprobs(folder, tokens)).abs().max().item()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kernels", [ReferenceKernels, partial(cpu, 2)], ids=["ref", "cpu"])
+def test_each_family(family, kernels, tmp_path):
+    save_tiny(family, tmp_path)
+    assert len(checkpoint.weight_files(tmp_path)) > 1
+    assert worst_error(tmp_path, [7 * i % 301 for i in range(150)], kernels()) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_other_stored_types_are_not_rounded(dtype, tmp_path):
+    assert worst_error(save_tiny("qwen3", tmp_path, dtype), list(range(50)), cpu(1)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kv_dtype", "bound"), [(torch.float32, 1e-3), (torch.float16, 0.1), (torch.bfloat16, 1)]
+)
+def test_real_weights(smol, kv_dtype, bound):
+    error = worst_error(smol, Tokenizer(smol).encode(TEXT * 4), cpu(2), kv_dtype)
+    print(f"{kv_dtype}: largest logprob error {error:.2g}")
+    assert error < bound
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "rope_type='yarn'"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config='awq'"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"intermediate_size": 64}, "gate_proj.* has shape"),
+        ({"num_hidden_layers": 4}, "no tensor named model.layers.3"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_by_name(tiny, tmp_path, changes, cause):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(StartupError, match=cause):
+        load_model(WorkerConfig(str(folder)))
+
+
+@pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_text("{")])
+@pytest.mark.parametrize("pattern", ["config.json", "*00002-of*"])
+def test_a_missing_or_cut_file_is_named(tiny, tmp_path, pattern, damage):
+    (path,) = shutil.copytree(tiny, tmp_path / "model").glob(pattern)
+    damage(path)
+    with pytest.raises(StartupError, match=path.name):
+        load_model(WorkerConfig(str(path.parent)))

@@ -1,0 +1,76 @@
+"""Real weights, and tiny random checkpoints saved by transformers."""
+
+import json
+
+import torch
+import transformers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_SHAPE = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 101,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama3": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
+    "mistral": ("mistral", {"sliding_window": 21, "head_dim": 16}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 80}),
+}
+
+
+def save_tiny(family, folder, dtype=torch.bfloat16):
+    """In several shards, with every weight, norm and bias far from its neutral value."""
+    model_type, settings = FAMILIES[family]
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **_SHAPE, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(mean=1.0 if "norm" in name else 0.0, std=0.15)
+    model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
+    save_sentencepiece_tokenizer(folder)
+    return folder
+
+
+def save_sentencepiece_tokenizer(folder):
+    """Like Llama 2's and Mistral's: a BOS token, spaces as U+2581, and bytes as a fallback."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", *"abcdefghijklmnopqrstuvwxyz", "▁a", "▁t", "he", "▁the"]
+    merges = [("▁", "a"), ("▁", "t"), ("h", "e"), ("▁t", "he")]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    tokenizer = transformers.LlamaTokenizer(vocab=vocab, merges=merges, add_bos_token=True)
+    tokenizer.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def reference_logprobs(folder, tokens):
+    """transformers in float32: row i is the distribution of the token after `tokens[i]`."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
+
+
+def logprob_error(folder, prompt, completion):
+    expected = reference_logprobs(folder, [*prompt, *completion.token_ids])[len(prompt) - 1 : -1]
+    chosen = expected.gather(1, torch.tensor(completion.token_ids)[:, None])[:, 0]
+    return (chosen - torch.tensor(completion.logprobs)).abs().max().item()

@@ -1,0 +1,133 @@
+"""The real scheduler and cache, over a pool whose slots hold the prefix that they stand for."""
+
+import random
+
+from splitserve import naming
+from splitserve.cache import RadixCache
+from splitserve.engine.fill import Delivery
+from splitserve.engine.policy import Policy, arrival_order
+from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.sequence import Sequence
+from splitserve.engine.step import Sampled
+from splitserve.request import Params, Request, Token
+
+PAGE = 4
+
+
+def next_token(context):
+    return random.Random(repr(tuple(context))).randrange(3)
+
+
+def expected_output(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class Simulation:
+    def __init__(self, pages, reuse=True, **policy):
+        self.now = 0.0
+        self.pool = [[None] * PAGE for _ in range(pages)]
+        self.cache = RadixCache(pages, PAGE, reuse=reuse, on_discard=self._poison)
+        settings = {
+            "order": arrival_order,
+            "max_running": 8,
+            "prompt_budget": 6,
+            "prompt_budget_beside_streams": 3,
+            "headroom_tokens": 0,
+            "min_fill_tokens": 2,
+        }
+        self.scheduler = Scheduler(self.cache, Policy(**settings | policy), self, lambda: self.now)
+        self.roster = self.scheduler.roster
+        self.events = {}
+        self.fills = {}  # to the pages that each may still write, once reserved
+        self.cancelled_fills = set()
+        self.failed = set()  # sequences of a step that wrote nothing
+        self.computed = 0
+
+    def submit(self, prompt, max_tokens=None, sources=(), salt=None):
+        params = max_tokens and Params(max_tokens, 0.0, 1.0, 0, 0, frozenset())
+        request, events = Request(tuple(prompt), naming.namespace(salt), params), []
+        self.now += 0.001
+        sequence = Sequence(request, events.append, list(sources), PAGE, self.now)
+        self.events[sequence] = events
+        self.scheduler.add(sequence)
+        return sequence
+
+    def output(self, sequence):
+        return [event.id for event in self.events[sequence] if isinstance(event, Token)]
+
+    def commit(self):
+        """Run the oldest step now, as late as a device could, checking every slot it reads."""
+        samples = []
+        for sequence, part in self.roster.in_flight[0].slices.items():
+            assert part.tokens == sequence.tokens[part.start : part.end]
+            self._write(sequence, part.pages, part.start, part.end)
+            if sequence not in self.failed:
+                self.check(sequence, part.pages, part.end)
+            self.computed += len(part.tokens)
+            if part.sample:
+                samples.append(Sampled(next_token(sequence.tokens[: part.end]), -1.0))
+        self.scheduler.commit(samples)
+        self.deliver_events()
+
+    def step(self):
+        if step := self.scheduler.schedule():
+            self.commit()
+        self.deliver_events()
+        return step
+
+    def run(self):
+        """Until nothing moves any more, with every fill succeeding."""
+        for _ in range(2000):
+            while self.roster.in_flight:
+                self.commit()
+            if not self.step() and not self.fills:
+                return
+            for fill in list(self.fills):
+                self.advance_fill(fill)
+        raise AssertionError("the scheduler never came to rest")
+
+    def deliver_events(self):
+        for listener, event in self.scheduler.take_events():
+            listener(event)
+
+    def check(self, sequence, pages, end):
+        for position in range(end):
+            slot = self.pool[pages[position // PAGE]][position % PAGE]
+            assert slot == (sequence.namespace, sequence.tokens[: position + 1])
+
+    # The filler.
+
+    def start(self, fill):
+        self.fills[fill] = None
+
+    def cancel(self, fill):
+        self.cancelled_fills.add(fill)
+
+    def advance_fill(self, fill):
+        """Reserve, or else write and deliver one page. A cancelled fill still writes."""
+        pages = self.fills[fill]
+        if pages is None:
+            pages = self.fills[fill] = self.scheduler.fills.reserve(fill)
+        else:
+            index = self.cache.pages_for(len(fill.tokens)) - len(pages)
+            end = min(len(fill.tokens), (index + 1) * PAGE)
+            self._poison(pages[0])
+            self._write(fill.sequence, {index: pages.pop(0)}, index * PAGE, end)
+            self.scheduler.fills.deliver(fill, Delivery(end, 0, 0.0, 0.0))
+        if not pages or fill in self.cancelled_fills:
+            self.end_fill(fill)
+
+    def end_fill(self, fill):
+        del self.fills[fill]
+        self.scheduler.fills.end(fill)
+
+    def _write(self, sequence, pages, start, end):
+        for position in range(start, end):
+            content = sequence.namespace, sequence.tokens[: position + 1]
+            self.pool[pages[position // PAGE]][position % PAGE] = content
+
+    def _poison(self, page):
+        self.pool[page] = [None] * PAGE
