@@ -64,7 +64,7 @@ async def serve(server: grpc.aio.Server, pipeline: Pipeline) -> None:
             await asyncio.sleep(0.5)
             await _report(status, pipeline.fleet)
     finally:
-        await server.stop(grace=None)
+        await server.stop(grace=1)
 
 
 async def _report(status: Any, fleet: Fleet) -> None:

@@ -66,6 +66,7 @@ class WorkerLink:
             session.cancel(request_id)
 
     async def close(self) -> None:
+        self._lose("the gateway is stopping", quietly=True)
         await self._channel.close()
 
     def _lose(self, problem: str, *, quietly: bool = False) -> None:

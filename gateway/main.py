@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import socket
 from collections.abc import Iterator
 
 import uvicorn
@@ -10,6 +11,7 @@ import uvicorn
 from splitserve import checkpoint, fingerprint, network
 from splitserve.config import GatewayConfig
 from splitserve.gateway import grpc_api
+from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.http_api import create_app
 from splitserve.gateway.options import Defaults
@@ -25,6 +27,14 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # The command line handles signals, the same way for every role.
 
+    async def serve_until_cancelled(self, listener: socket.socket) -> None:
+        serving = asyncio.create_task(self.serve([listener]))
+        try:
+            await asyncio.shield(serving)
+        finally:
+            self.should_exit = True  # Open streams get a moment to send their error event.
+            await serving
+
 
 async def run(config: GatewayConfig) -> None:
     pipeline = _load(config)
@@ -35,10 +45,14 @@ async def run(config: GatewayConfig) -> None:
         listener = network.bind(config.host, config.port, "--port")
         # Longer than clients keep a connection, so that none is closed just as it is reused.
         settings = uvicorn.Config(
-            create_app(pipeline), log_config=None, lifespan="off", timeout_keep_alive=120
+            create_app(pipeline),
+            log_config=None,
+            lifespan="off",
+            timeout_keep_alive=120,
+            timeout_graceful_shutdown=1,
         )
         tasks.create_task(grpc_api.serve(grpc_server, pipeline))
-        tasks.create_task(_HttpServer(settings).serve([listener]))
+        tasks.create_task(_HttpServer(settings).serve_until_cancelled(listener))
         ports = listener.getsockname()[1], grpc_port
         logger.info("HTTP on %s, gRPC on %s", *(network.address(config.host, p) for p in ports))
 
@@ -50,5 +64,5 @@ def _load(config: GatewayConfig) -> Pipeline:
     for name in defaults.unapplied:
         logger.warning("generation_config.json sets %s, which is not implemented", name)
     identity = fingerprint.of_model(folder, spec.digest())
-    name = config.served_model_name or config.model
-    return Pipeline(name, spec.vocabulary, tokenizer, defaults, Fleet(config, identity))
+    name, fleet = config.served_model_name or config.model, Fleet(config, identity)
+    return Pipeline(name, spec.vocabulary, tokenizer, defaults, fleet, Dispatcher(fleet))

@@ -56,6 +56,13 @@ class Message(Checked):
     annotations: list[object] = Field([], max_length=0)
     tool_calls: list[object] = Field([], max_length=0)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_an_empty_reply(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("role") == "assistant":
+            return {**fields, "content": fields.get("content") or ""}
+        return fields
+
     def for_template(self) -> dict[str, str]:
         # Most templates do not know the developer role, and would drop its message.
         role = "system" if self.role == "developer" else self.role

@@ -37,9 +37,9 @@ class Options(Checked):
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=1024)]], BeforeValidator(_as_list)
-    ] = Field([], max_length=64)
+    stop: Annotated[list[Annotated[str, Field(max_length=1024)]], BeforeValidator(_as_list)] = (
+        Field([], max_length=64)
+    )
     ignore_eos: bool = False
     cache_salt: str | None = Field(None, max_length=1024)
 

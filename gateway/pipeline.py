@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from splitserve import naming
 from splitserve.errors import InvalidRequestError
+from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.options import Defaults, Options
 from splitserve.gateway.text import TextStream
@@ -30,6 +31,7 @@ class Pipeline:
     tokenizer: Tokenizer
     defaults: Defaults
     fleet: Fleet
+    dispatcher: Dispatcher
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, list):
@@ -46,17 +48,19 @@ class Pipeline:
 
     async def start(self, prompt: Prompt, options: Options) -> AsyncGenerator[Chunk]:
         """Raises whatever can be known before the reply begins. Closing the result cancels it."""
-        tokens, limit = await self.tokenize(prompt), self.fleet.max_length
+        limit = self.fleet.max_length
+        # Tokenizing megabytes takes seconds, so refuse what cannot fit by its size alone.
+        if (size := _characters(prompt)) > limit * self.tokenizer.longest_token:
+            raise _too_long(f"{size} characters", limit, _field(prompt))
+        tokens = await self.tokenize(prompt)
         if not tokens:
             raise InvalidRequestError("the prompt is empty", _field(prompt))
-        room = limit - len(tokens)
-        max_tokens = options.max_tokens or room
-        if not 1 <= max_tokens <= room:
-            asked = f" and max_tokens is {max_tokens}" if room > 0 else ""
-            raise InvalidRequestError(
-                f"the prompt has {len(tokens)} tokens{asked}, but the maximum context length here"
-                f" is {limit} tokens for the prompt and its completion together",
-                "max_tokens" if asked else _field(prompt),
+        if len(tokens) >= limit:
+            raise _too_long(f"{len(tokens)} tokens", limit, _field(prompt))
+        max_tokens = options.max_tokens or limit - len(tokens)
+        if len(tokens) + max_tokens > limit:
+            raise _too_long(
+                f"{len(tokens)} tokens and max_tokens is {max_tokens}", limit, "max_tokens"
             )
         params = self.defaults.resolve(options, max_tokens)
         request = Request(tuple(tokens), naming.namespace(options.cache_salt), params)
@@ -64,7 +68,7 @@ class Pipeline:
 
     async def _chunks(self, request: Request, text: TextStream) -> AsyncGenerator[Chunk]:
         count = 0
-        async with aclosing(self.fleet.generate(request)) as stream:
+        async with aclosing(self.dispatcher.generate(request)) as stream:
             async for arrived in stream:
                 piece, tokens = self._read(arrived, text)
                 count += len(tokens)
@@ -86,6 +90,20 @@ class Pipeline:
             if text.stopped:
                 return piece, tokens[: index + 1]
         return piece, tokens
+
+
+def _too_long(size: str, limit: int, field: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"the prompt has {size}, but the maximum context length here is {limit} tokens for the"
+        " prompt and its completion together",
+        field,
+    )
+
+
+def _characters(prompt: Prompt) -> int:
+    if isinstance(prompt, Chat):
+        return sum(len(message["content"]) for message in prompt.messages)
+    return len(prompt) if isinstance(prompt, str) else 0
 
 
 def _field(prompt: Prompt) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 class TextStream:
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False

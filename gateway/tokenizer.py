@@ -29,6 +29,7 @@ class Tokenizer:
         self._backend, self._added = backend, backend.get_added_tokens_decoder()
         self._anchor: list[int] = self._tokenizer.encode("a", add_special_tokens=False)
         self.end_token: int | None = self._tokenizer.eos_token_id
+        self.longest_token: int = max(map(len, backend.get_vocab()))  # in characters, at most
         self.token_bytes = cache(self._token_bytes)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:

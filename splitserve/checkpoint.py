@@ -89,7 +89,8 @@ def _download(name: str, patterns: list[str]) -> Path:
         ) from error
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise StartupError(
-            f"the model {name} is not a folder and cannot be downloaded: {first_line(error)}"
+            f"the model {name} is not a folder and cannot be downloaded: check the name and the"
+            f" network ({first_line(error)})"
         ) from error
 
 

@@ -113,9 +113,12 @@ def _encode(prompt: Any) -> pb.Prompt:
     with _naming("prompt"):
         if isinstance(prompt, str):
             return pb.Prompt(text=prompt)
-        if any(isinstance(item, Mapping) for item in prompt):
-            return pb.Prompt(messages=pb.Messages(messages=prompt))
-        return pb.Prompt(tokens=pb.Tokens(ids=prompt))
+        if isinstance(prompt, bytes | Mapping):
+            raise TypeError("must be text, a list of messages or a list of token ids")
+        items = list(prompt)
+        if any(isinstance(item, Mapping) for item in items):
+            return pb.Prompt(messages=pb.Messages(messages=items))
+        return pb.Prompt(tokens=pb.Tokens(ids=items))
 
 
 def _chunk(response: pb.GenerateResponse) -> Chunk:

@@ -28,6 +28,10 @@ class Request:
     params: Params | None  # None asks only for the prompt's keys and values
     output: tuple[int, ...] = ()
 
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + (self.params.max_tokens if self.params else 0)
+
 
 @dataclass(frozen=True)
 class Trace:

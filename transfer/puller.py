@@ -55,7 +55,7 @@ class Puller:
         )
         async with peer.lease(order) as lease:
             chunk = await _next_chunk(lease)
-            ours = await self.engine.call(fills.reserve, fill)
+            ours = await self.engine.call(fills.reserve, fill, chunk.cached_tokens)
             queued = 0.0
             while ours:
                 began, count = time.monotonic(), len(chunk.pages)
@@ -63,7 +63,6 @@ class Puller:
                 await lease.ask(confirm=pb.Confirm())
                 delivery = Delivery(
                     end=chunk.end_tokens,
-                    cached=chunk.cached_tokens,
                     queue_seconds=chunk.queue_seconds - queued,
                     transfer_seconds=time.monotonic() - began,
                 )

@@ -42,10 +42,11 @@ def new_board(stages: int) -> Array:
 class Team:
     def __init__(self, cores: Cores) -> None:
         self.size, self._cores = len(cores.users), cores
-        self._table = np.frombuffer(cores.users, np.int64).ctypes.data
-        self._jobs: queue.SimpleQueue[tuple[Job, Seat] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Job, int] | None] = queue.SimpleQueue()
         self._helpers = [
-            threading.Thread(target=_help, args=(self._jobs, member), name="kernels", daemon=True)
+            threading.Thread(
+                target=_help, args=(self._jobs, cores, member), name="kernels", daemon=True
+            )
             for member in range(1, self.size)
         ]
         self._allowed = os.sched_getaffinity(0)
@@ -59,7 +60,7 @@ class Team:
         self._keep_helpers_off_own_core()
         with self._cores.take() as cores:
             for core in cores[1:most]:
-                self._jobs.put((job, (self._table + 8 * core, self._cores.user)))
+                self._jobs.put((job, core))
             job(0, (0, 0))
 
     def _keep_helpers_off_own_core(self) -> None:
@@ -72,10 +73,13 @@ class Team:
                     os.sched_setaffinity(helper.native_id or 0, others)
 
 
-def _help(jobs: "queue.SimpleQueue[tuple[Job, Seat] | None]", member: int) -> None:
+def _help(jobs: "queue.SimpleQueue[tuple[Job, int] | None]", cores: Cores, member: int) -> None:
+    # A late helper can outlive its team, so it holds the table that its seat points into.
+    table = np.frombuffer(cores.users, np.int64)
     while order := jobs.get():
-        order[0](member, order[1])
-        del order  # It may refer to the team, which ends its helpers when it is collected.
+        job, core = order
+        job(member, (table.ctypes.data + core * table.itemsize, cores.user))
+        del job, order  # They may refer to the team, which ends its helpers when it is collected.
 
 
 @intrinsic

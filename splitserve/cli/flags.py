@@ -131,12 +131,17 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
         "context-length": "the most tokens of a prompt and its completion (default: the model's)",
         "max-total-tokens": "the size of the KV pool (default: 65536, or the context if longer)",
         "max-running-requests": f"default: {WorkerConfig.max_running_requests}",
-        "chunked-prefill-size": f"tokens a step (default: {WorkerConfig.chunked_prefill_size})",
         "page-size": f"tokens in a KV page (default: {WorkerConfig.page_size})",
         "threads": "default: its share of the cores, and others' while they are idle",
     }
     for name, summary in counts.items():
         add(f"--{name}", type=_COUNT, metavar="N", help=summary)
+    add(
+        "--chunked-prefill-size",
+        type=lambda text: -1 if text == "-1" else _COUNT(text),
+        metavar="N",
+        help=f"prompt tokens in a step, or -1 (default: {WorkerConfig.chunked_prefill_size})",
+    )
     fractions = {
         "mem-fraction-static": "fill this part of the worker's memory with weights and the pool",
         "memory-share": "the worker's part of the machine's memory (default: an equal share)",

@@ -5,7 +5,6 @@ import json
 import os
 import shlex
 import signal
-import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -33,16 +32,12 @@ def serve(args: argparse.Namespace) -> None:
         name = args.served_model_name or args.model
         gateway_flags = [f"--model={model}", f"--served-model-name={name}", f"--host={args.host}"]
         gateway_flags += [f"--port={port}", f"--grpc-port={grpc_port}"]
-        children = [Child("gateway", gateway_flags, first_start_flags=("--wait-for-workers",))]
+        children = [Child("gateway", gateway_flags, {port, grpc_port}, ("--wait-for-workers",))]
         for role, config in _workers(args, model, held):
-            children.append(Child(role, flags.worker_flags(config)))
+            children.append(Child(role, flags.worker_flags(config), {config.port}))
             gateway_flags.append(f"--{role}-workers={network.address(config.host, config.port)}")
-        host = network.reachable(args.host)
-        supervise(
-            children,
-            is_ready=lambda: _listening(host, port) and _listening(host, grpc_port),
-            on_ready=lambda: print(_greeting(name, host, port, grpc_port), flush=True),
-        )
+        greeting = _greeting(name, network.reachable(args.host), port, grpc_port)
+        supervise(children, on_ready=lambda: print(greeting, flush=True))
 
 
 def _workers(
@@ -63,14 +58,6 @@ def _workers(
 def _reserve(held: ExitStack, host: str, port: int, flag: str) -> int:
     """A port is held to the end, so that a restarted process finds it free."""
     return int(held.enter_context(network.bind(host, port, flag)).getsockname()[1])
-
-
-def _listening(host: str, port: int) -> bool:
-    try:
-        socket.create_connection((host, port), timeout=1).close()
-    except OSError:
-        return False
-    return True
 
 
 def _greeting(model: str, host: str, port: int, grpc_port: int) -> str:

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import psutil
+
 from splitserve.cli.supervision import child_environment
 from splitserve.errors import StartupError
 
@@ -24,6 +26,7 @@ class Child:
 
     role: str
     flags: list[str]
+    ports: set[int]  # it is ready once it listens on these
     first_start_flags: tuple[str, ...] = ()
     pause: float = 0.0  # before the next restart; it grows while the process keeps dying
 
@@ -43,6 +46,17 @@ class _Process:
         )
         os.close(theirs)
 
+    def is_ready(self) -> bool:
+        """Asks about this very process, since another server could answer on the same port."""
+        try:
+            sockets = psutil.Process(self.popen.pid).net_connections("tcp")
+        except psutil.Error:
+            return False
+        listening = {
+            each.laddr[1] for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr
+        }
+        return self.child.ports <= listening
+
     def cause_of_death(self) -> str:
         with open(self._failures, "rb") as pipe:
             reported = pipe.read().decode(errors="replace")
@@ -56,15 +70,13 @@ class _Process:
         )
 
 
-def supervise(
-    children: list[Child], is_ready: Callable[[], bool], on_ready: Callable[[], None]
-) -> None:
-    """Run until interrupted. A death before `is_ready` is an error, and a later one a restart."""
+def supervise(children: list[Child], on_ready: Callable[[], None]) -> None:
+    """Run until interrupted. A death is an error before all are ready, and then a restart."""
     running: list[_Process] = []
     try:
         for child in children:
             running.append(_Process(child, *child.first_start_flags))
-        while not is_ready():
+        while not all(process.is_ready() for process in running):
             for process in _dead(running):
                 raise StartupError(process.cause_of_death())
             time.sleep(_POLL_SECONDS)

@@ -17,10 +17,12 @@ class Admission:
             while sequence.stage is Stage.RUNNING and (short := roster.pages_short(sequence)):
                 if short <= self._cache.available():
                     roster.extend(sequence)
-                elif roster.in_flight:
-                    return  # A victim's pages would come free only when the step ends.
+                elif roster.releasing:
+                    return  # See what comes free before taking anyone's pages.
                 else:
-                    roster.requeue(max(reversed(roster.admitted), key=_arrival))
+                    # A sequence without params is a lease: someone may be reading its pages.
+                    victims = [each for each in reversed(roster.admitted) if each.params]
+                    roster.requeue(max(victims, key=_arrival))
 
     def admit(self) -> None:
         """Start waiting sequences in the policy's order, up to the first that does not fit."""
@@ -35,7 +37,7 @@ class Admission:
             if roster.awaited_by(sequence):
                 continue
             prefix = self._cache.match(sequence.borrowable_names)
-            if self.fits(sequence, prefix):
+            if self._fits(sequence, prefix, roster.admitted):
                 roster.admit(sequence, prefix, policy.min_fill_tokens)
             elif roster.pages_in_use:
                 return  # Those behind it wait too, or small requests would starve a large one.
@@ -43,16 +45,17 @@ class Admission:
                 message = "the pool has too few usable pages: a stalled transfer holds the rest"
                 roster.fail(sequence, UnavailableError(message))
 
-    def fits(self, sequence: Sequence, prefix: list[int]) -> bool:
+    def can_reserve(self, sequence: Sequence) -> bool:
+        """Admission left room for a fill, but the running sequences may have grown into it."""
+        return self._fits(sequence, sequence.pages, self._roster.running)
+
+    def _fits(self, sequence: Sequence, prefix: list[int], others: list[Sequence]) -> bool:
         """Whether there is room for all the rest of its tokens, without squeezing the others."""
         wanted = self._cache.pages_for(len(sequence.tokens)) - len(prefix)
-        if others := [each for each in self._roster.admitted if self._has_reserved(each)]:
+        if others:
             wanted += sum(map(self._headroom, [sequence, *others]))
             wanted += sum(map(self._roster.pages_short, others))
         return wanted <= self._cache.available(after_holding=prefix)
-
-    def _has_reserved(self, sequence: Sequence) -> bool:
-        return sequence.stage is Stage.RUNNING or not self._roster.pages_short(sequence)
 
     def _headroom(self, sequence: Sequence) -> int:
         length, pages_for = len(sequence.tokens), self._cache.pages_for

@@ -24,7 +24,6 @@ class Delivery:
     """The tokens before `end` have arrived, and the source has confirmed that they are valid."""
 
     end: int
-    cached: int  # how many of the fill's tokens the source did not have to compute
     queue_seconds: float  # spent in the source's queue since the last delivery
     transfer_seconds: float
 

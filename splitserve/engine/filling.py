@@ -12,12 +12,16 @@ class Filling:
     def __init__(self, roster: Roster, admission: Admission) -> None:
         self._roster, self._cache, self._admission = roster, roster.cache, admission
 
-    def reserve(self, fill: Fill) -> list[int] | None:
-        """All the pages to write, or none: two fills that each had half would deadlock."""
+    def reserve(self, fill: Fill, cached: int) -> list[int] | None:
+        """All the pages to write, or none: two fills that each had half would deadlock.
+
+        `cached` is how many of the fill's tokens the source did not have to compute.
+        """
         sequence = fill.sequence
         if not self._is_wanted(fill):
             return None
-        if not self._admission.fits(sequence, sequence.pages):
+        sequence.meter.note_miss(max(cached, fill.start))
+        if not self._admission.can_reserve(sequence):
             self._roster.requeue(sequence)
             return None
         self._roster.extend(sequence)
@@ -36,7 +40,7 @@ class Filling:
         count = self._cache.pages_for(delivery.end) - sequence.published
         self._cache.release(fill.undelivered[:count])
         del fill.undelivered[:count]
-        self._roster.advance(sequence, delivery.end, delivery.cached)
+        self._roster.advance(sequence, delivery.end, cached_end=delivery.end)
         if delivery.end == len(fill.tokens):
             self._roster.run(sequence)
 

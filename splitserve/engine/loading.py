@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -56,6 +56,8 @@ def load_model(config: WorkerConfig) -> LoadedModel:
     context = config.context_length or spec.context
     if context > spec.context:
         raise StartupError(f"--context-length {context} exceeds the model's {spec.context} tokens")
+    if config.chunked_prefill_size == -1:
+        config = replace(config, chunked_prefill_size=context)
     weights = Weights(files, None if config.dtype == "auto" else getattr(torch, config.dtype))
     kv_dtype = getattr(
         torch, "float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype

@@ -91,13 +91,12 @@ class Engine:
 
     def _check(self, request: Request) -> None:
         """Refuse what would stall the queue or read out of bounds, whoever sent it."""
-        tokens, params = request.prompt + request.output, request.params
-        length = len(request.prompt) + (params.max_tokens if params else 0)
+        tokens, length = request.prompt + request.output, request.max_length
         if not request.prompt or length > self.max_length:
             raise InvalidRequestError(
                 f"this worker serves 1 to {self.max_length} tokens, not {length}"
             )
-        if len(tokens) > length - (params is not None):
+        if len(tokens) > length - (request.params is not None):
             raise InvalidRequestError("the request has no tokens left to generate")
         if min(tokens) < 0 or max(tokens) >= self._vocabulary:
             raise InvalidRequestError(f"token ids must be below {self._vocabulary}")

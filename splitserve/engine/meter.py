@@ -11,7 +11,7 @@ class Meter:
     """Every moment of a request belongs to one phase, and every prompt token is counted once."""
 
     def __init__(self, prompt_length: int, now: float) -> None:
-        self._prompt_length = prompt_length
+        self._prompt_length = self._first_miss = prompt_length
         self._counted = self.cached = self.transferred = 0
         self._seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "transfer": 0, "decode": 0}
         self._phase: Phase = "queue"
@@ -26,13 +26,17 @@ class Meter:
         self._seconds[phase] += seconds
         self._since += seconds
 
+    def note_miss(self, position: int) -> None:
+        """A source computes the tokens from here on for us. A retry that finds them is no hit."""
+        self._first_miss = min(self._first_miss, position)
+
     def cover(self, end: int, cached_end: int) -> None:
         """The tokens before `end` have their keys and values, from a cache up to `cached_end`.
 
         Tokens covered again after a preemption keep their first account.
         """
         end = min(end, self._prompt_length)
-        self.cached += max(0, min(end, cached_end) - self._counted)
+        self.cached += max(0, min(end, cached_end, self._first_miss) - self._counted)
         self._counted = max(self._counted, end)
 
     def trace(self) -> Trace:

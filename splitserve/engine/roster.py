@@ -30,6 +30,12 @@ class Roster:
     def pages_in_use(self) -> bool:
         return bool(self.admitted or self.in_flight or self.open_fills)
 
+    @property
+    def releasing(self) -> bool:
+        """Whether a step or a cancelled fill may hold pages that it will soon let go."""
+        cancelled = self.open_fills.difference(self.fill_of.values())
+        return bool(self.in_flight) or any(fill.undelivered for fill in cancelled)
+
     def pages_short(self, sequence: Sequence) -> int:
         return self.cache.pages_for(len(sequence.tokens)) - len(sequence.pages)
 

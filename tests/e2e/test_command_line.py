@@ -72,6 +72,30 @@ def test_no_process_is_left_behind(tiny, number):
         wait_until(lambda: all(map(is_gone, children)), seconds=10)
 
 
+def test_ctrl_c_ends_an_open_stream_with_an_error_event(smol):
+    with Server(smol, "--prefill", 0, "--chunked-prefill-size", -1) as server:
+        body = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True, "stream": True}
+        with server.http.stream("POST", "/v1/completions", json=body) as reply:
+            lines = filter(None, reply.iter_lines())
+            next(lines)
+            server.popen.send_signal(signal.SIGINT)
+            *_, last, _ = lines
+        assert "shutting down" in json.loads(last.removeprefix("data: "))["error"]["message"]
+        assert server.popen.wait(20) == 0
+
+
+def test_a_port_taken_while_loading_is_an_error(tiny):
+    with socket.socket() as rival:
+        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        rival.bind(("127.0.0.1", 0))
+        flags = "--port", rival.getsockname()[1], "--grpc-port", 0, "--prefill", 0
+        with Process("serve", "--model", tiny, *flags) as serve:
+            wait_until(psutil.Process(serve.popen.pid).children)
+            rival.listen()
+            assert serve.popen.wait(200) == 1
+            assert "is busy" in serve.log.splitlines()[-1]
+
+
 def test_mistakes_get_one_line(tiny, tmp_path):
     serve = "serve", "--port", 0, "--model"
     assert "not/a/model is neither a folder nor" in only_line(*serve, "not/a/model")
@@ -109,4 +133,4 @@ def test_roles_run_alone_and_a_mismatched_peer_is_passed_over(tiny):
         with Server(tiny, *flags, role="gateway") as gateway:
             assert gateway.client.model_info().name == "t"
             assert gateway.client.generate(range(50), max_tokens=2).finish.trace.transferred == 49
-        assert "kv_cache_dtype differs" in decode.log
+            assert "kv_cache_dtype differs" in gateway.log

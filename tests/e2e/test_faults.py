@@ -110,4 +110,5 @@ def test_a_stream_resumes_on_a_restarted_decode_worker(plain, fragile):
     expected = plain.client.generate(prose("resume", 40), **how)
     assert "".join(chunk.text for chunk in received) == expected.text
     assert received[-1].finish.completion_tokens == 100
+    assert received[-1].finish.trace.queue_ms > 1000  # The restart.
     fragile.wait_until_idle()

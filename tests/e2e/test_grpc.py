@@ -33,6 +33,7 @@ def test_model_info(split):
     [
         ([5] * 9000, {}, "9000 tokens"),
         ([], {}, "empty"),
+        (b"hi", {}, "must be text"),
         ([-1], {}, "prompt"),
         ("a", {"top_p": float("nan")}, "top_p"),
         ("a", {"max_tokens": 0}, "max_tokens"),

@@ -83,7 +83,7 @@ def test_sampling_fields_reach_the_sampler(split):
 
 def test_null_and_neutral_fields_are_absent(split):
     parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
-    inert = {"n": 1, "stop": None, "seed": None, "presence_penalty": 0, "user": "u", "tools": None}
+    inert = {"n": 1, "stop": "", "seed": None, "presence_penalty": 0, "user": "u", "tools": None}
     assert chat(split, messages=parts, **inert).choices == chat(split).choices
 
 
@@ -97,7 +97,8 @@ def test_null_and_neutral_fields_are_absent(split):
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_tokens": 10**12}, "max_tokens"),
-        ({"stop": [""]}, "stop.0"),
+        ({"stop": [5]}, "stop.0"),
+        ({"prompt": "word " * 10**6}, "prompt"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": None}, "prompt"),
         ({"prompt": [49152]}, "prompt"),
@@ -119,6 +120,12 @@ def test_a_bad_field_is_named(split, fields, named):
 def test_a_broken_body_is_refused(split, body):
     reply = split.http.post("/v1/completions", content=body)
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_an_empty_assistant_turn_may_be_null(split):
+    turns = [[*QUESTION, {"role": "assistant", "content": own}, *QUESTION] for own in (None, "")]
+    first, second = (chat(split, messages=messages, max_tokens=4) for messages in turns)
+    assert first.choices == second.choices
 
 
 def test_images_and_unknown_models_are_refused(split):

@@ -85,15 +85,38 @@ def test_a_fill_outlives_its_request_only_while_it_is_awaited():
     assert sim.cancelled_fills == set(sim.fills)
 
 
-def test_a_fill_with_no_room_reserves_nothing_and_keeps_its_source():
-    sim = Simulation(8)
-    first, second = sim.submit(DOCUMENT, 1, ["a"]), sim.submit([2] * 20, 1, ["a"])
-    sim.step()
-    for fill in list(sim.fills):
-        sim.advance_fill(fill)
-    assert (len(first.pages), second.pages, second.stage) == (5, [], Stage.WAITING)
+def test_a_fill_with_no_room_reserves_nothing_and_its_retry_is_no_hit():
+    sim = Simulation(7)
+    sim.submit([1] * 3, 12)
+    filled = sim.submit(DOCUMENT, 1, ["a"])
+    for _ in range(8):
+        sim.step()
+    sim.advance_fill(*sim.fills)
+    assert (filled.pages, filled.stage) == ([], Stage.WAITING)
+    sim.source_cached = 16
     sim.run()
-    assert sim.events[second][-1].trace.transferred == 19
+    trace = sim.events[filled][-1].trace
+    assert (trace.cached, trace.computed, trace.transferred) == (0, 20, 19)
+
+
+def test_small_requests_do_not_take_the_room_of_a_fill_that_came_first():
+    sim = Simulation(5)
+    large, small = sim.submit(DOCUMENT, 1, ["a"]), sim.submit([1], 4)
+    sim.step()
+    assert (large.stage, small.stage) == (Stage.FILLING, Stage.WAITING)
+
+
+def test_a_preempted_fill_makes_room_before_any_stream_must():
+    sim = Simulation(7)
+    streams = [sim.submit([first] * 3, 5) for first in (1, 2)]
+    filled = sim.submit(DOCUMENT, 1, ["a"])
+    sim.step()
+    sim.advance_fill(*sim.fills)
+    sim.step()
+    sim.step()
+    assert [each.stage for each in (*streams, filled)] == [Stage.RUNNING] * 2 + [Stage.WAITING]
+    sim.run()
+    assert [len(sim.output(each)) for each in (*streams, filled)] == [5, 5, 1]
 
 
 def test_failed_fills_keep_what_arrived_and_fall_back_in_order():
@@ -118,10 +141,10 @@ def test_the_trace_gives_each_moment_to_one_phase():
     sim.now += 1
     sim.step()
     (fill,) = sim.fills
-    (page,) = sim.scheduler.fills.reserve(fill)
+    (page,) = sim.scheduler.fills.reserve(fill, cached=4)
     sim.pool[page] = [(sequence.namespace, [0] * length) for length in range(1, 5)]
     sim.now += 10
-    sim.scheduler.fills.deliver(fill, Delivery(4, 4, queue_seconds=2, transfer_seconds=3))
+    sim.scheduler.fills.deliver(fill, Delivery(4, queue_seconds=2, transfer_seconds=3))
     sim.step()
     sim.now += 7
     sim.step()

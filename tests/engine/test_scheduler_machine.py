@@ -1,6 +1,6 @@
 """Any interleaving of arrivals, steps, cancellations and faults keeps answers and pages right."""
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
@@ -140,4 +140,5 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=300, stateful_step_count=60)
+# Shrinking a failure takes minutes: drop `phases` to get it.
+TestMachine.settings = settings(max_examples=300, stateful_step_count=60, phases=[Phase.generate])

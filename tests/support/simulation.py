@@ -44,7 +44,7 @@ class Simulation:
         self.fills = {}  # to the pages that each may still write, once reserved
         self.cancelled_fills = set()
         self.failed = set()  # sequences of a step that wrote nothing
-        self.computed = 0
+        self.computed = self.source_cached = 0
 
     def submit(self, prompt, max_tokens=None, sources=(), salt=None):
         params = max_tokens and Params(max_tokens, 0.0, 1.0, 0, 0, frozenset())
@@ -110,13 +110,13 @@ class Simulation:
         """Reserve, or else write and deliver one page. A cancelled fill still writes."""
         pages = self.fills[fill]
         if pages is None:
-            pages = self.fills[fill] = self.scheduler.fills.reserve(fill)
+            pages = self.fills[fill] = self.scheduler.fills.reserve(fill, self.source_cached)
         else:
             index = self.cache.pages_for(len(fill.tokens)) - len(pages)
             end = min(len(fill.tokens), (index + 1) * PAGE)
             self._poison(pages[0])
             self._write(fill.sequence, {index: pages.pop(0)}, index * PAGE, end)
-            self.scheduler.fills.deliver(fill, Delivery(end, 0, 0.0, 0.0))
+            self.scheduler.fills.deliver(fill, Delivery(end, 0.0, 0.0))
         if not pages or fill in self.cancelled_fills:
             self.end_fill(fill)
 

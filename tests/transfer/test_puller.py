@@ -119,3 +119,13 @@ def test_pages_read_after_the_lease_expired_are_not_used(tiny, prefill, caplog):
 
     asyncio.run(scenario())
     assert "the lease has expired" in caplog.text
+
+
+def test_a_worker_gives_no_pages_to_a_different_model(tiny, prefill, caplog):
+    async def scenario():
+        async with running(tiny, prefill) as decode:
+            decode.model.fingerprint["weights"] = "others"
+            assert await decode.generate(b"mismatched") == (decode.expected, 0)
+
+    asyncio.run(scenario())
+    assert "weights differs" in caplog.text
