@@ -1,22 +1,34 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+TESTABLE := .venv/.testable
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Isplitserve/proto=proto
 PROTOS := splitserve/proto/v1/inference.proto splitserve/proto/worker/v1/worker.proto
 STUBS ?= .
 
-.PHONY: install serve test lint stubs check-stubs
+EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo [cuda])
+# The GPU targets install nothing, so that they run offline from a plain copy of the tree.
+GPU_PYTHON = PYTHONPATH=$(CURDIR):$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-install: $(INSTALLED)
+.PHONY: install serve test test-gpu bench-gpu lint stubs check-stubs
+
+install: $(TESTABLE)
 
 # Flags go in ARGS: make serve ARGS="--prefill 0"
 serve: $(INSTALLED)
 	@exec $(BIN)/splitserve serve $(ARGS)
 
-test: $(INSTALLED)
+test: $(TESTABLE)
 	$(BIN)/pytest $(ARGS)
 
-lint: $(INSTALLED)
+test-gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(GPU_PYTHON) -m pytest tests/gpu --ignore tests/gpu/test_compile.py -ra --tb=short $(ARGS)
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+lint: $(TESTABLE)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -33,7 +45,13 @@ check-stubs:
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("splitserve needs Python 3.11 or newer: set PYTHON")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.$(EXTRAS)'
+	@touch $@
+
+# Without a GPU the tests only bind calls to FlashInfer's signatures, which needs no CUDA library.
+$(TESTABLE): $(INSTALLED)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt --no-deps flashinfer-python
 	@touch $@
 
 # Stubs refuse a runtime older than their generator, so it matches the lower bounds in pyproject.toml.

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from importlib.metadata import version
 
 import orjson
 from fastapi import FastAPI, Request, Response
@@ -21,12 +20,13 @@ from splitserve.gateway.openai_requests import Body, ChatBody, CompletionBody
 from splitserve.gateway.options import parse
 from splitserve.gateway.pipeline import Pipeline
 from splitserve.request import Chunk, collect
+from splitserve.version import VERSION
 
 _MAX_BODY_BYTES = 32 << 20
 
 
 def create_app(pipeline: Pipeline) -> FastAPI:
-    app = FastAPI(title="splitserve", version=version("splitserve"), docs_url=None, redoc_url=None)
+    app = FastAPI(title="splitserve", version=VERSION, docs_url=None, redoc_url=None)
     for kind in (SplitserveError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     fleet, name, started = pipeline.fleet, pipeline.model_name, int(time.time())

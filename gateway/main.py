@@ -10,13 +10,14 @@ import uvicorn
 
 from splitserve import checkpoint, fingerprint, network
 from splitserve.config import GatewayConfig
+from splitserve.errors import StartupError
 from splitserve.gateway import grpc_api
 from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.http_api import create_app
 from splitserve.gateway.options import Defaults
 from splitserve.gateway.pipeline import Pipeline
-from splitserve.gateway.tokenizer import Tokenizer
+from splitserve.gateway.tokenizer import IdsOnly, Tokenizer
 from splitserve.models.spec import load_spec
 
 logger = logging.getLogger(__name__)
@@ -59,7 +60,10 @@ async def run(config: GatewayConfig) -> None:
 
 def _load(config: GatewayConfig) -> Pipeline:
     folder = checkpoint.fetch(config.model, weights=False)
-    spec, tokenizer = load_spec(folder), Tokenizer(folder)
+    spec, has_tokenizer = load_spec(folder), bool(checkpoint.vocabulary_files(folder))
+    if not has_tokenizer and config.load_format != "dummy":
+        raise StartupError(f"the model in {folder} has no tokenizer.json")
+    tokenizer = Tokenizer(folder) if has_tokenizer else IdsOnly()
     defaults = Defaults(folder, tokenizer.end_token)
     for name in defaults.unapplied:
         logger.warning("generation_config.json sets %s, which is not implemented", name)

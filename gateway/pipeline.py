@@ -12,7 +12,7 @@ from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.options import Defaults, Options
 from splitserve.gateway.text import TextStream
-from splitserve.gateway.tokenizer import Tokenizer
+from splitserve.gateway.tokenizer import IdsOnly, Tokenizer
 from splitserve.request import Chunk, Finish, Request, Token
 
 
@@ -28,7 +28,7 @@ Prompt: TypeAlias = str | Chat | list[int]
 class Pipeline:
     model_name: str
     vocabulary: int
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | IdsOnly
     defaults: Defaults
     fleet: Fleet
     dispatcher: Dispatcher

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -66,6 +67,21 @@ class Tokenizer:
         # Decoded alone, a token would lose its leading space.
         before = self._backend.decode(self._anchor)
         return str(self._backend.decode([*self._anchor, token])).removeprefix(before).encode()
+
+
+class IdsOnly:
+    """Stands in for the tokenizer of a model that is only a config. Its text is the token ids."""
+
+    end_token, longest_token = None, sys.maxsize
+
+    def encode(self, text: str) -> list[int]:
+        raise InvalidRequestError("this model has no tokenizer: send token ids", "prompt")
+
+    def encode_chat(self, messages: Sequence[dict[str, str]]) -> list[int]:
+        return self.encode("")
+
+    def token_bytes(self, token: int) -> bytes:
+        return b" %d" % token
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

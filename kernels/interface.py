@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+MAX_STEPS_IN_FLIGHT = 2
+
 Rows: TypeAlias = Any
 """Activations, one row for each token, in the back end's own form."""
 Matrix: TypeAlias = Any
@@ -31,6 +33,17 @@ class Batch(NamedTuple):
     page_starts: NDArray[np.int32]  # [sequence + 1]: where its pages are in `pages`
     pages: NDArray[np.int32]  # every sequence's pages, from position 0 to its last row
     output_rows: NDArray[np.int32]  # the rows whose logits are wanted
+    # Rows whose token the step before has sampled, and which of its samples each one takes.
+    carried_rows: NDArray[np.int32]
+    carried_from: NDArray[np.int32]
+
+    def with_carried(self, previous: torch.Tensor | None) -> "Batch":
+        """For a back end whose samples are on the host."""
+        if previous is None or not len(self.carried_rows):
+            return self
+        tokens = self.tokens.copy()
+        tokens[self.carried_rows] = previous.numpy()[self.carried_from]
+        return self._replace(tokens=tokens)
 
 
 class Sampling(NamedTuple):
@@ -45,6 +58,31 @@ class Sampling(NamedTuple):
 class Samples(NamedTuple):
     tokens: torch.Tensor
     logprobs: torch.Tensor  # under the model's own distribution; NaN if the logits are broken
+
+
+NO_SAMPLES = Samples(torch.empty(0, dtype=torch.int32), torch.empty(0))
+
+
+class Fence(Protocol):
+    """The end of a step. Once it has passed, the step's pages may be read by anyone."""
+
+    def passed(self) -> bool: ...
+
+    def wait(self) -> Samples:
+        """The step's samples, on the host."""
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The fence of a back end that has done its work by the time that it returns."""
+
+    samples: Samples
+
+    def passed(self) -> bool:
+        return True
+
+    def wait(self) -> Samples:
+        return self.samples
 
 
 class PoolShape(NamedTuple):
@@ -69,6 +107,15 @@ class Limits:
     sequences: int
     context: int
 
+    def check(self, batch: Batch) -> None:
+        """Kernels check no bounds, so a batch that is too large must not reach them."""
+        if (
+            len(batch.tokens) > self.rows
+            or len(batch.output_rows) > self.sequences
+            or batch.positions.max() >= self.context
+        ):
+            raise ValueError(f"the batch exceeds {self}")
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -89,8 +136,14 @@ class Attention:
 
 
 Forward: TypeAlias = Callable[[Inputs], Rows]
-Program: TypeAlias = Callable[[Batch], torch.Tensor]
-"""Runs a forward pass. The result is valid until the next call."""
+
+
+class Program(Protocol):
+    def __call__(self, batch: Batch, previous: torch.Tensor | None = None) -> torch.Tensor:
+        """Run the forward pass. `previous` is the tokens that the step before sampled.
+
+        The result is valid until the next call.
+        """
 
 
 class Kernels(Protocol):
@@ -127,5 +180,11 @@ class Kernels(Protocol):
 
     def output_rows(self, x: Rows, inputs: Inputs) -> Rows: ...
 
-    def sample(self, logits: torch.Tensor, sampling: Sampling) -> Samples:
+    def mask(self, logits: torch.Tensor, allowed: torch.Tensor) -> None:
+        """Set to -inf each logit whose bit is clear in its row of int32 words."""
+
+    def sample(self, logits: torch.Tensor, sampling: Sampling, /) -> Samples:
         """Draw the token with the largest `probability / noise`, as the reference defines."""
+
+    def fence(self, samples: Samples) -> Fence:
+        """Mark the end of the work that has been started, and fetch its samples."""

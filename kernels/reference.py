@@ -8,6 +8,7 @@ from torch import Tensor
 from splitserve.kernels.interface import (
     Attention,
     Batch,
+    Finished,
     Forward,
     Limits,
     Norm,
@@ -31,7 +32,7 @@ class ReferenceKernels:
         return torch.zeros(shape, dtype=dtype)
 
     def compile(self, forward: Forward, limits: Limits) -> Program:
-        return forward
+        return lambda batch, previous=None: forward(batch.with_carried(previous))
 
     def embed(self, table: Tensor, inputs: Batch) -> Tensor:
         return table[torch.from_numpy(inputs.tokens)]
@@ -77,6 +78,13 @@ class ReferenceKernels:
 
     def output_rows(self, x: Tensor, inputs: Batch) -> Tensor:
         return x[torch.from_numpy(inputs.output_rows)]
+
+    def mask(self, logits: Tensor, allowed: Tensor) -> None:
+        tokens = torch.arange(logits.shape[1])
+        logits.masked_fill_(allowed[:, tokens // 32] >> tokens % 32 & 1 == 0, -torch.inf)
+
+    def fence(self, samples: Samples) -> Finished:
+        return Finished(samples)
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
         settings = zip(*(column.tolist() for column in sampling), strict=True)

@@ -55,9 +55,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 def vocabulary_files(folder: Path) -> list[Path]:
     candidates = (folder / name for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-    if not (files := [path for path in candidates if path.is_file()]):
-        raise StartupError(f"the model in {folder} has no tokenizer.json")
-    return files[:1]
+    return [path for path in candidates if path.is_file()][:1]
 
 
 def digest(files: Iterable[Path]) -> str:

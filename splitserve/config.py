@@ -1,6 +1,7 @@
 """Each role's settings. A field is the command-line flag of the same name."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -8,6 +9,12 @@ class WorkerConfig:
     model: str
     host: str = "127.0.0.1"
     port: int = 0
+    device: str = "cpu"
+    base_gpu_id: int = 0
+    attention_backend: str | None = None
+    deterministic: bool = False
+    disable_cuda_graph: bool = False
+    load_format: str = "auto"
     threads: int | None = None
     shared_cores: str | None = None  # from `serve`: the first core that it owns, and the table
     memory_share: float = 1.0
@@ -25,6 +32,9 @@ class WorkerConfig:
     poison_freed_pages: bool = False
 
 
+GPU_DEFAULTS: dict[str, Any] = {"max_running_requests": 256, "chunked_prefill_size": 4096}
+
+
 @dataclass(frozen=True)
 class GatewayConfig:
     model: str
@@ -34,4 +44,5 @@ class GatewayConfig:
     decode_workers: tuple[str, ...]
     prefill_workers: tuple[str, ...] = ()
     served_model_name: str | None = None
+    load_format: str = "auto"
     wait_for_workers: bool = False

@@ -1,5 +1,6 @@
 """What this process may use of the machine. A container's limits count."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -23,6 +24,17 @@ def core_count() -> int:
 def memory_bytes() -> int:
     settings = [*_settings("memory.max"), *_settings("memory/memory.limit_in_bytes")]
     return min([psutil.virtual_memory().total, *(int(text) for text in settings if text.isdigit())])
+
+
+def gpu_count() -> int:
+    """The NVIDIA GPUs that torch can use. Without a driver, torch is not even imported."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
 
 
 def _settings(name: str) -> Iterator[str]:

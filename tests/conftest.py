@@ -1,8 +1,15 @@
+import os
+
 import pytest
+import torch
 from hypothesis import settings
 
 from splitserve import checkpoint
 from tests.support.checkpoints import SMOL, save_tiny
+
+if not torch.cuda.is_available():
+    # Triton reads this when it is imported, which transformers may do before tests/gpu does.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,6 +1,7 @@
 """A worker that pages can be pulled from, and one lease on its pages."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -11,6 +12,11 @@ from splitserve import network
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.transfer.transport import TransferError, Transport
+
+logger = logging.getLogger(__name__)
+_MEASURE_SECONDS = 1.0
+# Bytes per second. PCIe gives GPUs more than this, and TCP less.
+_SLOW_GPU_LINK, _SLOW_HOST_LINK = 5e9, 1e8
 
 
 class Lease:
@@ -44,6 +50,7 @@ class Peer:
             grpc.aio.insecure_channel(address, network.CHANNEL_OPTIONS)
         )
         self._pool: pb.Pool | None = None
+        self._address = address
         self._pairing = asyncio.Lock()
 
     @asynccontextmanager
@@ -72,3 +79,20 @@ class Peer:
                     self._pool = None
                 await self._transport.connect(pool)
                 self._pool = pool
+                # Kept, and never cancelled: if the read stalls, it ends when it ends.
+                self._measuring = asyncio.create_task(self._measure(pool))
+                await asyncio.wait([self._measuring], timeout=_MEASURE_SECONDS)
+
+    async def _measure(self, pool: pb.Pool) -> None:
+        with suppress(TransferError):  # The first fill will meet the same fault, and report it.
+            report_bandwidth(
+                self._address, await self._transport.measure(pool), pool.HasField("gpu")
+            )
+
+
+def report_bandwidth(address: str, bytes_per_second: float, on_gpu: bool) -> None:
+    figure = f"pages move from {address} at {bytes_per_second / 1e9:.2f} GB/s"
+    if bytes_per_second >= (_SLOW_GPU_LINK if on_gpu else _SLOW_HOST_LINK):
+        logger.info(figure)
+    else:
+        logger.warning("%s, which is slow: UCX may be using TCP (see UCX_PROTO_INFO=y)", figure)

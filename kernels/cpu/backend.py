@@ -15,7 +15,7 @@ from splitserve.kernels.cpu.attention import scratch_size
 from splitserve.kernels.cpu.jit import HAS_FMA
 from splitserve.kernels.cpu.linear import pack
 from splitserve.kernels.cpu.op import OP, Kind
-from splitserve.kernels.cpu.sampling import sample_rows
+from splitserve.kernels.cpu.sampling import mask_rows, sample_rows
 from splitserve.kernels.cpu.simd import LANES
 from splitserve.kernels.cpu.tape import count_tasks, replay
 from splitserve.kernels.cpu.team import TASKS, Team, new_board
@@ -23,6 +23,7 @@ from splitserve.kernels.cpu.tile import COLUMNS
 from splitserve.kernels.interface import (
     Attention,
     Batch,
+    Finished,
     Forward,
     Limits,
     Norm,
@@ -134,9 +135,9 @@ class CpuKernels:
         dtypes = recording.weight_dtype, recording.kv_dtype
         stored = tuple(np.empty(0, _STAND_INS[dtype]) for dtype in dtypes)
 
-        def program(batch: Batch) -> Tensor:
-            _check_fits(batch, recording.limits)
-            board = new_board(len(tape))
+        def program(batch: Batch, previous: Tensor | None = None) -> Tensor:
+            recording.limits.check(batch)
+            batch, board = batch.with_carried(previous), new_board(len(tape))
             count_tasks(board, tape, batch, team.size)
             team.run(
                 lambda member, seat: replay(board, seat, tape, batch, stored, scratch[member]),
@@ -178,6 +179,12 @@ class CpuKernels:
     def output_rows(self, x: Buffer, inputs: None) -> Buffer:
         return self._recording.add(Kind.OUTPUT_ROWS, x.width, True, x=x)
 
+    def mask(self, logits: Tensor, allowed: Tensor) -> None:
+        mask_rows(logits.numpy(), allowed.numpy())
+
+    def fence(self, samples: Samples) -> Finished:
+        return Finished(samples)
+
     def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
         rows, vocabulary = logits.shape
         if self._sampling_scratch.shape[1] < vocabulary:
@@ -194,13 +201,3 @@ class CpuKernels:
 
     def _record(self, kind: Kind, x: Buffer, width: int, **operands: Any) -> Buffer:
         return self._recording.add(kind, width, x.outputs_only, x=x, **operands)
-
-
-def _check_fits(batch: Batch, limits: Limits) -> None:
-    """The kernels check no bounds, so a batch that is too large must not reach them."""
-    if (
-        len(batch.tokens) > limits.rows
-        or len(batch.output_rows) > limits.sequences
-        or batch.positions.max() >= limits.context
-    ):
-        raise ValueError(f"the batch exceeds {limits}")

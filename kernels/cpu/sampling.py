@@ -25,6 +25,14 @@ _BITS_OF_ONE = 0x3F800000
 
 
 @entry_point
+def mask_rows(logits: Array, allowed: Array) -> None:
+    for row in range(len(logits)):
+        for token in range(logits.shape[1]):
+            if not allowed[row, token // 32] >> token % 32 & 1:
+                logits[row, token] = -np.inf
+
+
+@entry_point
 def sample_rows(
     board: Array,
     seat: Seat,

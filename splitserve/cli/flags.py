@@ -4,11 +4,12 @@ import argparse
 import math
 from collections.abc import Callable
 from dataclasses import asdict, fields
-from importlib.metadata import version
 from typing import NoReturn
 
-from splitserve.config import WorkerConfig
+from splitserve import host
+from splitserve.config import GPU_DEFAULTS, WorkerConfig
 from splitserve.errors import StartupError
+from splitserve.version import VERSION
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _WORKER_PORTS = {"prefill": 30010, "decode": 30020}
@@ -24,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="splitserve", description="An LLM server that splits prefill from decode."
     )
-    parser.add_argument("--version", action="version", version=version("splitserve"))
+    parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -79,7 +80,14 @@ def build_parser() -> argparse.ArgumentParser:
 
 def worker_config(args: argparse.Namespace) -> WorkerConfig:
     given = {field.name: getattr(args, field.name) for field in fields(WorkerConfig)}
-    return WorkerConfig(**{name: value for name, value in given.items() if value is not None})
+    gpus = 0 if args.device == "cpu" else host.gpu_count()
+    given["device"] = "cuda" if gpus else "cpu"
+    if args.device == "cuda" and not gpus:
+        raise StartupError("--device cuda: torch finds no NVIDIA GPU, or was built without CUDA")
+    if gpus and (args.base_gpu_id or 0) >= gpus:
+        raise StartupError(f"--base-gpu-id {args.base_gpu_id}: there are only {gpus} GPUs")
+    chosen = {name: value for name, value in given.items() if value is not None}
+    return WorkerConfig(**(GPU_DEFAULTS | chosen if gpus else chosen))
 
 
 def worker_flags(config: WorkerConfig) -> list[str]:
@@ -107,6 +115,12 @@ def _add_model_flag(parser: argparse.ArgumentParser) -> None:
         metavar="NAME_OR_FOLDER",
         help="default: %(default)s",
     )
+    parser.add_argument(
+        "--load-format",
+        choices=("auto", "dummy"),
+        default="auto",
+        help="dummy makes random weights, and needs only config.json",
+    )
 
 
 def _add_address_flags(parser: argparse.ArgumentParser, port: int) -> None:
@@ -127,6 +141,20 @@ def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("each worker").add_argument
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    add("--base-gpu-id", type=_number(int, 0), metavar="N", help="the first GPU to use")
+    add(
+        "--attention-backend",
+        choices=("flashinfer", "triton"),
+        help="default: FlashInfer on a GPU, where it can be used",
+    )
+    add(
+        "--deterministic",
+        "--enable-deterministic-inference",
+        action="store_true",
+        help="on a GPU, give up some speed so that no batch or cache hit changes a bit",
+    )
+    add("--disable-cuda-graph", action="store_true")
     counts = {
         "context-length": "the most tokens of a prompt and its completion (default: the model's)",
         "max-total-tokens": "the size of the KV pool (default: 65536, or the context if longer)",
@@ -150,7 +178,7 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", type=_number(float, 0.0001, 1), metavar="FRACTION", help=summary)
     types = {
         "dtype": "of the weights; auto keeps the checkpoint's",
-        "kv-cache-dtype": "auto is float16",
+        "kv-cache-dtype": "auto is float16 on a CPU, and --dtype on a GPU",
     }
     choices = "auto", "bfloat16", "float16", "float32"
     for name, summary in types.items():
@@ -204,8 +232,8 @@ def _number(kind: type[float], least: float, most: float = math.inf) -> Callable
 
 
 def _address(text: str) -> str:
-    host, _, port = text.rpartition(":")
-    if not host or "/" in host or not port.isdigit():
+    name, _, port = text.rpartition(":")
+    if not name or "/" in name or not port.isdigit():
         raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
     return text
 

@@ -40,6 +40,7 @@ def _gateway(args: argparse.Namespace) -> Coroutine[None, None, None]:
         decode_workers=tuple(args.decode_workers),
         prefill_workers=tuple(args.prefill_workers),
         served_model_name=args.served_model_name,
+        load_format=args.load_format,
         wait_for_workers=args.wait_for_workers,
     )
     return run(config)

@@ -10,19 +10,23 @@ class Admission:
     def __init__(self, roster: Roster, policy: Policy) -> None:
         self._roster, self._cache, self._policy = roster, roster.cache, policy
 
-    def grow(self) -> None:
-        """Find a page for each running sequence that has filled its last. The newest make way."""
+    def grow(self) -> bool:
+        """Find a page for each running sequence that has filled its last. The newest make way.
+
+        False if some must wait for pages that are about to be released.
+        """
         roster = self._roster
         for sequence in sorted(filter(roster.pages_short, roster.running), key=_arrival):
             while sequence.stage is Stage.RUNNING and (short := roster.pages_short(sequence)):
                 if short <= self._cache.available():
                     roster.extend(sequence)
                 elif roster.releasing:
-                    return  # See what comes free before taking anyone's pages.
+                    return False  # See what comes free before taking anyone's pages.
                 else:
                     # A sequence without params is a lease: someone may be reading its pages.
                     victims = [each for each in reversed(roster.admitted) if each.params]
                     roster.requeue(max(victims, key=_arrival))
+        return True
 
     def admit(self) -> None:
         """Start waiting sequences in the policy's order, up to the first that does not fit."""

@@ -3,28 +3,33 @@
 import math
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import torch
 
 from splitserve import checkpoint, fingerprint
 from splitserve.cache import RadixCache
 from splitserve.config import WorkerConfig
-from splitserve.cores import Cores
+from splitserve.engine.backends import choose_kernels, choose_kv_dtype, uses_triton
 from splitserve.engine.fill import Filler
 from splitserve.engine.loop import Engine
 from splitserve.engine.policy import Policy
 from splitserve.engine.runner import Runner
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Slice
-from splitserve.engine.sizing import pool_pages
-from splitserve.errors import StartupError
-from splitserve.host import core_count
-from splitserve.kernels.cpu.backend import CpuKernels
-from splitserve.kernels.interface import Limits
+from splitserve.engine.sizing import gpu_budget, host_budget, pool_pages
+from splitserve.errors import StartupError, first_line
+from splitserve.kernels.interface import Kernels, Limits
 from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.spec import ModelSpec, load_spec
-from splitserve.models.weights import Weights
+from splitserve.models.weights import RandomWeights, StoredWeights, Weights
 from splitserve.request import Params
+
+if TYPE_CHECKING:
+    from splitserve.kernels.gpu.program import GpuProgram
+
+_ANY_SAMPLING = Params(1, 1.0, 1.0, 0, 0, frozenset())
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class LoadedModel:
             len(pool),
             config.page_size,
             reuse=config.radix_cache,
-            on_discard=lambda page: config.poison_freed_pages and pool[page].fill_(math.nan),
+            on_discard=lambda page: _poison(pool[page]) if config.poison_freed_pages else None,
         )
         scheduler = Scheduler(cache, policy, filler, time.monotonic)
         max_length = min(self.context, len(pool) * config.page_size)
@@ -51,30 +56,23 @@ class LoadedModel:
 
 def load_model(config: WorkerConfig) -> LoadedModel:
     torch.set_num_threads(1)  # The kernels' own threads have the cores.
-    folder = checkpoint.fetch(config.model, weights=True)
-    spec, files = load_spec(folder), checkpoint.weight_files(folder)
+    folder = checkpoint.fetch(config.model, weights=config.load_format != "dummy")
+    spec = load_spec(folder)
     context = config.context_length or spec.context
     if context > spec.context:
         raise StartupError(f"--context-length {context} exceeds the model's {spec.context} tokens")
     if config.chunked_prefill_size == -1:
         config = replace(config, chunked_prefill_size=context)
-    weights = Weights(files, None if config.dtype == "auto" else getattr(torch, config.dtype))
-    kv_dtype = getattr(
-        torch, "float16" if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-    )
-    page_bytes = math.prod(pool_shape(spec, 1, config.page_size)) * kv_dtype.itemsize
-    pages = pool_pages(config, weights.size_bytes, page_bytes, context)
-
-    kernels = CpuKernels(_cores(config))
-    pool = kernels.pool(pool_shape(spec, pages, config.page_size), kv_dtype)
-    sequences = config.max_running_requests
-    limits = Limits(config.chunked_prefill_size + sequences, sequences, context)
-    runner = Runner(Decoder(spec, weights, kernels, context), kernels, pool, limits)
-    # Compile the kernels, or load them from the cache, before any request waits for that.
-    runner.launch([Slice([0], 0, [0], Params(1, 1.0, 1.0, 0, 0, frozenset()))])()
+    weights = _open_weights(config, folder, spec)
+    kv_dtype = choose_kv_dtype(config, weights.dtype)
+    try:
+        kernels = choose_kernels(config, spec, weights.dtype)
+        pool, runner = _build(config, spec, weights, kernels, context)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"too little memory on the GPU: {first_line(error)[:200]}") from error
     identity = {
         **fingerprint.of_model(folder, spec.digest()),
-        "weights": checkpoint.digest(files),
+        "weights": weights.digest(),
         "dtype": str(weights.dtype),
         "kv_cache_dtype": str(kv_dtype),
         "page_size": str(config.page_size),
@@ -83,6 +81,46 @@ def load_model(config: WorkerConfig) -> LoadedModel:
     return LoadedModel(config, spec, context, runner, pool, identity)
 
 
-def _cores(config: WorkerConfig) -> Cores:
-    first, _, table = (config.shared_cores or "0").partition(":")
-    return Cores(range(int(first), int(first) + (config.threads or core_count())), table)
+def _open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights:
+    dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
+    if config.load_format == "dummy":
+        device = f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu"
+        return RandomWeights(dtype or torch.bfloat16, torch.device(device))
+    return StoredWeights(checkpoint.weight_files(folder), dtype)
+
+
+def _build(
+    config: WorkerConfig, spec: ModelSpec, weights: Weights, kernels: Kernels, context: int
+) -> tuple[torch.Tensor, Runner]:
+    """The pool, and a runner whose kernels have all been compiled, so that no request waits."""
+    kv_dtype, one_page = (
+        choose_kv_dtype(config, weights.dtype),
+        pool_shape(spec, 1, config.page_size),
+    )
+    page_bytes, sequences = math.prod(one_page) * kv_dtype.itemsize, config.max_running_requests
+    limits = Limits(config.chunked_prefill_size + sequences, sequences, context)
+    if config.device == "cuda":
+        decoder = Decoder(spec, weights, kernels, context)
+        trial = Runner(decoder, kernels, kernels.pool(one_page, kv_dtype), limits)
+        trial.launch(_largest_step(limits, config.page_size)).wait()
+        pages = pool_pages(config, gpu_budget(config), page_bytes)
+    else:
+        budget = host_budget(config, spec.parameters * weights.dtype.itemsize, context)
+        pages = pool_pages(config, budget, page_bytes)
+        decoder = Decoder(spec, weights, kernels, context)
+    pool = kernels.pool(one_page._replace(pages=pages), kv_dtype)
+    runner = Runner(decoder, kernels, pool, limits)
+    runner.launch([Slice([0], 0, [0], _ANY_SAMPLING)]).wait()
+    if uses_triton(config) and not config.disable_cuda_graph:
+        cast("GpuProgram", runner.program).capture_graphs()
+    return pool, runner
+
+
+def _largest_step(limits: Limits, page_size: int) -> list[Slice]:
+    length = min(limits.context, limits.rows // limits.sequences)
+    return [Slice([0] * length, 0, [0] * -(-length // page_size), _ANY_SAMPLING)] * limits.sequences
+
+
+def _poison(page: torch.Tensor) -> None:
+    page.fill_(math.nan)
+    page.view(-1)[0].item()  # Wait, or on a GPU the poison could land on a later transfer.

@@ -5,16 +5,19 @@ import logging
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
 from splitserve.cache import PageCounts
-from splitserve.engine.runner import Runner
+from splitserve.engine.runner import Runner, wait_for_samples
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Event, Listener, Sequence
+from splitserve.engine.step import Step
 from splitserve.errors import InvalidRequestError, SplitserveError, first_line
+from splitserve.kernels.interface import MAX_STEPS_IN_FLIGHT, Fence
 from splitserve.request import Request
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,7 @@ class Engine:
         # Replaced whole, so that probes read it without waiting for a step.
         self.pages: PageCounts = scheduler.cache.counts()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._fences: deque[Fence] = deque()  # one for each step in flight
         self._stopping = False
 
     def submit(self, request: Request, listener: Listener, sources: Iterable[str] = ()) -> Sequence:
@@ -68,18 +72,31 @@ class Engine:
         while not self._stopping:
             while not self._inbox.empty():
                 self._inbox.get()()
-            step = self.scheduler.schedule()
+            if step := self.scheduler.schedule():
+                self._launch(step)
+            busy = bool(self._fences)
+            # While the device runs a step the next is scheduled, so wait only if we must.
+            while self._fences and (
+                not step or len(self._fences) == MAX_STEPS_IN_FLIGHT or self._fences[0].passed()
+            ):
+                self._commit()
             self._report(outside)
-            if step is None:
+            if not busy:
                 self._inbox.get()()
-                continue
-            try:
-                samples = self._runner.launch(step.slices.values())()
-            except Exception as error:
-                logger.exception("a step failed")
-                self.scheduler.fail_step(SplitserveError(f"a step failed: {first_line(error)}"))
-            else:
-                self.scheduler.commit(samples)
+
+    def _launch(self, step: Step) -> None:
+        try:
+            self._fences.append(self._runner.launch(step.slices.values()))
+        except Exception as error:
+            logger.exception("a step failed")
+            while self._fences:
+                self._commit()
+            self.scheduler.fail_step(SplitserveError(f"a step failed: {first_line(error)}"))
+            self.post(lambda: None)  # Others may be able to run now.
+
+    def _commit(self) -> None:
+        """An error that the device reports here has ruined its context, and ends the worker."""
+        self.scheduler.commit(wait_for_samples(self._fences.popleft()))
 
     def _report(self, outside: asyncio.AbstractEventLoop) -> None:
         """Output leaves once a step, in one call."""

@@ -37,7 +37,7 @@ class Roster:
         return bool(self.in_flight) or any(fill.undelivered for fill in cancelled)
 
     def pages_short(self, sequence: Sequence) -> int:
-        return self.cache.pages_for(len(sequence.tokens)) - len(sequence.pages)
+        return self.cache.pages_for(sequence.length) - len(sequence.pages)
 
     def awaited_by(self, sequence: Sequence) -> object | None:
         """Who is making the first page that a waiting sequence lacks."""

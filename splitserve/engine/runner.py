@@ -1,6 +1,6 @@
 """Runs a step's slices through the model, and samples."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
 from itertools import accumulate, chain
 
@@ -10,7 +10,7 @@ import xxhash
 
 from splitserve.engine.sequence import Slice
 from splitserve.engine.step import Sampled
-from splitserve.kernels.interface import Batch, Kernels, Limits, Sampling
+from splitserve.kernels.interface import NO_SAMPLES, Batch, Fence, Kernels, Limits, Sampling
 from splitserve.models.decoder import Decoder
 
 
@@ -18,20 +18,27 @@ class Runner:
     def __init__(
         self, model: Decoder, kernels: Kernels, pool: torch.Tensor, limits: Limits
     ) -> None:
-        self._kernels = kernels
-        self._program = kernels.compile(partial(model.forward, pool), limits)
+        self._kernels, self._samples = kernels, NO_SAMPLES
+        self.program = kernels.compile(partial(model.forward, pool), limits)
 
-    def launch(self, slices: Collection[Slice]) -> Callable[[], list[Sampled]]:
-        """Start a step. The function returned waits for its samples."""
-        logits = self._program(to_batch(slices))
-        if not len(logits):
-            return list
-        tokens, logprobs = self._kernels.sample(logits, _to_sampling(slices))
-        return lambda: list(map(Sampled, tokens.tolist(), logprobs.tolist()))
+    def launch(self, slices: Collection[Slice]) -> Fence:
+        """Start a step. It may use the samples of the one before, which the host has not seen."""
+        logits = self.program(to_batch(slices), self._samples.tokens)
+        self._samples = (
+            self._kernels.sample(logits, _to_sampling(slices)) if len(logits) else NO_SAMPLES
+        )
+        return self._kernels.fence(self._samples)
+
+
+def wait_for_samples(fence: Fence) -> list[Sampled]:
+    tokens, logprobs = fence.wait()
+    return list(map(Sampled, tokens.tolist(), logprobs.tolist()))
 
 
 def to_batch(slices: Collection[Slice]) -> Batch:
     row_starts = [0, *accumulate(len(part.tokens) for part in slices)]
+    last_rows = [(end - 1, part) for end, part in zip(row_starts[1:], slices, strict=True)]
+    carried = [(row, part.carry) for row, part in last_rows if part.carry is not None]
     columns = (
         chain.from_iterable(part.tokens for part in slices),
         chain.from_iterable(range(part.start, part.end) for part in slices),
@@ -39,7 +46,9 @@ def to_batch(slices: Collection[Slice]) -> Batch:
         row_starts,
         [0, *accumulate(len(part.pages) for part in slices)],
         chain.from_iterable(part.pages for part in slices),
-        [end - 1 for end, part in zip(row_starts[1:], slices, strict=True) if part.sample],
+        [row for row, part in last_rows if part.sample],
+        [row for row, _ in carried],
+        [source for _, source in carried],
     )
     return Batch(*(np.fromiter(column, np.int32) for column in columns))
 

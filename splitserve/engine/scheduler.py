@@ -37,8 +37,10 @@ class Scheduler:
             self.roster.finish(sequence)
 
     def schedule(self) -> Step | None:
+        """The next step. At most one other may be in flight."""
         self.fills.stop_abandoned()
-        self._admission.grow()
+        if not self._admission.grow() and self.roster.in_flight:
+            return None  # Nobody can be preempted until the steps in flight have drained.
         self._admission.admit()
         if not (slices := dict(self._plan())):
             return None
@@ -73,9 +75,10 @@ class Scheduler:
         now, policy, running = self.roster.clock(), self._policy, self.roster.running
         streams = [each for each in running if each.decoding]
         prompts = policy.ranked([each for each in running if not each.decoding], now)
+        carries = self.roster.in_flight[-1].sample_indices() if self.roster.in_flight else {}
         for sequence in streams:
-            if sequence.scheduled < len(sequence.tokens) and not self.roster.pages_short(sequence):
-                yield sequence, sequence.take_slice(1, now)
+            if sequence.scheduled < sequence.length and not self.roster.pages_short(sequence):
+                yield sequence, sequence.take_slice(1, now, carries.get(sequence))
         budget = policy.prompt_budget_beside_streams if streams else policy.prompt_budget
         for sequence in prompts:
             if count := min(budget, len(sequence.tokens) - sequence.scheduled):

@@ -35,6 +35,8 @@ class Slice:
     start: int
     pages: list[int]
     sample: Params | None  # how to draw the next token, if this slice reaches it
+    # If its one token is still being sampled: which of the samples of the step in flight it is.
+    carry: int | None = None
 
     @property
     def end(self) -> int:
@@ -56,7 +58,7 @@ Listener: TypeAlias = Callable[[Event], None]
 
 
 class Sequence:
-    """Always: published pages' tokens <= computed <= scheduled <= len(tokens)."""
+    """Always: published pages' tokens <= computed <= scheduled <= length."""
 
     def __init__(
         self, request: Request, listener: Listener, sources: list[str], page_size: int, now: float
@@ -92,17 +94,23 @@ class Sequence:
         return self.prompt_length + self.params.max_tokens - len(self.tokens) if self.params else 0
 
     @property
+    def length(self) -> int:
+        """Its tokens, and the one that a step in flight is sampling unless that is its last."""
+        return len(self.tokens) + (self.scheduled >= len(self.tokens) and self.tokens_left > 1)
+
+    @property
     def decoding(self) -> bool:
         return self.params is not None and self.scheduled >= self.borrowable
 
-    def take_slice(self, count: int, now: float) -> Slice:
-        """Schedule the next `count` tokens."""
+    def take_slice(self, count: int, now: float, carry: int | None = None) -> Slice:
+        """Schedule the next `count` tokens. `carry` says where one not yet sampled will be."""
         start, end = self.scheduled, self.scheduled + count
         generating = self.decoding and start >= self.prompt_length
         self.meter.enter("decode" if generating else "prefill", now)
         self.scheduled = end
-        sample = self.params if end == len(self.tokens) else None
-        return Slice(self.tokens[start:end], start, self._pages_before(end), sample)
+        sample = self.params if end >= len(self.tokens) else None
+        tokens = self.tokens[start:end] if carry is None else [0]
+        return Slice(tokens, start, self._pages_before(end), sample, carry)
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)

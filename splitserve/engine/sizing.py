@@ -1,35 +1,59 @@
 """How many pages a worker's pool gets."""
 
+from dataclasses import dataclass
+
+import torch
+
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.host import memory_bytes
 
 _RUNTIME_BYTES = 1 << 30  # Python, libraries and activations
-_DEFAULT_FRACTION = 0.85
+_GPU_RUNTIME_BYTES = 2 << 30  # the CUDA context, loaded kernels and graphs
+_DEFAULT_FRACTION, _DEFAULT_GPU_FRACTION = 0.85, 0.92
 # Host memory is not ours alone, so unless asked the pool does not take all that it could.
 _DEFAULT_TOKENS = 65536
 
 
-def pool_pages(config: WorkerConfig, weight_bytes: int, page_bytes: int, context: int) -> int:
+@dataclass(frozen=True)
+class Budget:
+    allowed: float
+    used: int  # by the model
+    default_tokens: int | None = None  # None takes all that is left
+
+
+def host_budget(config: WorkerConfig, weight_bytes: int, context: int) -> Budget:
     share = memory_bytes() * config.memory_share
-    fraction = config.mem_fraction_static
-    budget = (
-        share * fraction if fraction else min(share * _DEFAULT_FRACTION, share - _RUNTIME_BYTES)
-    )
-    affordable = int(budget - weight_bytes) // page_bytes
+    if config.mem_fraction_static:
+        return Budget(share * config.mem_fraction_static, weight_bytes)
+    allowed = min(share * _DEFAULT_FRACTION, share - _RUNTIME_BYTES)
+    return Budget(allowed, weight_bytes, max(_DEFAULT_TOKENS, context))
+
+
+def gpu_budget(config: WorkerConfig) -> Budget:
+    """After warm-up, when torch holds the weights and the largest step's activations."""
+    free, total = torch.cuda.mem_get_info(config.base_gpu_id)
+    used = torch.cuda.memory_reserved(config.base_gpu_id)
+    # A share of the total, so that two workers on one GPU get the same whichever starts first.
+    share = total * config.memory_share * (config.mem_fraction_static or _DEFAULT_GPU_FRACTION)
+    return Budget(min(share, used + free) - _GPU_RUNTIME_BYTES, used)
+
+
+def pool_pages(config: WorkerConfig, budget: Budget, page_bytes: int) -> int:
+    affordable = int(budget.allowed - budget.used) // page_bytes
     if config.max_total_tokens:
         pages = config.max_total_tokens // config.page_size
-    elif fraction:
-        pages = max(1, affordable)
+    elif budget.default_tokens:
+        pages = max(1, min(affordable, -(-budget.default_tokens // config.page_size)))
     else:
-        pages = max(1, min(affordable, -(-max(_DEFAULT_TOKENS, context) // config.page_size)))
+        pages = max(1, affordable)
     if pages < 1:
         raise StartupError(f"--max-total-tokens must be at least one page of {config.page_size}")
     if pages > affordable:
         raise StartupError(
-            f"too little memory: the weights take {_gib(weight_bytes)} and a pool of"
+            f"too little memory: the model takes {_gib(budget.used)} and a pool of"
             f" {pages * config.page_size} tokens {_gib(pages * page_bytes)}, but this worker may"
-            f" use {_gib(max(0, budget))}; see --max-total-tokens and --mem-fraction-static"
+            f" use {_gib(max(0, budget.allowed))}; see --max-total-tokens and --mem-fraction-static"
         )
     return pages
 

@@ -12,6 +12,10 @@ class Step:
     # References dropped while the step was in flight. It may still touch those pages.
     inherited: list[list[int]] = field(default_factory=list)
 
+    def sample_indices(self) -> dict[Sequence, int]:
+        sampled = (sequence for sequence, part in self.slices.items() if part.sample)
+        return {sequence: index for index, sequence in enumerate(sampled)}
+
 
 class Sampled(NamedTuple):
     token: int

@@ -41,6 +41,13 @@ class ModelSpec:
     def layers(self) -> int:
         return len(self.windows)
 
+    @property
+    def parameters(self) -> int:
+        """In matrices, which is nearly all."""
+        layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate
+        tables = self.vocabulary * (1 if self.tied_embeddings else 2)
+        return self.hidden * (self.layers * layer + tables)
+
     def digest(self) -> str:
         return hashlib.sha256(repr(self).encode()).hexdigest()[:16]
 

@@ -47,6 +47,14 @@ class Machine(RuleBasedStateMachine):
     def commit(self):
         self.sim.commit()
 
+    @precondition(lambda self: len(self.sim.roster.in_flight) < 2)
+    @rule(count=st.integers(1, 8))
+    def overlapped_steps(self, count):
+        for _ in range(count):
+            step, in_flight = self.sim.scheduler.schedule(), self.sim.roster.in_flight
+            while in_flight and (not step or len(in_flight) == 2):
+                self.sim.commit()
+
     @precondition(lambda self: not self.sim.roster.in_flight)
     @rule(count=st.integers(1, 8))
     def whole_steps(self, count):
@@ -95,7 +103,7 @@ class Machine(RuleBasedStateMachine):
     def sequences_hold_their_own_context(self):
         assert len(self.sim.roster.admitted) <= 4
         for sequence in self.sim.roster.admitted:
-            assert sequence.computed <= sequence.scheduled <= len(sequence.tokens)
+            assert sequence.computed <= sequence.scheduled <= sequence.length
             self.sim.check(sequence, sequence.pages, sequence.computed)
 
     @invariant()

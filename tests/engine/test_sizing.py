@@ -7,6 +7,11 @@ from splitserve.errors import StartupError
 GIB, MIB = 2**30, 2**20
 
 
+def pages_for(settings, context):
+    config = WorkerConfig("m", **settings)
+    return sizing.pool_pages(config, sizing.host_budget(config, 2 * GIB, context), MIB)
+
+
 @pytest.fixture(autouse=True)
 def a_machine_of_16_gib(monkeypatch):
     monkeypatch.setattr(sizing, "memory_bytes", lambda: 16 * GIB)
@@ -23,7 +28,7 @@ def a_machine_of_16_gib(monkeypatch):
     ],
 )
 def test_pool_size(settings, context, pages):
-    assert sizing.pool_pages(WorkerConfig("m", **settings), 2 * GIB, MIB, context) == pages
+    assert pages_for(settings, context) == pages
 
 
 @pytest.mark.parametrize(
@@ -36,4 +41,4 @@ def test_pool_size(settings, context, pages):
 )
 def test_an_impossible_pool_is_refused(settings, cause):
     with pytest.raises(StartupError, match=cause):
-        sizing.pool_pages(WorkerConfig("m", **settings), 2 * GIB, MIB, 8192)
+        pages_for(settings, 8192)

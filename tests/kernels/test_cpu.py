@@ -1,7 +1,6 @@
 """The CPU back end against the reference, and against itself under any batching."""
 
 import itertools
-import math
 import threading
 
 import pytest
@@ -11,23 +10,9 @@ from splitserve.cores import Cores
 from splitserve.engine.runner import to_batch
 from splitserve.engine.sequence import Slice
 from splitserve.kernels.cpu.backend import CpuKernels
-from splitserve.kernels.interface import Attention, Limits, Norm, PoolShape
+from splitserve.kernels.interface import Attention, Norm, PoolShape
 from splitserve.kernels.reference import ReferenceKernels
-from tests.support.kernels import cpu
-
-LIMITS = Limits(rows=256, sequences=8, context=256)
-ROWS = 256
-
-
-def random(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def on_rows(kernels, table, function, rows):
-    """`function` of the table's rows."""
-    packed = kernels.matrix(table)
-    program = kernels.compile(lambda inputs: function(kernels.embed(packed, inputs)), LIMITS)
-    return program(to_batch([Slice(list(rows), 0, [], None)])).clone()
+from tests.support.kernels import LIMITS, ROWS, attention, cpu, on_rows, random
 
 
 @pytest.mark.parametrize(("depth", "width"), [(1, 1), (37, 101), (576, 192)])
@@ -60,33 +45,6 @@ def test_norm_and_silu(width):
         return [on_rows(kernels, x, function, range(20)) for function in functions]
 
     torch.testing.assert_close(results(cpu(2)), results(ReferenceKernels()))
-
-
-def attention(kernels, group, head_dim, page_size, window, kv_dtype):
-    """A function from slices to attention's output, over a pool that starts out as NaN."""
-    shape = PoolShape(768 // page_size + 3, 2, 2, 2, page_size, head_dim)
-    pool = kernels.pool(shape, kv_dtype).fill_(math.nan)
-    angles = random(LIMITS.context, head_dim // 2, seed=1) * 10
-    rope = kernels.constant(torch.cat((angles.cos(), angles.sin()), dim=1))
-    norm = Norm(kernels.constant(random(head_dim, seed=2)), 1e-6) if window else None
-    layer = Attention(pool[:, :, 1], 2 * group, rope, window, norm, norm)
-    packed = kernels.matrix(random(ROWS, (2 * group + 4) * head_dim).bfloat16())
-
-    def forward(inputs):
-        queries = kernels.rope_and_store(kernels.embed(packed, inputs), layer, inputs)
-        return kernels.attend(queries, layer, inputs)
-
-    program = kernels.compile(forward, LIMITS)
-    order = torch.randperm(shape.pages, generator=torch.Generator().manual_seed(0)).tolist()
-
-    def run(*parts):
-        slices = [
-            Slice(list(range(who + start, who + end)), start, order[who::3], None)
-            for who, start, end in parts
-        ]
-        return program(to_batch(slices)).clone()
-
-    return run
 
 
 CASES = [

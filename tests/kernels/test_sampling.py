@@ -1,24 +1,10 @@
 import math
 
-import numpy as np
 import pytest
 import torch
 
-from splitserve.engine.runner import noise_key
-from splitserve.kernels.interface import Sampling
 from splitserve.kernels.reference import ReferenceKernels
-from tests.support.kernels import cpu
-
-
-def draw(kernels, logits, temperature, top_k=0, top_p=1.0):
-    rows = len(logits)
-    sampling = Sampling(
-        np.full(rows, temperature, np.float32),
-        np.full(rows, top_k, np.int32),
-        np.full(rows, top_p, np.float32),
-        np.array([noise_key(7, position) for position in range(rows)]),
-    )
-    return kernels.sample(logits.contiguous(), sampling)
+from tests.support.kernels import cpu, draw, mask_case
 
 
 @pytest.mark.parametrize(
@@ -57,3 +43,10 @@ def test_broken_logits_give_a_nan_logprob(bad, temperature):
     logits = torch.zeros(2, 40)
     logits[0, 17] = bad
     assert draw(cpu(1), logits, temperature).logprobs.isnan().tolist() == [True, False]
+
+
+def test_mask():
+    for kernels in (cpu(1), ReferenceKernels()):
+        logits, allowed, expected = mask_case()
+        kernels.mask(logits, allowed)
+        assert torch.equal(logits, expected)

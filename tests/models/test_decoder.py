@@ -17,7 +17,7 @@ from splitserve.kernels.interface import Limits
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.spec import load_spec
-from splitserve.models.weights import Weights
+from splitserve.models.weights import StoredWeights
 from tests.support.checkpoints import FAMILIES, edit_json, reference_logprobs, save_tiny
 from tests.support.kernels import cpu
 
@@ -31,7 +31,7 @@ TEXT = (
 def worst_error(folder, tokens, kernels, kv_dtype=torch.float32):
     """Over every position and every token of the vocabulary."""
     spec, length = load_spec(folder), len(tokens)
-    model = Decoder(spec, Weights(checkpoint.weight_files(folder)), kernels, length)
+    model = Decoder(spec, StoredWeights(checkpoint.weight_files(folder)), kernels, length)
     pool = kernels.pool(pool_shape(spec, length // 16 + 1, 16), kv_dtype)
     program = kernels.compile(partial(model.forward, pool), Limits(length, length, length))
     batch = to_batch([Slice(tokens, 0, list(reversed(range(len(pool)))), None)])

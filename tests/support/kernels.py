@@ -1,6 +1,87 @@
+"""Single kernels, run through any back end."""
+
+import math
+
+import numpy as np
+import torch
+
 from splitserve.cores import Cores
+from splitserve.engine.runner import noise_key, to_batch
+from splitserve.engine.sequence import Slice
 from splitserve.kernels.cpu.backend import CpuKernels
+from splitserve.kernels.interface import Attention, Limits, Norm, PoolShape, Sampling
+from splitserve.request import Params
+
+LIMITS = Limits(rows=256, sequences=4, context=256)
+ROWS = 256
+GREEDY = Params(1, 0.0, 1.0, 0, 0, frozenset())
+
+
+def random(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def on_rows(kernels, table, function, rows):
+    """`function` of the table's rows."""
+    packed = kernels.matrix(table)
+    program = kernels.compile(lambda inputs: function(kernels.embed(packed, inputs)), LIMITS)
+    return program(to_batch([Slice(list(rows), 0, [], None)])).to("cpu", torch.float32, copy=True)
 
 
 def cpu(threads):
     return CpuKernels(Cores(range(threads)))
+
+
+def attention(
+    kernels, group, head_dim, page_size, window, kv_dtype, dtype=torch.bfloat16, graphs=False
+):
+    """A function from slices to attention's output, over a pool that starts out as NaN."""
+    shape = PoolShape(768 // page_size + 3, 2, 2, 2, page_size, head_dim)
+    pool = kernels.pool(shape, kv_dtype)
+    angles = random(LIMITS.context, head_dim // 2, seed=1) * 10
+    rope = kernels.constant(torch.cat((angles.cos(), angles.sin()), dim=1))
+    norm = Norm(kernels.constant(random(head_dim, seed=2)), 1e-6) if window else None
+    layer = Attention(pool[:, :, 1], 2 * group, rope, window, norm, norm)
+    packed = kernels.matrix(random(ROWS, (2 * group + 4) * head_dim).to(dtype))
+
+    def forward(inputs):
+        queries = kernels.rope_and_store(kernels.embed(packed, inputs), layer, inputs)
+        return kernels.attend(queries, layer, inputs)
+
+    program = kernels.compile(forward, LIMITS)
+    if graphs:
+        program.capture_graphs()
+    pool.fill_(math.nan)
+    order = torch.randperm(shape.pages, generator=torch.Generator().manual_seed(0)).tolist()
+
+    def run(*parts):
+        slices = [
+            Slice(
+                list(range(who + start, who + end)),
+                start,
+                order[who::3][: -(-end // page_size)],
+                GREEDY,
+            )
+            for who, start, end in parts
+        ]
+        return program(to_batch(slices)).to("cpu", torch.float32, copy=True)
+
+    return run
+
+
+def draw(kernels, logits, temperature, top_k=0, top_p=1.0):
+    rows = len(logits)
+    sampling = Sampling(
+        np.full(rows, temperature, np.float32),
+        np.full(rows, top_k, np.int32),
+        np.full(rows, top_p, np.float32),
+        np.array([noise_key(7, position) for position in range(rows)]),
+    )
+    return kernels.sample(logits.contiguous(), sampling)
+
+
+def mask_case():
+    """Logits, the words that mask them, and the result."""
+    logits, keep = random(3, 5003), random(3, 5024, seed=1) > 0
+    words = np.packbits(keep.numpy(), axis=1, bitorder="little").view(np.int32)
+    return logits, torch.from_numpy(words), logits.masked_fill(~keep[:, :5003], -math.inf)

@@ -62,13 +62,19 @@ class Simulation:
         """Run the oldest step now, as late as a device could, checking every slot it reads."""
         samples = []
         for sequence, part in self.roster.in_flight[0].slices.items():
-            assert part.tokens == sequence.tokens[part.start : part.end]
+            if sequence in self.failed:
+                samples += [Sampled(0, -1.0)] * bool(part.sample)
+                continue
+            tokens = part.tokens if part.carry is None else [self._samples[part.carry].token]
+            if sequence.abandoned:  # It is not told its token, but the device still runs it.
+                sequence.tokens[part.start : part.end] = tokens
+            assert tokens == sequence.tokens[part.start : part.end]
             self._write(sequence, part.pages, part.start, part.end)
-            if sequence not in self.failed:
-                self.check(sequence, part.pages, part.end)
+            self.check(sequence, part.pages, part.end)
             self.computed += len(part.tokens)
             if part.sample:
                 samples.append(Sampled(next_token(sequence.tokens[: part.end]), -1.0))
+        self._samples = samples
         self.scheduler.commit(samples)
         self.deliver_events()
 

@@ -198,13 +198,15 @@ class PrefillResponse(_message.Message):
     def __init__(self, pool: _Optional[_Union[Pool, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., end_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
 
 class Pool(_message.Message):
-    __slots__ = ("boot_id", "agent_metadata", "address", "pages")
+    __slots__ = ("boot_id", "agent_metadata", "address", "pages", "gpu")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     AGENT_METADATA_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    GPU_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     agent_metadata: bytes
     address: int
     pages: int
-    def __init__(self, boot_id: _Optional[str] = ..., agent_metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., pages: _Optional[int] = ...) -> None: ...
+    gpu: int
+    def __init__(self, boot_id: _Optional[str] = ..., agent_metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., pages: _Optional[int] = ..., gpu: _Optional[int] = ...) -> None: ...

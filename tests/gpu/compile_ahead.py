@@ -1,0 +1,80 @@
+"""Compiles, with no GPU, whatever the launchers launch. A script: it needs no interpreter."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from splitserve.kernels.gpu import attention, matmul, rowwise, sampling
+from splitserve.kernels.gpu.attention import TritonAttention
+from splitserve.kernels.gpu.backend import GpuKernels
+from splitserve.kernels.gpu.device import Device
+from splitserve.kernels.interface import Limits, Norm
+from tests.support import kernels as single
+
+SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
+launches = {}
+
+
+def record(kernel, *args, grid, warmup, **settings):
+    """Specialised as at run time, where alignment is what lets loads be pipelined."""
+    options = {name: settings.pop(name) for name in ("num_warps", "num_stages") if name in settings}
+    signature = dict(zip(kernel.arg_names, map(mangle_type, args), strict=False))
+    for name, arg in zip(kernel.arg_names, args, strict=False):
+        if type(arg) is int and arg == 1 and name not in kernel.do_not_specialize:
+            settings[name] = 1
+    signature |= dict.fromkeys(settings, "constexpr")
+    aligned = [
+        index
+        for index, arg in enumerate(args)
+        if torch.is_tensor(arg) or (isinstance(arg, int) and arg % 16 == 0)
+    ]
+    attributes = {(index,): [["tt.divisibility", 16]] for index in aligned}
+    source = ASTSource(kernel, signature, settings, attributes)
+    launches.setdefault(
+        f"{kernel.__name__} {settings | options} {signature.get('kv')}", (source, options)
+    )
+
+
+def launch_everything():
+    dtype = torch.bfloat16
+    for deterministic in (False, True):
+        kernels = GpuKernels(
+            Device(), TritonAttention(132, deterministic=deterministic), deterministic=deterministic
+        )
+        # A tiling depends on the head's size, rounded up to a power of two, and the pool's type.
+        shapes = [(7, head_dim, 16, 9, dtype) for head_dim in (16, 32, 64, 128, 256)]
+        shapes += [(7, head_dim, 16, 9, torch.float32) for head_dim in (64, 128, 256)]
+        for shape in [*shapes, (1, 128, 1, None, dtype)]:
+            single.attention(kernels, *shape, dtype, graphs=True)((0, 0, 9))
+    for width in (2**power for power in range(6, 15)):
+        x, norm = torch.zeros(2, width, dtype=dtype), Norm(torch.zeros(width), 1e-5)
+        kernels.silu_mul(kernels.add_rms_norm(*kernels.add_rms_norm(x, None, norm), norm)[0])
+    for bias in (None, torch.zeros(2)):
+        kernels.linear(x, x, bias)
+    kernels.compile(None, Limits(2, 2, 2))
+    kernels.mask(x, torch.zeros(2, 512, dtype=torch.int32))
+    single.draw(kernels, x, 1)
+
+
+def main(capability):
+    JITFunction.run = record
+    launch_everything()
+    for name, (source, options) in launches.items():
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        print(f"sm_{capability} {compiled.metadata.shared:6} bytes shared: {name}", flush=True)
+        assert compiled.asm["cubin"]
+        assert compiled.metadata.shared <= SHARED_BYTES[capability], name
+    # A kernel that is launched anywhere is subscripted with its grid.
+    for module in (attention, matmul, rowwise, sampling):
+        text = open(module.__file__).read()  # noqa: SIM115
+        for name, value in vars(module).items():
+            if isinstance(value, JITFunction) and f" {name}[" in text:
+                assert any(key.startswith(f"{name} ") for key in launches), f"{name} was missed"
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

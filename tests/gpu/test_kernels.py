@@ -1,0 +1,110 @@
+"""Each Triton kernel, and FlashInfer's tables, against the torch reference."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+from splitserve.kernels.interface import Limits, Norm
+from splitserve.kernels.reference import ReferenceKernels
+from tests.support.gpu import HALVES, gpu
+from tests.support.kernels import attention, draw, mask_case, on_rows, random
+
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+
+
+def assert_close(ours, expected, dtype):
+    torch.testing.assert_close(ours, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+def ragged(run):
+    """Prompts, chunks over a prefix, and then decode steps that cross a page boundary."""
+    prompts = run((0, 0, 63), (1, 0, 1), (2, 0, 14)), run((2, 14, 15), (0, 63, 67))
+    return *prompts, run((0, 67, 68), (1, 1, 2), (2, 15, 16)), run((2, 16, 17))
+
+
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize(("group", "window"), [(1, None), (3, 40), (4, None), (7, 20)])
+def test_rope_and_attention(group, window, head_dim, dtype, backend):
+    shape = group, head_dim, 16, window, dtype, dtype
+    ours = ragged(attention(gpu(backend, dtype), *shape, graphs=True))
+    assert_close(ours, ragged(attention(ReferenceKernels(), *shape)), dtype)
+
+
+@pytest.mark.parametrize(("group", "head_dim", "page_size"), [(3, 80, 5), (20, 12, 1)])
+def test_odd_shapes_in_float32(group, head_dim, page_size):
+    shape = group, head_dim, page_size, 50, torch.float32, torch.float32
+    ours = ragged(attention(gpu(), *shape, graphs=True))
+    assert_close(ours, ragged(attention(ReferenceKernels(), *shape)), torch.float32)
+
+
+def test_deterministic_attention_ignores_chunks_and_neighbours():
+    shape = 4, 64, 16, 20, torch.float16, torch.float16
+    whole = attention(gpu(deterministic=True), *shape)((0, 0, 90))
+    run = attention(gpu(deterministic=True), *shape, graphs=True)
+    parts = [run((1, 0, 3), (0, 0, 37))[3:], run((0, 37, 89)), run((0, 89, 90))]
+    assert torch.equal(torch.cat(parts), whole)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize("width", [74, 2304])
+def test_norm_and_silu(width, dtype):
+    def results(kernels):
+        norm = Norm(kernels.constant(random(width, seed=1)), 1e-5)
+
+        def twice(own):
+            return kernels.add_rms_norm(*kernels.add_rms_norm(own, None, norm), norm)
+
+        functions = kernels.silu_mul, lambda own: twice(own)[0], lambda own: twice(own)[1]
+        return [on_rows(kernels, random(5, width).to(dtype), each, range(5)) for each in functions]
+
+    assert_close(results(gpu()), results(ReferenceKernels()), dtype)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_the_invariant_product(dtype):
+    x, weight = random(150, 200).to(dtype), (random(101, 200, seed=1) / 14).to(dtype)
+
+    def product(kernels, rows):
+        bias = kernels.constant(random(101, seed=2))
+        linear = partial(kernels.linear, weight=kernels.matrix(weight), bias=bias)
+        return on_rows(kernels, x, linear, rows)
+
+    whole = product(gpu(deterministic=True), range(150))
+    assert_close(whole, product(ReferenceKernels(), range(150)), dtype)
+    for count in (1, 7, 70):
+        assert torch.equal(product(gpu(deterministic=True), range(5, 5 + count)), whole[5:][:count])
+
+
+def sample(logits, *how):
+    kernels = gpu()
+    kernels.compile(None, Limits(1, len(logits), 1))
+    return kernels.fence(draw(kernels, logits.to(kernels.device.torch), *how)).wait()
+
+
+@pytest.mark.parametrize("how", [(0,), (1,), (0.7, 20), (1.3, 0, 0.8), (1, 50, 0.5), (9, 10**5)])
+def test_sampling(how):
+    logits = random(6, 5003) * 2
+    ours, expected = sample(logits, *how), draw(ReferenceKernels(), logits, *how)
+    assert ours.tokens.tolist() == expected.tokens.tolist()
+    assert_close(ours.logprobs, expected.logprobs, torch.float32)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_broken_logits_give_a_real_token_and_a_nan_logprob(temperature):
+    logits = torch.zeros(4, 40)
+    logits[0, 17], logits[1, 17], logits[2] = math.nan, math.inf, math.nan
+    tokens, logprobs = sample(logits, temperature)
+    assert logprobs.isnan().tolist() == [True, True, True, False]
+    assert all(0 <= token < 40 for token in tokens.tolist())
+
+
+def test_mask():
+    kernels, (logits, allowed, expected) = gpu(), mask_case()
+    logits = logits.to(kernels.device.torch)
+    kernels.mask(logits, allowed)
+    assert torch.equal(logits.cpu(), expected)
