@@ -172,7 +172,12 @@ class Bench:
         def seconds(batch: int, prompt: int, count: int) -> float:
             ids = torch.tensor([self.prompt(prompt)] * batch, device=self.device)
             how = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": False}
-            return self.seconds(lambda: model.generate(ids, **how), rounds=2)
+            return self.seconds(
+                lambda: model.generate(
+                    ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **how
+                ),
+                rounds=2,
+            )
 
         for batch in (1, 64):
             step = (
