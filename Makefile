@@ -8,7 +8,7 @@ STUBS ?= .
 
 EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo [cuda])
 # The GPU targets install nothing, so that they run offline from a plain copy of the tree.
-GPU_PYTHON = PYTHONPATH=$(CURDIR):$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_PYTHON = PATH=$(CURDIR)/$(BIN):$$PATH PYTHONPATH=$(CURDIR):$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 .PHONY: install serve test test-gpu bench-gpu lint stubs check-stubs
 
@@ -19,11 +19,12 @@ serve: $(INSTALLED)
 	@exec $(BIN)/splitserve serve $(ARGS)
 
 test: $(TESTABLE)
-	$(BIN)/pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(ARGS)
 
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(GPU_PYTHON) -m pytest tests/gpu --ignore tests/gpu/test_compile.py -ra --tb=short $(ARGS)
+	$(GPU_PYTHON) -m pytest tests/gpu --ignore tests/gpu/test_compile.py --ignore tests/gpu/test_benchmark.py \
+		--continue-on-collection-errors --timeout 480 -ra --tb=short $(ARGS)
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

@@ -23,14 +23,12 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from splitserve import Client
 from splitserve.config import GPU_DEFAULTS, WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.engine.loading import LoadedModel, load_model
 from splitserve.engine.policy import arrival_order
 from splitserve.engine.sequence import Event
 from splitserve.request import Params, Request, Token
-from tests.support.servers import Server
 
 LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -187,10 +185,12 @@ class Bench:
         yield Figure("transformers prefill", LONG_PROMPT / seconds(1, LONG_PROMPT, 1), "tokens/s")
 
     def transfer(self) -> Iterator[Figure]:
+        from tests.support.servers import Server  # Only this check needs the gateway's packages.
+
         self.free_memory()
         flags = "--load-format", "dummy", "--device", self.device, "--max-total-tokens", 32768
         with Server(self.folder, *flags, "--max-running-requests", 8) as server:
-            client: Client = server.client
+            client = server.client
             results = [client.generate(self.prompt(LONG_PROMPT), max_tokens=1) for _ in range(6)]
         traces = [result.finish.trace for result in results[1:]]
         if any(trace.transferred != LONG_PROMPT - 1 for trace in traces):

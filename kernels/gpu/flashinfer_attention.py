@@ -64,15 +64,19 @@ class FlashInferAttention:
         return self._wrappers[key]
 
     def _new_wrapper(self, layer: Attention, inputs: Staged) -> Any:
+        # With these settings prefill and decode share one module, which takes a minute to compile.
+        # It also takes every group size, and Hopper's own kernels take far longer to compile.
         if not inputs.decode_only:
-            return self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace, "HND")
+            return self._library.BatchPrefillWithPagedKVCacheWrapper(
+                self._workspace, "HND", backend="fa2"
+            )
         most_pages = len(inputs.tokens) * -(-len(layer.rope) // layer.kv.shape[3])
         return self._library.BatchDecodeWithPagedKVCacheWrapper(
             self._workspace,
             "HND",
+            backend="fa2",
             use_cuda_graph=True,
-            # The plain kernel takes only some groups, and is the faster one only for small ones.
-            use_tensor_cores=layer.heads // layer.kv.shape[1] >= 4,
+            use_tensor_cores=True,
             paged_kv_indptr_buffer=torch.empty_like(inputs.page_starts),
             paged_kv_indices_buffer=inputs.pages.new_empty(most_pages),
             paged_kv_last_page_len_buffer=torch.empty_like(inputs.last_page_lengths),

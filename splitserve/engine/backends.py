@@ -1,7 +1,10 @@
 """Chooses the kernels for a worker's device, and refuses what they cannot do."""
 
 import importlib.util
+import logging
 import os
+import shutil
+import sysconfig
 
 import torch
 
@@ -12,6 +15,7 @@ from splitserve.host import core_count
 from splitserve.kernels.interface import Kernels
 from splitserve.models.spec import ModelSpec
 
+logger = logging.getLogger(__name__)
 _HALF = torch.bfloat16, torch.float16
 
 
@@ -60,6 +64,7 @@ def _gpu_kernels(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> K
         "--dtype float32": dtype not in _HALF,
         "a --kv-cache-dtype other than --dtype": choose_kv_dtype(config, dtype) != dtype,
         "this installation: it lacks the cuda extra": not importlib.util.find_spec("flashinfer"),
+        "this machine: it lacks nvcc or ninja, which FlashInfer compiles with": not _can_compile(),
     }
     obstacle = next((name for name, present in obstacles.items() if present), None)
     if obstacle and config.attention_backend == "flashinfer":
@@ -73,6 +78,19 @@ def _gpu_kernels(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> K
         )
     else:
         with device.current():
+            os.environ["PATH"] = _tool_path()
             library = importlib.import_module("flashinfer")
             backend = flashinfer_attention.FlashInferAttention(library, device, dtype)
+    logger.info("%s attention on %s", backend.name, device.name)
     return GpuKernels(device, backend, deterministic=config.deterministic)
+
+
+def _tool_path() -> str:
+    """pip puts ninja in the environment's own folder, which need not have been activated."""
+    return os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+
+
+def _can_compile() -> bool:
+    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
+    path = os.pathsep.join([_tool_path(), f"{toolkit}/bin"])
+    return all(shutil.which(tool, path=path) for tool in ("nvcc", "ninja"))

@@ -91,6 +91,7 @@ class Engine:
             logger.exception("a step failed")
             while self._fences:
                 self._commit()
+            self._runner.drain()  # Its pages are about to be freed.
             self.scheduler.fail_step(SplitserveError(f"a step failed: {first_line(error)}"))
             self.post(lambda: None)  # Others may be able to run now.
 

@@ -29,6 +29,10 @@ class Runner:
         )
         return self._kernels.fence(self._samples)
 
+    def drain(self) -> None:
+        """Wait for whatever a launch that failed had already queued."""
+        self._kernels.fence(NO_SAMPLES).wait()
+
 
 def wait_for_samples(fence: Fence) -> list[Sampled]:
     tokens, logprobs = fence.wait()

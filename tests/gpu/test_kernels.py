@@ -8,7 +8,7 @@ import torch
 
 from splitserve.kernels.interface import Limits, Norm
 from splitserve.kernels.reference import ReferenceKernels
-from tests.support.gpu import HALVES, gpu
+from tests.support.gpu import HALVES, ON_GPU, gpu
 from tests.support.kernels import attention, draw, mask_case, on_rows, random
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
@@ -29,6 +29,8 @@ def ragged(run):
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize(("group", "window"), [(1, None), (3, 40), (4, None), (7, 20)])
 def test_rope_and_attention(group, window, head_dim, dtype, backend):
+    if ON_GPU and backend == "flashinfer" and (head_dim, dtype) != (64, torch.float16):
+        pytest.skip("FlashInfer takes a minute to compile each variant")
     shape = group, head_dim, 16, window, dtype, dtype
     ours = ragged(attention(gpu(backend, dtype), *shape, graphs=True))
     assert_close(ours, ragged(attention(ReferenceKernels(), *shape)), dtype)

@@ -43,7 +43,7 @@ def test_a_tiny_model_runs_split_and_gives_the_references_tokens(tmp_path):
 
 
 def test_a_config_alone_serves_token_ids(tmp_path):
-    flags = "--load-format", "dummy", "--max-total-tokens", 512
+    flags = "--load-format", "dummy", "--max-total-tokens", 512, "--dtype", "float16"
     with Server(save_config(tmp_path), *flags, *SMALL) as server:
         result = server.client.generate(range(60), max_tokens=40, seed=1, ignore_eos=True)
         assert result.finish.trace.transferred == 59
@@ -54,7 +54,14 @@ def test_a_config_alone_serves_token_ids(tmp_path):
 
 @needs_gpu
 def test_deterministic_answers_survive_splits_batches_and_the_cache(tmp_path):
-    flags = save_config(tmp_path), "--load-format", "dummy", "--deterministic"
+    flags = (
+        save_config(tmp_path),
+        "--load-format",
+        "dummy",
+        "--deterministic",
+        "--max-total-tokens",
+        8192,
+    )
 
     def ask(server, length):
         how = {"max_tokens": 30, "seed": length, "ignore_eos": True}
