@@ -17,6 +17,8 @@ def decode_policy(config: WorkerConfig, order: Order) -> Policy:
         max_running=config.max_running_requests,
         prompt_budget=config.chunked_prefill_size,
         prompt_budget_beside_streams=max(1, config.chunked_prefill_size // _SHARE_BESIDE_STREAMS),
+        score_budget=config.score_budget,
         headroom_tokens=_HEADROOM_TOKENS,
-        min_fill_tokens=_MIN_FILL_TOKENS,
+        # Branches over one prompt share only its whole pages, and must not each move the rest.
+        min_fill_tokens=max(_MIN_FILL_TOKENS, config.page_size),
     )

@@ -1,24 +1,32 @@
 """The Generate service: one stream for each gateway, one message for each step."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from functools import partial
 
 from splitserve import wire
 from splitserve.engine.loop import Engine
 from splitserve.engine.sequence import Event, Progress, Sequence
-from splitserve.errors import SplitserveError
+from splitserve.engine.steering import Steerer, needs_steering
+from splitserve.errors import InvalidRequestError, SplitserveError
+from splitserve.grammar.compiler import GrammarCompiler
+from splitserve.grammar.interface import Compiled
+from splitserve.naming import page_names
 from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.request import Request
+
+logger = logging.getLogger(__name__)
 
 
 class DecodeService:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, grammars: GrammarCompiler | None) -> None:
+        self._engine, self._grammars = engine, grammars
 
     async def Generate(
         self, requests: AsyncIterator[pb.GenerateRequest], context: object
     ) -> AsyncIterator[pb.GenerateResponse]:
-        session = _Session(self._engine)
+        session = _Session(self._engine, self._grammars)
         reader = asyncio.create_task(session.read(requests))
         try:
             while outputs := await session.take_outputs():
@@ -31,8 +39,9 @@ class DecodeService:
 class _Session:
     """One gateway's requests. If it reads slowly, their tokens wait here and no step does."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, grammars: GrammarCompiler | None) -> None:
+        self._engine, self._grammars = engine, grammars
+        self._starting: dict[int, asyncio.Task[None]] = {}  # by branch
         self._sequences: dict[int, Sequence] = {}
         self._outputs: list[pb.Output] = []
         self._news = asyncio.Event()
@@ -41,12 +50,15 @@ class _Session:
     async def read(self, requests: AsyncIterator[pb.GenerateRequest]) -> None:
         try:
             async for request in requests:
-                self._cancel(request.id)
                 if request.HasField("submit"):
-                    self._submit(request.id, request.submit)
+                    branches = wire.decode_requests(request.submit)
+                    task = asyncio.create_task(self._start(branches, list(request.submit.sources)))
+                    self._starting |= dict.fromkeys(branches, task)
+                else:
+                    self._cancel(request.cancel.id)
         finally:
-            for request_id in list(self._sequences):
-                self._cancel(request_id)
+            for branch in [*self._starting, *self._sequences]:
+                self._cancel(branch)
             self._open = False
             self._news.set()
 
@@ -58,20 +70,53 @@ class _Session:
         outputs, self._outputs = self._outputs, []
         return outputs
 
-    def _submit(self, request_id: int, submit: pb.Submit) -> None:
-        request, listener = wire.decode_request(submit), partial(self._listen, request_id)
+    async def _start(self, branches: dict[int, Request], sources: list[str]) -> None:
+        first = next(iter(branches.values()))
         try:
-            self._sequences[request_id] = self._engine.submit(request, listener, submit.sources)
-        except SplitserveError as error:
-            listener(error)
+            for request in branches.values():
+                self._engine.check(request)
+            steerers = await self._steerers(branches)
+        except Exception as error:
+            if not isinstance(error, SplitserveError):
+                logger.exception("a request could not start")
+                error = SplitserveError("the request could not start: see the decode worker's log")
+            for branch in branches:
+                if self._starting.pop(branch, None):
+                    self._listen(branch, error)
+            return
+        names = page_names(first.namespace, first.prompt, self._engine.scheduler.cache.page_size)
+        for branch, request in branches.items():
+            if self._starting.pop(branch, None):
+                listener, steerer = partial(self._listen, branch), steerers.get(branch)
+                sequence = self._engine.submit(request, listener, sources, steerer, names)
+                self._sequences[branch] = sequence
 
-    def _cancel(self, request_id: int) -> None:
-        if sequence := self._sequences.pop(request_id, None):
+    async def _steerers(self, branches: dict[int, Request]) -> dict[int, Steerer]:
+        if not any(map(needs_steering, branches.values())):
+            return {}
+        compiled: Compiled | None = None
+        if grammar := next(iter(branches.values())).grammar:
+            if not self._grammars:
+                raise InvalidRequestError("structured output needs a model with a tokenizer")
+            compiled = await self._grammars.get(grammar)
+
+        def build() -> dict[int, Steerer]:
+            return {
+                branch: Steerer(request, compiled.new_matcher() if compiled else None)
+                for branch, request in branches.items()
+            }
+
+        return await asyncio.to_thread(build)  # A resumed request's output is replayed.
+
+    def _cancel(self, branch: int) -> None:
+        if (task := self._starting.pop(branch, None)) and task not in self._starting.values():
+            task.cancel()
+        if sequence := self._sequences.pop(branch, None):
             self._engine.cancel(sequence)
 
-    def _listen(self, request_id: int, event: Event) -> None:
+    def _listen(self, branch: int, event: Event) -> None:
         assert not isinstance(event, Progress)
         if isinstance(event, SplitserveError) or event.finish:
-            self._sequences.pop(request_id, None)
-        self._outputs.append(wire.encode_output(request_id, event))
+            self._sequences.pop(branch, None)
+        self._outputs.append(wire.encode_output(branch, event))
         self._news.set()

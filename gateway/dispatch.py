@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Container, Mapping
 from contextlib import ExitStack, aclosing
 from dataclasses import replace
 
@@ -21,49 +21,64 @@ _RESTART_WAIT_SECONDS = 60.0
 _ATTEMPTS = 3
 _SOURCES = 2
 
+_Arrived = dict[int, list[Token]]
+
 
 class Dispatcher:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet, self._router = fleet, Router()
 
-    async def generate(self, request: Request) -> AsyncGenerator[list[Token]]:
-        """A request is a value, so after a lost worker it is submitted again with its output."""
-        output, began, trace = list(request.output), time.monotonic(), Trace()
+    async def generate(self, wanted: Mapping[int, Request]) -> AsyncGenerator[_Arrived]:
+        """Run branches over one prompt, until the caller has removed each from `wanted`.
+
+        A request is a value, so after a lost worker it is submitted again with its output.
+        """
+        outputs = {branch: list(request.output) for branch, request in wanted.items()}
+        traces, began = dict.fromkeys(wanted, Trace()), time.monotonic()
         numerics: Mapping[str, str] = {}  # Only an equal worker continues with the same tokens.
         for attempt in range(_ATTEMPTS):
-            decoders = await self._await_decoders(request, numerics)
-            earlier = _padded(trace, (time.monotonic() - began) * 1e3) if attempt else None
-            resumed = replace(request, output=tuple(output))
+            decoders = await self._await_decoders(next(iter(wanted.values())), numerics)
+            elapsed_ms = (time.monotonic() - began) * 1e3
+            earlier = {branch: _padded(traces[branch], elapsed_ms) for branch in wanted if attempt}
+            resumed = {branch: _resumed(wanted[branch], outputs[branch]) for branch in wanted}
             try:
-                async with aclosing(self._attempt(resumed, decoders)) as stream:
-                    async for worker, tokens in stream:
-                        if earlier:
-                            tokens = [replace(t, trace=_joined(earlier, t.trace)) for t in tokens]
-                        output += [token.id for token in tokens]
-                        numerics, trace = worker.fingerprint, tokens[-1].trace
-                        yield tokens
+                async with aclosing(self._attempt(resumed, decoders, wanted)) as stream:
+                    async for worker, arrived in stream:
+                        numerics = worker.fingerprint
+                        for branch, tokens in arrived.items():
+                            if past := earlier.get(branch):
+                                tokens[:] = [
+                                    replace(t, trace=_joined(past, t.trace)) for t in tokens
+                                ]
+                            outputs[branch] += [token.id for token in tokens]
+                            traces[branch] = tokens[-1].trace
+                        yield arrived
             except WorkerLostError:
                 continue
             return
         raise UnavailableError(f"{_ATTEMPTS} decode workers were lost while serving this request")
 
     async def _attempt(
-        self, request: Request, decoders: dict[str, pb.InfoResponse]
-    ) -> AsyncGenerator[tuple[pb.InfoResponse, list[Token]]]:
+        self,
+        branches: dict[int, Request],
+        decoders: dict[str, pb.InfoResponse],
+        wanted: Container[int],
+    ) -> AsyncGenerator[tuple[pb.InfoResponse, _Arrived]]:
+        request = next(iter(branches.values()))
         page_size = next(iter(decoders.values())).page_size_tokens
         names = page_names(request.namespace, request.prompt, page_size)
         address = self._router.rank(list(decoders), names)[0]
-        decoder = decoders[address]
+        decoder, link = decoders[address], self._fleet.links[address]
         partners = self._fleet.partners(decoder, len(request.prompt) - 1)
         sources = self._router.rank(list(partners), names)[:_SOURCES]
         with self._router.dispatch(address, names, decoder.pages.total), ExitStack() as prefill:
             for source in sources[:1]:
                 capacity = partners[source].pages.total
                 prefill.enter_context(self._router.dispatch(source, names, capacity))
-            async with aclosing(self._fleet.links[address].generate(request, sources)) as stream:
-                async for tokens in stream:
+            async with aclosing(link.generate(branches, sources, wanted)) as stream:
+                async for arrived in stream:
                     prefill.close()  # The first token shows that its work is done.
-                    yield decoder, tokens
+                    yield decoder, arrived
 
     async def _await_decoders(
         self, request: Request, numerics: Mapping[str, str]
@@ -73,13 +88,18 @@ class Dispatcher:
                 raise UnavailableError("the server is shutting down")
             decoders = {
                 address: info
-                for address, info in self._fleet.up("decode", request.max_length).items()
+                for address, info in self._fleet.up("decode", request.max_length - 1).items()
                 if not fingerprint.difference(numerics, info.fingerprint)
             }
             if decoders:
                 return decoders
             await asyncio.sleep(_RETRY_SECONDS)
         raise UnavailableError(f"no decode worker came back within {_RESTART_WAIT_SECONDS:g} s")
+
+
+def _resumed(request: Request, output: list[int]) -> Request:
+    """The prompt's scores have come with the first token."""
+    return replace(request, output=tuple(output), scoring=None if output else request.scoring)
 
 
 def _padded(trace: Trace, elapsed_ms: float) -> Trace:

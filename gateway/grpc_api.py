@@ -9,44 +9,49 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from splitserve.errors import InvalidRequestError, SplitserveError
+from splitserve.errors import SplitserveError
 from splitserve.gateway.fleet import Fleet
-from splitserve.gateway.openai_requests import Conversation
-from splitserve.gateway.options import Options, parse
-from splitserve.gateway.pipeline import Pipeline, Prompt
+from splitserve.gateway.grpc_messages import read_options, read_prompt, read_prompts, write_chunk
+from splitserve.gateway.pipeline import Pipeline
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.proto.v1 import inference_pb2_grpc as rpc
-from splitserve.request import Chunk, Finish
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
-_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
 class InferenceService:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+        self._pipeline, self._planner = pipeline, pipeline.planner
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
         async with _errors_as_status(context):
-            given = {field.name: value for field, value in request.ListFields()}
-            options = parse(Options, {**given, "prompt": None, "stop": list(request.stop)})
-            chunks = await self._pipeline.start(_prompt(request.prompt), options)
-            async with aclosing(chunks):
+            asked = await asyncio.to_thread(lambda: (read_prompts(request), read_options(request)))
+            async with aclosing(self._pipeline.generate(*asked)) as chunks:
                 async for chunk in chunks:
-                    await context.write(_response(chunk))
+                    await context.write(write_chunk(chunk))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
-            tokens = await self._pipeline.tokenize(_prompt(request.prompt))
-            return pb.TokenizeResponse(token_ids=tokens)
+            ids = await asyncio.to_thread(
+                lambda: self._planner.tokenize(read_prompt(request.prompt))
+            )
+            return pb.TokenizeResponse(token_ids=ids)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Any
+    ) -> pb.DetokenizeResponse:
+        skip = request.skip_special_tokens or not request.HasField("skip_special_tokens")
+        async with _errors_as_status(context):
+            text = await asyncio.to_thread(self._planner.detokenize, list(request.token_ids), skip)
+            return pb.DetokenizeResponse(text=text)
 
     async def GetModelInfo(self, request: object, context: Any) -> pb.GetModelInfoResponse:
         async with _errors_as_status(context):
             return pb.GetModelInfoResponse(
                 name=self._pipeline.model_name,
                 max_length_tokens=self._pipeline.fleet.max_length,
-                vocabulary_size=self._pipeline.vocabulary,
-                end_token_ids=sorted(self._pipeline.defaults.end_tokens),
+                vocabulary_size=self._planner.vocabulary,
+                end_token_ids=sorted(self._planner.defaults.end_tokens),
             )
 
 
@@ -79,31 +84,3 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
         yield
     except SplitserveError as error:
         await context.abort(grpc.StatusCode[error.grpc_status], str(error))
-
-
-def _prompt(prompt: pb.Prompt) -> Prompt:
-    match prompt.WhichOneof("kind"):
-        case "text":
-            return prompt.text
-        case "tokens":
-            return list(prompt.tokens.ids)
-        case "messages":
-            messages = [{"role": m.role, "content": m.content} for m in prompt.messages.messages]
-            return parse(Conversation, {"messages": messages}).to_prompt()
-    raise InvalidRequestError("prompt: give text, messages or tokens")
-
-
-def _response(chunk: Chunk) -> pb.GenerateResponse:
-    finish = _finish(chunk.finish) if chunk.finish else None
-    return pb.GenerateResponse(
-        text=chunk.text, token_ids=chunk.token_ids, logprobs=chunk.logprobs, finish=finish
-    )
-
-
-def _finish(finish: Finish) -> pb.Finish:
-    return pb.Finish(
-        reason=_REASONS[finish.reason],
-        prompt_tokens=finish.prompt_tokens,
-        completion_tokens=finish.completion_tokens,
-        trace=pb.Trace(**vars(finish.trace)),
-    )

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 import orjson
 from fastapi import FastAPI, Request, Response
@@ -13,40 +14,69 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from splitserve.cache import PageCounts
-from splitserve.errors import InvalidRequestError, NotFoundError, SplitserveError, UnavailableError
+from splitserve.errors import NotFoundError, SplitserveError, UnavailableError
+from splitserve.gateway import http_bodies
+from splitserve.gateway.checked import parse
+from splitserve.gateway.http_bodies import describe
 from splitserve.gateway.link import WorkerLink
-from splitserve.gateway.openai_replies import ChatReply, Json, TextReply, error_body
-from splitserve.gateway.openai_requests import Body, ChatBody, CompletionBody
-from splitserve.gateway.options import parse
+from splitserve.gateway.openai_logprobs import Json
+from splitserve.gateway.openai_replies import ChatReply, Reply, TextReply, error_body
+from splitserve.gateway.openai_requests import (
+    ChatBody,
+    CompletionBody,
+    Detokenize,
+    TokenizeChat,
+    TokenizeText,
+)
 from splitserve.gateway.pipeline import Pipeline
-from splitserve.request import Chunk, collect
+from splitserve.reply import Chunk, collect
 from splitserve.version import VERSION
-
-_MAX_BODY_BYTES = 32 << 20
 
 
 def create_app(pipeline: Pipeline) -> FastAPI:
     app = FastAPI(title="splitserve", version=VERSION, docs_url=None, redoc_url=None)
     for kind in (SplitserveError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
-    fleet, name, started = pipeline.fleet, pipeline.model_name, int(time.time())
+    fleet, planner = pipeline.fleet, pipeline.planner
+    name, started = pipeline.model_name, int(time.time())
 
     def check_model(asked: str | None) -> None:
         if asked not in (None, "", "default", name):
-            raise NotFoundError(f"the model {asked!r} is not served here: use {name!r}", "model")
+            message = f"the model {asked!r:.200} is not served here: use {name!r}"
+            raise NotFoundError(message, "model")
 
-    async def complete(request: Request, kind: type[Body], reply: TextReply) -> Response:
-        body = parse(kind, await _read_json(request))
+    def complete(body: ChatBody | CompletionBody, kind: type[Reply]) -> Response:
         check_model(body.model)
-        return _Generation(await pipeline.start(body.to_prompt(), body), body, reply)
+        reply = kind(name, body, planner.tokenizer.spelling)
+        return _Generation(pipeline.generate(body.prompts, body), reply, stream=body.stream)
 
-    @app.post("/v1/chat/completions")
+    @app.post("/v1/chat/completions", openapi_extra=describe(ChatBody))
     async def chat_completions(request: Request) -> Response:
-        return await complete(request, ChatBody, ChatReply(name))
+        return complete(await http_bodies.read(request, partial(parse, ChatBody)), ChatReply)
 
-    @app.post("/v1/completions")
+    @app.post("/v1/completions", openapi_extra=describe(CompletionBody))
     async def completions(request: Request) -> Response:
-        return await complete(request, CompletionBody, TextReply(name))
+        return complete(await http_bodies.read(request, partial(parse, CompletionBody)), TextReply)
+
+    @app.post("/tokenize", openapi_extra=describe(TokenizeText, TokenizeChat))
+    @app.post("/v1/tokenize", include_in_schema=False)
+    async def tokenize(request: Request) -> Response:
+        body = await http_bodies.read(request, _parse_tokenize)
+        check_model(body.model)
+        if isinstance(body, TokenizeChat):
+            tokens = await asyncio.to_thread(planner.tokenize, body)
+        else:
+            tokens = await asyncio.to_thread(planner.tokenize, body.prompt, body.add_special_tokens)
+        limit = fleet.max_length if fleet.ready else None
+        return _json(orjson.dumps({"tokens": tokens, "count": len(tokens), "max_model_len": limit}))
+
+    @app.post("/detokenize", openapi_extra=describe(Detokenize))
+    @app.post("/v1/detokenize", include_in_schema=False)
+    async def detokenize(request: Request) -> Json:
+        body = await http_bodies.read(request, partial(parse, Detokenize))
+        check_model(body.model)
+        text = await asyncio.to_thread(planner.detokenize, body.tokens, body.skip_special_tokens)
+        return {"text": text}
 
     @app.get("/v1/models")
     async def models() -> Json:
@@ -79,15 +109,29 @@ def create_app(pipeline: Pipeline) -> FastAPI:
             "unavailable_workers": [_describe(link) for link in links if not link.info],
         }
 
+    bodies = http_bodies.components(
+        ChatBody, CompletionBody, TokenizeText, TokenizeChat, Detokenize
+    )
+    app.openapi()["components"]["schemas"] |= bodies
     return app
+
+
+def _parse_tokenize(fields: object) -> TokenizeText | TokenizeChat:
+    if isinstance(fields, dict) and fields.get("messages") is not None:
+        return parse(TokenizeChat, fields)
+    return parse(TokenizeText, fields)
+
+
+def _json(content: bytes) -> Response:
+    return Response(content, media_type="application/json")
 
 
 class _Generation(Response):
     """Sends a completion, streamed or whole, and cancels it as soon as the client leaves."""
 
-    def __init__(self, chunks: AsyncGenerator[Chunk], body: Body, reply: TextReply) -> None:
+    def __init__(self, chunks: AsyncGenerator[Chunk], reply: Reply, *, stream: bool) -> None:
         super().__init__()
-        self._chunks, self._request, self._reply = chunks, body, reply
+        self._chunks, self._reply, self._stream = chunks, reply, stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = asyncio.create_task(self._send(scope, receive, send))
@@ -102,26 +146,22 @@ class _Generation(Response):
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._chunks) as chunks:
-            if self._request.stream:
-                events = self._reply.events(chunks, self._request.stream_options.include_usage)
+            if self._stream:
+                # Headers wait for the first chunk, so that a worker's refusal is a real status.
+                events = self._reply.events(_prepended(await anext(chunks), chunks))
                 headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
                 stream = StreamingResponse(events, headers=headers, media_type="text/event-stream")
                 await stream.stream_response(send)
             else:
-                whole = self._reply.whole(collect([chunk async for chunk in chunks]))
-                await JSONResponse(whole)(scope, receive, send)
+                every = [chunk async for chunk in chunks]
+                whole = await asyncio.to_thread(lambda: self._reply.whole(collect(every)))
+                await _json(whole)(scope, receive, send)
 
 
-async def _read_json(request: Request) -> object:
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > _MAX_BODY_BYTES:
-            raise InvalidRequestError(f"the request is larger than {_MAX_BODY_BYTES >> 20} MiB")
-    try:
-        return orjson.loads(body.removeprefix(b"\xef\xbb\xbf"))
-    except orjson.JSONDecodeError as error:
-        raise InvalidRequestError(f"the request is not valid JSON: {error}") from error
+async def _prepended(first: Chunk, rest: AsyncGenerator[Chunk]) -> AsyncGenerator[Chunk]:
+    yield first
+    async for chunk in rest:
+        yield chunk
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

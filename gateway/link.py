@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable, Mapping
 
 import grpc
 
@@ -44,26 +44,37 @@ class WorkerLink:
         else:
             self.info, self._problem = info, ""
 
-    async def generate(self, request: Request, sources: list[str]) -> AsyncGenerator[list[Token]]:
-        """The request's tokens, as many at a time as have arrived. Closing this cancels it."""
+    async def generate(
+        self, branches: Mapping[int, Request], sources: list[str], wanted: Container[int]
+    ) -> AsyncGenerator[dict[int, list[Token]]]:
+        """Each branch's tokens, as many at a time as have arrived.
+
+        A branch that leaves `wanted` is cancelled, and closing this cancels them all.
+        """
         if self._session is None or self._session.ended:
             self._session = _Session(self._channel)
-        session = self._session
-        request_id, inbox = session.submit(wire.encode_request(request, sources))
+        session, inbox = self._session, _Inbox()
+        live = dict(zip(session.submit(branches.values(), sources, inbox), branches, strict=True))
         try:
-            while True:
+            while live:
                 events = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
-                tokens = [event for event in events if isinstance(event, Token)]
-                if tokens:
-                    yield tokens
-                    if tokens[-1].finish:
-                        return
-                if isinstance(events[-1], WorkerLostError) and session is self._session:
-                    self._lose("its stream broke")
-                if isinstance(events[-1], Exception):
-                    raise events[-1]
+                arrived: dict[int, list[Token]] = {}
+                for own_id, event in events:
+                    if own_id in live and isinstance(event, Token):
+                        arrived.setdefault(live[own_id], []).append(event)
+                if arrived:
+                    yield arrived
+                for own_id in [each for each in live if live[each] not in wanted]:
+                    session.cancel(own_id)
+                    del live[own_id]
+                for own_id, event in events:
+                    if isinstance(event, WorkerLostError) and session is self._session:
+                        self._lose("its stream broke")
+                    if own_id in live and isinstance(event, Exception):
+                        raise event
         finally:
-            session.cancel(request_id)
+            for own_id in live:
+                session.cancel(own_id)
 
     async def close(self) -> None:
         self._lose("the gateway is stopping", quietly=True)
@@ -78,7 +89,7 @@ class WorkerLink:
             self._session = None
 
 
-_Inbox = asyncio.Queue[Token | SplitserveError | WorkerLostError]
+_Inbox = asyncio.Queue[tuple[int, Token | SplitserveError | WorkerLostError]]
 
 
 class _Session:
@@ -92,22 +103,23 @@ class _Session:
         self._reader = asyncio.create_task(self._read())
         self.ended = False
 
-    def submit(self, submit: pb.Submit) -> tuple[int, _Inbox]:
-        request_id = next(self._ids)
-        self._inboxes[request_id] = asyncio.Queue()
-        self._outbox.put_nowait(pb.GenerateRequest(id=request_id, submit=submit))
-        return request_id, self._inboxes[request_id]
+    def submit(self, requests: Iterable[Request], sources: list[str], inbox: _Inbox) -> list[int]:
+        branches = {next(self._ids): request for request in requests}
+        self._inboxes |= dict.fromkeys(branches, inbox)
+        self._outbox.put_nowait(pb.GenerateRequest(submit=wire.encode_requests(branches, sources)))
+        return list(branches)
 
-    def cancel(self, request_id: int) -> None:
-        if self._inboxes.pop(request_id, None):
-            self._outbox.put_nowait(pb.GenerateRequest(id=request_id, cancel=pb.Cancel()))
+    def cancel(self, branch_id: int) -> None:
+        if self._inboxes.pop(branch_id, None):
+            self._outbox.put_nowait(pb.GenerateRequest(cancel=pb.Cancel(id=branch_id)))
 
     def end(self) -> None:
         self.ended = True
         self._call.cancel()
         self._outbox.put_nowait(None)
         while self._inboxes:
-            self._inboxes.popitem()[1].put_nowait(WorkerLostError())
+            branch_id, inbox = self._inboxes.popitem()
+            inbox.put_nowait((branch_id, WorkerLostError()))
 
     async def _requests(self) -> AsyncIterator[pb.GenerateRequest]:
         while request := await self._outbox.get():
@@ -119,7 +131,7 @@ class _Session:
                 for output in response.outputs:
                     if inbox := self._inboxes.get(output.id):
                         event = wire.decode_output(output)
-                        inbox.put_nowait(event)
+                        inbox.put_nowait((output.id, event))
                         if isinstance(event, SplitserveError) or event.finish:
                             del self._inboxes[output.id]
         except grpc.aio.AioRpcError as error:

@@ -12,13 +12,15 @@ from splitserve import checkpoint, fingerprint, network
 from splitserve.config import GatewayConfig
 from splitserve.errors import StartupError
 from splitserve.gateway import grpc_api
+from splitserve.gateway.defaults import Defaults
 from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.http_api import create_app
-from splitserve.gateway.options import Defaults
 from splitserve.gateway.pipeline import Pipeline
-from splitserve.gateway.tokenizer import IdsOnly, Tokenizer
+from splitserve.gateway.planner import Planner
+from splitserve.gateway.template import ChatTemplate
 from splitserve.models.spec import load_spec
+from splitserve.tokenizer import IdsOnly, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +66,11 @@ def _load(config: GatewayConfig) -> Pipeline:
     if not has_tokenizer and config.load_format != "dummy":
         raise StartupError(f"the model in {folder} has no tokenizer.json")
     tokenizer = Tokenizer(folder) if has_tokenizer else IdsOnly()
-    defaults = Defaults(folder, tokenizer.end_token)
+    defaults = Defaults(folder, tokenizer.end_token, spec.vocabulary)
     for name in defaults.unapplied:
         logger.warning("generation_config.json sets %s, which is not implemented", name)
     identity = fingerprint.of_model(folder, spec.digest())
     name, fleet = config.served_model_name or config.model, Fleet(config, identity)
-    return Pipeline(name, spec.vocabulary, tokenizer, defaults, fleet, Dispatcher(fleet))
+    template = ChatTemplate(tokenizer.pretrained, config.chat_template)
+    planner = Planner(spec.vocabulary, tokenizer, template, defaults, config.grammar_backend)
+    return Pipeline(name, planner, fleet, Dispatcher(fleet))

@@ -2,69 +2,141 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, TypeAlias
+from typing import ClassVar
 
 import orjson
 
 from splitserve.errors import SplitserveError
-from splitserve.request import Chunk, Completion, Finish
+from splitserve.gateway import openai_logprobs
+from splitserve.gateway.openai_logprobs import Json, Spelling
+from splitserve.gateway.openai_requests import ChatBody, CompletionBody
+from splitserve.reply import Chunk, Completion, Finish, ToolCall
+from splitserve.request import Trace
 
-Json: TypeAlias = dict[str, Any]
 
+class Reply:
+    """What the two kinds of reply have in common."""
 
-class TextReply:
-    """A reply of `/v1/completions`."""
+    _id_prefix: ClassVar[str]
+    _whole_kind: ClassVar[str]
+    _chunk_kind: ClassVar[str]
 
-    _id_prefix, _whole_kind, _chunk_kind = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, body: ChatBody | CompletionBody, spelling: Spelling) -> None:
         reply_id = f"{self._id_prefix}-{uuid.uuid4().hex}"
         self._head = {"id": reply_id, "created": int(time.time()), "model": model}
+        self._body, self._spelling = body, spelling
+        self._with_logprobs = body.logprobs is not None and body.logprobs is not False
+        self._begun: set[int] = set()
+        self._characters: Counter[int] = Counter()
 
-    def whole(self, completion: Completion) -> Json:
-        finish = completion.finish
-        choice = _choice(self._content(completion.text), finish)
-        totals = {"usage": _usage(finish), "trace": asdict(finish.trace)}
-        return {**self._head, "object": self._whole_kind, "choices": [choice], **totals}
+    def whole(self, completions: Sequence[Completion]) -> bytes:
+        choices = [self._choice(each, self._content(each)) for each in completions]
+        totals = self._totals({each.choice: each.finish for each in completions})
+        return orjson.dumps(self._head | {"object": self._whole_kind, "choices": choices} | totals)
 
-    async def events(self, chunks: AsyncIterator[Chunk], with_usage: bool) -> AsyncGenerator[bytes]:
+    async def events(self, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[bytes]:
         """Server-sent events. The last chunk has the trace, and a failure is an error event."""
+        with_usage = self._body.stream_options.include_usage
         head = {**self._head, "object": self._chunk_kind} | ({"usage": None} if with_usage else {})
-        first = True
+        finishes: dict[int, Finish] = {}
+        expected = len(self._body.prompts) * self._body.n
         try:
             async for chunk in chunks:
-                finish = chunk.finish
-                if not chunk.text and not finish:
+                news = chunk.text or chunk.reasoning or chunk.tool_calls or chunk.echo
+                if not (news or chunk.finish or self._with_logprobs):
                     continue
-                choices = [_choice(self._delta(chunk.text, first), finish)]
-                trace = {"trace": asdict(finish.trace)} if finish else {}
-                yield _event({**head, "choices": choices, **trace})
-                first = False
-                if finish and with_usage:
-                    yield _event({**head, "choices": [], "usage": _usage(finish), **trace})
+                event = head | {"choices": [self._choice(chunk, self._delta(chunk))]}
+                self._begun.add(chunk.choice)
+                if chunk.finish:
+                    finishes[chunk.choice] = chunk.finish
+                if len(finishes) == expected:
+                    event["trace"] = self._totals(finishes)["trace"]
+                yield _event(event)
+            if with_usage:
+                yield _event(head | {"choices": []} | self._totals(finishes))
         except SplitserveError as error:
             yield _event(error_body(error.http_status, str(error), error.field))
         yield b"data: [DONE]\n\n"
 
-    def _content(self, text: str) -> Json:
-        return {"text": text}
+    def _choice(self, part: Chunk | Completion, content: Json) -> Json:
+        logprobs = self._logprobs(part) if self._with_logprobs else None
+        reason = part.finish and part.finish.reason
+        return {"index": part.choice, **content, "logprobs": logprobs, "finish_reason": reason}
 
-    def _delta(self, text: str, first: bool) -> Json:
-        return {"text": text}
+    def _totals(self, finishes: Mapping[int, Finish]) -> Json:
+        """A prompt counts once, however many choices it has. Times are the slowest choice's."""
+        firsts = [finish for choice, finish in finishes.items() if choice % self._body.n == 0]
+        prompt = sum(finish.prompt_tokens for finish in firsts)
+        completion = sum(finish.completion_tokens for finish in finishes.values())
+        traces = [finish.trace for finish in finishes.values()]
+        cached = sum(finish.trace.cached for finish in firsts)
+        moved = sum(trace.transferred for trace in traces)
+        counts = {"cached": cached, "computed": prompt - cached, "transferred": moved}
+        usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+        return {"usage": usage, "trace": asdict(max(traces, key=_duration)) | counts}
+
+    def _content(self, completion: Completion) -> Json:
+        raise NotImplementedError
+
+    def _delta(self, chunk: Chunk) -> Json:
+        raise NotImplementedError
+
+    def _logprobs(self, part: Chunk | Completion) -> Json:
+        raise NotImplementedError
 
 
-class ChatReply(TextReply):
+class TextReply(Reply):
+    """A reply of `/v1/completions`."""
+
+    _id_prefix, _whole_kind, _chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def _content(self, completion: Chunk | Completion) -> Json:
+        return {"text": (completion.echo.text if completion.echo else "") + completion.text}
+
+    def _delta(self, chunk: Chunk) -> Json:
+        return self._content(chunk)
+
+    def _logprobs(self, part: Chunk | Completion) -> Json:
+        tokens, offsets = part.tokens, []
+        if echo := part.echo:
+            tokens = echo.tokens + tokens
+            offsets = openai_logprobs.echo_offsets(echo, self._spelling)
+            self._characters[part.choice] = len(echo.text)
+        for token in part.tokens:
+            offsets.append(self._characters[part.choice])
+            self._characters[part.choice] += openai_logprobs.characters(token.data)
+        return openai_logprobs.for_text(tokens, offsets, self._spelling)
+
+
+class ChatReply(Reply):
     """A reply of `/v1/chat/completions`."""
 
     _id_prefix, _whole_kind, _chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def _content(self, completion: Completion) -> Json:
+        calls = [_call(call) for call in completion.tool_calls]
+        text = completion.text or (None if calls else "")
+        extras = {"reasoning_content": completion.reasoning, "tool_calls": calls}
+        return {"message": {"role": "assistant", "content": text, **_not_empty(extras)}}
 
-    def _delta(self, text: str, first: bool) -> Json:
-        return {"delta": {"role": "assistant", "content": text} if first else {"content": text}}
+    def _delta(self, chunk: Chunk) -> Json:
+        calls = [{"index": call.index, **_call(call)} for call in chunk.tool_calls]
+        role = "" if chunk.choice in self._begun else "assistant"
+        extras = {"reasoning_content": chunk.reasoning, "tool_calls": calls}
+        return {
+            "delta": {**_not_empty({"role": role}), "content": chunk.text, **_not_empty(extras)}
+        }
+
+    def _logprobs(self, part: Chunk | Completion) -> Json:
+        return openai_logprobs.for_chat(part.tokens, self._spelling)
 
 
 def error_body(status: int, message: str, field: str | None = None) -> Json:
@@ -72,17 +144,19 @@ def error_body(status: int, message: str, field: str | None = None) -> Json:
     return {"error": {"message": message, "type": kind, "param": field, "code": None}}
 
 
-def _choice(content: Json, finish: Finish | None) -> Json:
-    return {"index": 0, **content, "logprobs": None, "finish_reason": finish and finish.reason}
+def _call(call: ToolCall) -> Json:
+    if not call.id:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
 
 
-def _usage(finish: Finish) -> Json:
-    return {
-        "prompt_tokens": finish.prompt_tokens,
-        "completion_tokens": finish.completion_tokens,
-        "total_tokens": finish.prompt_tokens + finish.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": finish.trace.cached},
-    }
+def _not_empty(fields: Json) -> Json:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _duration(trace: Trace) -> float:
+    return trace.queue_ms + trace.prefill_ms + trace.transfer_ms + trace.decode_ms
 
 
 def _event(content: Json) -> bytes:

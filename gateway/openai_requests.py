@@ -1,122 +1,120 @@
-"""The bodies of OpenAI's requests. A field that would change the answer is honoured or refused."""
+"""The bodies of HTTP requests. A field that would change the answer is honoured or refused."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
-from splitserve.errors import InvalidRequestError
-from splitserve.gateway.options import Checked, Options
-from splitserve.gateway.pipeline import Chat, Prompt
+from splitserve.gateway.checked import Checked, invalid
+from splitserve.gateway.conversation import Conversation
+from splitserve.gateway.options import Options
+from splitserve.gateway.planner import Prompt
+from splitserve.request import MAX_TOP_LOGPROBS
 
-# Fields that are not implemented, with the values that ask for nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "presence_penalty": (0, 0.0),
-    "frequency_penalty": (0, 0.0),
-    "repetition_penalty": (1, 1.0),
-    "min_p": (0, 0.0),
-    "logit_bias": ({},),
-    "response_format": ({"type": "text"},),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "parallel_tool_calls": (False, True),
+# Fields that are not implemented, with the value that asks for nothing.
+_NEUTRAL: dict[str, object] = {
+    "best_of": 1,
+    "modalities": ["text"],
+    "no_stop_trim": False,
+    "separate_reasoning": True,
+    "stream_reasoning": True,
+    "suffix": "",
+    "verbosity": "medium",
 }
 # Fields that have no bearing on the answer.
-_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+_IGNORED = {
+    "metadata", "prediction", "prompt_cache_key", "prompt_cache_retention", "rid",
+    "safety_identifier", "service_tier", "store", "user",
+}  # fmt: skip
+_Prompts = str | list[int] | list[str] | list[list[int]]
 
 
-def _text_content(content: Any) -> str:
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    for part in parts:
-        if isinstance(part, dict) and part.get("type") != "text":
-            raise ValueError(f"only text is supported, not a part of type {part.get('type')!r}")
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
-            raise ValueError("must be a string or a list of text parts")
-    return "\n".join(part["text"] for part in parts)
+def _are_ids(value: object) -> bool:
+    return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
-def _one_prompt(prompt: Any) -> str | list[int]:
-    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-        prompt = prompt[0]
-    if isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
+def _prompts(prompt: Any) -> _Prompts:
+    if isinstance(prompt, str) or _are_ids(prompt):
+        return prompt  # type: ignore[no-any-return]
+    if isinstance(prompt, list) and all(isinstance(p, str) or _are_ids(p) for p in prompt):
         return prompt
-    raise ValueError("must be one string or one list of token ids")
+    raise ValueError("must be a string or a list of token ids, or a list of either")
 
 
-class Message(Checked):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[str, PlainValidator(_text_content)]
-    name: str | None = None
-    # Clients send a reply back as they got it, with these empty.
-    annotations: list[object] = Field([], max_length=0)
-    tool_calls: list[object] = Field([], max_length=0)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_an_empty_reply(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("role") == "assistant":
-            return {**fields, "content": fields.get("content") or ""}
-        return fields
-
-    def for_template(self) -> dict[str, str]:
-        # Most templates do not know the developer role, and would drop its message.
-        role = "system" if self.role == "developer" else self.role
-        return {**self.model_dump(include={"content", "name"}, exclude_none=True), "role": role}
-
-
-class Conversation(Checked):
-    messages: list[Message] = Field(min_length=1)
-
-    def to_prompt(self) -> Prompt:
-        return Chat([message.for_template() for message in self.messages])
+class ForModel(Checked):
+    model: str | None = None
 
 
 class StreamOptions(Checked):
     include_usage: bool = False
-    include_obfuscation: bool = False
+
+    @classmethod
+    def is_inert(cls, name: str, value: object) -> bool:
+        return name == "include_obfuscation" or (name, value) == ("continuous_usage_stats", False)
 
 
-class Body(Options):
-    model: str | None = None
+class Body(ForModel, Options):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    @model_validator(mode="before")
     @classmethod
-    def _drop_inert_fields(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        for name in fields.keys() & _NEUTRAL.keys():
-            value = fields[name]
-            if not any(
-                type(value) is type(one) and value == one for one in (None, *_NEUTRAL[name])
-            ):
-                raise InvalidRequestError(f"{name}: this value is not supported", name)
-        return {
-            name: fields[name] for name in fields if name not in _NEUTRAL and name not in _IGNORED
-        }
-
-    def to_prompt(self) -> Prompt:
-        raise NotImplementedError
+    def is_inert(cls, name: str, value: object) -> bool:
+        return name in _IGNORED or _NEUTRAL.get(name) == value
 
 
 class ChatBody(Conversation, Body):
+    max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return [self]
 
     @model_validator(mode="after")
-    def _prefer_the_newer_limit(self) -> "ChatBody":
+    def _reconcile(self) -> Self:
+        if self.echo:
+            raise invalid("echo", "only /v1/completions gives the prompt back")
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs logprobs to be true")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
 
 class CompletionBody(Body):
-    prompt: Annotated[str | list[int], PlainValidator(_one_prompt)]
-    max_tokens: int | None = Field(16, ge=1)
+    prompt: Annotated[_Prompts, PlainValidator(_prompts, json_schema_input_type=_Prompts)]
+    max_tokens: int | None = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
-    def to_prompt(self) -> Prompt:
-        return self.prompt
+    @classmethod
+    def is_inert(cls, name: str, value: object) -> bool:
+        return super().is_inert(name, value) or (name == "logprobs" and value is False)
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        given: Any = self.prompt
+        return given if isinstance(given, list) and given and not _are_ids(given[:1]) else [given]
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
+
+    @model_validator(mode="after")
+    def _reconcile(self) -> Self:
+        if self.top_logprobs:
+            raise invalid("top_logprobs", "is for chat: here, give the number as logprobs")
+        self.top_logprobs = self.logprobs or 0
+        return self
+
+
+class TokenizeText(ForModel):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChat(ForModel, Conversation):
+    pass
+
+
+class Detokenize(ForModel):
+    tokens: list[int]
+    skip_special_tokens: bool = True

@@ -1,94 +1,111 @@
-"""What a caller may ask for, through any front door, and what each gap is filled with."""
+"""What a caller may ask for, through any front door."""
 
-import secrets
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+import orjson
+from pydantic import BeforeValidator, Field, model_validator
 
-from splitserve.checkpoint import read_json
-from splitserve.errors import InvalidRequestError, StartupError
-from splitserve.request import Params
+from splitserve.gateway.checked import MAX_DOCUMENT_BYTES, Checked, Document, invalid
+from splitserve.request import MAX_TOP_LOGPROBS, GrammarPart
 
-M = TypeVar("M", bound=BaseModel)
+MAX_N = 128
+MAX_CHOICES = 2048  # over all of a request's prompts
+
+_Source = Annotated[str, Field(min_length=1, max_length=MAX_DOCUMENT_BYTES)]
+_Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
+_Bias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)]
 
 
 def _as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-class Checked(BaseModel):
-    """Null means absent, and no value is coerced to another type."""
+def _with_integer_keys(bias: Any) -> object:
+    if not isinstance(bias, dict) or len(bias) > 4096:
+        return bias
+    try:
+        return {int(token): value for token, value in bias.items()}
+    except ValueError as error:
+        raise ValueError("its keys must be token ids") from error
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
 
-    @model_validator(mode="before")
+class JsonSchemaFormat(Checked):
+    document: Document = Field({"type": "object"}, alias="schema")
+
     @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: value for name, value in fields.items() if value is not None}
+    def is_inert(cls, name: str, value: object) -> bool:
+        return name in ("name", "description", "strict")  # Every schema is enforced.
+
+
+class ResponseFormat(Checked):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("json_schema must be given with the type json_schema, and only then")
+        return self
 
 
 class Options(Checked):
-    max_tokens: int | None = Field(None, ge=1)
+    n: int = Field(1, ge=1, le=MAX_N)
+    max_tokens: int | None = Field(None, ge=0)
+    min_tokens: int = Field(0, ge=0)
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: Annotated[_Bias, BeforeValidator(_with_integer_keys)] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[Annotated[str, Field(max_length=1024)]], BeforeValidator(_as_list)] = (
-        Field([], max_length=64)
-    )
+    stop: Annotated[_Stops, BeforeValidator(_as_list, json_schema_input_type=str | _Stops)] = []
+    stop_token_ids: list[int] = Field([], max_length=256)
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
     cache_salt: str | None = Field(None, max_length=1024)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    json_schema: Document | None = None
+    regex: _Source | None = None
+    ebnf: _Source | None = None
+    choices: list[str] | None = Field(None, min_length=1, max_length=4096)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo
+
+    @property
+    def constraints(self) -> list[str]:
+        """The fields that say what the text must match."""
+        fields = ("json_schema", "regex", "ebnf", "choices")
+        given = [name for name in fields if getattr(self, name) is not None]
+        return given + ["response_format"] * (self.response_format.type != "text")
+
+    def grammar_part(self) -> GrammarPart | None:
+        if self.regex:
+            return GrammarPart("regex", self.regex, "regex")
+        if self.ebnf:
+            return GrammarPart("ebnf", self.ebnf, "ebnf")
+        if self.json_schema is not None:
+            return schema_part(self.json_schema, "json_schema")
+        if given := self.response_format.json_schema:
+            return schema_part(given.document, "response_format.json_schema.schema")
+        if self.response_format.type == "json_object":
+            return schema_part({"type": "object"}, "response_format")
+        return None
+
+    @model_validator(mode="after")
+    def _check_constraints(self) -> Self:
+        if len(given := self.constraints) > 1:
+            raise invalid(given[0], f"cannot be combined with {given[1]}")
+        if sum(map(len, self.choices or ())) > MAX_DOCUMENT_BYTES:
+            raise invalid("choices", f"has more than {MAX_DOCUMENT_BYTES} characters")
+        return self
 
 
-def parse(kind: type[M], fields: object) -> M:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        field = ".".join(map(str, problem["loc"]))
-        reason = problem["msg"].removeprefix("Value error, ")
-        if problem["type"] == "extra_forbidden":
-            reason = "this field is not supported"
-        raise InvalidRequestError(f"{field or 'the request'}: {reason}", field or None) from error
-
-
-class Defaults:
-    """The model's own settings, from `generation_config.json`."""
-
-    def __init__(self, folder: Path, tokenizer_end: int | None) -> None:
-        path = folder / "generation_config.json"
-        settings = read_json(path) if path.is_file() else {}
-        sampling = {name: settings.get(name) for name in ("temperature", "top_p", "top_k")}
-        if settings.get("do_sample") is False:
-            sampling["temperature"] = 0
-        try:
-            own = parse(Options, sampling).model_dump(exclude_unset=True)
-        except InvalidRequestError as error:
-            raise StartupError(f"cannot use {path}: {error}") from error
-        self._sampling: Mapping[str, Any] = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, **own}
-        ends = [settings.get("eos_token_id"), read_json(folder / "config.json").get("eos_token_id")]
-        listed = (end if isinstance(end, list) else [end] for end in (*ends, tokenizer_end))
-        self.end_tokens = frozenset(end for each in listed for end in each if end is not None)
-        self.unapplied = sorted(
-            name
-            for name, neutral in _UNAPPLIED.items()
-            if settings.get(name) not in (None, neutral)
-        )
-
-    def resolve(self, options: Options, max_tokens: int) -> Params:
-        chosen = {**self._sampling, **options.model_dump(exclude_none=True)}
-        return Params(
-            max_tokens=max_tokens,
-            temperature=chosen["temperature"],
-            top_p=chosen["top_p"],
-            top_k=max(0, chosen["top_k"]),
-            seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
-            end_tokens=frozenset() if options.ignore_eos else self.end_tokens,
-        )
-
-
-_UNAPPLIED = {"repetition_penalty": 1, "min_p": 0, "no_repeat_ngram_size": 0, "num_beams": 1}
+def schema_part(schema: dict[str, Any], field: str) -> GrammarPart:
+    return GrammarPart("json_schema", orjson.dumps(schema).decode(), field)

@@ -1,110 +1,92 @@
-"""The one path behind every front door: a prompt and options in, pieces of text out."""
+"""The one path behind every front door: prompts and options in, chunks out."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import TypeAlias
 
-from splitserve import naming
-from splitserve.errors import InvalidRequestError
+from splitserve.gateway.checked import invalid
+from splitserve.gateway.choice import Choice, Plan, scored
 from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
-from splitserve.gateway.options import Defaults, Options
-from splitserve.gateway.text import TextStream
-from splitserve.gateway.tokenizer import IdsOnly, Tokenizer
-from splitserve.request import Chunk, Finish, Request, Token
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, str]]
-
-
-Prompt: TypeAlias = str | Chat | list[int]
+from splitserve.gateway.options import MAX_CHOICES, Options
+from splitserve.gateway.planner import Planner, Prompt
+from splitserve.reply import Chunk, Echo, ScoredToken
+from splitserve.request import Score
 
 
 @dataclass(frozen=True)
 class Pipeline:
     model_name: str
-    vocabulary: int
-    tokenizer: Tokenizer | IdsOnly
-    defaults: Defaults
+    planner: Planner
     fleet: Fleet
     dispatcher: Dispatcher
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, list):
-            tokens = prompt
-        elif isinstance(prompt, Chat):
-            # In a thread, so that a long prompt does not hold up others' streams.
-            tokens = await asyncio.to_thread(self.tokenizer.encode_chat, prompt.messages)
-        else:
-            tokens = await asyncio.to_thread(self.tokenizer.encode, prompt)
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
-            message = f"the prompt has a token id outside 0 to {self.vocabulary - 1}"
-            raise InvalidRequestError(message, _field(prompt))
-        return tokens
-
-    async def start(self, prompt: Prompt, options: Options) -> AsyncGenerator[Chunk]:
-        """Raises whatever can be known before the reply begins. Closing the result cancels it."""
+    async def generate(self, prompts: Sequence[Prompt], options: Options) -> AsyncGenerator[Chunk]:
+        """Whatever can be refused is raised before the first chunk. Closing this cancels it."""
+        if len(prompts) * options.n > MAX_CHOICES:
+            raise invalid("prompt", f"the prompts times n are more than {MAX_CHOICES}")
         limit = self.fleet.max_length
-        # Tokenizing megabytes takes seconds, so refuse what cannot fit by its size alone.
-        if (size := _characters(prompt)) > limit * self.tokenizer.longest_token:
-            raise _too_long(f"{size} characters", limit, _field(prompt))
-        tokens = await self.tokenize(prompt)
-        if not tokens:
-            raise InvalidRequestError("the prompt is empty", _field(prompt))
-        if len(tokens) >= limit:
-            raise _too_long(f"{len(tokens)} tokens", limit, _field(prompt))
-        max_tokens = options.max_tokens or limit - len(tokens)
-        if len(tokens) + max_tokens > limit:
-            raise _too_long(
-                f"{len(tokens)} tokens and max_tokens is {max_tokens}", limit, "max_tokens"
-            )
-        params = self.defaults.resolve(options, max_tokens)
-        request = Request(tuple(tokens), naming.namespace(options.cache_salt), params)
-        return self._chunks(request, TextStream(options.stop))
-
-    async def _chunks(self, request: Request, text: TextStream) -> AsyncGenerator[Chunk]:
-        count = 0
-        async with aclosing(self.dispatcher.generate(request)) as stream:
-            async for arrived in stream:
-                piece, tokens = self._read(arrived, text)
-                count += len(tokens)
-                reason = "stop" if text.stopped else tokens[-1].finish
-                finish = reason and Finish(reason, len(request.prompt), count, tokens[-1].trace)
-                ids, logprobs = zip(*((token.id, token.logprob) for token in tokens), strict=True)
-                chunk = Chunk(piece, ids, logprobs, finish)
-                if finish:
-                    break
+        plans = await asyncio.to_thread(
+            lambda: [self.planner.plan(prompt, options, limit) for prompt in prompts]
+        )
+        streams = [self._chunks(plan, index * options.n) for index, plan in enumerate(plans)]
+        async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as chunks:
+            async for chunk in chunks:
                 yield chunk
-        yield chunk  # After the worker has been told, however slowly the client reads.
 
-    def _read(self, tokens: list[Token], text: TextStream) -> tuple[str, list[Token]]:
-        """The new text, and the tokens up to a stop string."""
-        piece = ""
-        for index, token in enumerate(tokens):
-            data = b"" if token.finish == "stop" else self.tokenizer.token_bytes(token.id)
-            piece += text.feed(data, last=token.finish is not None)
-            if text.stopped:
-                return piece, tokens[: index + 1]
-        return piece, tokens
+    async def _chunks(self, plan: Plan, first_index: int) -> AsyncGenerator[Chunk]:
+        wanted = dict(enumerate(plan.requests))
+        choices = [Choice(plan, branch, first_index + branch) for branch in wanted]
+        ready: list[Chunk] = []
+        echo_due = plan.echo is not None
+        async with aclosing(self.dispatcher.generate(wanted)) as stream:
+            async for arrived in stream:
+                for branch, tokens in arrived.items():
+                    ready.append(choices[branch].read(tokens))
+                    if ready[-1].finish:
+                        del wanted[branch]
+                if echo_due and 0 in arrived:  # Only the first branch scores the prompt.
+                    echo = await asyncio.to_thread(_echo, plan, arrived[0][0].prompt_scores)
+                    ready[:0] = [
+                        Chunk(choice=first_index + i, echo=echo) for i in range(len(choices))
+                    ]
+                    echo_due = False
+                if not wanted:
+                    break
+                while ready and not echo_due:
+                    yield ready.pop(0)
+        for chunk in ready:  # After the worker has been told, however slowly the client reads.
+            yield chunk
 
 
-def _too_long(size: str, limit: int, field: str) -> InvalidRequestError:
-    return InvalidRequestError(
-        f"the prompt has {size}, but the maximum context length here is {limit} tokens for the"
-        " prompt and its completion together",
-        field,
-    )
+def _echo(plan: Plan, scores: tuple[Score, ...]) -> Echo:
+    prompt = plan.requests[0].prompt
+    unscored = prompt[: len(prompt) - len(scores)]
+    tokens = [ScoredToken(token, None, plan.token_bytes(token)) for token in unscored]
+    return Echo(plan.echo or "", (*tokens, *(scored(each, plan.token_bytes) for each in scores)))
 
 
-def _characters(prompt: Prompt) -> int:
-    if isinstance(prompt, Chat):
-        return sum(len(message["content"]) for message in prompt.messages)
-    return len(prompt) if isinstance(prompt, str) else 0
+async def _merged(streams: list[AsyncGenerator[Chunk]]) -> AsyncGenerator[Chunk]:
+    """The first error ends them all."""
+    arrivals: asyncio.Queue[Chunk | Exception | None] = asyncio.Queue(len(streams))
 
+    async def relay(stream: AsyncGenerator[Chunk]) -> None:
+        try:
+            async with aclosing(stream):
+                async for chunk in stream:
+                    await arrivals.put(chunk)
+            await arrivals.put(None)
+        except Exception as error:
+            await arrivals.put(error)
 
-def _field(prompt: Prompt) -> str:
-    return "messages" if isinstance(prompt, Chat) else "prompt"
+    relays = [asyncio.create_task(relay(stream)) for stream in streams]
+    try:
+        for _ in relays:
+            while arrival := await arrivals.get():
+                if isinstance(arrival, Exception):
+                    raise arrival
+                yield arrival
+    finally:
+        for task in relays:
+            task.cancel()

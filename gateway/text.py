@@ -11,12 +11,16 @@ class TextStream:
         self._held = ""
         self.stopped = False
 
-    def feed(self, data: bytes, *, last: bool) -> str:
+    def feed(self, data: bytes, *, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain. After a stop string, `stopped` is set."""
         text = self._held + self._decoder.decode(data, final=last)
         # The stop string that ends first wins, so the result is the same however text is cut.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
+        found = [
+            (at + len(stop), at)
+            for stop in self._stops
+            if (at := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
+        ]
+        if found and may_stop:
             self.stopped = True
             return text[: min(found)[1]]
         certain = len(text) if last else min(self._possible_starts(text), default=len(text))

@@ -5,7 +5,7 @@ A model's forward pass is written once, against `Kernels`. `Kernels.compile` tur
 So a forward pass holds no tensor code of its own, and never looks inside `Rows` or `Inputs`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -52,12 +52,47 @@ class Sampling(NamedTuple):
     temperature: NDArray[np.float32]  # 0 takes the first largest logit
     top_k: NDArray[np.int32]  # 0 keeps every token
     top_p: NDArray[np.float32]
+    min_p: NDArray[np.float32]
     noise_keys: NDArray[np.int64]  # with a token's id, decides that token's noise
+    first_ids: NDArray[np.int32]  # only the ids from this one
+    end_ids: NDArray[np.int32]  # to just before this one are drawn
+    top_logprobs: NDArray[np.int32]  # not 0 if the row's likeliest tokens are wanted
+
+    @classmethod
+    def of(cls, rows: Sequence[Sequence[float]]) -> "Sampling":
+        return cls(*map(np.array, zip(*rows, strict=True), SAMPLING_TYPES))
+
+
+SAMPLING_TYPES = "float32", "int32", "float32", "float32", "int64", "int32", "int32", "int32"
+
+
+class Steering(NamedTuple):
+    """Changes to the logits that a draw sees, and that logprobs do not. Rows are in order.
+
+    An edit divides a positive logit by its scale, or multiplies a negative one, and then adds its
+    offset. A logit has at most one. A mask removes the tokens whose bits are clear.
+    """
+
+    edit_rows: NDArray[np.int32]
+    edit_tokens: NDArray[np.int32]
+    edit_scales: NDArray[np.float32]
+    edit_offsets: NDArray[np.float32]
+    mask_rows: NDArray[np.int32]
+    masks: NDArray[np.int32]  # [mask, word]
+
+
+_NO_INTS, _NO_FLOATS = np.empty(0, np.int32), np.empty(0, np.float32)
+NO_STEERING = Steering(
+    _NO_INTS, _NO_INTS, _NO_FLOATS, _NO_FLOATS, _NO_INTS, np.empty((0, 0), np.int32)
+)
 
 
 class Samples(NamedTuple):
     tokens: torch.Tensor
     logprobs: torch.Tensor  # under the model's own distribution; NaN if the logits are broken
+    # One row for each that asked, likeliest first.
+    top_tokens: torch.Tensor = torch.empty(0, dtype=torch.int32)
+    top_logprobs: torch.Tensor = torch.empty(0)
 
 
 NO_SAMPLES = Samples(torch.empty(0, dtype=torch.int32), torch.empty(0))
@@ -106,12 +141,17 @@ class Limits:
     rows: int
     sequences: int
     context: int
+    scored: int = 0  # output rows besides each sequence's last
+
+    @property
+    def outputs(self) -> int:
+        return self.sequences + self.scored
 
     def check(self, batch: Batch) -> None:
         """Kernels check no bounds, so a batch that is too large must not reach them."""
         if (
             len(batch.tokens) > self.rows
-            or len(batch.output_rows) > self.sequences
+            or len(batch.output_rows) > self.outputs
             or batch.positions.max() >= self.context
         ):
             raise ValueError(f"the batch exceeds {self}")
@@ -180,10 +220,7 @@ class Kernels(Protocol):
 
     def output_rows(self, x: Rows, inputs: Inputs) -> Rows: ...
 
-    def mask(self, logits: torch.Tensor, allowed: torch.Tensor) -> None:
-        """Set to -inf each logit whose bit is clear in its row of int32 words."""
-
-    def sample(self, logits: torch.Tensor, sampling: Sampling, /) -> Samples:
+    def sample(self, logits: torch.Tensor, sampling: Sampling, steering: Steering, /) -> Samples:
         """Draw the token with the largest `probability / noise`, as the reference defines."""
 
     def fence(self, samples: Samples) -> Fence:

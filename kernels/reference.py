@@ -1,6 +1,7 @@
 """Every kernel in plain torch and float32: the definition that the fast back ends must match."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,9 @@ from splitserve.kernels.interface import (
     Program,
     Samples,
     Sampling,
+    Steering,
 )
+from splitserve.kernels.ranking import with_top_logprobs
 
 
 class ReferenceKernels:
@@ -79,17 +82,18 @@ class ReferenceKernels:
     def output_rows(self, x: Tensor, inputs: Batch) -> Tensor:
         return x[torch.from_numpy(inputs.output_rows)]
 
-    def mask(self, logits: Tensor, allowed: Tensor) -> None:
-        tokens = torch.arange(logits.shape[1])
-        logits.masked_fill_(allowed[:, tokens // 32] >> tokens % 32 & 1 == 0, -torch.inf)
-
     def fence(self, samples: Samples) -> Finished:
         return Finished(samples)
 
-    def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
-        settings = zip(*(column.tolist() for column in sampling), strict=True)
-        tokens = torch.stack([_draw(row, *own) for row, own in zip(logits, settings, strict=True)])
-        return Samples(tokens, logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0])
+    def sample(self, logits: Tensor, sampling: Sampling, steering: Steering) -> Samples:
+        steered = _steer(logits, *map(torch.from_numpy, steering))
+        rows = zip(*(column.tolist() for column in sampling), strict=True)
+        drawn = [_draw(own, Sampling(*how)) for own, how in zip(steered, rows, strict=True)]
+        tokens = torch.stack(drawn)
+        samples = Samples(tokens, logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0])
+        return with_top_logprobs(
+            samples, logits, torch.tensor(sampling.top_logprobs).nonzero()[:, 0]
+        )
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -112,18 +116,30 @@ def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
 
 
-def _draw(logits: Tensor, temperature: float, top_k: int, top_p: float, noise_key: int) -> Tensor:
+def _steer(logits: Tensor, *steering: Tensor) -> Tensor:
+    rows, tokens, scales, offsets, mask_rows, masks = steering
+    steered, old, ids = logits.clone(), logits[rows, tokens], torch.arange(logits.shape[1])
+    steered[rows, tokens] = torch.where(old > 0, old / scales, old * scales) + offsets
+    for row, words in zip(mask_rows, masks, strict=True):
+        steered[row, words[ids // 32] >> ids % 32 & 1 == 0] = -torch.inf
+    return steered
+
+
+def _draw(logits: Tensor, how: Any) -> Tensor:
     """An exponential race: token i wins with a probability in proportion to its weight."""
-    if temperature == 0:
+    ids = torch.arange(len(logits))
+    logits = logits.masked_fill((ids < how.first_ids) | (ids >= how.end_ids), -torch.inf)
+    if how.temperature == 0:
         return logits.argmax()
-    weights = ((logits - logits.max()).double() / temperature).exp()
-    # Both cuts are thresholds on the weight, so tokens that tie stay or go together.
-    if 0 < top_k < len(weights):
-        weights[weights < weights.topk(top_k).values[-1]] = 0
-    if top_p < 1:
+    weights: Tensor = ((logits - logits.max()).double() / how.temperature).exp()
+    # Every cut is a threshold on the weight, so tokens that tie stay or go together.
+    if 0 < how.top_k < len(weights):
+        weights[weights < weights.topk(how.top_k).values[-1]] = 0
+    if how.top_p < 1:
         ranked = weights.sort(descending=True).values
-        weights[weights < ranked[(ranked.cumsum(0) < top_p * ranked.sum()).sum()]] = 0
-    return (weights / _noise(noise_key, torch.arange(len(weights)))).argmax()
+        weights[weights < ranked[(ranked.cumsum(0) < how.top_p * ranked.sum()).sum()]] = 0
+    weights[weights < how.min_p] = 0
+    return (weights / _noise(how.noise_keys, ids)).argmax()
 
 
 def _noise(key: int, tokens: Tensor) -> Tensor:

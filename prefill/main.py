@@ -1,9 +1,11 @@
 """Starts a prefill worker."""
 
+from collections.abc import Coroutine
 from functools import partial
 
 from splitserve import worker
-from splitserve.engine.loading import LoadedModel
+from splitserve.config import WorkerConfig
+from splitserve.engine.loading import LoadedModel, load_model
 from splitserve.engine.policy import Order
 from splitserve.prefill.policy import prefill_policy
 from splitserve.prefill.service import PrefillService
@@ -11,7 +13,11 @@ from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.transfer.transport import Transport
 
 
-async def run(model: LoadedModel, order: Order) -> None:
+def load(config: WorkerConfig, order: Order) -> Coroutine[None, None, None]:
+    return _run(load_model(config), order)
+
+
+async def _run(model: LoadedModel, order: Order) -> None:
     config = model.config
     engine = model.engine(prefill_policy(config, order))
     transport = Transport(model.pool, config.host)

@@ -21,6 +21,7 @@ def prefill_policy(config: WorkerConfig, order: Order) -> Policy:
         max_running=config.max_running_requests,
         prompt_budget=config.chunked_prefill_size,
         prompt_budget_beside_streams=config.chunked_prefill_size,
+        score_budget=config.score_budget,
         headroom_tokens=0,
         min_fill_tokens=0,
     )

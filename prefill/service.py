@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from splitserve import fingerprint
+from splitserve import fingerprint, wire
 from splitserve.engine.loop import Engine
 from splitserve.engine.sequence import Event, Progress, Stage
 from splitserve.errors import InvalidRequestError, SplitserveError
@@ -20,7 +20,7 @@ class _Announcer:
     """Turns a sequence's progress into the pages that the caller lacks, each once."""
 
     def __init__(self, pages_known: int) -> None:
-        self._pages_known = pages_known
+        self._pages_known, self._scores_known = pages_known, 0
         self._latest: Event | None = None
         self._news = asyncio.Event()
 
@@ -38,12 +38,15 @@ class _Announcer:
         if not isinstance(progress := self._latest, Progress):
             return pb.PrefillResponse()
         pages = progress.pages[self._pages_known :]
+        scores = progress.scores[self._scores_known :]
         self._pages_known += len(pages)
+        self._scores_known += len(scores)
         return pb.PrefillResponse(
             pages=pages,
             end_tokens=progress.end,
             cached_tokens=progress.cached,
             queue_seconds=progress.queue_seconds,
+            scores=wire.encode_scores(scores),
         )
 
 
@@ -69,7 +72,9 @@ class PrefillService:
         if mismatch := fingerprint.difference(self._identity, order.fingerprint):
             raise InvalidRequestError(f"the workers cannot be paired: {mismatch}")
         announcer = _Announcer(order.have_tokens // self._engine.scheduler.cache.page_size)
-        request = Request(tuple(order.tokens), order.namespace, params=None)
+        scoring = wire.decode_scoring(order.scoring)
+        request = Request(tuple(order.tokens), order.namespace, params=None, scoring=scoring)
+        self._engine.check(request)
         sequence = self._engine.submit(request, announcer.listen)
         try:
             paired = order.known_boot_id == self._pool.boot_id

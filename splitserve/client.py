@@ -3,36 +3,69 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias, TypedDict, Unpack
+from typing import Any, Required, Self, TypeAlias, TypedDict, Unpack
 
 import grpc
 
 from splitserve import network
-from splitserve.errors import InvalidRequestError, from_grpc_status
+from splitserve.client_messages import read_chunk, write_prompt, write_request
+from splitserve.errors import from_grpc_status
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.proto.v1 import inference_pb2_grpc as rpc
-from splitserve.request import Chunk, Completion, Finish, Trace, collect
+from splitserve.reply import Chunk, Completion, collect
 
 
-class Message(TypedDict):
-    role: str
-    content: str
+class Message(TypedDict, total=False):
+    """As in OpenAI's chat API."""
+
+    role: Required[str]
+    content: str | None
+    name: str
+    reasoning_content: str
+    tool_calls: list[dict[str, Any]]
+    tool_call_id: str
 
 
 Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
 
-class GenerateOptions(TypedDict, total=False):
+class ChatOptions(TypedDict, total=False):
+    """How a prompt of messages is rendered."""
+
+    tools: list[dict[str, Any]] | None
+    tool_choice: str | dict[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: dict[str, Any] | None
+    reasoning_effort: str | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+
+
+class GenerateOptions(ChatOptions, total=False):
     """An option that is absent or None takes the model's default."""
 
     max_tokens: int | None
+    min_tokens: int | None
     temperature: float | None
     top_p: float | None
     top_k: int | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    skip_special_tokens: bool | None
     cache_salt: str | None
+    top_logprobs: int | None
+    echo: bool | None
+    json_schema: dict[str, Any] | str | None
+    regex: str | None
+    ebnf: str | None
+    choices: Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -52,27 +85,34 @@ class Client:
         self._stub = rpc.InferenceServiceStub(self._channel)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
-        return collect(list(self.stream(prompt, **options)))
+        if "n" in options:
+            raise TypeError("generate gives one completion: for n, use generate_many")
+        return self.generate_many([prompt], **options)[0]
 
-    def stream(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Generator[Chunk]:
+    def generate_many(
+        self, prompts: Sequence[Prompt], n: int = 1, **options: Unpack[GenerateOptions]
+    ) -> list[Completion]:
+        """Prompt after prompt, `n` for each."""
+        if isinstance(prompts, str):
+            raise TypeError("generate_many takes a list of prompts")
+        return collect(self._stream(write_request(list(prompts), {**options, "n": n})))
+
+    def stream(
+        self, prompt: Prompt, n: int = 1, **options: Unpack[GenerateOptions]
+    ) -> Generator[Chunk]:
         """Closing the generator, or dropping it, cancels the request."""
-        fields: dict[str, Any] = dict(options)
-        if isinstance(fields.get("stop"), str):
-            fields["stop"] = [fields["stop"]]
-        request = pb.GenerateRequest(prompt=_encode(prompt))
-        for name, value in fields.items():
-            with _naming(name):
-                request.MergeFrom(pb.GenerateRequest(**{name: value}))
-        call = self._stub.Generate(request)
-        try:
-            with self._errors():
-                yield from map(_chunk, call)
-        finally:
-            call.cancel()
+        return self._stream(write_request([prompt], {**options, "n": n}))
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
+        request = pb.TokenizeRequest(prompt=write_prompt(prompt, options))
         with self._errors():
-            return list(self._stub.Tokenize(pb.TokenizeRequest(prompt=_encode(prompt))).token_ids)
+            return list(self._stub.Tokenize(request).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        ids = write_prompt(token_ids, {}).tokens.ids
+        request = pb.DetokenizeRequest(token_ids=ids, skip_special_tokens=skip_special_tokens)
+        with self._errors():
+            return str(self._stub.Detokenize(request).text)
 
     def model_info(self) -> ModelInfo:
         with self._errors():
@@ -89,6 +129,14 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _stream(self, request: pb.GenerateRequest) -> Generator[Chunk]:
+        call = self._stub.Generate(request)
+        try:
+            with self._errors():
+                yield from map(read_chunk, call)
+        finally:
+            call.cancel()
+
     @contextmanager
     def _errors(self) -> Iterator[None]:
         try:
@@ -98,33 +146,3 @@ class Client:
             if error.code() is grpc.StatusCode.UNAVAILABLE:
                 message = f"{self._address} is unavailable: {message}"
             raise from_grpc_status(error.code().name, message) from None
-
-
-@contextmanager
-def _naming(field: str) -> Iterator[None]:
-    """protobuf's own errors do not say which field they are about."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"{field}: {error}", field) from error
-
-
-def _encode(prompt: Any) -> pb.Prompt:
-    with _naming("prompt"):
-        if isinstance(prompt, str):
-            return pb.Prompt(text=prompt)
-        if isinstance(prompt, bytes | Mapping):
-            raise TypeError("must be text, a list of messages or a list of token ids")
-        items = list(prompt)
-        if any(isinstance(item, Mapping) for item in items):
-            return pb.Prompt(messages=pb.Messages(messages=items))
-        return pb.Prompt(tokens=pb.Tokens(ids=items))
-
-
-def _chunk(response: pb.GenerateResponse) -> Chunk:
-    finish = None
-    if response.HasField("finish"):
-        end = response.finish
-        reason: Any = pb.FinishReason.Name(end.reason).removeprefix("FINISH_REASON_").lower()
-        finish = Finish(reason, end.prompt_tokens, end.completion_tokens, Trace.read(end.trace))
-    return Chunk(response.text, tuple(response.token_ids), tuple(response.logprobs), finish)

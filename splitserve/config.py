@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from splitserve.request import GrammarBackend
+
 
 @dataclass(frozen=True)
 class WorkerConfig:
@@ -31,6 +33,11 @@ class WorkerConfig:
     transfer_timeout: float = 10.0
     poison_freed_pages: bool = False
 
+    @property
+    def score_budget(self) -> int:
+        """Prompt tokens scored in one step. Each takes a row of logits, which are large."""
+        return min(512, max(1, self.chunked_prefill_size // 4))
+
 
 GPU_DEFAULTS: dict[str, Any] = {"max_running_requests": 256, "chunked_prefill_size": 4096}
 
@@ -45,4 +52,6 @@ class GatewayConfig:
     prefill_workers: tuple[str, ...] = ()
     served_model_name: str | None = None
     load_format: str = "auto"
+    chat_template: str | None = None
+    grammar_backend: GrammarBackend = "auto"
     wait_for_workers: bool = False

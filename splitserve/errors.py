@@ -39,10 +39,10 @@ class UnavailableError(SplitserveError):
     grpc_status = "UNAVAILABLE"
 
 
-def from_grpc_status(status: str, message: str) -> SplitserveError:
+def from_grpc_status(status: str, message: str, field: str | None = None) -> SplitserveError:
     """The error for the name of a gRPC status."""
     kinds = {kind.grpc_status: kind for kind in SplitserveError.__subclasses__()}
-    return kinds.get(status, SplitserveError)(message)
+    return kinds.get(status, SplitserveError)(message, field)
 
 
 def first_line(error: BaseException) -> str:

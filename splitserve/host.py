@@ -3,12 +3,14 @@
 import ctypes
 import math
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_PR_SET_PDEATHSIG = 1
 
 
 def core_count() -> int:
@@ -35,6 +37,11 @@ def gpu_count() -> int:
     import torch
 
     return torch.cuda.device_count()
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent dies, even by SIGKILL."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _settings(name: str) -> Iterator[str]:

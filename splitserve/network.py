@@ -10,7 +10,7 @@ from splitserve.errors import StartupError
 
 _MESSAGE_BYTES = 64 << 20
 CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", _MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", -1),  # A long prompt's scores come in one message.
     ("grpc.enable_http_proxy", 0),
     # gRPC's own backoff grows to two minutes, and a restarted worker would sit unused.
     ("grpc.initial_reconnect_backoff_ms", 100),

@@ -1,10 +1,11 @@
-"""A request and its results, as plain values."""
+"""A request and the tokens that answer it, as plain values."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-FinishReason: TypeAlias = Literal["stop", "length"]
+MAX_TOP_LOGPROBS = 20
+
+GrammarBackend: TypeAlias = Literal["auto", "xgrammar", "llguidance"]
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,47 @@ class Params:
     top_k: int  # 0 keeps every token
     seed: int  # unsigned, 64 bits
     end_tokens: frozenset[int]
+    min_p: float = 0.0
+    min_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True)
+class GrammarPart:
+    kind: Literal["json_schema", "regex", "ebnf"]
+    source: str
+    field: str  # where the caller gave it, for errors
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """What the output must match: Lark rules, in which `@g0` stands for the first part."""
+
+    rules: str
+    parts: tuple[GrammarPart, ...]
+    backend: GrammarBackend = "auto"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks for the logprob of `targets[i]` under the logits at position `start + i`."""
+
+    start: int
+    targets: tuple[int, ...]
+    top_logprobs: int
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.targets)
+
+    def between(self, start: int, end: int) -> "Scoring | None":
+        start = max(start, self.start)
+        targets = self.targets[start - self.start : max(0, end - self.start)]
+        return Scoring(start, targets, self.top_logprobs) if targets else None
 
 
 @dataclass(frozen=True)
@@ -27,10 +69,20 @@ class Request:
     namespace: bytes
     params: Params | None  # None asks only for the prompt's keys and values
     output: tuple[int, ...] = ()
+    grammar: Grammar | None = None
+    scoring: Scoring | None = None
 
     @property
     def max_length(self) -> int:
         return len(self.prompt) + (self.params.max_tokens if self.params else 0)
+
+
+class Score(NamedTuple):
+    """A token's logprob under the model's own distribution, and the likeliest tokens there."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,43 +107,7 @@ class Trace:
 class Token:
     id: int
     logprob: float
-    finish: FinishReason | None
+    top: tuple[tuple[int, float], ...]
+    finish: Literal["stop", "length"] | None
     trace: Trace  # up to this token, since a stop string can end a request at any of them
-
-
-@dataclass(frozen=True)
-class Finish:
-    reason: FinishReason
-    prompt_tokens: int
-    completion_tokens: int
-    trace: Trace
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """A piece of a completion. Its text can lag its tokens. Only the last has a `finish`."""
-
-    text: str
-    token_ids: tuple[int, ...]
-    logprobs: tuple[float, ...]
-    finish: Finish | None
-
-
-@dataclass(frozen=True)
-class Completion:
-    text: str
-    token_ids: tuple[int, ...]
-    logprobs: tuple[float, ...]
-    finish: Finish
-
-
-def collect(chunks: Sequence[Chunk]) -> Completion:
-    """A reply that is not streamed is its stream, joined."""
-    finish = chunks[-1].finish
-    assert finish is not None
-    return Completion(
-        "".join(chunk.text for chunk in chunks),
-        tuple(token for chunk in chunks for token in chunk.token_ids),
-        tuple(logprob for chunk in chunks for logprob in chunk.logprobs),
-        finish,
-    )
+    prompt_scores: tuple[Score, ...] = ()  # on the first token, if the request has a `scoring`

@@ -1,48 +1,101 @@
 """Requests and their results, to and from the worker protocol."""
 
-from typing import cast
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
 
 from splitserve.errors import SplitserveError, from_grpc_status
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import FinishReason, Params, Request, Token, Trace
+from splitserve.request import Grammar, GrammarPart, Params, Request, Score, Scoring, Token, Trace
 
 
-def encode_request(request: Request, sources: list[str]) -> pb.Submit:
-    params = pb.Params(**vars(request.params)) if request.params else None
-    return pb.Submit(
-        prompt=request.prompt,
-        output=request.output,
-        namespace=request.namespace,
-        params=params,
-        sources=sources,
-    )
+def encode_requests(branches: Mapping[int, Request], sources: list[str]) -> pb.Submit:
+    """The branches, by id, have one prompt, namespace and grammar."""
+    first = next(iter(branches.values()))
+    submit = pb.Submit(prompt=first.prompt, namespace=first.namespace, sources=sources)
+    if grammar := first.grammar:
+        submit.grammar.CopyFrom(pb.Grammar(**asdict(grammar)))
+    for branch_id, request in branches.items():
+        assert request.params
+        fields: Any = {**vars(request.params), "logit_bias": dict(request.params.logit_bias)}
+        params, scoring = pb.Params(**fields), encode_scoring(request.scoring)
+        submit.branches.add(id=branch_id, output=request.output, params=params, scoring=scoring)
+    return submit
 
 
-def decode_request(submit: pb.Submit) -> Request:
-    given = submit.params
-    params = Params(
-        max_tokens=given.max_tokens,
-        temperature=given.temperature,
-        top_p=given.top_p,
-        top_k=given.top_k,
-        seed=given.seed,
-        end_tokens=frozenset(given.end_tokens),
-    )
-    return Request(tuple(submit.prompt), submit.namespace, params, tuple(submit.output))
+def decode_requests(submit: pb.Submit) -> dict[int, Request]:
+    prompt, grammar = tuple(submit.prompt), None
+    if submit.HasField("grammar"):
+        parts = tuple(GrammarPart(**_fields(part)) for part in submit.grammar.parts)
+        grammar = Grammar(**_fields(submit.grammar, parts=parts))
+    return {
+        branch.id: Request(
+            prompt,
+            submit.namespace,
+            _decode_params(branch.params),
+            tuple(branch.output),
+            grammar,
+            decode_scoring(branch.scoring),
+        )
+        for branch in submit.branches
+    }
 
 
-def encode_output(request_id: int, event: Token | SplitserveError) -> pb.Output:
+def encode_scoring(scoring: Scoring | None) -> pb.Scoring | None:
+    return pb.Scoring(**vars(scoring)) if scoring else None
+
+
+def decode_scoring(scoring: pb.Scoring) -> Scoring | None:
+    targets = tuple(scoring.targets)
+    return Scoring(scoring.start, targets, scoring.top_logprobs) if targets else None
+
+
+def encode_scores(scores: Iterable[Score]) -> list[pb.Score]:
+    return [pb.Score(id=each.token, logprob=each.logprob, **_top(each.top)) for each in scores]
+
+
+def decode_scores(scores: Iterable[pb.Score]) -> tuple[Score, ...]:
+    return tuple(map(_decode_score, scores))
+
+
+def encode_output(branch_id: int, event: Token | SplitserveError) -> pb.Output:
     if isinstance(event, SplitserveError):
-        error = pb.Error(grpc_status=event.grpc_status, message=str(event))
-        return pb.Output(id=request_id, error=error)
-    trace = pb.Trace(**vars(event.trace))
-    token = pb.Token(id=event.id, logprob=event.logprob, finish=event.finish, trace=trace)
-    return pb.Output(id=request_id, token=token)
+        error = pb.Error(grpc_status=event.grpc_status, message=str(event), field=event.field)
+        return pb.Output(id=branch_id, error=error)
+    token = pb.Token(
+        id=event.id,
+        logprob=event.logprob,
+        finish=event.finish,
+        trace=pb.Trace(**vars(event.trace)),
+        prompt_scores=encode_scores(event.prompt_scores),
+        **_top(event.top),
+    )
+    return pb.Output(id=branch_id, token=token)
 
 
 def decode_output(output: pb.Output) -> Token | SplitserveError:
     if output.HasField("error"):
-        return from_grpc_status(output.error.grpc_status, output.error.message)
-    token = output.token
-    finish = cast("FinishReason | None", token.finish or None)
-    return Token(token.id, token.logprob, finish, Trace.read(token.trace))
+        error = output.error
+        return from_grpc_status(error.grpc_status, error.message, error.field or None)
+    token: Any = output.token
+    scores = decode_scores(token.prompt_scores)
+    return Token(*_decode_score(token), token.finish or None, Trace.read(token.trace), scores)
+
+
+def _fields(message: Any, **instead: object) -> dict[str, Any]:
+    return {f.name: getattr(message, f.name) for f in message.DESCRIPTOR.fields} | instead
+
+
+def _decode_params(params: pb.Params) -> Params:
+    ends, bias = frozenset(params.end_tokens), tuple(sorted(params.logit_bias.items()))
+    return Params(**_fields(params, end_tokens=ends, logit_bias=bias))
+
+
+def _top(top: tuple[tuple[int, float], ...]) -> dict[str, Any]:
+    return dict(zip(("top_ids", "top_logprobs"), zip(*top, strict=True), strict=False))
+
+
+def _decode_score(score: Any) -> Score:
+    return Score(
+        score.id, score.logprob, tuple(zip(score.top_ids, score.top_logprobs, strict=True))
+    )

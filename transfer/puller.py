@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 
+from splitserve import wire
 from splitserve.engine.fill import Delivery, Fill
 from splitserve.engine.loop import Engine
 from splitserve.proto.worker.v1 import worker_pb2 as pb
@@ -52,6 +53,7 @@ class Puller:
             namespace=fill.namespace,
             have_tokens=fill.start,
             fingerprint=self._fingerprint,
+            scoring=wire.encode_scoring(fill.scoring),
         )
         async with peer.lease(order) as lease:
             chunk = await _next_chunk(lease)
@@ -65,6 +67,7 @@ class Puller:
                     end=chunk.end_tokens,
                     queue_seconds=chunk.queue_seconds - queued,
                     transfer_seconds=time.monotonic() - began,
+                    scores=wire.decode_scores(chunk.scores),
                 )
                 self.engine.post(fills.deliver, fill, delivery)
                 ours, queued = ours[count:], chunk.queue_seconds

@@ -15,7 +15,7 @@ from splitserve.kernels.cpu.attention import scratch_size
 from splitserve.kernels.cpu.jit import HAS_FMA
 from splitserve.kernels.cpu.linear import pack
 from splitserve.kernels.cpu.op import OP, Kind
-from splitserve.kernels.cpu.sampling import mask_rows, sample_rows
+from splitserve.kernels.cpu.sampling import sample_rows
 from splitserve.kernels.cpu.simd import LANES
 from splitserve.kernels.cpu.tape import count_tasks, replay
 from splitserve.kernels.cpu.team import TASKS, Team, new_board
@@ -31,7 +31,9 @@ from splitserve.kernels.interface import (
     Program,
     Samples,
     Sampling,
+    Steering,
 )
+from splitserve.kernels.ranking import with_top_logprobs
 
 _STAND_INS = {torch.bfloat16: np.uint16, torch.float16: np.int16, torch.float32: np.float32}
 
@@ -74,7 +76,7 @@ class _Recording:
         return out
 
     def _buffer(self, width: int, outputs_only: bool) -> Buffer:
-        rows = self.limits.sequences if outputs_only else self.limits.rows
+        rows = self.limits.outputs if outputs_only else self.limits.rows
         shape = rows, _whole_tiles(width) + LANES
         spare = self._spare[shape]
         buffer = Buffer(spare.pop() if spare else self._arena.zeros(shape), width, outputs_only)
@@ -179,25 +181,24 @@ class CpuKernels:
     def output_rows(self, x: Buffer, inputs: None) -> Buffer:
         return self._recording.add(Kind.OUTPUT_ROWS, x.width, True, x=x)
 
-    def mask(self, logits: Tensor, allowed: Tensor) -> None:
-        mask_rows(logits.numpy(), allowed.numpy())
-
     def fence(self, samples: Samples) -> Finished:
         return Finished(samples)
 
-    def sample(self, logits: Tensor, sampling: Sampling) -> Samples:
+    def sample(self, logits: Tensor, sampling: Sampling, steering: Steering) -> Samples:
         rows, vocabulary = logits.shape
         if self._sampling_scratch.shape[1] < vocabulary:
             shape = self._team.size, _whole_tiles(vocabulary)
             self._sampling_scratch = self._arena.zeros(shape).numpy()
         board, out, scratch = new_board(1), np.empty((2, rows)), self._sampling_scratch
         board[0, TASKS] = rows
-        where = logits.data_ptr(), vocabulary, logits.stride(0)
+        operands = (logits.data_ptr(), vocabulary, logits.stride(0)), sampling, steering, out
         self._team.run(
-            lambda member, seat: sample_rows(board, seat, where, sampling, out, scratch[member]),
-            rows,
+            lambda member, seat: sample_rows(board, seat, *operands, scratch[member]), rows
         )
-        return Samples(torch.from_numpy(out[0].astype(np.int64)), torch.from_numpy(out[1]))
+        samples = Samples(torch.from_numpy(out[0].astype(np.int64)), torch.from_numpy(out[1]))
+        if not len(ranked := np.flatnonzero(sampling.top_logprobs)):
+            return samples
+        return with_top_logprobs(samples, logits, torch.from_numpy(ranked))
 
     def _record(self, kind: Kind, x: Buffer, width: int, **operands: Any) -> Buffer:
         return self._recording.add(kind, width, x.outputs_only, x=x, **operands)

@@ -11,6 +11,7 @@ from splitserve.kernels.cpu.simd import (
     LANES,
     blocks,
     exp,
+    if_bits,
     if_less,
     largest,
     load,
@@ -19,17 +20,9 @@ from splitserve.kernels.cpu.simd import (
     sum_lanes,
 )
 from splitserve.kernels.cpu.team import TASKS, Seat, claim, finish
-from splitserve.kernels.interface import Sampling
+from splitserve.kernels.interface import Sampling, Steering
 
 _BITS_OF_ONE = 0x3F800000
-
-
-@entry_point
-def mask_rows(logits: Array, allowed: Array) -> None:
-    for row in range(len(logits)):
-        for token in range(logits.shape[1]):
-            if not allowed[row, token // 32] >> token % 32 & 1:
-                logits[row, token] = -np.inf
 
 
 @entry_point
@@ -38,6 +31,7 @@ def sample_rows(
     seat: Seat,
     logits: tuple[int, int, int],
     how: Sampling,
+    steering: Steering,
     out: Array,
     scratch: Array,
 ) -> None:
@@ -50,16 +44,58 @@ def sample_rows(
         _copy_padded(weights, own, vocabulary, padded)
         peak = largest(weights, 0, padded)
         log_total = np.log(_exponentiate(weights, padded, peak, np.float32(1)))
-        if how.temperature[row] == 0:
-            token = _find(own, vocabulary, peak)
-        else:
+        token, end = how.first_ids[row], how.end_ids[row]
+        if end - token > 1:
             _copy_padded(weights, own, vocabulary, padded)
-            _exponentiate(weights, padded, peak, how.temperature[row])
-            floor = _floor(weights, padded, how.top_k[row], how.top_p[row])
-            token = _race(weights, vocabulary, floor, how.noise_keys[row])
+            _remove(weights, 0, token)
+            _remove(weights, end, vocabulary)
+            _edit(weights, steering, row)
+            _mask(weights, padded, steering, row)
+            token = _draw(weights, padded, how, row)
         out[0, row], out[1, row] = token, own[token] - peak - log_total
         row, done = claim(board, 0, seat), done + 1
     finish(board, 0, done, seat)
+
+
+@kernel
+def _remove(logits: Pointer, start: int, end: int) -> None:
+    for token in range(start, end):
+        logits[token] = -np.inf
+
+
+@kernel
+def _first_of(rows: Array, row: int) -> int:
+    low, high = 0, len(rows)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if rows[middle] < row else (low, middle)
+    return low
+
+
+@kernel
+def _edit(logits: Pointer, steering: Steering, row: int) -> None:
+    for index in range(_first_of(steering.edit_rows, row), _first_of(steering.edit_rows, row + 1)):
+        token, scale = steering.edit_tokens[index], steering.edit_scales[index]
+        old = logits[token]
+        logits[token] = (old / scale if old > 0 else old * scale) + steering.edit_offsets[index]
+
+
+@kernel
+def _mask(logits: Pointer, count: int, steering: Steering, row: int) -> None:
+    for index in range(_first_of(steering.mask_rows, row), _first_of(steering.mask_rows, row + 1)):
+        for offset in range(0, count, LANES):
+            bits = steering.masks[index, offset // 32] >> offset % 32
+            store(logits, offset, if_bits(bits, load(logits, offset), -np.inf))
+
+
+@kernel
+def _draw(logits: Pointer, count: int, how: Sampling, row: int) -> int:
+    peak = largest(logits, 0, count)
+    if how.temperature[row] == 0:
+        return _find(logits, how.end_ids[row], peak)
+    _exponentiate(logits, count, peak, how.temperature[row])
+    floor = max(_floor(logits, count, how.top_k[row], how.top_p[row]), how.min_p[row])
+    return _race(logits, how.end_ids[row], floor, how.noise_keys[row])
 
 
 @kernel
@@ -136,7 +172,7 @@ def _race(weights: Pointer, count: int, floor: Float32, key: int) -> int:
     winner, best = 0, 0.0
     for token in range(count):
         weight = weights[token]
-        if weight >= floor:
+        if weight >= floor and weight > 0:
             bits = _scramble(_scramble(token ^ (key & 0xFFFFFFFF)) ^ (key >> 32 & 0xFFFFFFFF))
             uniform = (bits + 0.5) * 2.0**-32
             # The noise is at least `uniform`, which rules out most tokens without a logarithm.

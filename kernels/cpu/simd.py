@@ -153,6 +153,19 @@ def if_less(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @intrinsic
+def if_bits(typing: Any, bits: Any, then: Any, otherwise: Any) -> Any:
+    """Each lane chooses by its own one of an integer's low bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        low = builder.trunc(args[0], ir.IntType(LANES))
+        other = emit_splat(builder, context.cast(builder, args[2], otherwise, types.float32))
+        chosen = builder.bitcast(low, ir.VectorType(ir.IntType(1), LANES))
+        return builder.select(chosen, args[1], other)
+
+    return _VECTOR(bits, then, otherwise), generate
+
+
+@intrinsic
 def lane_numbers(typing: Any) -> Any:
     return _lanewise(lambda _: FLOATS([float(number) for number in range(LANES)]))
 

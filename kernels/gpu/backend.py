@@ -13,6 +13,8 @@ from splitserve.kernels.gpu.program import GpuProgram
 from splitserve.kernels.gpu.staging import BatchStager, Staged, Stager
 from splitserve.kernels.interface import (
     MAX_STEPS_IN_FLIGHT,
+    NO_SAMPLES,
+    SAMPLING_TYPES,
     Attention,
     Fence,
     Forward,
@@ -21,7 +23,10 @@ from splitserve.kernels.interface import (
     PoolShape,
     Samples,
     Sampling,
+    Steering,
 )
+from splitserve.kernels.ranking import with_top_logprobs
+from splitserve.request import MAX_TOP_LOGPROBS
 
 
 class AttentionBackend(Protocol):
@@ -52,12 +57,11 @@ class GpuKernels:
         return torch.zeros(shape, dtype=dtype, device=self.device.torch)
 
     def compile(self, forward: Forward, limits: Limits) -> GpuProgram:
-        kinds = torch.float32, torch.int32, torch.float32, torch.int64
-        rows, device = limits.sequences, self.device
-        fields = {name: (rows, kind) for name, kind in zip(Sampling._fields, kinds, strict=True)}
-        self._sampling = Stager(device, **fields)
+        rows, device = limits.outputs, self.device
+        kinds = zip(Sampling._fields, SAMPLING_TYPES, strict=True)
+        self._sampling = Stager(device, **{name: (rows, getattr(torch, of)) for name, of in kinds})
         self._results = itertools.cycle(
-            Samples(device.pinned(rows, torch.int32), device.pinned(rows, torch.float32))
+            [device.pinned(rows * MAX_TOP_LOGPROBS, column.dtype) for column in NO_SAMPLES]
             for _ in range(MAX_STEPS_IN_FLIGHT)
         )
         stager = BatchStager(device, limits, self._page_size)
@@ -86,20 +90,24 @@ class GpuKernels:
     def output_rows(self, x: Tensor, inputs: Staged) -> Tensor:
         return x if inputs.decode_only else x.index_select(0, inputs.output_rows)
 
-    def mask(self, logits: Tensor, allowed: Tensor) -> None:
+    def sample(self, logits: Tensor, how: Sampling, steering: Steering) -> Samples:
         with self.device.current():
-            sampling.mask(logits, allowed.to(logits.device, non_blocking=True))
-
-    def sample(self, logits: Tensor, how: Sampling) -> Samples:
-        with self.device.current():
-            return sampling.sample(logits, self._sampling.stage(how._asdict())[0])
+            steered, upload = logits, self.device.upload
+            if len(steering.edit_rows) or len(steering.mask_rows):
+                columns = {name: upload(array) for name, array in steering._asdict().items()}
+                steered = sampling.steer(logits, columns)
+            samples = sampling.sample(logits, steered, self._sampling.stage(how._asdict())[0])
+            if not len(ranked := how.top_logprobs.nonzero()[0]):
+                return samples
+            return with_top_logprobs(samples, logits, upload(ranked))
 
     def fence(self, samples: Samples) -> Fence:
         with self.device.current():
-            on_host = Samples(*(buffer[: len(samples.tokens)] for buffer in next(self._results)))
-            for buffer, values in zip(on_host, samples, strict=True):
-                buffer.copy_(values, non_blocking=True)
-            return _EventFence(self.device.mark(), on_host)
+            on_host = [
+                buffer[: values.numel()].view(values.shape).copy_(values, non_blocking=True)
+                for buffer, values in zip(next(self._results), samples, strict=True)
+            ]
+            return _EventFence(self.device.mark(), Samples(*on_host))
 
 
 class _EventFence:

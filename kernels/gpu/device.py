@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+import numpy as np
 import torch
 
 
@@ -26,6 +27,12 @@ class Device:
 
     def pinned(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(size, dtype=dtype)
+
+    def upload(self, array: np.ndarray) -> torch.Tensor:
+        """For data of no fixed size. torch keeps the pinned copy until the device has read it."""
+        values = torch.from_numpy(array)
+        pinned = self.pinned(values.numel(), values.dtype).view(values.shape).copy_(values)
+        return pinned.to(self.torch, non_blocking=True)
 
     def mark(self) -> Event:
         return _Unawaited()

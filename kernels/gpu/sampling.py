@@ -12,28 +12,38 @@ from splitserve.kernels.interface import Samples
 _BLOCK = 4096
 
 
-def mask(logits: Tensor, allowed: Tensor) -> None:
-    rows, vocabulary = logits.shape
-    _mask[rows, triton.cdiv(vocabulary, _BLOCK)](
-        logits, allowed, logits.stride(0), allowed.stride(0), vocabulary, BLOCK=_BLOCK
-    )
+def steer(logits: Tensor, steering: Mapping[str, Tensor]) -> Tensor:
+    """A copy of the logits for the draw. `steering` has a `Steering`'s fields, on the device."""
+    steered = logits.to(torch.float32, copy=True)
+    if len(scales := steering["edit_scales"]):
+        where = steering["edit_rows"], steering["edit_tokens"]
+        old = steered[where]
+        steered[where] = torch.where(old > 0, old / scales, old * scales) + steering["edit_offsets"]
+    if len(masks := steering["masks"]):
+        vocabulary = logits.shape[1]
+        _mask[len(masks), triton.cdiv(vocabulary, _BLOCK)](
+            steered, steering["mask_rows"], masks, steered.stride(0), masks.stride(0), vocabulary,
+            BLOCK=_BLOCK,
+        )  # fmt: skip
+    return steered
 
 
 @triton.jit
-def _mask(logits, allowed, stride, allowed_stride, vocabulary, BLOCK: tl.constexpr):
-    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    words = tl.load(allowed + row * allowed_stride + tokens // 32, tokens < vocabulary, -1)
+def _mask(logits, rows, masks, stride, mask_stride, vocabulary, BLOCK: tl.constexpr):
+    index, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(masks + index * mask_stride + tokens // 32, tokens < vocabulary, -1)
+    row = tl.load(rows + index).to(tl.int64)
     tl.store(logits + row * stride + tokens, -float("inf"), (words >> tokens % 32 & 1) == 0)
 
 
-def sample(logits: Tensor, how: Mapping[str, Tensor]) -> Samples:
-    """`how` has the fields of a `Sampling`, on the device."""
+def sample(logits: Tensor, steered: Tensor, how: Mapping[str, Tensor]) -> Samples:
+    """Draw from `steered`, and score under `logits`. `how` has a `Sampling`'s fields."""
     rows, vocabulary = logits.shape
     tokens, logprobs = (logits.new_empty(rows, dtype=kind) for kind in (torch.int32, torch.float32))
     _sample[(rows,)](
-        tokens, logprobs, logits, logits.stride(0), vocabulary,
-        how["temperature"], how["top_k"], how["top_p"], how["noise_keys"],
-        BLOCK=_BLOCK, num_warps=16,
+        tokens, logprobs, logits, logits.stride(0), steered, steered.stride(0), vocabulary,
+        how["temperature"], how["top_k"], how["top_p"], how["min_p"], how["noise_keys"],
+        how["first_ids"], how["end_ids"], BLOCK=_BLOCK, num_warps=16,
     )  # fmt: skip
     return Samples(tokens, logprobs)
 
@@ -98,41 +108,49 @@ def _noise(tokens, key):
 
 
 @triton.jit
+def _largest(logits, count, BLOCK: tl.constexpr):
+    best, starts = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, count, BLOCK):
+        values = _load(logits, start, count, BLOCK)
+        best, starts = tl.where(values > best, values, best), tl.where(values > best, start, starts)
+    return _best(best, starts, BLOCK)
+
+
+@triton.jit
+def _race(logits, count, peak, temperature, floor, key, first, BLOCK: tl.constexpr):
+    best, starts = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, count, BLOCK):
+        weights = _weights(logits, start, count, peak, temperature, BLOCK)
+        noise = _noise(first + start + tl.arange(0, BLOCK), key)
+        scores = tl.where(weights < floor, 0.0, weights) / noise
+        best, starts = tl.where(scores > best, scores, best), tl.where(scores > best, start, starts)
+    return _best(best, starts, BLOCK)[1]
+
+
+@triton.jit
 def _sample(
-    tokens, logprobs, all_logits, stride, vocabulary, temperatures, top_ks, top_ps, noise_keys,
-    BLOCK: tl.constexpr,
+    tokens, logprobs, all_logits, stride, all_steered, steered_stride, vocabulary,
+    temperatures, top_ks, top_ps, min_ps, noise_keys, first_ids, end_ids, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
-    logits, temperature = all_logits + row * stride, tl.load(temperatures + row)
-    best, starts = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
-    for start in range(0, vocabulary, BLOCK):
-        values = _load(logits, start, vocabulary, BLOCK)
-        best, starts = tl.where(values > best, values, best), tl.where(values > best, start, starts)
-    peak, token = _best(best, starts, BLOCK)
-    total = _kept(logits, vocabulary, peak, 1.0, 0.0, BLOCK)[1]
-
+    first, temperature = tl.load(first_ids + row), tl.load(temperatures + row)
+    steered, count = all_steered + row * steered_stride + first, tl.load(end_ids + row) - first
+    peak, token = _largest(steered, count, BLOCK)
     if temperature > 0:
         top_k, top_p, floor = tl.load(top_ks + row), tl.load(top_ps + row), tl.zeros([], tl.float32)
         if top_k > 0:
-            floor = _highest_floor(logits, vocabulary, peak, temperature, top_k, 0.0, BLOCK)
+            floor = _highest_floor(steered, count, peak, temperature, top_k, 0.0, BLOCK)
         if top_p < 1:
-            mass = _kept(logits, vocabulary, peak, temperature, floor, BLOCK)[1]
-            nucleus = _highest_floor(logits, vocabulary, peak, temperature, 1, top_p * mass, BLOCK)
+            mass = _kept(steered, count, peak, temperature, floor, BLOCK)[1]
+            nucleus = _highest_floor(steered, count, peak, temperature, 1, top_p * mass, BLOCK)
             floor = tl.maximum(floor, nucleus)
-        key = tl.load(noise_keys + row)
-        best, starts = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
-        for start in range(0, vocabulary, BLOCK):
-            weights = _weights(logits, start, vocabulary, peak, temperature, BLOCK)
-            scores = tl.where(weights < floor, 0.0, weights) / _noise(
-                start + tl.arange(0, BLOCK), key
-            )
-            best, starts = (
-                tl.where(scores > best, scores, best),
-                tl.where(scores > best, start, starts),
-            )
-        token = _best(best, starts, BLOCK)[1]
+        floor, key = tl.maximum(floor, tl.load(min_ps + row)), tl.load(noise_keys + row)
+        token = _race(steered, count, peak, temperature, floor, key, first, BLOCK)
 
     # Even from broken logits the token is a real one, because the next step may already use it.
-    token = tl.minimum(token, vocabulary - 1)
+    token = first + tl.minimum(token, count - 1)
+    logits = all_logits + row * stride
+    own_peak = _largest(logits, vocabulary, BLOCK)[0]
+    total = _kept(logits, vocabulary, own_peak, 1.0, 0.0, BLOCK)[1]
     tl.store(tokens + row, token)
-    tl.store(logprobs + row, tl.load(logits + token).to(tl.float32) - peak - tl.log(total))
+    tl.store(logprobs + row, tl.load(logits + token).to(tl.float32) - own_peak - tl.log(total))

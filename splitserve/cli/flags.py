@@ -137,6 +137,15 @@ def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
     _add_model_flag(parser)
     _add_front_door_flags(parser)
     parser.add_argument("--served-model-name", metavar="NAME", help="default: --model")
+    parser.add_argument(
+        "--chat-template", metavar="FILE", help="a Jinja template to use instead of the model's"
+    )
+    parser.add_argument(
+        "--grammar-backend",
+        choices=("auto", "xgrammar", "llguidance"),
+        default="auto",
+        help="auto takes xgrammar, and llguidance for what xgrammar would not enforce",
+    )
 
 
 def _add_worker_flags(parser: argparse.ArgumentParser) -> None:

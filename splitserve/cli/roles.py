@@ -41,21 +41,24 @@ def _gateway(args: argparse.Namespace) -> Coroutine[None, None, None]:
         prefill_workers=tuple(args.prefill_workers),
         served_model_name=args.served_model_name,
         load_format=args.load_format,
+        chat_template=args.chat_template,
+        grammar_backend=args.grammar_backend,
         wait_for_workers=args.wait_for_workers,
     )
     return run(config)
 
 
 def _worker(role: str, config: WorkerConfig) -> Coroutine[None, None, None]:
-    from splitserve.decode import main as decode
-    from splitserve.engine.loading import load_model
     from splitserve.engine.policy import arrival_order
-    from splitserve.prefill import main as prefill
     from splitserve.prefill.policy import longest_prefix_first
 
-    run, usual = (prefill.run, "lpm") if role == "prefill" else (decode.run, "fcfs")
+    if role == "prefill":
+        from splitserve.prefill.main import load
+    else:
+        from splitserve.decode.main import load
+
     orders = {"lpm": longest_prefix_first, "fcfs": arrival_order}
-    return run(load_model(config), orders[config.schedule_policy or usual])
+    return load(config, orders[config.schedule_policy or ("lpm" if role == "prefill" else "fcfs")])
 
 
 async def _until_signalled(role: Coroutine[None, None, None]) -> None:

@@ -33,6 +33,8 @@ def serve(args: argparse.Namespace) -> None:
         gateway_flags = [f"--model={model}", f"--served-model-name={name}", f"--host={args.host}"]
         gateway_flags += [f"--port={port}", f"--grpc-port={grpc_port}"]
         gateway_flags += [f"--load-format={args.load_format}"]
+        gateway_flags += [f"--grammar-backend={args.grammar_backend}"]
+        gateway_flags += [f"--chat-template={args.chat_template}"] if args.chat_template else []
         children = [Child("gateway", gateway_flags, {port, grpc_port}, ("--wait-for-workers",))]
         for role, config in _workers(args, model, held):
             children.append(Child(role, flags.worker_flags(config), {config.port}))

@@ -1,12 +1,11 @@
 """How a process that `serve` started stays tied to it."""
 
-import ctypes
 import os
-import signal
 import sys
 
+from splitserve.host import die_with_parent
+
 _VARIABLE = "SPLITSERVE_SUPERVISOR"
-_PR_SET_PDEATHSIG = 1
 
 
 def child_environment(failure_fd: int) -> dict[str, str]:
@@ -21,9 +20,8 @@ def child_environment(failure_fd: int) -> dict[str, str]:
 
 
 def die_with_supervisor() -> None:
-    """Have the kernel kill this process when its supervisor dies, even by SIGKILL."""
     if _VARIABLE in os.environ:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         if os.getppid() != int(os.environ[_VARIABLE].split()[0]):
             sys.exit(1)  # It died before the request.
 

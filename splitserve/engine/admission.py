@@ -34,13 +34,13 @@ class Admission:
         if not roster.waiting or len(roster.admitted) >= policy.max_running:
             return
         for sequence in roster.waiting:
-            sequence.matched = self._cache.depth(sequence.borrowable_names) * self._cache.page_size
+            sequence.matched = self._cache.depth(sequence.reusable_names) * self._cache.page_size
         for sequence in policy.ranked(roster.waiting, roster.clock()):
             if len(roster.admitted) >= policy.max_running:
                 return
             if roster.awaited_by(sequence):
                 continue
-            prefix = self._cache.match(sequence.borrowable_names)
+            prefix = self._cache.match(sequence.reusable_names)
             if self._fits(sequence, prefix, roster.admitted):
                 roster.admit(sequence, prefix, policy.min_fill_tokens)
             elif roster.pages_in_use:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from splitserve.engine.sequence import Sequence
+from splitserve.request import Score, Scoring
 
 
 @dataclass(eq=False)
@@ -14,6 +15,7 @@ class Fill:
     namespace: bytes
     tokens: tuple[int, ...]
     start: int
+    scoring: Scoring | None
     sequence: Sequence
     # The fill's own references, to the pages that it has reserved and not yet delivered.
     undelivered: list[int] = field(default_factory=list)
@@ -26,6 +28,7 @@ class Delivery:
     end: int
     queue_seconds: float  # spent in the source's queue since the last delivery
     transfer_seconds: float
+    scores: tuple[Score, ...] = ()  # those that were ordered, at this delivery's positions
 
 
 class Filler(Protocol):

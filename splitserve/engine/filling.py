@@ -34,6 +34,7 @@ class Filling:
         sequence, meter = fill.sequence, fill.sequence.meter
         if not self._is_wanted(fill):
             return
+        sequence.scores += delivery.scores
         meter.transferred += delivery.end - sequence.computed
         meter.charge("queue", delivery.queue_seconds)
         meter.charge("transfer", delivery.transfer_seconds)

@@ -19,17 +19,18 @@ from splitserve.engine.runner import Runner
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Slice
 from splitserve.engine.sizing import gpu_budget, host_budget, pool_pages
+from splitserve.engine.steering import Steerer
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.interface import Kernels, Limits
 from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.models.weights import RandomWeights, StoredWeights, Weights
-from splitserve.request import Params
+from splitserve.request import Params, Request, Scoring
 
 if TYPE_CHECKING:
     from splitserve.kernels.gpu.program import GpuProgram
 
-_ANY_SAMPLING = Params(1, 1.0, 1.0, 0, 0, frozenset())
+_ANY_SAMPLING = Params(1, 1.0, 1.0, 0, 0, frozenset(), min_tokens=1, top_logprobs=1)
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class LoadedModel:
         return Engine(scheduler, self.runner, max_length, self.spec.vocabulary)
 
 
-def load_model(config: WorkerConfig) -> LoadedModel:
+def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> LoadedModel:
     torch.set_num_threads(1)  # The kernels' own threads have the cores.
     folder = checkpoint.fetch(config.model, weights=config.load_format != "dummy")
     spec = load_spec(folder)
@@ -64,10 +65,11 @@ def load_model(config: WorkerConfig) -> LoadedModel:
     if config.chunked_prefill_size == -1:
         config = replace(config, chunked_prefill_size=context)
     weights = _open_weights(config, folder, spec)
+    real_ids = min(spec.vocabulary, tokenizer_size or spec.vocabulary)
     kv_dtype = choose_kv_dtype(config, weights.dtype)
     try:
         kernels = choose_kernels(config, spec, weights.dtype)
-        pool, runner = _build(config, spec, weights, kernels, context)
+        pool, runner = _build(config, spec, weights, kernels, context, real_ids)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"too little memory on the GPU: {first_line(error)[:200]}") from error
     identity = {
@@ -90,7 +92,12 @@ def _open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weight
 
 
 def _build(
-    config: WorkerConfig, spec: ModelSpec, weights: Weights, kernels: Kernels, context: int
+    config: WorkerConfig,
+    spec: ModelSpec,
+    weights: Weights,
+    kernels: Kernels,
+    context: int,
+    real_ids: int,
 ) -> tuple[torch.Tensor, Runner]:
     """The pool, and a runner whose kernels have all been compiled, so that no request waits."""
     kv_dtype, one_page = (
@@ -98,10 +105,12 @@ def _build(
         pool_shape(spec, 1, config.page_size),
     )
     page_bytes, sequences = math.prod(one_page) * kv_dtype.itemsize, config.max_running_requests
-    limits = Limits(config.chunked_prefill_size + sequences, sequences, context)
+    limits = Limits(
+        config.chunked_prefill_size + sequences, sequences, context, config.score_budget
+    )
     if config.device == "cuda":
         decoder = Decoder(spec, weights, kernels, context)
-        trial = Runner(decoder, kernels, kernels.pool(one_page, kv_dtype), limits)
+        trial = Runner(decoder, kernels, kernels.pool(one_page, kv_dtype), limits, real_ids)
         trial.launch(_largest_step(limits, config.page_size)).wait()
         pages = pool_pages(config, gpu_budget(config), page_bytes)
     else:
@@ -109,16 +118,28 @@ def _build(
         pages = pool_pages(config, budget, page_bytes)
         decoder = Decoder(spec, weights, kernels, context)
     pool = kernels.pool(one_page._replace(pages=pages), kv_dtype)
-    runner = Runner(decoder, kernels, pool, limits)
-    runner.launch([Slice([0], 0, [0], _ANY_SAMPLING)]).wait()
+    runner = Runner(decoder, kernels, pool, limits, real_ids)
+    for steerer in (None, _any_steerer()):
+        runner.launch([Slice([0], 0, [0], _ANY_SAMPLING, steerer=steerer)]).wait()
     if uses_triton(config) and not config.disable_cuda_graph:
         cast("GpuProgram", runner.program).capture_graphs()
     return pool, runner
 
 
+def _any_steerer(length: int = 1) -> Steerer:
+    params = replace(_ANY_SAMPLING, logit_bias=((0, 1.0),))
+    return Steerer(Request((0,) * length, b"", params), None)
+
+
 def _largest_step(limits: Limits, page_size: int) -> list[Slice]:
     length = min(limits.context, limits.rows // limits.sequences)
-    return [Slice([0] * length, 0, [0] * -(-length // page_size), _ANY_SAMPLING)] * limits.sequences
+    pages, steerer = [0] * -(-length // page_size), _any_steerer(length)
+    slices, unscored = [], limits.scored
+    for _ in range(limits.sequences):
+        scoring = Scoring(0, (0,) * unscored, 1).between(0, length - 1)
+        slices.append(Slice([0] * length, 0, pages, _ANY_SAMPLING, None, steerer, scoring))
+        unscored -= len(scoring.targets) if scoring else 0
+    return slices
 
 
 def _poison(page: torch.Tensor) -> None:

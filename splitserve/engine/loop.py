@@ -12,12 +12,13 @@ from functools import partial
 from typing import TypeVar
 
 from splitserve.cache import PageCounts
-from splitserve.engine.runner import Runner, wait_for_samples
+from splitserve.engine.runner import Launch, Runner
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Event, Listener, Sequence
+from splitserve.engine.steering import Steerer
 from splitserve.engine.step import Step
 from splitserve.errors import InvalidRequestError, SplitserveError, first_line
-from splitserve.kernels.interface import MAX_STEPS_IN_FLIGHT, Fence
+from splitserve.kernels.interface import MAX_STEPS_IN_FLIGHT
 from splitserve.request import Request
 
 logger = logging.getLogger(__name__)
@@ -35,15 +36,41 @@ class Engine:
         # Replaced whole, so that probes read it without waiting for a step.
         self.pages: PageCounts = scheduler.cache.counts()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._fences: deque[Fence] = deque()  # one for each step in flight
+        self._launches: deque[Launch] = deque()  # one for each step in flight
         self._stopping = False
 
-    def submit(self, request: Request, listener: Listener, sources: Iterable[str] = ()) -> Sequence:
-        self._check(request)
-        page_size = self.scheduler.cache.page_size
-        sequence = Sequence(request, listener, list(sources), page_size, time.monotonic())
+    def submit(
+        self,
+        request: Request,
+        listener: Listener,
+        sources: Iterable[str] = (),
+        steerer: Steerer | None = None,
+        names: Iterable[bytes] = (),
+    ) -> Sequence:
+        """The request has passed `check`. Branches over one prompt share its pages' `names`."""
+        page_size, now = self.scheduler.cache.page_size, time.monotonic()
+        sequence = Sequence(request, listener, [*sources], [*names], page_size, now, steerer)
         self.post(self.scheduler.add, sequence)
         return sequence
+
+    def check(self, request: Request) -> None:
+        """Refuse what would stall the queue or read out of bounds, whoever sent it."""
+        tokens, length, params = request.prompt + request.output, request.max_length, request.params
+        sampled_last = params is not None  # That token takes no room, as it is never computed.
+        if not request.prompt or length - sampled_last > self.max_length:
+            raise InvalidRequestError(
+                f"this worker serves 1 to {self.max_length} tokens, not {length}"
+            )
+        if len(tokens) > length - sampled_last:
+            raise InvalidRequestError("the request has no tokens left to generate")
+        if params:
+            tokens += (*params.end_tokens, *(token for token, _ in params.logit_bias))
+        if scoring := request.scoring:
+            tokens += scoring.targets
+            if scoring.end > len(request.prompt) - sampled_last:
+                raise InvalidRequestError("only positions of the prompt can be scored")
+        if min(tokens) < 0 or max(tokens) >= self._vocabulary:
+            raise InvalidRequestError(f"token ids must be below {self._vocabulary}")
 
     def cancel(self, sequence: Sequence) -> None:
         self.post(self.scheduler.cancel, sequence)
@@ -74,10 +101,12 @@ class Engine:
                 self._inbox.get()()
             if step := self.scheduler.schedule():
                 self._launch(step)
-            busy = bool(self._fences)
+            busy = bool(self._launches)
             # While the device runs a step the next is scheduled, so wait only if we must.
-            while self._fences and (
-                not step or len(self._fences) == MAX_STEPS_IN_FLIGHT or self._fences[0].passed()
+            while self._launches and (
+                not step
+                or len(self._launches) == MAX_STEPS_IN_FLIGHT
+                or self._launches[0].fence.passed()
             ):
                 self._commit()
             self._report(outside)
@@ -86,10 +115,10 @@ class Engine:
 
     def _launch(self, step: Step) -> None:
         try:
-            self._fences.append(self._runner.launch(step.slices.values()))
+            self._launches.append(self._runner.launch(step.slices.values()))
         except Exception as error:
             logger.exception("a step failed")
-            while self._fences:
+            while self._launches:
                 self._commit()
             self._runner.drain()  # Its pages are about to be freed.
             self.scheduler.fail_step(SplitserveError(f"a step failed: {first_line(error)}"))
@@ -97,7 +126,7 @@ class Engine:
 
     def _commit(self) -> None:
         """An error that the device reports here has ruined its context, and ends the worker."""
-        self.scheduler.commit(wait_for_samples(self._fences.popleft()))
+        self.scheduler.commit(self._launches.popleft().wait())
 
     def _report(self, outside: asyncio.AbstractEventLoop) -> None:
         """Output leaves once a step, in one call."""
@@ -106,18 +135,6 @@ class Engine:
             logger.error("pages have leaked: %s with no request", self.pages)
         if events := self.scheduler.take_events():
             outside.call_soon_threadsafe(_deliver, events)
-
-    def _check(self, request: Request) -> None:
-        """Refuse what would stall the queue or read out of bounds, whoever sent it."""
-        tokens, length = request.prompt + request.output, request.max_length
-        if not request.prompt or length > self.max_length:
-            raise InvalidRequestError(
-                f"this worker serves 1 to {self.max_length} tokens, not {length}"
-            )
-        if len(tokens) > length - (request.params is not None):
-            raise InvalidRequestError("the request has no tokens left to generate")
-        if min(tokens) < 0 or max(tokens) >= self._vocabulary:
-            raise InvalidRequestError(f"token ids must be below {self._vocabulary}")
 
 
 def _deliver(events: list[tuple[Listener, Event]]) -> None:

@@ -20,6 +20,7 @@ class Policy:
     max_running: int
     prompt_budget: int  # prompt tokens in one step
     prompt_budget_beside_streams: int  # the same, in a step that others' next tokens wait for
+    score_budget: int  # prompt tokens scored in one step, each of which takes a row of logits
     headroom_tokens: int  # admission leaves room for each sequence to generate this many more
     min_fill_tokens: int  # fewer missing tokens than this are computed in place
 

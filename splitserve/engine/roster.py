@@ -41,7 +41,7 @@ class Roster:
 
     def awaited_by(self, sequence: Sequence) -> object | None:
         """Who is making the first page that a waiting sequence lacks."""
-        names = sequence.borrowable_names
+        names = sequence.reusable_names
         depth = self.cache.depth(names)
         return self.cache.producer(names[depth]) if depth < len(names) else None
 
@@ -56,7 +56,8 @@ class Roster:
         self.advance(sequence, have, cached_end=have)
         if self._filler and sequence.sources and sequence.borrowable - have >= min_fill_tokens:
             tokens = tuple(sequence.tokens[: sequence.borrowable])
-            fill = Fill(sequence.sources[0], sequence.namespace, tokens, have, sequence)
+            scoring = sequence.unscored(have, len(tokens))
+            fill = Fill(sequence.sources[0], sequence.namespace, tokens, have, scoring, sequence)
             sequence.stage, self.fill_of[sequence] = Stage.FILLING, fill
             sequence.meter.enter("prefill", self.clock())
             self.open_fills.add(fill)

@@ -6,6 +6,7 @@ The scheduler and its parts have no tensors, threads or clock of their own.
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
 
 from splitserve.cache import RadixCache
 from splitserve.engine.admission import Admission
@@ -14,9 +15,9 @@ from splitserve.engine.filling import Filling
 from splitserve.engine.policy import Policy
 from splitserve.engine.roster import Roster
 from splitserve.engine.sequence import Event, Listener, Sequence, Slice, Stage
-from splitserve.engine.step import Sampled, Step
+from splitserve.engine.step import Step
 from splitserve.errors import SplitserveError
-from splitserve.request import Token
+from splitserve.request import Score, Token
 
 
 class Scheduler:
@@ -47,24 +48,21 @@ class Scheduler:
         self.roster.in_flight.append(Step(slices))
         return self.roster.in_flight[-1]
 
-    def commit(self, samples: Iterable[Sampled]) -> None:
-        """The oldest step in flight is done. There is a sample for each slice that asked."""
-        step, samples = self.roster.in_flight.popleft(), iter(samples)
+    def commit(self, outputs: Iterable[Score | SplitserveError]) -> None:
+        """The oldest step in flight is done. There is an output for each position that asked."""
+        step, outputs = self.roster.in_flight.popleft(), iter(outputs)
         for sequence, part in step.slices.items():
-            sampled = next(samples) if part.sample else None
+            own = [next(outputs) for _ in part.output_positions]
             if sequence.stage is Stage.RUNNING:
-                self.roster.advance(sequence, part.end)
-                if sampled:
-                    self._accept(sequence, sampled)
+                self._commit_slice(sequence, part, own)
         for pages in step.inherited:
             self.cache.release(pages)
 
     def fail_step(self, error: SplitserveError) -> None:
         """The oldest step in flight could not be run."""
-        step = self.roster.in_flight[0]
-        for sequence in step.slices:
+        for sequence in self.roster.in_flight[0].slices:
             self.roster.fail(sequence, error)
-        self.commit(Sampled(0, math.nan) for _ in step.slices)
+        self.commit(repeat(error))
 
     def take_events(self) -> list[tuple[Listener, Event]]:
         events, self.roster.events = self.roster.events, []
@@ -80,17 +78,34 @@ class Scheduler:
             if sequence.scheduled < sequence.length and not self.roster.pages_short(sequence):
                 yield sequence, sequence.take_slice(1, now, carries.get(sequence))
         budget = policy.prompt_budget_beside_streams if streams else policy.prompt_budget
+        scores = policy.score_budget
         for sequence in prompts:
-            if count := min(budget, len(sequence.tokens) - sequence.scheduled):
+            if count := sequence.affordable(budget, scores):
+                part = sequence.take_slice(count, now)
                 budget -= count
-                yield sequence, sequence.take_slice(count, now)
+                scores -= len(part.scoring.targets) if part.scoring else 0
+                yield sequence, part
 
-    def _accept(self, sequence: Sequence, sampled: Sampled) -> None:
-        if math.isnan(sampled.logprob):
-            self.roster.fail(sequence, SplitserveError("the model's logits are not finite"))
-            return
+    def _commit_slice(
+        self, sequence: Sequence, part: Slice, outputs: list[Score | SplitserveError]
+    ) -> None:
+        scores = []
+        for output in outputs:
+            if isinstance(output, SplitserveError) or math.isnan(output.logprob):
+                broken = SplitserveError("the model's logits are not finite")
+                self.roster.fail(sequence, broken if isinstance(output, Score) else output)
+                return
+            scores.append(output)
+        sampled = scores.pop() if part.sample else None
+        sequence.scores += scores
+        self.roster.advance(sequence, part.end)
+        if sampled:
+            self._accept(sequence, sampled)
+
+    def _accept(self, sequence: Sequence, sampled: Score) -> None:
+        scores = tuple(sequence.scores) if len(sequence.tokens) == sequence.prompt_length else ()
         finish = sequence.append(sampled.token)
         sequence.meter.enter("decode", self.roster.clock())
-        self.roster.tell(sequence, Token(*sampled, finish, sequence.meter.trace()))
+        self.roster.tell(sequence, Token(*sampled, finish, sequence.meter.trace(), scores))
         if finish:
             self.roster.finish(sequence)

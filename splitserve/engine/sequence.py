@@ -12,12 +12,15 @@ pages. It can go to DONE from any stage.
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from splitserve.engine.meter import Meter
 from splitserve.errors import SplitserveError
 from splitserve.naming import page_names
-from splitserve.request import FinishReason, Params, Request, Token
+from splitserve.request import Params, Request, Score, Scoring, Token
+
+if TYPE_CHECKING:
+    from splitserve.engine.steering import Steerer
 
 
 class Stage(Enum):
@@ -37,10 +40,18 @@ class Slice:
     sample: Params | None  # how to draw the next token, if this slice reaches it
     # If its one token is still being sampled: which of the samples of the step in flight it is.
     carry: int | None = None
+    steerer: "Steerer | None" = None  # only with `sample`
+    scoring: Scoring | None = None
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def output_positions(self) -> list[int]:
+        """Where logits are wanted: to score the prompt, and then to sample."""
+        scored = range(self.scoring.start, self.scoring.end) if self.scoring else ()
+        return [*scored, self.end - 1] if self.sample else [*scored]
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,7 @@ class Progress:
     pages: tuple[int, ...]  # those that hold the tokens before `end`, none of which will change
     cached: int
     queue_seconds: float
+    scores: tuple[Score, ...]  # those that it asked for, at positions before `end`
 
 
 Event: TypeAlias = Token | Progress | SplitserveError
@@ -61,8 +73,16 @@ class Sequence:
     """Always: published pages' tokens <= computed <= scheduled <= length."""
 
     def __init__(
-        self, request: Request, listener: Listener, sources: list[str], page_size: int, now: float
+        self,
+        request: Request,
+        listener: Listener,
+        sources: list[str],
+        names: list[bytes],
+        page_size: int,
+        now: float,
+        steerer: "Steerer | None" = None,
     ) -> None:
+        """`names` are those of its first pages, as far as the caller knows them."""
         self.params, self.namespace, self.listener = request.params, request.namespace, listener
         self.sources = sources  # where a fill may still come from, in order of preference
         self.arrived = now
@@ -71,13 +91,15 @@ class Sequence:
         self.abandoned = False  # cancelled, though its fill may go on for the sake of others
         self.prompt_length = len(request.prompt)
         self.tokens = [*request.prompt, *request.output]
-        self.names = page_names(request.namespace, self.tokens, page_size)
+        self.names = list(names)
+        self.scores: list[Score] = []
         self.pages: list[int] = []
         self.matched = 0  # tokens found in the cache when it was last looked at
         self.scheduled = 0  # tokens given to a step
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.published = 0  # pages that have their name
-        self._page_size = page_size
+        self._page_size, self._steerer, self._scoring = page_size, steerer, request.scoring
+        self._name_pages()
 
     @property
     def borrowable(self) -> int:
@@ -87,6 +109,25 @@ class Sequence:
     @property
     def borrowable_names(self) -> list[bytes]:
         return self.names[: self.borrowable // self._page_size]
+
+    @property
+    def reusable_names(self) -> list[bytes]:
+        """A cache holds no logits, so a position that is still to be scored must be computed."""
+        end = self._next_to_score
+        return self.borrowable_names if end is None else self.names[: end // self._page_size]
+
+    def unscored(self, start: int, end: int) -> Scoring | None:
+        if not self._scoring or self._next_to_score is None:
+            return None
+        return self._scoring.between(max(start, self._next_to_score), end)
+
+    def affordable(self, tokens: int, scores: int) -> int:
+        """How many tokens to schedule, within a budget of tokens and one of scores."""
+        count = min(tokens, len(self.tokens) - self.scheduled)
+        scoring = self.unscored(self.scheduled, self.scheduled + count)
+        if scoring and len(scoring.targets) > scores:
+            return scoring.start + scores - self.scheduled
+        return count
 
     @property
     def tokens_left(self) -> int:
@@ -108,15 +149,14 @@ class Sequence:
         generating = self.decoding and start >= self.prompt_length
         self.meter.enter("decode" if generating else "prefill", now)
         self.scheduled = end
-        sample = self.params if end >= len(self.tokens) else None
+        sample, steerer = (self.params, self._steerer) if end >= len(self.tokens) else (None, None)
         tokens = self.tokens[start:end] if carry is None else [0]
-        return Slice(tokens, start, self._pages_before(end), sample, carry)
+        pages, scoring = self._pages_before(end), self.unscored(start, end)
+        return Slice(tokens, start, pages, sample, carry, steerer, scoring)
 
-    def append(self, token: int) -> FinishReason | None:
+    def append(self, token: int) -> Literal["stop", "length"] | None:
         self.tokens.append(token)
-        parent = self.names[-1] if self.names else self.namespace
-        unnamed = self.tokens[len(self.names) * self._page_size :]
-        self.names += page_names(parent, unnamed, self._page_size)
+        self._name_pages()
         if self.params and token in self.params.end_tokens:
             return "stop"
         return None if self.tokens_left else "length"
@@ -126,7 +166,20 @@ class Sequence:
         whole = self.computed == len(self.tokens)
         end = self.computed if whole else self.computed // self._page_size * self._page_size
         queued = self.meter.trace().queue_ms / 1e3
-        return Progress(end, tuple(self._pages_before(end)), self.meter.cached, queued)
+        scores = self.scores[: max(0, end - self._scoring.start)] if self._scoring else ()
+        pages = tuple(self._pages_before(end))
+        return Progress(end, pages, self.meter.cached, queued, tuple(scores))
+
+    @property
+    def _next_to_score(self) -> int | None:
+        if self._scoring and len(self.scores) < len(self._scoring.targets):
+            return self._scoring.start + len(self.scores)
+        return None
+
+    def _name_pages(self) -> None:
+        parent = self.names[-1] if self.names else self.namespace
+        unnamed = self.tokens[len(self.names) * self._page_size :]
+        self.names += page_names(parent, unnamed, self._page_size)
 
     def _pages_before(self, end: int) -> list[int]:
         return self.pages[: -(-end // self._page_size)]

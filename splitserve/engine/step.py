@@ -1,7 +1,6 @@
-"""What passes from the scheduler to the runner, and back."""
+"""What passes from the scheduler to the runner."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from splitserve.engine.sequence import Sequence, Slice
 
@@ -13,10 +12,10 @@ class Step:
     inherited: list[list[int]] = field(default_factory=list)
 
     def sample_indices(self) -> dict[Sequence, int]:
-        sampled = (sequence for sequence, part in self.slices.items() if part.sample)
-        return {sequence: index for index, sequence in enumerate(sampled)}
-
-
-class Sampled(NamedTuple):
-    token: int
-    logprob: float
+        """Which of the step's outputs is each sequence's next token."""
+        indices, outputs = {}, 0
+        for sequence, part in self.slices.items():
+            outputs += len(part.output_positions)
+            if part.sample:
+                indices[sequence] = outputs - 1
+        return indices

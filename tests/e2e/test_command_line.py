@@ -63,7 +63,7 @@ def test_chat_keeps_the_conversation(split):
 def test_no_process_is_left_behind(tiny, number):
     with Server(tiny) as server:
         children = psutil.Process(server.popen.pid).children(recursive=True)
-        assert len(children) == 3
+        assert len(children) == 4  # with the decode worker's grammar compiler
         server.client.generate(range(40), max_tokens=2)
         if number == signal.SIGTERM:
             children[0].suspend()

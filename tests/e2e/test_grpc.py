@@ -36,7 +36,11 @@ def test_model_info(split):
         (b"hi", {}, "must be text"),
         ([-1], {}, "prompt"),
         ("a", {"top_p": float("nan")}, "top_p"),
-        ("a", {"max_tokens": 0}, "max_tokens"),
+        ("a", {"top_logprobs": 10**6}, "top_logprobs"),
+        ("a", {"logit_bias": {49152: 1}}, "logit_bias"),
+        ("a", {"json_schema": "{"}, "json_schema"),
+        ("a", {"regex": "("}, "regex"),
+        ("a", {"tools": []}, "tools"),
         ("a", {"max_tokens": -1}, "max_tokens"),
         ([{"role": "robot", "content": "a"}], {}, "role"),
     ],
@@ -55,4 +59,9 @@ def test_health_and_reflection(split):
         database = ProtoReflectionDescriptorDatabase(channel)
         assert SERVICE in database.get_services()
         methods = database.FindFileContainingSymbol(SERVICE).service[0].method
-        assert [method.name for method in methods] == ["Generate", "Tokenize", "GetModelInfo"]
+        assert [method.name for method in methods] == [
+            "Generate",
+            "Tokenize",
+            "Detokenize",
+            "GetModelInfo",
+        ]

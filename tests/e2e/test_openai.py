@@ -94,7 +94,7 @@ def test_null_and_neutral_fields_are_absent(split):
         ({"temperature": "hot"}, "temperature"),
         ({"top_p": 1.5}, "top_p"),
         ({"top_k": 2**40}, "top_k"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_tokens": 10**12}, "max_tokens"),
         ({"stop": [5]}, "stop.0"),
@@ -103,20 +103,40 @@ def test_null_and_neutral_fields_are_absent(split):
         ({"prompt": None}, "prompt"),
         ({"prompt": [49152]}, "prompt"),
         ({"prompt": [-1]}, "prompt"),
-        ({"prompt": ["a", "b"]}, "prompt"),
-        ({"n": 2}, "n"),
-        ({"logprobs": 0}, "logprobs"),
+        ({"prompt": ["a", 5]}, "prompt"),
+        ({"prompt": ["a", [49152]]}, "prompt"),
+        ({"prompt": ["a"] * 17, "n": 128}, "prompt"),
+        ({"n": 129}, "n"),
+        ({"best_of": 2}, "best_of"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"top_logprobs": 10**6}, "top_logprobs"),
+        ({"min_tokens": 17}, "min_tokens"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"logit_bias": {"49152": 1}}, "logit_bias"),
+        ({"logit_bias": {"five": 1}}, "logit_bias"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"logit_bias": {"5": float("nan")}}, "logit_bias.5"),
+        ({"temperature": float("inf")}, "temperature"),
+        ({"stop_token_ids": [49152]}, "stop_token_ids"),
+        ({"stop": ["a"] * 65}, "stop"),
+        ({"regex": "a", "ebnf": "b"}, "regex"),
+        ({"json_schema": {"enum": ["a" * 300_000]}}, "json_schema"),
+        ({"json_schema": '{"items":' * 70 + "{}" + "}" * 70}, "json_schema"),
         ({"temprature": 1}, "temprature"),
     ],
 )
 def test_a_bad_field_is_named(split, fields, named):
-    reply = split.http.post("/v1/completions", json=STORY | fields)
+    reply = split.http.post("/v1/completions", content=json.dumps(STORY | fields))
     error = reply.json()["error"]
     assert (reply.status_code, error["param"]) == (400, named)
     assert named in error["message"]
 
 
-@pytest.mark.parametrize("body", [b"", b"{", b"[]", b'{"prompt": "a", "top_p": NaN}', b'"\xff"'])
+@pytest.mark.parametrize(
+    "body",
+    [b"", b"{", b"[]", b'{"prompt": "a", "top_p": NaN}', b'"\xff"', b"[" * 10**5],
+    ids=range(6),
+)
 def test_a_broken_body_is_refused(split, body):
     reply = split.http.post("/v1/completions", content=body)
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")

@@ -4,9 +4,9 @@ import pytest
 
 from splitserve.engine.fill import Delivery
 from splitserve.engine.sequence import Stage
-from splitserve.engine.step import Sampled
 from splitserve.errors import SplitserveError, UnavailableError
 from splitserve.prefill.policy import MAX_OVERTAKE_SECONDS, longest_prefix_first
+from splitserve.request import Score
 from tests.support.simulation import Simulation, expected_output
 
 DOCUMENT = [0, 1, 2, 0] * 5
@@ -168,7 +168,7 @@ def test_broken_logits_end_one_request():
     sim = Simulation(64)
     broken, sound = sim.submit([0], 2), sim.submit([1], 2)
     sim.scheduler.schedule()
-    sim.scheduler.commit([Sampled(0, math.nan), Sampled(1, -1.0)])
+    sim.scheduler.commit([Score(0, math.nan), Score(1, -1.0)])
     sim.deliver_events()
     assert isinstance(sim.events[broken][-1], SplitserveError)
     assert (broken.stage, sound.stage) == (Stage.DONE, Stage.RUNNING)

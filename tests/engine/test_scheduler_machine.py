@@ -9,7 +9,7 @@ from splitserve.engine.sequence import Progress, Stage
 from splitserve.errors import SplitserveError, UnavailableError
 from splitserve.prefill.policy import longest_prefix_first
 from splitserve.request import Token
-from tests.support.simulation import PAGE, Simulation, expected_output
+from tests.support.simulation import PAGE, Simulation, expected_output, expected_scores
 
 STEMS = [[], [0] * 4, [0] * 9, [1, 2] * 4]
 prompts = st.builds(
@@ -33,9 +33,10 @@ class Machine(RuleBasedStateMachine):
         max_tokens=st.sampled_from([None, 1, 4, 10, 10]),
         sources=st.sampled_from([(), ("a",), ("a", "b")]),
         salt=st.sampled_from([None, None, "other"]),
+        scored_from=st.sampled_from([None, None, 0, 5]),
     )
-    def submit(self, prompt, max_tokens, sources, salt):
-        self.sim.submit(prompt, max_tokens, sources if max_tokens else (), salt)
+    def submit(self, prompt, max_tokens, sources, salt, scored_from):
+        self.sim.submit(prompt, max_tokens, sources if max_tokens else (), salt, scored_from)
 
     @precondition(lambda self: len(self.sim.roster.in_flight) < 2)
     @rule()
@@ -102,6 +103,8 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def sequences_hold_their_own_context(self):
         assert len(self.sim.roster.admitted) <= 4
+        for step in self.sim.roster.in_flight:
+            assert sum(len(p.scoring.targets) for p in step.slices.values() if p.scoring) <= 2
         for sequence in self.sim.roster.admitted:
             assert sequence.computed <= sequence.scheduled <= sequence.length
             self.sim.check(sequence, sequence.pages, sequence.computed)
@@ -113,6 +116,9 @@ class Machine(RuleBasedStateMachine):
             for event in self.sim.events[sequence]:
                 if isinstance(event, Progress):
                     self.sim.check(sequence, event.pages, event.end)
+                    scoring = self.sim.scorings[sequence]
+                    if scoring := scoring and scoring.between(0, event.end):
+                        assert event.scores == expected_scores(sequence.tokens, scoring)
 
     @invariant()
     def only_leaves_are_evicted(self):
@@ -142,6 +148,8 @@ class Machine(RuleBasedStateMachine):
         refused = events and isinstance(events[-1], UnavailableError)
         if not (sequence.abandoned or refused or sequence in self.sim.failed):
             assert len(output) == sequence.params.max_tokens
+        if output and (scoring := self.sim.scorings[sequence]):
+            assert events[0].prompt_scores == expected_scores(prompt, scoring)
         for token in (event for event in events if isinstance(event, Token)):
             assert token.trace.cached + token.trace.computed == len(prompt)
             assert token.trace.computed >= 1

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.gateway.text import TextStream
-from splitserve.gateway.tokenizer import Tokenizer
+from splitserve.tokenizer import Tokenizer
 
 
 def pieces(parts, *stops):
@@ -44,7 +44,14 @@ def test_token_bytes_join_to_the_text(model, lead, request):
     assert tokenizer.token_bytes(tokenizer.end_token) == tokenizer.token_bytes(10**6) == b""
 
 
-def test_a_template_that_writes_bos_gets_no_second_one(tiny):
-    tokenizer = Tokenizer(tiny)
-    assert tokenizer.encode("a").count(1) == 1
-    assert tokenizer.encode_chat([{"role": "user", "content": "a"}]).count(1) == 1
+@pytest.mark.parametrize("model", ["smol", "tiny"])
+@pytest.mark.parametrize("text", ["", "the", " the", '"a": 🦊', "\n<|im_end|>", "</s>"])
+def test_a_fragment_gains_and_loses_nothing(model, text, request):
+    tokenizer = Tokenizer(request.getfixturevalue(model))
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode_fragment(text))).decode() == text
+
+
+def test_a_stop_string_that_came_too_early_is_text():
+    stream = TextStream(["b", "abc"])
+    assert stream.feed(b"ab", last=False, may_stop=False) == ""
+    assert (stream.feed(b"xb", last=False), stream.stopped) == ("abx", True)

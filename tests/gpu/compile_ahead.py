@@ -12,7 +12,7 @@ from splitserve.kernels.gpu import attention, matmul, rowwise, sampling
 from splitserve.kernels.gpu.attention import TritonAttention
 from splitserve.kernels.gpu.backend import GpuKernels
 from splitserve.kernels.gpu.device import Device
-from splitserve.kernels.interface import Limits, Norm
+from splitserve.kernels.interface import NO_STEERING, Limits, Norm, Sampling
 from tests.support import kernels as single
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
@@ -34,9 +34,8 @@ def record(kernel, *args, grid, warmup, **settings):
     ]
     attributes = {(index,): [["tt.divisibility", 16]] for index in aligned}
     source = ASTSource(kernel, signature, settings, attributes)
-    launches.setdefault(
-        f"{kernel.__name__} {settings | options} {signature.get('kv')}", (source, options)
-    )
+    pointers = signature.get("kv") or signature.get("all_steered")
+    launches.setdefault(f"{kernel.__name__} {settings | options} {pointers}", (source, options))
 
 
 def launch_everything():
@@ -56,8 +55,8 @@ def launch_everything():
     for bias in (None, torch.zeros(2)):
         kernels.linear(x, x, bias)
     kernels.compile(None, Limits(2, 2, 2))
-    kernels.mask(x, torch.zeros(2, 512, dtype=torch.int32))
-    single.draw(kernels, x, 1)
+    for steering in (None, single.random_steering(2, width)):
+        kernels.sample(x, Sampling.of([(1, 0, 1, 0, 0, 0, width, 0)] * 2), steering or NO_STEERING)
 
 
 def main(capability):

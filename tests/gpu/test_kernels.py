@@ -3,13 +3,21 @@
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
 from splitserve.kernels.interface import Limits, Norm
 from splitserve.kernels.reference import ReferenceKernels
 from tests.support.gpu import HALVES, ON_GPU, gpu
-from tests.support.kernels import attention, draw, mask_case, on_rows, random
+from tests.support.kernels import (
+    assert_same_samples,
+    attention,
+    draw,
+    on_rows,
+    random,
+    random_steering,
+)
 
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
@@ -43,6 +51,13 @@ def test_odd_shapes_in_float32(group, head_dim, page_size):
     assert_close(ours, ragged(attention(ReferenceKernels(), *shape)), torch.float32)
 
 
+@pytest.fixture
+def ordered_products(monkeypatch):
+    """The interpreter multiplies with BLAS, which on some processors rounds by a row's place."""
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ij,jk", a, b, dtype=dtype))
+
+
+@pytest.mark.usefixtures("ordered_products")
 def test_deterministic_attention_ignores_chunks_and_neighbours():
     shape = 4, 64, 16, 20, torch.float16, torch.float16
     whole = attention(gpu(deterministic=True), *shape)((0, 0, 90))
@@ -67,6 +82,7 @@ def test_norm_and_silu(width, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.usefixtures("ordered_products")
 def test_the_invariant_product(dtype):
     x, weight = random(150, 200).to(dtype), (random(101, 200, seed=1) / 14).to(dtype)
 
@@ -81,18 +97,30 @@ def test_the_invariant_product(dtype):
         assert torch.equal(product(gpu(deterministic=True), range(5, 5 + count)), whole[5:][:count])
 
 
-def sample(logits, *how):
+def sample(logits, *how, **more):
     kernels = gpu()
     kernels.compile(None, Limits(1, len(logits), 1))
-    return kernels.fence(draw(kernels, logits.to(kernels.device.torch), *how)).wait()
+    return kernels.fence(draw(kernels, logits.to(kernels.device.torch), *how, **more)).wait()
 
 
-@pytest.mark.parametrize("how", [(0,), (1,), (0.7, 20), (1.3, 0, 0.8), (1, 50, 0.5), (9, 10**5)])
-def test_sampling(how):
-    logits = random(6, 5003) * 2
-    ours, expected = sample(logits, *how), draw(ReferenceKernels(), logits, *how)
-    assert ours.tokens.tolist() == expected.tokens.tolist()
-    assert_close(ours.logprobs, expected.logprobs, torch.float32)
+@pytest.mark.parametrize(
+    ("how", "steered"),
+    [
+        ((0,), False),
+        ((0,), True),
+        ((1,), True),
+        ((0.7, 20), False),
+        ((1.3, 0, 0.8), True),
+        ((1, 50, 0.5), False),
+        ((9, 10**5), False),
+        ((3, 0, 1, 0.2, (5, 4100)), True),
+        ((0, 0, 1, 0, (4777, 4778)), False),
+    ],
+)
+def test_sampling(how, steered):
+    logits, steering = random(6, 5003) * 2, random_steering(6, 5003) if steered else None
+    expected = draw(ReferenceKernels(), logits, *how, steering=steering)
+    assert_same_samples(sample(logits, *how, steering=steering), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -100,13 +128,6 @@ def test_sampling(how):
 def test_broken_logits_give_a_real_token_and_a_nan_logprob(temperature):
     logits = torch.zeros(4, 40)
     logits[0, 17], logits[1, 17], logits[2] = math.nan, math.inf, math.nan
-    tokens, logprobs = sample(logits, temperature)
+    tokens, logprobs, *_ = sample(logits, temperature)
     assert logprobs.isnan().tolist() == [True, True, True, False]
     assert all(0 <= token < 40 for token in tokens.tolist())
-
-
-def test_mask():
-    kernels, (logits, allowed, expected) = gpu(), mask_case()
-    logits = logits.to(kernels.device.torch)
-    kernels.mask(logits, allowed)
-    assert torch.equal(logits.cpu(), expected)

@@ -11,7 +11,7 @@ from splitserve import InvalidRequestError
 from splitserve.config import WorkerConfig
 from splitserve.engine.loading import load_model
 from splitserve.errors import StartupError
-from tests.support.checkpoints import logprob_error, reference_logprobs, save_tiny
+from tests.support.checkpoints import TINY_TOKENS, logprob_error, reference_logprobs, save_tiny
 from tests.support.gpu import ON_GPU, needs_gpu
 from tests.support.prompts import answer
 from tests.support.servers import Server, at_once
@@ -38,7 +38,7 @@ def test_a_tiny_model_runs_split_and_gives_the_references_tokens(tmp_path):
     assert sum(each.finish.trace.transferred for each in results) >= 16
     for prompt, result in zip(prompts, results, strict=True):
         expected = reference_logprobs(folder, [*prompt, *result.token_ids])[len(prompt) - 1 : -1]
-        assert list(result.token_ids) == expected.argmax(dim=1).tolist()
+        assert list(result.token_ids) == expected[:, :TINY_TOKENS].argmax(dim=1).tolist()
         assert logprob_error(folder, prompt, result) < 1e-3
 
 

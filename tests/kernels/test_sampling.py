@@ -4,18 +4,33 @@ import pytest
 import torch
 
 from splitserve.kernels.reference import ReferenceKernels
-from tests.support.kernels import cpu, draw, mask_case
+from tests.support.kernels import assert_same_samples, cpu, draw, random, random_steering
 
 
 @pytest.mark.parametrize(
     "how",
-    [(0,), (1,), (0.7, 20), (1.3, 0, 0.8), (1, 50, 0.5), (1, 1), (1, 0, 0), (1e-30,), (100, 5000)],
+    [
+        (0,),
+        (1,),
+        (0.7, 20),
+        (1.3, 0, 0.8),
+        (1, 50, 0.5),
+        (1, 1),
+        (1, 0, 0),
+        (1e-30,),
+        (100, 5000),
+        (2, 0, 1, 0.2),
+        (3, 0, 1, 0, (5, 700)),
+        (0, 0, 1, 0, (77, 78)),
+    ],
 )
-def test_samples_match_the_reference(how):
+@pytest.mark.parametrize("steering", [None, random_steering(64, 1003)], ids=["plain", "steered"])
+def test_samples_match_the_reference(how, steering):
     logits = torch.randn(64, 1003, generator=torch.Generator().manual_seed(0)) * 3
-    ours, expected = draw(cpu(2), logits, *how), draw(ReferenceKernels(), logits, *how)
-    assert torch.equal(ours.tokens, expected.tokens)
-    torch.testing.assert_close(ours.logprobs.float(), expected.logprobs)
+    if steering and len(how) == 5 and not how[0]:
+        steering = steering._replace(masks=steering.masks | -1)  # A scored token has no mask.
+    kernels = cpu(2), ReferenceKernels()
+    assert_same_samples(*(draw(each, logits, *how, steering=steering) for each in kernels))
 
 
 @pytest.mark.parametrize(
@@ -25,6 +40,8 @@ def test_samples_match_the_reference(how):
         ((0.5,), [0.16, 0.09, 0.0225, 0.01, 0.0025]),
         ((1, 3), [0.4, 0.3, 0.15, 0, 0]),
         ((1, 0, 0.9), [0.4, 0.3, 0.15, 0.1, 0]),
+        ((1, 0, 1, 0.3), [0.4, 0.3, 0.15, 0, 0]),
+        ((1, 0, 1, 0, (1, 4)), [0, 0.3, 0.15, 0.1, 0]),
         ((1, 3, 0.8), [0.4, 0.3, 0, 0, 0]),
     ],
 )
@@ -45,8 +62,12 @@ def test_broken_logits_give_a_nan_logprob(bad, temperature):
     assert draw(cpu(1), logits, temperature).logprobs.isnan().tolist() == [True, False]
 
 
-def test_mask():
-    for kernels in (cpu(1), ReferenceKernels()):
-        logits, allowed, expected = mask_case()
-        kernels.mask(logits, allowed)
-        assert torch.equal(logits, expected)
+def test_steering_changes_the_draw_and_not_the_logprobs():
+    logits, steering = random(30, 1003), random_steering(30, 1003)
+    samples, expected = draw(cpu(1), logits, 1, steering=steering), logits.log_softmax(dim=1)
+    assert not torch.equal(samples.tokens, draw(cpu(1), logits, 1).tokens)
+    for row, words in zip(steering.mask_rows, steering.masks, strict=True):
+        token = samples.tokens[row].item()
+        assert words[token // 32] >> token % 32 & 1
+    torch.testing.assert_close(samples.logprobs.float(), expected[range(30), samples.tokens])
+    torch.testing.assert_close(samples.top_logprobs.float(), expected[1::2].topk(20).values)

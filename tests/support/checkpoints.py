@@ -6,6 +6,7 @@ import torch
 import transformers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY_TOKENS = 290  # in its tokenizer; the rest of its vocabulary is padding
 
 _SHAPE = {
     "vocab_size": 301,

@@ -9,7 +9,15 @@ from splitserve.cores import Cores
 from splitserve.engine.runner import noise_key, to_batch
 from splitserve.engine.sequence import Slice
 from splitserve.kernels.cpu.backend import CpuKernels
-from splitserve.kernels.interface import Attention, Limits, Norm, PoolShape, Sampling
+from splitserve.kernels.interface import (
+    NO_STEERING,
+    Attention,
+    Limits,
+    Norm,
+    PoolShape,
+    Sampling,
+    Steering,
+)
 from splitserve.request import Params
 
 LIMITS = Limits(rows=256, sequences=4, context=256)
@@ -69,19 +77,28 @@ def attention(
     return run
 
 
-def draw(kernels, logits, temperature, top_k=0, top_p=1.0):
-    rows = len(logits)
-    sampling = Sampling(
-        np.full(rows, temperature, np.float32),
-        np.full(rows, top_k, np.int32),
-        np.full(rows, top_p, np.float32),
-        np.array([noise_key(7, position) for position in range(rows)]),
+def draw(kernels, logits, temperature, top_k=0, top_p=1.0, min_p=0.0, ids=None, steering=None):
+    """Every other row asks for its likeliest tokens."""
+    cuts, ids = (top_k, top_p, min_p), ids or (0, logits.shape[1])
+    rows = [(temperature, *cuts, noise_key(7, row), *ids, row % 2) for row in range(len(logits))]
+    return kernels.sample(logits.contiguous(), Sampling.of(rows), steering or NO_STEERING)
+
+
+def random_steering(rows, vocabulary):
+    """Edits on two rows of three, and masks on two of three."""
+    rng, every = np.random.default_rng(0), np.arange(rows, dtype=np.int32)
+    edited, masked = every[every % 3 != 0], every[every % 3 != 1]
+    tokens = np.concatenate([rng.permutation(vocabulary)[:300] for _ in edited]).astype(np.int32)
+    scales, offsets = rng.uniform(0.3, 2, len(tokens)), rng.normal(0, 3, len(tokens))
+    masks = rng.integers(-(2**31), 2**31, (len(masked), vocabulary // 32 + 1), np.int32)
+    return Steering(
+        edited.repeat(300), tokens, scales.astype("f"), offsets.astype("f"), masked, masks
     )
-    return kernels.sample(logits.contiguous(), sampling)
 
 
-def mask_case():
-    """Logits, the words that mask them, and the result."""
-    logits, keep = random(3, 5003), random(3, 5024, seed=1) > 0
-    words = np.packbits(keep.numpy(), axis=1, bitorder="little").view(np.int32)
-    return logits, torch.from_numpy(words), logits.masked_fill(~keep[:, :5003], -math.inf)
+def assert_same_samples(ours, expected):
+    assert ours.tokens.tolist() == expected.tokens.tolist()
+    assert ours.top_tokens.tolist() == expected.top_tokens.tolist()
+    for name in ("logprobs", "top_logprobs"):
+        own, wanted = getattr(ours, name).float(), getattr(expected, name)
+        torch.testing.assert_close(own, wanted, atol=1e-4, rtol=0)

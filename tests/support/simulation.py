@@ -8,14 +8,23 @@ from splitserve.engine.fill import Delivery
 from splitserve.engine.policy import Policy, arrival_order
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
-from splitserve.engine.step import Sampled
-from splitserve.request import Params, Request, Token
+from splitserve.request import Params, Request, Score, Scoring, Token
 
 PAGE = 4
 
 
 def next_token(context):
     return random.Random(repr(tuple(context))).randrange(3)
+
+
+def score(context, token):
+    return Score(token, -random.Random(repr(tuple(context))).random())
+
+
+def expected_scores(tokens, scoring):
+    return tuple(
+        score(tokens[: at + 1], token) for at, token in enumerate(scoring.targets, scoring.start)
+    )
 
 
 def expected_output(prompt, count):
@@ -35,23 +44,26 @@ class Simulation:
             "max_running": 8,
             "prompt_budget": 6,
             "prompt_budget_beside_streams": 3,
+            "score_budget": 2,
             "headroom_tokens": 0,
             "min_fill_tokens": 2,
         }
         self.scheduler = Scheduler(self.cache, Policy(**settings | policy), self, lambda: self.now)
         self.roster = self.scheduler.roster
-        self.events = {}
+        self.events, self.scorings = {}, {}
         self.fills = {}  # to the pages that each may still write, once reserved
         self.cancelled_fills = set()
         self.failed = set()  # sequences of a step that wrote nothing
         self.computed = self.source_cached = 0
 
-    def submit(self, prompt, max_tokens=None, sources=(), salt=None):
+    def submit(self, prompt, max_tokens=None, sources=(), salt=None, scored_from=None):
         params = max_tokens and Params(max_tokens, 0.0, 1.0, 0, 0, frozenset())
-        request, events = Request(tuple(prompt), naming.namespace(salt), params), []
+        whole, events = Scoring(0, tuple(prompt[1:]), 0), []
+        scoring = None if scored_from is None else whole.between(scored_from, len(prompt))
+        request = Request(tuple(prompt), naming.namespace(salt), params, scoring=scoring)
         self.now += 0.001
-        sequence = Sequence(request, events.append, list(sources), PAGE, self.now)
-        self.events[sequence] = events
+        sequence = Sequence(request, events.append, list(sources), [], PAGE, self.now)
+        self.events[sequence], self.scorings[sequence] = events, scoring
         self.scheduler.add(sequence)
         return sequence
 
@@ -63,7 +75,7 @@ class Simulation:
         samples = []
         for sequence, part in self.roster.in_flight[0].slices.items():
             if sequence in self.failed:
-                samples += [Sampled(0, -1.0)] * bool(part.sample)
+                samples += [Score(0, -1.0)] * len(part.output_positions)
                 continue
             tokens = part.tokens if part.carry is None else [self._samples[part.carry].token]
             if sequence.abandoned:  # It is not told its token, but the device still runs it.
@@ -72,8 +84,10 @@ class Simulation:
             self._write(sequence, part.pages, part.start, part.end)
             self.check(sequence, part.pages, part.end)
             self.computed += len(part.tokens)
+            if part.scoring:
+                samples += expected_scores(sequence.tokens, part.scoring)
             if part.sample:
-                samples.append(Sampled(next_token(sequence.tokens[: part.end]), -1.0))
+                samples.append(Score(next_token(sequence.tokens[: part.end]), -1.0))
         self._samples = samples
         self.scheduler.commit(samples)
         self.deliver_events()
@@ -122,7 +136,9 @@ class Simulation:
             end = min(len(fill.tokens), (index + 1) * PAGE)
             self._poison(pages[0])
             self._write(fill.sequence, {index: pages.pop(0)}, index * PAGE, end)
-            self.scheduler.fills.deliver(fill, Delivery(end, 0.0, 0.0))
+            scoring = fill.scoring and fill.scoring.between(index * PAGE, end)
+            scores = expected_scores(fill.tokens, scoring) if scoring else ()
+            self.scheduler.fills.deliver(fill, Delivery(end, 0.0, 0.0, scores))
         if not pages or fill in self.cancelled_fills:
             self.end_fill(fill)
 

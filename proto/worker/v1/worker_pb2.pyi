@@ -47,48 +47,123 @@ class PageCounts(_message.Message):
     def __init__(self, free: _Optional[int] = ..., cached: _Optional[int] = ..., held: _Optional[int] = ..., quarantined: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("id", "submit", "cancel")
-    ID_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("submit", "cancel")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
-    id: int
     submit: Submit
     cancel: Cancel
-    def __init__(self, id: _Optional[int] = ..., submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt", "output", "namespace", "params", "sources")
+    __slots__ = ("prompt", "namespace", "branches", "grammar", "sources")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
-    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
-    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    BRANCHES_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
-    output: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
-    params: Params
+    branches: _containers.RepeatedCompositeFieldContainer[Branch]
+    grammar: Grammar
     sources: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., output: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Branch(_message.Message):
+    __slots__ = ("id", "output", "params", "scoring")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    PARAMS_FIELD_NUMBER: _ClassVar[int]
+    SCORING_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    output: _containers.RepeatedScalarFieldContainer[int]
+    params: Params
+    scoring: Scoring
+    def __init__(self, id: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
 
 class Params(_message.Message):
-    __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "end_tokens")
+    __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "end_tokens", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "top_logprobs")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     max_tokens: int
     temperature: float
     top_p: float
     top_k: int
     seed: int
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    min_p: float
+    min_tokens: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: _containers.ScalarMap[int, float]
+    top_logprobs: int
+    def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., min_p: _Optional[float] = ..., min_tokens: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+
+class Grammar(_message.Message):
+    __slots__ = ("rules", "parts", "backend")
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    rules: str
+    parts: _containers.RepeatedCompositeFieldContainer[GrammarPart]
+    backend: str
+    def __init__(self, rules: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[GrammarPart, _Mapping]]] = ..., backend: _Optional[str] = ...) -> None: ...
+
+class GrammarPart(_message.Message):
+    __slots__ = ("kind", "source", "field")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    source: str
+    field: str
+    def __init__(self, kind: _Optional[str] = ..., source: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
+
+class Scoring(_message.Message):
+    __slots__ = ("start", "targets", "top_logprobs")
+    START_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    targets: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: int
+    def __init__(self, start: _Optional[int] = ..., targets: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+
+class Score(_message.Message):
+    __slots__ = ("id", "logprob", "top_ids", "top_logprobs")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    TOP_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    logprob: float
+    top_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Cancel(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("id",)
+    ID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    def __init__(self, id: _Optional[int] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("outputs",)
@@ -107,16 +182,22 @@ class Output(_message.Message):
     def __init__(self, id: _Optional[int] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "logprob", "finish", "trace")
+    __slots__ = ("id", "logprob", "finish", "trace", "top_ids", "top_logprobs", "prompt_scores")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    TOP_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprob: float
     finish: str
     trace: Trace
-    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., finish: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ...) -> None: ...
+    top_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    prompt_scores: _containers.RepeatedCompositeFieldContainer[Score]
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., finish: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class Trace(_message.Message):
     __slots__ = ("cached", "computed", "transferred", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms")
@@ -137,12 +218,14 @@ class Trace(_message.Message):
     def __init__(self, cached: _Optional[int] = ..., computed: _Optional[int] = ..., transferred: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("grpc_status", "message")
+    __slots__ = ("grpc_status", "message", "field")
     GRPC_STATUS_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
     grpc_status: str
     message: str
-    def __init__(self, grpc_status: _Optional[str] = ..., message: _Optional[str] = ...) -> None: ...
+    field: str
+    def __init__(self, grpc_status: _Optional[str] = ..., message: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
 
 class PrefillRequest(_message.Message):
     __slots__ = ("open", "wait", "confirm")
@@ -155,7 +238,7 @@ class PrefillRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("tokens", "namespace", "have_tokens", "fingerprint", "known_boot_id")
+    __slots__ = ("tokens", "namespace", "have_tokens", "fingerprint", "known_boot_id", "scoring")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -168,12 +251,14 @@ class Open(_message.Message):
     HAVE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     KNOWN_BOOT_ID_FIELD_NUMBER: _ClassVar[int]
+    SCORING_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     have_tokens: int
     fingerprint: _containers.ScalarMap[str, str]
     known_boot_id: str
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., have_tokens: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., known_boot_id: _Optional[str] = ...) -> None: ...
+    scoring: Scoring
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., have_tokens: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., known_boot_id: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
 
 class Wait(_message.Message):
     __slots__ = ()
@@ -184,18 +269,20 @@ class Confirm(_message.Message):
     def __init__(self) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("pool", "pages", "end_tokens", "cached_tokens", "queue_seconds")
+    __slots__ = ("pool", "pages", "end_tokens", "cached_tokens", "queue_seconds", "scores")
     POOL_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     pool: Pool
     pages: _containers.RepeatedScalarFieldContainer[int]
     end_tokens: int
     cached_tokens: int
     queue_seconds: float
-    def __init__(self, pool: _Optional[_Union[Pool, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., end_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ...) -> None: ...
+    scores: _containers.RepeatedCompositeFieldContainer[Score]
+    def __init__(self, pool: _Optional[_Union[Pool, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., end_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class Pool(_message.Message):
     __slots__ = ("boot_id", "agent_metadata", "address", "pages", "gpu")

@@ -1,0 +1,76 @@
+"""One choice's tokens to chunks: bytes, whole characters, stop strings, then the parser."""
+
+import hashlib
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from splitserve.gateway.options import Options
+from splitserve.gateway.reply_parser import ReplyParser, ReplyShape
+from splitserve.gateway.text import TextStream
+from splitserve.reply import Candidate, Chunk, Finish, FinishReason, ScoredToken, join_calls
+from splitserve.request import Request, Score, Token
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One prompt's work, and how to read what comes of it."""
+
+    requests: list[Request]  # one for each choice
+    options: Options
+    shape: ReplyShape
+    echo: str | None
+    token_bytes: Callable[[int], bytes]
+    must_match: bool  # whether the text has a grammar that a stop string would break
+
+
+class Choice:
+    def __init__(self, plan: Plan, branch: int, index: int) -> None:
+        self._plan, self._request, self._index = plan, plan.requests[branch], index
+        self._text, self._count = TextStream(plan.options.stop), 0
+        self._parser = ReplyParser(plan.shape, self._id_seed() if plan.shape.tool_names else b"")
+
+    def read(self, arrived: list[Token]) -> Chunk:
+        """Token by token, so that where a reply ends does not depend on how they were batched."""
+        kept: list[ScoredToken] = []
+        reason: FinishReason | None = None
+        for token in arrived:
+            if self._plan.options.max_tokens == 0:  # It was sampled only to score the prompt.
+                reason = "length"
+                break
+            kept.append(scored(Score(token.id, token.logprob, token.top), self._plan.token_bytes))
+            if reason := self._feed(token):
+                break
+        parsed, prompt_length = self._parser.take(), len(self._request.prompt)
+        return Chunk(
+            choice=self._index,
+            text="".join(parsed.text),
+            reasoning="".join(parsed.reasoning),
+            tool_calls=join_calls(parsed.calls),
+            tokens=tuple(kept),
+            finish=Finish(reason, prompt_length, self._count, token.trace) if reason else None,
+        )
+
+    def _feed(self, token: Token) -> FinishReason | None:
+        self._count += 1
+        text, parser, last = self._text, self._parser, token.finish is not None
+        data = b"" if token.finish == "stop" else self._plan.token_bytes(token.id)
+        piece = text.feed(data, last=last, may_stop=self._count > self._plan.options.min_tokens)
+        parser.feed(piece, last=last or text.stopped)
+        if parser.satisfied and not parser.cut_short:
+            return "tool_calls"
+        if text.stopped and (self._plan.must_match or parser.cut_short):
+            return "length"  # "stop" would promise a text that validates.
+        reason = "stop" if text.stopped else token.finish
+        return "tool_calls" if reason == "stop" and parser.call_count else reason
+
+    def _id_seed(self) -> bytes:
+        """A request is a value down to its calls' ids."""
+        assert self._request.params
+        seed = self._request.params.seed.to_bytes(8)
+        return hashlib.sha256(seed + array("I", self._request.prompt).tobytes()).digest()
+
+
+def scored(score: Score, token_bytes: Callable[[int], bytes]) -> ScoredToken:
+    top = tuple(Candidate(token, logprob, token_bytes(token)) for token, logprob in score.top)
+    return ScoredToken(score.token, score.logprob, token_bytes(score.token), top)

@@ -1,0 +1,149 @@
+"""Grammars by llguidance, which refuses whatever it cannot enforce."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import llguidance
+import numpy as np
+from llguidance.gbnf_to_lark import gbnf_to_lark
+from numpy.typing import NDArray
+
+from splitserve.errors import InvalidRequestError, first_line
+from splitserve.grammar import schema
+from splitserve.grammar.interface import Compiled, take_bit
+from splitserve.request import Grammar, GrammarPart
+
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MATCHER_BYTES = 1 << 20  # The library does not say.
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DAY = (
+    "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)-"
+    "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+    f"|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29"
+)
+# The library's formats allow the year 0, February 29th in any year, and a 60th second.
+_STRICTER_FORMATS = {
+    "date": f"^({_REAL_DAY})$",
+    "date-time": f"^({_REAL_DAY})T..:..:[0-5]",
+    "time": "^..:..:[0-5]",
+}
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """A tokenizer as `llguidance.TokenizerWrapper` reads it."""
+
+    tokens: list[bytes]
+    eos_token_id: int
+    encode: Callable[[str], list[int]]
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.encode(text.decode())
+
+
+class LLGuidance:
+    def __init__(self, token_bytes: Sequence[bytes], encode: Callable[[str], list[int]]) -> None:
+        self._end = len(token_bytes)
+        # No UTF-8 text has the byte FF, so that is how the library marks a token without text.
+        tokens = [data or b"\xff<%d>" % token for token, data in enumerate([*token_bytes, b""])]
+        wrapper = llguidance.TokenizerWrapper(_Tokens(tokens, self._end, encode))
+        self._tokens = llguidance.LLTokenizer(wrapper)
+
+    def compile(self, grammar: Grammar) -> str:
+        parts = [{"name": f"g{i}", **self._convert(part)} for i, part in enumerate(grammar.parts)]
+        whole = {"lark_grammar": grammar.rules}, *parts
+        if problem := self._problem(*whole):
+            raise InvalidRequestError(f"the grammar cannot be enforced: {problem}")
+        return json.dumps({"grammars": whole})
+
+    def load(self, compiled: str) -> Compiled:
+        start = llguidance.LLMatcher(self._tokens, compiled, log_level=0)
+        size = _MATCHER_BYTES + 16 * len(compiled)
+        return Compiled(lambda: _Matcher(start.deep_copy(), self._end), size)
+
+    def _convert(self, part: GrammarPart) -> dict[str, Any]:
+        if part.kind == "json_schema":
+            converted = _as_grammar(schema.load(part))
+            if self._problem(converted):
+                raise self._blame_keyword(part)
+            return converted
+        try:
+            converted = {"lark_grammar": _as_lark(part)}
+        except Exception as error:  # Its GBNF reader raises errors of several kinds.
+            raise schema.refusal(part, (), first_line(error)) from error
+        if problem := self._problem(converted):
+            raise schema.refusal(part, (), problem)
+        return converted
+
+    def _problem(self, *grammars: dict[str, Any]) -> str:
+        source = json.dumps({"grammars": grammars})
+        matcher = llguidance.LLMatcher(self._tokens, source, log_level=0)
+        if not matcher.is_error():
+            matcher.compute_bitmask()
+        return _reason(matcher)
+
+    def _blame_keyword(self, part: GrammarPart) -> InvalidRequestError:
+        """Its errors do not say where. Find the keyword from which on the schema fails."""
+
+        def problem_with_first(count: int) -> str:
+            root = schema.load(part)
+            for _, owner, keyword in _keywords(root)[count:]:
+                del owner[keyword]
+            return self._problem(_as_grammar(root))
+
+        keywords = _keywords(schema.load(part))
+        count = bisect_left(range(len(keywords)), True, key=lambda n: bool(problem_with_first(n)))
+        path = (*keywords[count - 1][0], keywords[count - 1][2]) if count else ()
+        return schema.refusal(part, path, f"cannot be enforced: {problem_with_first(count)}")
+
+
+class _Matcher:
+    def __init__(self, matcher: llguidance.LLMatcher, end: int) -> None:
+        self._matcher, self._end = matcher, end
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def write_mask(self, words: NDArray[np.int32]) -> bool:
+        self._matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)
+        self._check()
+        return take_bit(words, self._end)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequestError(f"the grammar cannot go on: {_reason(self._matcher)}")
+
+
+def _reason(matcher: llguidance.LLMatcher) -> str:
+    """Later lines of an error dump the parser's state and the grammar."""
+    lines = matcher.get_error().split("<state>")[0].splitlines()
+    return " ".join(" ".join(lines[:4]).split())[:300]
+
+
+def _as_lark(part: GrammarPart) -> str:
+    if part.kind == "regex":
+        return f"start: /{llguidance.regex_to_lark(part.source)}/"
+    return str(gbnf_to_lark(part.source))
+
+
+def _as_grammar(root: schema.Schema) -> dict[str, Any]:
+    for _, each in list(schema.subschemas(root)):
+        if pattern := _STRICTER_FORMATS.get(each.get("format", "")):
+            each["allOf"] = [*each.get("allOf", []), {"pattern": pattern}]
+    return {"json_schema": {**root, "x-guidance": _LAYOUT}}
+
+
+def _keywords(root: schema.Schema) -> list[tuple[schema.Path, schema.Schema, str]]:
+    """Outermost first, as they hold the others. A oneOf is to blame only if nothing else is."""
+    found = [
+        (path, owner, keyword)
+        for path, owner in reversed(list(schema.subschemas(root)))
+        for keyword in owner
+        if keyword in schema.CONSTRAINTS
+    ]
+    return sorted(found, key=lambda each: each[2] == "oneOf")
