@@ -45,7 +45,8 @@ def build_grammar(
         replies.append(refer_to(part))
     elif options.choices:
         texts = " | ".join(_sequence(choice) for choice in options.choices if choice)
-        replies.append(f"({texts})?" if texts and "" in options.choices else texts or '""')
+        rules += [f"CHOICE: {texts}"] if texts else []  # One terminal, however many there are.
+        replies.append('""' if not texts else "CHOICE?" if "" in options.choices else "CHOICE")
     elif form.marker:
         text = _without(form.marker)
         replies += [f"/{text}/", f"/{text}{re.escape(form.marker)}/ calls"]

@@ -1,6 +1,7 @@
 """Runs a step's slices through the model, and samples."""
 
 import logging
+import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ import xxhash
 
 from splitserve.engine.sequence import Slice
 from splitserve.engine.steering import Edits
-from splitserve.errors import SplitserveError, first_line
+from splitserve.errors import InvalidRequestError, SplitserveError, first_line
 from splitserve.grammar.interface import mask_words
 from splitserve.kernels.interface import (
     NO_SAMPLES,
@@ -29,6 +30,8 @@ from splitserve.models.decoder import Decoder
 from splitserve.request import Score
 
 logger = logging.getLogger(__name__)
+# Under an ambiguous grammar each mask takes longer than the last, and the whole batch waits.
+_MOST_STEERING_SECONDS = 0.5
 
 
 class _Draw(NamedTuple):
@@ -110,7 +113,7 @@ class Runner:
         for end, part in zip(ends, slices, strict=True):
             if not (steerer := part.steerer):
                 continue
-            last_token = self._last_token(part)
+            last_token, began = self._last_token(part), time.thread_time()
             try:
                 steerer.advance(part.end, last_token)
                 if steerer.masks:
@@ -118,6 +121,8 @@ class Runner:
                     masked.append(end - 1)
                 if steerer.edits.tokens:
                     edits[end - 1] = steerer.edits
+                if time.thread_time() - began > _MOST_STEERING_SECONDS:
+                    raise InvalidRequestError("the grammar is too ambiguous to follow in time")
             except SplitserveError as error:
                 failures[end - 1] = error
             except Exception as error:

@@ -74,7 +74,8 @@ class Steerer:
                 words.view(np.uint8)[token >> 3] |= 1 << (token & 7)
         elif not np.count_nonzero(words):
             raise InvalidRequestError(
-                "no token can continue the grammar: check that stop_token_ids leaves it a way"
+                "no token can continue the grammar: check that stop_token_ids leaves it a way",
+                "stop_token_ids",
             )
 
     @property

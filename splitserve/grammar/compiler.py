@@ -9,6 +9,7 @@ from splitserve.grammar.interface import Backend, Compiled
 from splitserve.grammar.llguidance_backend import LLGuidance
 from splitserve.grammar.sandbox import Allowance, ExceededError, Sandbox
 from splitserve.grammar.xgrammar_backend import XGrammar
+from splitserve.grammar.xgrammar_limits import is_slow_at
 from splitserve.request import Grammar
 from splitserve.tokenizer import Tokenizer
 
@@ -28,16 +29,16 @@ def backends(tokenizer: Tokenizer, vocabulary: int) -> dict[str, Backend]:
 
 def compile_with_first_able(able: dict[str, Backend], grammar: Grammar) -> tuple[str, str]:
     """The choice depends on the grammar alone, so a request resumes anywhere with equal masks."""
-    refusal: Exception = InvalidRequestError(f"there is no grammar back end {grammar.backend}")
-    for name, backend in able.items():
-        if grammar.backend in ("auto", name):
-            try:
-                return name, backend.compile(grammar)
-            except InvalidRequestError as error:
-                refusal = error
-            except (AttributeError, TypeError, ValueError, RecursionError) as error:
-                refusal = _refusal(grammar, f"is malformed: {first_line(error)}")
-    raise refusal
+    names = [name for name in able if grammar.backend in ("auto", name)]
+    refusals: dict[str, InvalidRequestError] = {}
+    for name in reversed(names) if is_slow_at(grammar) else names:
+        try:
+            return name, able[name].compile(grammar)
+        except InvalidRequestError as error:
+            refusals[name] = error
+        except (AttributeError, TypeError, ValueError, RecursionError) as error:
+            refusals[name] = _refusal(grammar, f"is malformed: {first_line(error)}")
+    raise refusals[names[-1]]
 
 
 class GrammarCompiler:

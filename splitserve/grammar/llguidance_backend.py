@@ -135,7 +135,19 @@ def _as_grammar(root: schema.Schema) -> dict[str, Any]:
     for _, each in list(schema.subschemas(root)):
         if pattern := _STRICTER_FORMATS.get(each.get("format", "")):
             each["allOf"] = [*each.get("allOf", []), {"pattern": pattern}]
+        if schema.may_be(each, "number"):
+            _step_inside(each, "exclusiveMinimum", "minimum", 1)
+            _step_inside(each, "exclusiveMaximum", "maximum", -1)
     return {"json_schema": {**root, "x-guidance": _LAYOUT}}
+
+
+def _step_inside(number: schema.Schema, exclusive: str, inclusive: str, sign: int) -> None:
+    """The library lets some exclusive bounds through, and 0.999... is read as 1 anyway."""
+    bound = number.get(inclusive) if number.get(exclusive) is True else number.get(exclusive)
+    if isinstance(bound, int | float) and bound is not False and abs(bound) < 1e6:
+        inside = round(bound + sign * 1e-9, 9)
+        number[inclusive] = sign * max(sign * inside, sign * number.get(inclusive, inside))
+        del number[exclusive]
 
 
 def _keywords(root: schema.Schema) -> list[tuple[schema.Path, schema.Schema, str]]:

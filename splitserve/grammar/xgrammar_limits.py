@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from splitserve.grammar.schema import CONSTRAINTS, DEFINITIONS, Path, Schema, subschemas
+from splitserve.request import Grammar
 
 _KEYWORDS_OF = {
     "object": {"properties", "required", "additionalProperties"},
@@ -21,14 +22,23 @@ _KEYWORDS_OF = {
 _TYPE_OF = {str: "string", int: "integer", bool: "boolean", type(None): "null"}
 _NEEDS_NO_ESCAPE = re.compile(r"[ !#-\[\]-~]*")
 _ESCAPE = r"\\[nrt!-/:-@\[-`{-~]"
-# No dot, which would match a newline, no anchor inside, and no class that is wider than Python's.
+# No anchor inside, and no dot or negated class: those let newlines or broken UTF-8 through.
 _PLAIN_REGEX = re.compile(
     rf"""\^?(
-        {_ESCAPE} | \\[dsw] | \(\?: | \((?!\?) | [^\\.^$\[(]
-        | \[\^({_ESCAPE}|[^\\\[\]])+\] | \[(?!\^)({_ESCAPE}|\\[dsw]|[^\\\[\]])+\]
+        {_ESCAPE} | \\[dw] | \(\?: | \((?!\?) | [^\\.^$\[(]
+        | \[(?!\^)({_ESCAPE}|\\[dw]|[^\\\[\]])+\]
     )*+\$?""",
     re.VERBOSE,
 )
+# With a repeated group or a count from 100, a mask can take xgrammar tens of milliseconds.
+_SLOW_REGEX = re.compile(r"\)[*+{]|\d{3},?\d*\}")
+
+
+def is_slow_at(grammar: Grammar) -> bool:
+    """128 tools take it 10 s to compile, and llguidance 0.2 s."""
+    parts = grammar.parts
+    large = len(parts) > 8 or sum(len(part.source) for part in parts) > 32 << 10
+    return large or any(p.kind == "regex" and _SLOW_REGEX.search(p.source) for p in parts)
 
 
 def reads_regex(regex: str) -> bool:

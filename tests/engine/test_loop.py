@@ -1,9 +1,12 @@
 import asyncio
+import time
 
 from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.engine.loading import load_model
 from splitserve.engine.policy import arrival_order
+from splitserve.engine.sequence import Slice
+from splitserve.engine.steering import Steerer
 from splitserve.errors import SplitserveError
 from splitserve.request import Request
 from tests.support.kernels import GREEDY
@@ -32,3 +35,33 @@ def test_a_step_that_fails_ends_its_requests_and_the_next_is_served(tiny):
     assert isinstance(failure, SplitserveError)
     assert "injected" in str(failure)
     assert token.finish == "length"
+
+
+class Matcher:
+    """Allows every token, after its fault."""
+
+    def __init__(self, fault):
+        self._fault = fault
+
+    def write_mask(self, words):
+        self._fault()
+        words.fill(-1)
+        return False
+
+
+def spin():
+    began = time.thread_time()
+    while time.thread_time() - began < 0.6:
+        pass
+
+
+def test_a_grammar_that_breaks_or_crawls_fails_only_its_own_row(tiny):
+    request = Request((1, 2), b"", GREEDY)
+    steerers = [Steerer(request, Matcher(fault)) for fault in (lambda: 1 / 0, spin, lambda: None)]
+    slices = [
+        Slice([1, 2], 0, [page], GREEDY, steerer=own) for page, own in enumerate([*steerers, None])
+    ]
+    broken, slow, masked, plain = load_model(WorkerConfig(str(tiny))).runner.launch(slices).wait()
+    assert "division by zero" in str(broken)
+    assert "too ambiguous" in str(slow)
+    assert masked == plain

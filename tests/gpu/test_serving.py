@@ -31,8 +31,12 @@ def test_a_tiny_model_runs_split_and_gives_the_references_tokens(tmp_path):
     flags = "--attention-backend", "triton", "--dtype", "float32", "--max-total-tokens", 512
     prompts = [list(range(10, 10 + length)) for length in (30, 17, 2)]
     with Server(folder, *flags, *SMALL, "--transfer-timeout", 60) as server:
-        generate = partial(server.client.generate, max_tokens=5, temperature=0, ignore_eos=True)
+        generate = partial(
+            server.client.generate, max_tokens=5, temperature=0, ignore_eos=True, echo=True
+        )
         results = at_once(generate, prompts)
+        # Each mask needs the token that the step before is still sampling.
+        assert re.fullmatch("(xy|qr)z", generate([5], regex="(xy|qr)z", top_logprobs=2).text)
         server.wait_until_idle()
         assert re.search(r"pages move from \S+ at [\d.]+ GB/s", server.log)
     assert sum(each.finish.trace.transferred for each in results) >= 16

@@ -64,14 +64,17 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def reference_logprobs(folder, tokens):
+def reference_logprobs(folder, tokens, normalize=True):
     """transformers in float32: row i is the distribution of the token after `tokens[i]`."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].log_softmax(dim=-1)
+        logits = model(torch.tensor([tokens])).logits[0]
+    return logits.log_softmax(dim=-1) if normalize else logits
 
 
 def logprob_error(folder, prompt, completion):
-    expected = reference_logprobs(folder, [*prompt, *completion.token_ids])[len(prompt) - 1 : -1]
-    chosen = expected.gather(1, torch.tensor(completion.token_ids)[:, None])[:, 0]
-    return (chosen - torch.tensor(completion.logprobs)).abs().max().item()
+    """The largest, over the prompt too if it was echoed."""
+    scored = [*(completion.echo.tokens[1:] if completion.echo else ()), *completion.tokens]
+    expected = reference_logprobs(folder, [*prompt, *completion.token_ids])[-len(scored) - 1 : -1]
+    chosen = expected.gather(1, torch.tensor([each.token_id for each in scored])[:, None])[:, 0]
+    return (chosen - torch.tensor([each.logprob for each in scored])).abs().max().item()

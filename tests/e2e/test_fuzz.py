@@ -1,0 +1,25 @@
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.servers import Server
+
+
+def test_schemathesis_finds_no_server_error(tiny, tmp_path):
+    """On a tiny model with a short context, so that most requests run to their end."""
+    with Server(tiny, "--served-model-name", "m", "--context-length", 48) as server:
+        command = [
+            Path(sys.executable).with_name("schemathesis"),
+            "run",
+            f"{server.url}/openapi.json",
+        ]
+        command += [
+            "--checks=not_a_server_error",
+            "--max-examples=25",
+            "--generation-deterministic",
+        ]
+        command += ["--phases=coverage,fuzzing", "--suppress-health-check=all"]
+        result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+        server.wait_until_idle()
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Tested: 9" in result.stdout

@@ -1,0 +1,186 @@
+"""Structured output, tools and reasoning, through the clients that applications use."""
+
+import json
+import re
+import shutil
+import subprocess
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from langchain_openai import ChatOpenAI
+
+from tests.support import templates
+from tests.support.checkpoints import SMOL
+from tests.support.servers import Server
+from tests.support.templates import CLOCK, WEATHER
+
+ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Paris", "Rome"]
+    rank: int = pydantic.Field(ge=1, le=9)
+
+
+class Trip(pydantic.BaseModel):
+    stops: list[Place] = pydantic.Field(min_length=1, max_length=2)
+    note: str | None = pydantic.Field(max_length=12)
+
+
+def chat(server, extra=None, call=None, **fields):
+    how = {"model": "default", "messages": ASK, "temperature": 0, "max_tokens": 90, **fields}
+    return (call or server.openai.chat.completions.create)(extra_body=extra, **how)
+
+
+def streamed(server, **fields):
+    """The message that the official client puts together from the deltas."""
+    with chat(server, call=server.openai.chat.completions.stream, **fields) as stream:
+        return stream.get_final_completion().choices[0]
+
+
+def calls(choice):
+    return [(c.id, c.function.name, c.function.arguments) for c in choice.message.tool_calls]
+
+
+def test_parse_with_a_pydantic_model(split):
+    parse = split.openai.chat.completions.parse
+    choices = chat(split, call=parse, response_format=Trip, n=2, temperature=1, seed=0).choices
+    assert all(isinstance(choice.message.parsed, Trip) for choice in choices)
+    assert streamed(split, response_format=Place).message.parsed.city in ("Paris", "Rome")
+    chat(split, messages=[*ASK, choices[0].message, *ASK], max_tokens=1)
+
+
+@pytest.mark.parametrize(
+    ("extra", "pattern"),
+    [
+        ({"regex": r"\d{3}-[a-z]{2}"}, r"\d{3}-[a-z]{2}"),
+        ({"ebnf": 'root ::= "x" [0-9] | "y"'}, r"x\d|y"),
+        ({"choices": ["sun", "rain 🌧"]}, "sun|rain 🌧"),
+        ({"choices": ["a", "ab"], "ignore_eos": True}, "ab"),
+        ({"regex": "a{1,3}", "logit_bias": {"2": 100}, "min_tokens": 1}, "a+"),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {"109": 100}}, r"\{.*\}"),
+    ],
+)
+def test_a_reply_that_stops_matches(split, extra, pattern):
+    (choice,) = chat(split, extra).choices
+    assert choice.finish_reason == "stop"
+    assert re.fullmatch(pattern, choice.message.content)
+
+
+def test_a_text_that_is_cut_short_does_not_claim_to_have_stopped(split):
+    for how in ({"stop": "-"}, {"max_tokens": 2}):
+        assert chat(split, {"regex": r"\d{3}-\d"}, **how).choices[0].finish_reason == "length"
+
+
+def test_bad_requests_leave_a_stream_beside_them_unharmed(split):
+    how = {"max_tokens": 60, "seed": 1, "ignore_eos": True}
+    expected, chunks = split.client.generate("A tale", **how), split.client.stream("A tale", **how)
+    first = next(chunks)
+    schema = {"properties": {"tags": {"uniqueItems": True}}}
+    wrong = {
+        "response_format.json_schema.schema.properties.tags.uniqueItems": {
+            "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}
+        },
+        "top_logprobs": {"logprobs": True, "top_logprobs": 10**6},
+        "ebnf": {"ebnf": "root ::= missing"},
+        "stop_token_ids": {"regex": "7", "stop_token_ids": split.client.tokenize("7")},
+    }
+    for field, extra in wrong.items():
+        with pytest.raises(openai.BadRequestError) as refusal:
+            chat(split, extra, stream=True)
+        assert refusal.value.param == field
+    assert first.text + "".join(chunk.text for chunk in chunks) == expected.text
+
+
+def test_a_tool_round_trip_on_a_template_without_tools(split):
+    how = {"tools": [CLOCK, WEATHER], "tool_choice": WEATHER, "seed": 0}
+    (choice,) = chat(split, **how).choices
+    ((call_id, name, arguments),) = calls(choice)
+    assert (choice.finish_reason, choice.message.content, name) == (
+        "tool_calls",
+        None,
+        "get_weather",
+    )
+    assert json.loads(arguments).keys() == {"city", "celsius"}
+    assert calls(streamed(split, **how)) == calls(choice)
+
+    result = {"role": "tool", "tool_call_id": call_id, "content": "It is 17 degrees and rainy."}
+    messages = [*ASK, choice.message, result]
+    assert "17" in chat(split, messages=messages, tools=[WEATHER]).choices[0].message.content
+    (over_grpc,) = split.client.generate(ASK, temperature=0, **how).tool_calls
+    assert (over_grpc.id, over_grpc.name, over_grpc.arguments) == (call_id, name, arguments)
+
+
+@pytest.fixture(scope="module", params=["HERMES", "LLAMA3", "MISTRAL"])
+def templated(request, split, tmp_path_factory):
+    """Another gateway in front of the same workers."""
+    file = tmp_path_factory.mktemp("template") / "chat.jinja"
+    file.write_text(getattr(templates, request.param))
+    flags = [f"--{each['role']}-workers={each['address']}" for each in split.workers()]
+    flags += ["--grammar-backend=llguidance"] * (request.param == "MISTRAL")
+    with Server(SMOL, "--chat-template", file, *flags, role="gateway") as gateway:
+        gateway.family = request.param
+        yield gateway
+
+
+def test_required_and_parallel_calls_in_each_format(templated):
+    how = {"tools": [CLOCK], "tool_choice": "required", "seed": 0}
+    (single,) = chat(templated, parallel_tool_calls=False, **how).choices
+    assert (single.finish_reason, calls(single)[0][1:]) == ("tool_calls", ("get_time", "{}"))
+    (several,) = chat(templated, {"ignore_eos": True, "logit_bias": {"28": 100}}, **how).choices
+    assert len({call_id for call_id, _, _ in calls(several)}) > 1
+    results = [
+        {"role": "tool", "tool_call_id": each[0], "content": "noon"} for each in calls(several)
+    ]
+    chat(templated, messages=[*ASK, several.message, *results], tools=[CLOCK], max_tokens=1)
+    if templated.family == "HERMES":
+        check_that_a_grammar_starts_after_the_thought(templated)
+
+
+def check_that_a_grammar_starts_after_the_thought(server):
+    # This model has never learnt to think, so it is led into copying the end of a thought.
+    thought = "<think>\nIt may rain.\n</think>\n\nrain"
+    messages = [*ASK, {"role": "assistant", "content": thought}] * 3 + ASK
+    extra = {"choices": ["RAIN", "SUN"], "chat_template_kwargs": {"enable_thinking": True}}
+    for choice in (
+        chat(server, extra, messages=messages).choices[0],
+        streamed(server, extra=extra, messages=messages),
+    ):
+        assert choice.message.reasoning_content == "It may rain."
+        assert choice.message.content in ("RAIN", "SUN")
+
+
+def test_a_final_assistant_message_is_continued(split):
+    messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "1, 2, 3,"}]
+    reply = chat(split, {"continue_final_message": True}, messages=messages, max_tokens=2)
+    assert reply.choices[0].message.content == " 4"
+
+
+def test_langchain(split):
+    model = ChatOpenAI(
+        base_url=f"{split.url}/v1", api_key="none", model=SMOL, temperature=0, max_tokens=40
+    )
+    question = "What is the capital of France?"
+    assert "Paris" in model.invoke(question).content
+    assert (
+        "".join(chunk.content for chunk in model.stream(question)) == model.invoke(question).content
+    )
+    for method in ("json_schema", "function_calling"):
+        assert isinstance(
+            model.with_structured_output(Place, method=method).invoke(question), Place
+        )
+
+
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl, which .ci/run fetches")
+def test_grpcurl_through_reflection(split):
+    request = {"prompt": {"messages": {"messages": ASK}}, "choices": ["sun", "rain"], "n": 2}
+    method = "splitserve.v1.InferenceService/Generate"
+    command = ["grpcurl", "-plaintext", "-d", json.dumps(request), split.grpc_address, method]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    responses = json.loads("[" + output.replace("}\n{", "},{") + "]")
+    for choice in (0, 1):
+        own = [each for each in responses if each.get("choice", 0) == choice]
+        assert "".join(each.get("text", "") for each in own) in ("sun", "rain")
+        assert own[-1]["finish"]["reason"] == "FINISH_REASON_STOP"

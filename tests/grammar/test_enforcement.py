@@ -1,0 +1,166 @@
+"""Whatever a mask lets through to its end is valid."""
+
+import re
+
+import pytest
+
+from benchmarks.schemas import is_valid
+from splitserve.errors import InvalidRequestError
+from splitserve.gateway.options import schema_part
+from splitserve.request import Grammar, GrammarPart
+
+INT, TEXT = {"type": "integer"}, {"type": "string"}
+
+
+def of(properties, **more):
+    return {"type": "object", "properties": properties, **more}
+
+
+def for_schema(schema, backend="auto"):
+    return Grammar("start: @g0", (schema_part(schema, "s"),), backend)
+
+
+TREE = {
+    "$defs": {"t": of({"kids": {"type": "array", "items": {"$ref": "#/$defs/t"}, "maxItems": 2}})}
+}
+PLAIN = [
+    {"type": "object"},
+    of(
+        {"a": INT | {"minimum": -7, "maximum": 12}, "b": {"type": ["string", "null"]}},
+        required=["b"],
+    ),
+    of({"a": {"anyOf": [INT, {"enum": ["x", None, True]}], "title": "A", "format": "int32"}}),
+    of({"id": INT, "format": TEXT, "type": {"const": "x"}}, additionalProperties=False),
+    {"type": "object", "additionalProperties": INT},
+    {
+        "type": "array",
+        "items": {"type": "number"},
+        "minItems": 2,
+        "maxItems": 3,
+        "uniqueItems": False,
+    },
+    TREE | {"$ref": "#/$defs/t"},
+]
+# Each with a text that xgrammar would have let through, or that it could not tell apart.
+SUBTLE = [
+    (of({}, required=["a"]), "{}"),
+    (of({"a": INT}, additionalProperties=TEXT), '{"a": "x"}'),
+    (TEXT | {"maxLength": 3}, '"\t"'),
+    (TEXT | {"maxLength": 3, "pattern": "^a+$"}, '"aaaa"'),
+    (TEXT | {"format": "date"}, '"2023-02-29"'),
+    (TEXT | {"format": "date-time"}, '"2024-02-29T10:00:60Z"'),
+    (TEXT | {"format": "time"}, '"10:00:60Z"'),
+    (TEXT | {"format": "uuid"}, '"x"'),
+    (TEXT | {"format": "ipv4"}, '"1.2.3.256"'),
+    (TEXT | {"enum": ["a", 1]}, "1"),
+    ({"enum": ['a"b', "é\n"]}, '"a"b"'),
+    (of({'a"': INT}, required=['a"']), '{"a"": 1}'),
+    (INT | {"multipleOf": 3}, "4"),
+    ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0"),
+    ({"type": "number", "exclusiveMaximum": 1}, "0." + "9" * 20),
+    ({"allOf": [INT | {"minimum": 3}, {"maximum": 5}]}, "6"),
+    (INT | {"anyOf": [{"minimum": 5}, TEXT]}, '"x"'),
+    ({"oneOf": [INT, TEXT]}, "null"),
+    ({"type": "array", "prefixItems": [INT, TEXT], "items": False}, '[1, "a", 2]'),
+]
+
+
+def assert_walks_are_valid(masks, compiled, valid):
+    texts = list(masks.walks(compiled, 12))
+    assert texts
+    assert [text for text in texts if not valid(text)] == []
+
+
+@pytest.mark.parametrize("backend", ["auto", "llguidance"])
+@pytest.mark.parametrize("schema", PLAIN)
+def test_plain_schemas_go_to_xgrammar_unless_told(build, masks, schema, backend):
+    name, compiled = build(for_schema(schema, backend))
+    assert name == backend.replace("auto", "xgrammar")
+    assert_walks_are_valid(masks, compiled, lambda text: is_valid(schema, text))
+
+
+@pytest.mark.parametrize(("schema", "invalid"), SUBTLE)
+def test_subtle_schemas_go_to_llguidance(build, masks, schema, invalid):
+    name, compiled = build(for_schema(schema))
+    assert name == "llguidance"
+    assert not masks.allows(compiled, invalid)
+    assert_walks_are_valid(masks, compiled, lambda text: is_valid(schema, text))
+    with pytest.raises(InvalidRequestError, match=r"^s\.\w+.*xgrammar does not enforce"):
+        build(for_schema(schema, "xgrammar"))
+
+
+def test_leap_days(build, masks):
+    _, compiled = build(for_schema(TEXT | {"format": "date"}))
+    years = [
+        year
+        for year in (0, 4, 1900, 2000, 2023, 2024)
+        if masks.allows(compiled, f'"{year:04}-02-29"')
+    ]
+    assert years == [4, 2000, 2024]
+
+
+@pytest.mark.parametrize(
+    ("inner", "keyword"),
+    [
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "array", "contains": INT}, "contains"),
+        ({"not": INT}, "not"),
+        ({"if": INT, "then": {"minimum": 1}}, "if"),
+        (of({}, dependentRequired={"a": ["b"]}), "dependentRequired"),
+        ({"oneOf": [INT, {"type": "number"}]}, "oneOf"),
+        (TEXT | {"format": "regex"}, "format"),
+        (TEXT | {"pattern": "(?=a)"}, "pattern"),
+        ({"$ref": "#/$defs/missing"}, "$ref"),
+        ({"$ref": "other.json"}, "$ref"),
+        ({"type": "text"}, "type"),
+        (INT | {"minimum": 2, "maximum": 1}, "maximum"),
+        ({"type": "object", "properties": [1]}, "properties"),
+    ],
+)
+def test_what_neither_enforces_is_refused_by_path(build, inner, keyword):
+    schema = of({"a": {"oneOf": [INT, TEXT]}, "b": inner, "c": TEXT}, required=["b"])
+    with pytest.raises(InvalidRequestError) as refusal:
+        build(for_schema(schema | {"x-guidance": {"lenient": True}}))
+    assert refusal.value.field == f"s.properties.b.{keyword}"
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
+def test_whitespace_is_fixed(build, masks, backend):
+    _, compiled = build(for_schema({"type": "object"}, backend))
+    assert masks.allows(compiled, '{"a": [1, 2]}')
+    assert not any(masks.allows(compiled, text) for text in (" {}", "{ }", '{"a":  1}', "{}\n"))
+
+
+@pytest.mark.parametrize(
+    ("regex", "backend"),
+    [
+        (r"^\d{3}-[a-f_\-]+(?:\.x|/y)?$", "xgrammar"),
+        (r"(yes|no) \w{1,3}", "xgrammar"),
+        (r"([a-c]+ ?)*", "llguidance"),
+        (r".{2,4}", "llguidance"),
+        (r"^[^a]{3}$", "llguidance"),
+        (r"(?i)é+\S/", "llguidance"),
+    ],
+)
+def test_regexes(build, masks, regex, backend):
+    name, compiled = build(Grammar("start: @g0", (GrammarPart("regex", regex, "regex"),)))
+    assert name == backend
+    assert_walks_are_valid(masks, compiled, re.compile(regex).fullmatch)
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
+def test_ebnf(build, masks, backend):
+    source = 'root ::= digit ("+" digit)* "="\ndigit ::= [0-9]'
+    _, compiled = build(Grammar("start: @g0", (GrammarPart("ebnf", source, "ebnf"),), backend))
+    assert_walks_are_valid(masks, compiled, re.compile(r"\d(\+\d)*=").fullmatch)
+
+
+@pytest.mark.parametrize("backend", ["auto", "xgrammar"])
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [("regex", "(a"), ("regex", r"(a)\1"), ("ebnf", "root ::= b"), ("ebnf", "?")],
+)
+def test_a_broken_grammar_is_refused_without_the_librarys_paths(build, kind, source, backend):
+    with pytest.raises(InvalidRequestError, match=f"^{kind}: ") as refusal:
+        build(Grammar("start: @g0", (GrammarPart(kind, source, kind),), backend))
+    assert ".cc" not in str(refusal.value)

@@ -1,0 +1,61 @@
+"""Small chat templates with the habits of each family's real ones."""
+
+HERMES = """
+{%- if tools %}<|im_start|>system
+{% for tool in tools %}{{ tool | tojson }}
+{% endfor %}Put each call between <tool_call> tags.<|im_end|>
+{% endif %}
+{%- for m in messages %}<|im_start|>{{ m.role }}
+{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}
+{%- for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking is true %}<think>
+{% elif enable_thinking is false %}<think></think>
+{% endif %}{% endif %}"""
+
+LLAMA3 = """
+{%- if tools %}[Environment: ipython] {{ tools | tojson }} {% endif %}
+{%- for m in messages %}[{{ m.role }}]
+{%- if 'tool_calls' in m %}
+{%- if m.tool_calls | length != 1 %}{{ raise_exception('one call at a time') }}{% endif %}
+{%- set f = m.tool_calls[0].function %}{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}
+{%- else %}{{ m.content }}{% endif %}
+{%- endfor %}[assistant]"""
+
+# The system message is written only before a final user message.
+MISTRAL = """
+{%- set lead = messages[0].content if messages[0].role == 'system' else none %}
+{%- if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}
+{%- for m in messages[0 if lead is none else 1:] %}
+{%- if m.role == 'user' %}[INST]{% if loop.last and lead %}{{ lead }} {% endif %}{{ m.content }}[/INST]
+{%- elif m.role == 'tool' %}
+{%- if m.tool_call_id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}
+{{- '[TOOL_RESULTS]' + m.tool_call_id + ' ' + m.content }}
+{%- elif m.tool_calls is defined %}[TOOL_CALLS]{{ m.tool_calls | tojson }}
+{%- elif m.role == 'assistant' %}{{ m.content }}
+{%- else %}{{ raise_exception('a system message must come first') }}{% endif %}
+{%- endfor %}"""
+MISTRAL_ARGS = MISTRAL + "{# [ARGS] #}"
+
+ALTERNATING = """
+{%- for m in messages %}
+{%- if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('roles must alternate') }}{% endif %}
+{{- m.role + ': ' + m.content + ' ' }}
+{%- endfor %}"""
+
+SILENT = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }} {% endfor %}"
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "get_weather",
+        "description": "Today's weather in a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"enum": ["Paris", "Rome"]}, "celsius": {"type": "boolean"}},
+            "required": ["city", "celsius"],
+        },
+    },
+}
+CLOCK = {"type": "function", "function": {"name": "get_time"}}
