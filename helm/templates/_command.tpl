@@ -1,0 +1,80 @@
+{{/* What a role's process is given. Each takes (dict "root" $ "role" role "settings" settings). */}}
+
+{{- define "splitserve.args" -}}
+{{- $ := .root }}
+{{- $role := .role }}
+{{- $model := required "model is required: --set model=NAME, a Hugging Face name or a folder on a volume" $.Values.model -}}
+- {{ $role }}
+- {{ printf "--model=%s" $model | quote }}
+- --probe-port={{ include "splitserve.port.probe" $ }}
+- --drain-timeout={{ int $.Values.drainSeconds }}
+- --log-format=json
+{{- if $.Values.secrets.clusterTls }}
+- --cluster-tls=/etc/splitserve/cluster-tls
+{{- end }}
+{{- if eq $role "gateway" }}
+{{- /* Not the pod's address alone, because `kubectl port-forward` arrives on loopback. */}}
+- --host=0.0.0.0
+- --port={{ include "splitserve.port.http" $ }}
+- --grpc-port={{ include "splitserve.port.grpc" $ }}
+{{- range list "prefill" "decode" }}
+- --{{ . }}-workers={{ include "splitserve.host" (list $ .) }}:{{ include "splitserve.port.worker" $ }}
+{{- end }}
+{{- if $.Values.secrets.gatewayTls }}
+- --ssl-certfile=/etc/splitserve/gateway-tls/tls.crt
+- --ssl-keyfile=/etc/splitserve/gateway-tls/tls.key
+{{- end }}
+{{- else }}
+- --host=$(POD_IP)
+- --port={{ include "splitserve.port.worker" $ }}
+- --device={{ $.Values.device }}
+{{- with dig "rdma" "devices" list .settings }}
+- {{ printf "--transfer-interface=%s" (join "," .) | quote }}
+{{- end }}
+{{- end }}
+{{- $fixed := "the Services and probes depend on it" }}
+{{- $owned := dict "--model" "set model" "--model-path" "set model" "--device" "set device" "--drain-timeout" "set drainSeconds" "--port" $fixed "--grpc-port" $fixed "--probe-port" $fixed }}
+{{- range $argument := .settings.extraArgs }}
+{{- with get $owned (splitList "=" $argument | first) }}
+  {{- fail (printf "the extraArgs of %s cannot have %s: %s" $role $argument .) }}
+{{- end }}
+- {{ quote $argument }}
+{{- end }}
+{{- end }}
+
+{{- define "splitserve.env" -}}
+{{- $secrets := .root.Values.secrets }}
+{{- $env := list
+  (dict "name" "POD_IP" "valueFrom" (dict "fieldRef" (dict "fieldPath" "status.podIP")))
+  (dict "name" "HOME" "value" "/home/splitserve")
+  (dict "name" "XDG_CACHE_HOME" "value" "/home/splitserve/.cache")
+  (dict "name" "HF_HOME" "value" "/models/huggingface")
+}}
+{{- if not .settings.gpu }}
+  {{- /* CUDA images ask for every GPU of the node. */}}
+  {{- $env = append $env (dict "name" "NVIDIA_VISIBLE_DEVICES" "value" "void") }}
+{{- end }}
+{{- $tokens := dict
+  "HF_TOKEN" $secrets.hubToken
+  "SPLITSERVE_CLUSTER_TOKEN" ($secrets.clusterToken | default (printf "%s-token" (include "splitserve.name" .root)))
+}}
+{{- if eq .role "gateway" }}
+  {{- $_ := set $tokens "SPLITSERVE_API_KEY" $secrets.apiKey }}
+  {{- $_ := set $tokens "SPLITSERVE_ADMIN_API_KEY" $secrets.adminApiKey }}
+{{- end }}
+{{- range $name, $secret := $tokens }}
+  {{- if $secret }}
+    {{- $env = append $env (dict "name" $name "valueFrom" (dict "secretKeyRef" (dict "name" $secret "key" "token"))) }}
+  {{- end }}
+{{- end }}
+{{- /* Server-side apply refuses a repeated name, so the last value takes the first one's place. */}}
+{{- $names := list }}
+{{- $last := dict }}
+{{- range concat $env .settings.extraEnv }}
+  {{- $names = append $names .name }}
+  {{- $_ := set $last .name . }}
+{{- end }}
+{{- $env = list }}
+{{- range uniq $names }}{{ $env = append $env (get $last .) }}{{ end }}
+{{- toYaml $env }}
+{{- end }}

@@ -1,0 +1,18 @@
+{{- range $role := list "gateway" "prefill" "decode" }}
+{{- $scaling := (index $.Values $role).autoscaling }}
+{{- if $scaling.enabled }}
+{{- if gt (int $scaling.minReplicas) (int $scaling.maxReplicas) }}
+  {{- fail (printf "%s.autoscaling.minReplicas is above maxReplicas" $role) }}
+{{- end }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata: {{- include "splitserve.metadata" (list $ $role) | nindent 2 }}
+spec:
+  scaleTargetRef:
+    apiVersion: apps/v1
+    kind: Deployment
+    name: {{ include "splitserve.name" $ }}-{{ $role }}
+  {{- omit $scaling "enabled" | toYaml | nindent 2 }}
+{{- end }}
+{{- end }}

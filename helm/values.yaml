@@ -1,0 +1,136 @@
+# Required: a Hugging Face name, or a folder on a volume such as /models/my-model.
+model: ""
+# cuda gives each worker one GPU. For CPUs, use values-cpu.yaml.
+device: cuda
+
+image:
+  repository: splitserve
+  tag: "" # The chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # Names.
+
+# How long a pod may take to download, load and compile before it is restarted.
+startupSeconds: 1800
+# How long a stopping pod may take to finish or move its streams. Grace periods follow from it.
+drainSeconds: 30
+
+modelCache:
+  # Any volume source, such as {persistentVolumeClaim: {claimName: models}}. Every pod mounts it
+  # at /models. Without one, each pod downloads the model into an emptyDir.
+  volume: {}
+
+# Names of Secrets that already exist.
+secrets:
+  # Each of these four has the key `token`.
+  hubToken: ""
+  apiKey: ""
+  adminApiKey: ""
+  clusterToken: "" # Without it the chart makes one, and keeps it across upgrades.
+  # tls.crt and tls.key, for the gateway's HTTP and gRPC ports.
+  gatewayTls: ""
+  # tls.crt, tls.key and ca.crt, for mutual TLS between roles. The certificate has the DNS name
+  # `splitserve`, and is usable as both client and server.
+  clusterTls: ""
+
+# `gateway`, `workers`, `prefill` and `decode` each take these pod settings:
+#   extraArgs, extraEnv, extraVolumes, extraVolumeMounts, resources, nodeSelector, tolerations,
+#   affinity, podAnnotations, podLabels, priorityClassName, runtimeClassName, serviceAccountName
+# Those of `prefill` and `decode` go on top of those of `workers`: lists join, and maps merge.
+
+gateway:
+  replicas: 2
+  extraArgs: []
+  extraEnv: []
+  resources:
+    requests: {cpu: 1, memory: 1Gi}
+  rollingUpdate: {} # maxSurge and maxUnavailable. The default suits the role and the device.
+  disruptionBudget: {maxUnavailable: 1}
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    metrics:
+      - type: Resource
+        resource:
+          name: cpu
+          target: {type: Utilization, averageUtilization: 60}
+
+workers:
+  extraArgs: []
+  extraEnv: []
+  resources:
+    requests: {cpu: 2, memory: 8Gi}
+  shmSize: 1Gi # /dev/shm. What is used of it counts as the pod's memory.
+  rdma:
+    resources: {} # From the device plugin, such as {rdma/ib: 1}.
+    devices: [] # UCX's names, such as ["mlx5_0:1"]. Without them, pages use the pod's interface.
+
+prefill:
+  replicas: 1 # With 0, decode workers serve alone.
+  extraArgs: []
+  extraEnv: []
+  rollingUpdate: {}
+  disruptionBudget: {maxUnavailable: 1}
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    metrics:
+      - type: Pods
+        pods:
+          metric: {name: splitserve_worker_backlog_tokens}
+          target: {type: AverageValue, averageValue: "8192"}
+
+decode:
+  replicas: 1
+  extraArgs: []
+  extraEnv: []
+  rollingUpdate: {}
+  disruptionBudget: {maxUnavailable: 1}
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    metrics:
+      - type: Pods
+        pods:
+          metric: {name: splitserve_worker_requests}
+          target: {type: AverageValue, averageValue: "48"}
+
+# Set the three ids to null where the platform assigns them.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+# The gateways' Service: HTTP on port 30000, and gRPC on 30001.
+service:
+  type: ClusterIP
+  annotations: {}
+
+# For the HTTP port.
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+# Workers accept only this release's pods. The lists hold NetworkPolicy peers; empty means anyone.
+networkPolicy:
+  enabled: true
+  clients: [] # May call the gateways.
+  monitors: [] # May read every pod's probes and metrics.
+
+# Needs the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  labels: {}
+
+# A ConfigMap for Grafana's dashboard sidecar.
+dashboard:
+  enabled: false
+  labels: {grafana_dashboard: "1"}
