@@ -1,0 +1,64 @@
+"""Running helm on the chart."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+CHART = Path(__file__).parents[2] / "helm"
+CPU = "--values", CHART / "values-cpu.yaml"
+EVERYTHING = "--values", Path(__file__).with_name("everything.yaml")
+ROLES = "gateway", "prefill", "decode"
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    reason = f"needs {' and '.join(missing)}, which .ci/run fetches"
+    return pytest.mark.skipif(bool(missing), reason=reason)
+
+
+class HelmError(Exception):
+    pass
+
+
+def helm(*args, values=None, env=None):
+    command = ["helm", *map(str, args), *(["--values", "-"] if values else [])]
+    done = subprocess.run(
+        command, input=json.dumps(values), env=env, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise HelmError(done.stderr)
+    return done.stdout
+
+
+def render(*args, **values):
+    """The objects of the release `splitserve`, by kind and by the rest of their name."""
+    text = helm("template", "splitserve", CHART, *args, values={"model": "a/model"} | values)
+    return {
+        (each["kind"], each["metadata"]["name"].removeprefix("splitserve-")): each
+        for each in yaml.safe_load_all(text)
+    }
+
+
+def pod(objects, name):
+    return objects.get(("Pod", name)) or objects["Deployment", name]["spec"]["template"]
+
+
+def container(objects, name):
+    (only,) = pod(objects, name)["spec"]["containers"]
+    return only
+
+
+def selects(selector, pod):
+    labels = pod["metadata"]["labels"]
+    return selector["matchLabels"].items() <= labels.items() and all(
+        rule["operator"] == "In" and labels.get(rule["key"]) in rule["values"]
+        for rule in selector.get("matchExpressions", ())
+    )
+
+
+def port_number(container, name):
+    return {port["name"]: port["containerPort"] for port in container["ports"]}[name]

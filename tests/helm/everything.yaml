@@ -1,0 +1,47 @@
+# Every option, for the API server to judge.
+image: {tag: "1.0", pullSecrets: [pull]}
+modelCache:
+  volume:
+    persistentVolumeClaim: {claimName: models}
+secrets:
+  {hubToken: hub, apiKey: api, adminApiKey: admin, gatewayTls: front, clusterTls: inner}
+gateway:
+  extraArgs: [--chat-template=/template/chat.jinja]
+  extraVolumes: [{name: template, configMap: {name: template}}]
+  extraVolumeMounts: [{name: template, mountPath: /template}]
+  disruptionBudget: {maxUnavailable: 25%}
+  autoscaling: {enabled: true}
+workers:
+  extraEnv: [{name: HF_HOME, value: /models}]
+  nodeSelector: {pool: gpu}
+  tolerations: [{key: pool, operator: Exists}]
+  affinity:
+    nodeAffinity:
+      requiredDuringSchedulingIgnoredDuringExecution:
+        nodeSelectorTerms: [{matchExpressions: [{key: rdma, operator: Exists}]}]
+  podAnnotations: {networks: rdma}
+  podLabels: {team: serving}
+  priorityClassName: high
+  runtimeClassName: nvidia
+  serviceAccountName: models
+  rdma:
+    resources: {rdma/ib: 1}
+    devices: ["mlx5_0:1", "mlx5_1:1"]
+prefill:
+  rollingUpdate: {maxSurge: 50%, maxUnavailable: 0}
+  autoscaling: {enabled: true}
+decode:
+  autoscaling:
+    enabled: true
+    behavior:
+      scaleDown: {stabilizationWindowSeconds: 900}
+service:
+  type: LoadBalancer
+  annotations: {internal: "true"}
+ingress:
+  {enabled: true, className: edge, host: llm.example, tlsSecret: edge, annotations: {buffer: "off"}}
+networkPolicy:
+  clients: [{podSelector: {matchLabels: {app: client}}}]
+  monitors: [{podSelector: {matchLabels: {app: monitor}}}]
+serviceMonitor: {enabled: true, labels: {release: prometheus}}
+dashboard: {enabled: true}

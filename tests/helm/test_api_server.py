@@ -1,0 +1,165 @@
+"""Installs and upgrades on a real kube-apiserver. It has no kubelet, so no pod runs."""
+
+import contextlib
+import json
+import os
+import secrets
+import socket
+import ssl
+
+import httpx
+import pytest
+import trustme
+
+from tests.helm.chart import CHART, CPU, EVERYTHING, ROLES, helm, needs, pod, render
+from tests.support.servers import Process, wait_until
+
+pytestmark = needs("helm", "kube-apiserver", "etcd")
+
+ANY_OBJECT = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+SERVICE_MONITORS = {
+    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
+    "spec": {
+        "group": "monitoring.coreos.com",
+        "scope": "Namespaced",
+        "names": {"kind": "ServiceMonitor", "plural": "servicemonitors"},
+        "versions": [{"name": "v1", "served": True, "storage": True, "schema": ANY_OBJECT}],
+    },
+}
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [each.getsockname()[1] for each in held]
+
+
+class Cluster:
+    def __init__(self, folder, url, token, authority):
+        kubeconfig = {
+            "clusters": [
+                {"name": "test", "cluster": {"server": url, "certificate-authority": authority}}
+            ],
+            "users": [{"name": "test", "user": {"token": token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
+        }
+        (folder / "kubeconfig").write_text(json.dumps(kubeconfig))
+        # Nothing in the developer's environment may point helm at another cluster.
+        self._env = {
+            "PATH": os.environ["PATH"],
+            "HOME": folder,
+            "KUBECONFIG": folder / "kubeconfig",
+        }
+        self.http = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {token}"},
+            verify=ssl.create_default_context(cafile=authority),
+            trust_env=False,
+            timeout=30,
+        )
+
+    def helm(self, *args, **values):
+        return helm(*args, values=values, env=self._env)
+
+    def get(self, path):
+        return self.http.get(path).raise_for_status().json()
+
+    def post(self, path, body):
+        response = self.http.post(path, json=body)
+        assert response.is_success, response.text
+
+    def answers(self, path):
+        with contextlib.suppress(httpx.TransportError):
+            return self.http.get(path).is_success
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder, token = tmp_path_factory.mktemp("cluster"), secrets.token_hex()
+    (folder / "tokens").write_text(f"{token},admin,admin,system:masters")
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "pem")
+    client_port, peer_port, port = free_ports(3)
+    store = f"http://127.0.0.1:{client_port}"
+    etcd = [
+        f"--listen-client-urls={store}",
+        f"--advertise-client-urls={store}",
+        f"--listen-peer-urls=http://127.0.0.1:{peer_port}",
+    ]
+    apiserver = [
+        f"--etcd-servers={store}",
+        f"--secure-port={port}",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=127.0.0.1",
+        "--endpoint-reconciler-type=none",
+        "--service-cluster-ip-range=10.0.0.0/24",
+        "--disable-admission-plugins=ServiceAccount",  # No controller makes the default one.
+        "--token-auth-file=tokens",
+        "--tls-cert-file=pem",
+        "--tls-private-key-file=pem",
+        "--service-account-issuer=test",
+        "--service-account-key-file=pem",
+        "--service-account-signing-key-file=pem",
+    ]
+    cluster = Cluster(folder, f"https://127.0.0.1:{port}", token, str(folder / "ca"))
+    with (
+        Process(*etcd, command=["etcd"], cwd=folder),
+        Process(*apiserver, command=["kube-apiserver"], cwd=folder) as server,
+        contextlib.closing(cluster.http),
+    ):
+        wait_until(lambda: server.popen.poll() is not None or cluster.answers("/readyz"), pause=0.2)
+        assert server.popen.poll() is None, server.log
+        yield cluster
+
+
+def test_install_upgrade_and_uninstall(cluster):
+    crds = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+    cluster.post(crds, SERVICE_MONITORS)
+    deployments = "/apis/apps/v1/namespaces/default/deployments"
+    secret = "/api/v1/namespaces/default/secrets/llm-splitserve-token"
+
+    def replicas():
+        found = (cluster.get(f"{deployments}/llm-splitserve-{role}") for role in ROLES)
+        return [each["spec"]["replicas"] for each in found]
+
+    cluster.helm("install", "llm", CHART, "--set", "model=a/model")
+    token, installed = cluster.get(secret)["data"]["token"], cluster.get(deployments)["items"]
+    assert replicas() == [2, 1, 1]
+
+    scaled = {"prefill": {"replicas": 0}, "decode": {"replicas": 3}}
+    cluster.helm("upgrade", "llm", CHART, "--reuse-values", **scaled)
+    assert replicas() == [2, 0, 3]
+    for before, after in zip(installed, cluster.get(deployments)["items"], strict=True):
+        assert before["spec"]["template"] == after["spec"]["template"], "scaling restarts pods"
+
+    wait_until(lambda: cluster.answers("/apis/monitoring.coreos.com/v1/servicemonitors"))
+    cluster.helm("upgrade", "llm", CHART, *EVERYTHING, model="a/model")
+    cluster.http.patch(  # As an autoscaler would.
+        f"{deployments}/llm-splitserve-decode/scale",
+        json={"spec": {"replicas": 4}},
+        headers={"Content-Type": "application/merge-patch+json"},
+    ).raise_for_status()
+    cluster.helm("upgrade", "llm", CHART, *EVERYTHING, *CPU, model="a/model")
+    assert replicas()[2] == 4
+    assert cluster.get(secret)["data"]["token"] == token
+
+    cluster.helm("uninstall", "llm")
+    assert not cluster.get(deployments)["items"]
+
+
+def test_releases_with_the_longest_names_have_their_own_tokens(cluster):
+    for name in ("a" * 53, "a" * 52 + "b"):
+        cluster.helm("install", name, CHART, "-n", "long", "--create-namespace", *CPU, model="m")
+    found = cluster.get("/api/v1/namespaces/long/secrets?fieldSelector=type=Opaque")["items"]
+    assert len({each["data"]["token"] for each in found}) == 2
+
+
+def test_the_restricted_security_profile_admits_every_pod(cluster):
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    cluster.post("/api/v1/namespaces", {"metadata": {"name": "strict", "labels": labels}})
+    objects = render("-n", "strict", secrets={"apiKey": "api", "gatewayTls": "front"})
+    for name in (*ROLES, "test"):
+        body = {"metadata": {"name": name}, "spec": pod(objects, name)["spec"]}
+        cluster.post("/api/v1/namespaces/strict/pods?fieldValidation=Strict", body)
