@@ -1,10 +1,10 @@
 """Starts a decode worker."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable
 from functools import partial
 
-from splitserve import checkpoint, worker
+from splitserve import checkpoint
 from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.decode.service import DecodeService
@@ -14,26 +14,26 @@ from splitserve.grammar.compiler import GrammarCompiler, backends
 from splitserve.models.spec import load_spec
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.tokenizer import Tokenizer
-from splitserve.transfer.puller import Puller
-from splitserve.transfer.transport import Transport
+from splitserve.transfer.lender import lend_cached
+from splitserve.worker.process import Worker
 
 
-def load(config: WorkerConfig, order: Order) -> Coroutine[None, None, None]:
+def load(config: WorkerConfig, order: Order) -> Callable[[asyncio.Event], Awaitable[None]]:
     folder = checkpoint.fetch(config.model, weights=False)
     if not checkpoint.vocabulary_files(folder):
-        return _run(load_model(config), order, None)
+        return partial(_run, load_model(config), order, None)
     tokenizer = Tokenizer(folder)
     grammars = GrammarCompiler(backends(tokenizer, load_spec(folder).vocabulary))
-    return _run(load_model(config, tokenizer.size), order, grammars)
+    return partial(_run, load_model(config, tokenizer.size), order, grammars)
 
 
-async def _run(model: LoadedModel, order: Order, grammars: GrammarCompiler | None) -> None:
-    config = model.config
-    puller = Puller(Transport(model.pool, config.host), model.fingerprint, config.transfer_timeout)
-    engine = puller.engine = model.engine(decode_policy(config, order), puller)
-    service = DecodeService(engine, grammars)
+async def _run(
+    model: LoadedModel, order: Order, grammars: GrammarCompiler | None, drain: asyncio.Event
+) -> None:
+    worker = Worker("decode", model, decode_policy(model.config, order), lend_cached)
+    service = DecodeService(worker.engine, grammars)
     async with asyncio.TaskGroup() as tasks:
-        if grammars:
-            tasks.create_task(grammars.sandbox.watch())
-        add_service = partial(rpc.add_DecodeServiceServicer_to_server, service)
-        await worker.serve("decode", model, engine, add_service)
+        watching = tasks.create_task(grammars.sandbox.watch()) if grammars else None
+        await worker.serve(drain, partial(rpc.add_DecodeServiceServicer_to_server, service))
+        if watching:
+            watching.cancel()

@@ -2,19 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
-from splitserve import wire
+from splitserve import tracing, wire
 from splitserve.engine.loop import Engine
 from splitserve.engine.sequence import Event, Progress, Sequence
 from splitserve.engine.steering import Steerer, needs_steering
-from splitserve.errors import InvalidRequestError, SplitserveError
+from splitserve.errors import DeadlineError, InvalidRequestError, SplitserveError
 from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.grammar.interface import Compiled
 from splitserve.naming import page_names
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Request
+from splitserve.request import Request, Source, Token
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class DecodeService:
     async def Generate(
         self, requests: AsyncIterator[pb.GenerateRequest], context: object
     ) -> AsyncIterator[pb.GenerateResponse]:
-        session = _Session(self._engine, self._grammars)
+        session = _Session(partial(_Job, self._engine, self._grammars))
         reader = asyncio.create_task(session.read(requests))
         try:
             while outputs := await session.take_outputs():
@@ -36,60 +36,51 @@ class DecodeService:
             reader.cancel()
 
 
-class _Session:
-    """One gateway's requests. If it reads slowly, their tokens wait here and no step does."""
+_Send = Callable[[int, Token | SplitserveError], None]
 
-    def __init__(self, engine: Engine, grammars: GrammarCompiler | None) -> None:
-        self._engine, self._grammars = engine, grammars
-        self._starting: dict[int, asyncio.Task[None]] = {}  # by branch
-        self._sequences: dict[int, Sequence] = {}
-        self._outputs: list[pb.Output] = []
-        self._news = asyncio.Event()
-        self._open = True
 
-    async def read(self, requests: AsyncIterator[pb.GenerateRequest]) -> None:
+class _Job:
+    """One Submit: branches over one prompt. Its task lasts until all have ended."""
+
+    def __init__(
+        self, engine: Engine, grammars: GrammarCompiler | None, submit: pb.Submit, send: _Send
+    ) -> None:
+        self._engine, self._grammars, self._send = engine, grammars, send
+        self._open: dict[int, Sequence | None] = {branch.id: None for branch in submit.branches}
+        self._task = asyncio.create_task(self._run(submit))
+
+    def close(self, branch: int) -> None:
+        if sequence := self._open.pop(branch, None):
+            self._engine.cancel(sequence)
+        if not self._open:
+            self._task.cancel()
+
+    async def _run(self, submit: pb.Submit) -> None:
+        seconds = submit.timeout_seconds if submit.HasField("timeout_seconds") else None
         try:
-            async for request in requests:
-                if request.HasField("submit"):
-                    branches = wire.decode_requests(request.submit)
-                    task = asyncio.create_task(self._start(branches, list(request.submit.sources)))
-                    self._starting |= dict.fromkeys(branches, task)
-                else:
-                    self._cancel(request.cancel.id)
-        finally:
-            for branch in [*self._starting, *self._sequences]:
-                self._cancel(branch)
-            self._open = False
-            self._news.set()
+            with tracing.span("decode", submit.context) as context:
+                logger.debug("decoding", extra={"facts": {"prompt_tokens": len(submit.prompt)}})
+                tracing.note({"prompt_tokens": len(submit.prompt), "branches": len(self._open)})
+                async with asyncio.timeout(seconds):
+                    sources = wire.decode_sources(submit.sources, context)
+                    await self._start(wire.decode_requests(submit), sources)
+                    await asyncio.Future()
+        except TimeoutError:
+            self._fail(DeadlineError("the request's deadline has passed"))
+        except SplitserveError as error:
+            self._fail(error)
+        except Exception:
+            logger.exception("a request could not start")
+            self._fail(SplitserveError("the request could not start: see the decode worker's log"))
 
-    async def take_outputs(self) -> list[pb.Output]:
-        """Empty only once the gateway has closed its side."""
-        if self._open:
-            await self._news.wait()
-        self._news.clear()
-        outputs, self._outputs = self._outputs, []
-        return outputs
-
-    async def _start(self, branches: dict[int, Request], sources: list[str]) -> None:
-        first = next(iter(branches.values()))
-        try:
-            for request in branches.values():
-                self._engine.check(request)
-            steerers = await self._steerers(branches)
-        except Exception as error:
-            if not isinstance(error, SplitserveError):
-                logger.exception("a request could not start")
-                error = SplitserveError("the request could not start: see the decode worker's log")
-            for branch in branches:
-                if self._starting.pop(branch, None):
-                    self._listen(branch, error)
-            return
+    async def _start(self, branches: dict[int, Request], sources: list[Source]) -> None:
+        for request in branches.values():
+            self._engine.check(request)
+        steerers, first = await self._steerers(branches), next(iter(branches.values()))
         names = page_names(first.namespace, first.prompt, self._engine.scheduler.cache.page_size)
-        for branch, request in branches.items():
-            if self._starting.pop(branch, None):
-                listener, steerer = partial(self._listen, branch), steerers.get(branch)
-                sequence = self._engine.submit(request, listener, sources, steerer, names)
-                self._sequences[branch] = sequence
+        for branch in self._open:
+            rest = partial(self._listen, branch), sources, steerers.get(branch), names
+            self._open[branch] = self._engine.submit(branches[branch], *rest)
 
     async def _steerers(self, branches: dict[int, Request]) -> dict[int, Steerer]:
         if not any(map(needs_steering, branches.values())):
@@ -108,15 +99,54 @@ class _Session:
 
         return await asyncio.to_thread(build)  # A resumed request's output is replayed.
 
-    def _cancel(self, branch: int) -> None:
-        if (task := self._starting.pop(branch, None)) and task not in self._starting.values():
-            task.cancel()
-        if sequence := self._sequences.pop(branch, None):
-            self._engine.cancel(sequence)
-
     def _listen(self, branch: int, event: Event) -> None:
         assert not isinstance(event, Progress)
-        if isinstance(event, SplitserveError) or event.finish:
-            self._sequences.pop(branch, None)
+        if branch in self._open:
+            self._send(branch, event)
+
+    def _fail(self, error: SplitserveError) -> None:
+        for branch in list(self._open):
+            self._send(branch, error)
+
+
+class _Session:
+    """One gateway's requests. If it reads slowly, their tokens wait here and no step does."""
+
+    def __init__(self, start: Callable[[pb.Submit, _Send], _Job]) -> None:
+        self._start = start
+        self._jobs: dict[int, _Job] = {}  # by branch
+        self._outputs: list[pb.Output] = []
+        self._news = asyncio.Event()
+        self._open = True
+
+    async def read(self, requests: AsyncIterator[pb.GenerateRequest]) -> None:
+        try:
+            async for request in requests:
+                if request.HasField("submit"):
+                    job = self._start(request.submit, self._send)
+                    self._jobs |= {branch.id: job for branch in request.submit.branches}
+                else:
+                    self._close(request.cancel.id)
+        finally:
+            for branch in list(self._jobs):
+                self._close(branch)
+            self._open = False
+            self._news.set()
+
+    async def take_outputs(self) -> list[pb.Output]:
+        """Empty only once the gateway has closed its side."""
+        if self._open:
+            await self._news.wait()
+        self._news.clear()
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def _send(self, branch: int, event: Token | SplitserveError) -> None:
         self._outputs.append(wire.encode_output(branch, event))
         self._news.set()
+        if isinstance(event, SplitserveError) or event.finish:
+            self._close(branch)
+
+    def _close(self, branch: int) -> None:
+        if job := self._jobs.pop(branch, None):
+            job.close(branch)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from splitserve.gateway.options import Options
 from splitserve.gateway.reply_parser import ReplyParser, ReplyShape
 from splitserve.gateway.text import TextStream
-from splitserve.reply import Candidate, Chunk, Finish, FinishReason, ScoredToken, join_calls
+from splitserve.reply import Candidate, Chunk, Echo, Finish, FinishReason, ScoredToken, join_calls
 from splitserve.request import Request, Score, Token
 
 
@@ -69,6 +69,13 @@ class Choice:
         assert self._request.params
         seed = self._request.params.seed.to_bytes(8)
         return hashlib.sha256(seed + array("I", self._request.prompt).tobytes()).digest()
+
+
+def echo_of(plan: Plan, scores: tuple[Score, ...]) -> Echo:
+    prompt = plan.requests[0].prompt
+    unscored = prompt[: len(prompt) - len(scores)]
+    tokens = [ScoredToken(token, None, plan.token_bytes(token)) for token in unscored]
+    return Echo(plan.echo or "", (*tokens, *(scored(each, plan.token_bytes) for each in scores)))
 
 
 def scored(score: Score, token_bytes: Callable[[int], bytes]) -> ScoredToken:

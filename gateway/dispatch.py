@@ -1,100 +1,101 @@
 """Runs a request on the fleet, and resumes it elsewhere when its decode worker is lost."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncGenerator, Container, Mapping
-from contextlib import ExitStack, aclosing
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing, closing
 from dataclasses import replace
 
-from splitserve import fingerprint
 from splitserve.errors import UnavailableError
 from splitserve.gateway.fleet import Fleet
-from splitserve.gateway.link import WorkerLostError
-from splitserve.gateway.router import Router
-from splitserve.naming import page_names
-from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Request, Token, Trace
+from splitserve.gateway.link import WorkerLink
+from splitserve.gateway.metrics import Metrics
+from splitserve.gateway.route import Call, Route
+from splitserve.gateway.session import Arrived, WorkerLostError
+from splitserve.request import Request, Trace
 
+logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.1
 _RESTART_WAIT_SECONDS = 60.0
 # A request that kills its worker must not go on to kill them all.
-_ATTEMPTS = 3
-_SOURCES = 2
-
-_Arrived = dict[int, list[Token]]
+_LOSSES_IN_A_ROW, _LOSSES = 3, 10
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet, self._router = fleet, Router()
+    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
+        self._fleet, self._metrics = fleet, metrics
 
-    async def generate(self, wanted: Mapping[int, Request]) -> AsyncGenerator[_Arrived]:
+    async def generate(self, wanted: Mapping[int, Request], call: Call) -> AsyncGenerator[Arrived]:
         """Run branches over one prompt, until the caller has removed each from `wanted`.
 
         A request is a value, so after a lost worker it is submitted again with its output.
         """
-        outputs = {branch: list(request.output) for branch, request in wanted.items()}
-        traces, began = dict.fromkeys(wanted, Trace()), time.monotonic()
-        numerics: Mapping[str, str] = {}  # Only an equal worker continues with the same tokens.
-        for attempt in range(_ATTEMPTS):
-            decoders = await self._await_decoders(next(iter(wanted.values())), numerics)
-            elapsed_ms = (time.monotonic() - began) * 1e3
-            earlier = {branch: _padded(traces[branch], elapsed_ms) for branch in wanted if attempt}
-            resumed = {branch: _resumed(wanted[branch], outputs[branch]) for branch in wanted}
+        past, losses, in_a_row, waits = _Past(wanted), 0, 0, 0
+        numerics = ""  # Only an equal worker continues with the same tokens.
+        avoided: WorkerLink | None = None
+        while in_a_row < _LOSSES_IN_A_ROW and losses < _LOSSES:
+            self._check_patience(waits)
+            length = next(iter(wanted.values())).max_length - 1
+            decoders = self._fleet.usable("decode", max(1, length), numerics)
             try:
-                async with aclosing(self._attempt(resumed, decoders, wanted)) as stream:
-                    async for worker, arrived in stream:
-                        numerics = worker.fingerprint
-                        for branch, tokens in arrived.items():
-                            if past := earlier.get(branch):
-                                tokens[:] = [
-                                    replace(t, trace=_joined(past, t.trace)) for t in tokens
-                                ]
-                            outputs[branch] += [token.id for token in tokens]
-                            traces[branch] = tokens[-1].trace
-                        yield arrived
+                if not decoders:
+                    raise UnavailableError("no decode worker is ready")
+                choice = [link for link in decoders if link is not avoided] or decoders
+                with closing(Route(self._fleet, past.resume(wanted), choice, call)) as route:
+                    avoided, its_numerics = route.link, route.link.numerics
+                    async with aclosing(route.stream(wanted)) as stream:
+                        async for arrived in stream:
+                            numerics, in_a_row, waits = its_numerics, 0, 0
+                            yield past.note(arrived)
+                return
             except WorkerLostError:
-                continue
-            return
-        raise UnavailableError(f"{_ATTEMPTS} decode workers were lost while serving this request")
+                losses, in_a_row = losses + 1, in_a_row + 1
+                self._note_failover("lost", avoided)
+            except UnavailableError:  # The worker is alive, and has turned the request away.
+                if decoders and not waits:
+                    self._note_failover("moved", avoided)
+                waits += 1
+                await asyncio.sleep(_RETRY_SECONDS)
+        raise UnavailableError(f"{losses} decode workers were lost while serving this request")
 
-    async def _attempt(
-        self,
-        branches: dict[int, Request],
-        decoders: dict[str, pb.InfoResponse],
-        wanted: Container[int],
-    ) -> AsyncGenerator[tuple[pb.InfoResponse, _Arrived]]:
-        request = next(iter(branches.values()))
-        page_size = next(iter(decoders.values())).page_size_tokens
-        names = page_names(request.namespace, request.prompt, page_size)
-        address = self._router.rank(list(decoders), names)[0]
-        decoder, link = decoders[address], self._fleet.links[address]
-        partners = self._fleet.partners(decoder, len(request.prompt) - 1)
-        sources = self._router.rank(list(partners), names)[:_SOURCES]
-        with self._router.dispatch(address, names, decoder.pages.total), ExitStack() as prefill:
-            for source in sources[:1]:
-                capacity = partners[source].pages.total
-                prefill.enter_context(self._router.dispatch(source, names, capacity))
-            async with aclosing(link.generate(branches, sources, wanted)) as stream:
-                async for arrived in stream:
-                    prefill.close()  # The first token shows that its work is done.
-                    yield decoder, arrived
+    def _check_patience(self, waits: int) -> None:
+        if self._fleet.stopped:
+            raise UnavailableError("the server is shutting down")
+        if waits * _RETRY_SECONDS > _RESTART_WAIT_SECONDS:
+            raise UnavailableError(
+                f"no decode worker took the request in {_RESTART_WAIT_SECONDS:g} s"
+            )
 
-    async def _await_decoders(
-        self, request: Request, numerics: Mapping[str, str]
-    ) -> dict[str, pb.InfoResponse]:
-        for _ in range(round(_RESTART_WAIT_SECONDS / _RETRY_SECONDS)):
-            if self._fleet.stopped:
-                raise UnavailableError("the server is shutting down")
-            decoders = {
-                address: info
-                for address, info in self._fleet.up("decode", request.max_length - 1).items()
-                if not fingerprint.difference(numerics, info.fingerprint)
-            }
-            if decoders:
-                return decoders
-            await asyncio.sleep(_RETRY_SECONDS)
-        raise UnavailableError(f"no decode worker came back within {_RESTART_WAIT_SECONDS:g} s")
+    def _note_failover(self, cause: str, link: WorkerLink | None) -> None:
+        if link and not self._fleet.stopped:
+            self._metrics.failovers.labels(cause).inc()
+            logger.info(
+                "resuming elsewhere", extra={"facts": {"cause": cause, "worker": link.address}}
+            )
+
+
+class _Past:
+    """What earlier attempts have made of each branch."""
+
+    def __init__(self, branches: Mapping[int, Request]) -> None:
+        self._outputs = {branch: list(request.output) for branch, request in branches.items()}
+        self._traces, self._began = dict.fromkeys(branches, Trace()), time.monotonic()
+        self._earlier: dict[int, Trace] | None = None
+
+    def resume(self, wanted: Mapping[int, Request]) -> dict[int, Request]:
+        elapsed_ms = (time.monotonic() - self._began) * 1e3
+        first = self._earlier is None and elapsed_ms < _RETRY_SECONDS * 1e3
+        self._earlier = {b: _padded(self._traces[b], elapsed_ms) for b in wanted if not first}
+        return {branch: _resumed(wanted[branch], self._outputs[branch]) for branch in wanted}
+
+    def note(self, arrived: Arrived) -> Arrived:
+        for branch, tokens in arrived.items():
+            if earlier := (self._earlier or {}).get(branch):
+                tokens[:] = [replace(each, trace=_joined(earlier, each.trace)) for each in tokens]
+            self._outputs[branch] += [token.id for token in tokens]
+            self._traces[branch] = tokens[-1].trace
+        return arrived
 
 
 def _resumed(request: Request, output: list[int]) -> Request:

@@ -7,75 +7,107 @@ from collections.abc import Mapping
 from splitserve import fingerprint
 from splitserve.config import GatewayConfig
 from splitserve.errors import UnavailableError
-from splitserve.gateway.link import WorkerLink
+from splitserve.gateway.discovery import Name
+from splitserve.gateway.link import Terms, WorkerLink
+from splitserve.gateway.router import Router
 from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.security import Cluster
 
 logger = logging.getLogger(__name__)
-_PROBE_SECONDS = 1.0
-_RETRY_SECONDS = 0.2
+_RESOLVE_SECONDS = 2.0
 
 
 class Fleet:
     def __init__(self, config: GatewayConfig, identity: Mapping[str, str]) -> None:
-        addresses = {"prefill": config.prefill_workers, "decode": config.decode_workers}
-        self.links = {
-            address: WorkerLink(role, address, identity)
-            for role, own in addresses.items()
-            for address in own
-        }
-        self.stopped = False
+        given = {"prefill": config.prefill_workers, "decode": config.decode_workers}
+        self._names = [Name(role, each) for role, own in given.items() for each in own]
+        self.router = Router()
+        self._terms = Terms(identity, Cluster(config), self.router, config.worker_timeout)
+        self.links: dict[str, WorkerLink] = {}
+        self._watching: dict[str, asyncio.Task[None]] = {}
+        self._resolved = asyncio.Event()
         self._reported: set[tuple[str, str]] = set()
         self._max_length = 0
+        self.stopped = False
 
     @property
     def ready(self) -> bool:
-        return bool(self.up("decode"))
+        return bool(self.usable("decode"))
 
     @property
     def max_length(self) -> int:
         """What some decode worker can serve. While all are restarting, what they could."""
-        lengths = (info.max_length_tokens for info in self.up("decode").values())
-        self._max_length = max(lengths, default=self._max_length)
+        self._max_length = max(
+            (link.room for link in self.usable("decode")), default=self._max_length
+        )
         if not self._max_length:
             raise UnavailableError("no decode worker is ready")
         return self._max_length
 
-    async def probe(self) -> None:
-        await asyncio.gather(*(link.probe() for link in self.links.values()))
+    def infos(self) -> dict[str, pb.InfoResponse]:
+        return {address: link.info for address, link in self.links.items() if link.info}
+
+    def usable(self, role: str, length: int = 1, numerics: str = "") -> list[WorkerLink]:
+        """The workers of a role that take new work, and can hold this many tokens."""
+        return [
+            link
+            for link in self.links.values()
+            if link.role == role and link.room >= length and numerics in ("", link.numerics)
+        ]
+
+    async def refresh(self) -> None:
+        await asyncio.gather(*(link.refresh() for link in self.links.values()))
 
     async def watch(self) -> None:
-        """Probe every worker until cancelled."""
-
-        async def watch_one(link: WorkerLink) -> None:
-            try:
+        """Follow the names, and the workers behind them, until cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
                 while True:
-                    await link.probe()
-                    await asyncio.sleep(_PROBE_SECONDS if link.info else _RETRY_SECONDS)
-            finally:
-                self.stopped = True
-                await link.close()
+                    await asyncio.gather(*(name.resolve() for name in self._names))
+                    self._follow_names(tasks)
+                    self._resolved.set()
+                    await asyncio.sleep(_RESOLVE_SECONDS)
+                    self.report_mismatches()
+        finally:
+            self.stopped = True
 
-        await asyncio.gather(*map(watch_one, self.links.values()))
+    async def settle(self, *, wait_for_all: bool) -> None:
+        """Until each worker has been tried once, or even until each name has one that is up."""
+        await self._resolved.wait()
+        for link in list(self.links.values()):
+            await link.tried.wait()
+        while wait_for_all and not all(
+            name.addresses & self.infos().keys() for name in self._names
+        ):
+            await asyncio.sleep(0.1)
+        self.report_mismatches()
 
-    async def wait_for_all(self) -> None:
-        while not all(link.info for link in self.links.values()):
-            await asyncio.sleep(_RETRY_SECONDS)
+    def report_mismatches(self) -> None:
+        """Workers that differ are never paired. Say so once for each kind of pair."""
+        roles = "prefill", "decode"
+        sources, decoders = ({link.numerics: link for link in self.usable(role)} for role in roles)
+        for source in sources.values():
+            for decoder in decoders.values():
+                pair = source.numerics, decoder.numerics
+                if (
+                    source.info
+                    and decoder.info
+                    and pair[0] != pair[1]
+                    and pair not in self._reported
+                ):
+                    self._reported.add(pair)
+                    mismatch = fingerprint.difference(
+                        source.info.fingerprint, decoder.info.fingerprint
+                    )
+                    message = "the workers at %s and %s cannot be paired: %s"
+                    logger.warning(message, source.address, decoder.address, mismatch)
 
-    def up(self, role: str, length: int = 0) -> dict[str, pb.InfoResponse]:
-        """The usable workers of a role that can hold this many tokens, by address."""
-        return {
-            address: link.info
-            for address, link in self.links.items()
-            if link.role == role and link.info and link.info.max_length_tokens >= length
-        }
-
-    def partners(self, decoder: pb.InfoResponse, length: int) -> dict[str, pb.InfoResponse]:
-        """The prefill workers whose pages a decode worker can use."""
-        partners = {}
-        for address, info in self.up("prefill", length).items():
-            if not (mismatch := fingerprint.difference(decoder.fingerprint, info.fingerprint)):
-                partners[address] = info
-            elif (address, mismatch) not in self._reported:
-                self._reported.add((address, mismatch))
-                logger.warning("the prefill worker at %s cannot be paired: %s", address, mismatch)
-        return partners
+    def _follow_names(self, tasks: asyncio.TaskGroup) -> None:
+        named = {address: name.role for name in self._names for address in name.addresses}
+        for address in named.keys() - self.links.keys():
+            link = self.links[address] = WorkerLink(named[address], address, self._terms)
+            self._watching[address] = tasks.create_task(link.watch())
+        # A worker that is being replaced leaves DNS before it has drained.
+        for address in self.links.keys() - named.keys() - self.infos().keys():
+            del self.links[address]
+            self._watching.pop(address).cancel()

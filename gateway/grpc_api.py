@@ -10,11 +10,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from splitserve.errors import SplitserveError
-from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.grpc_messages import read_options, read_prompt, read_prompts, write_chunk
+from splitserve.gateway.http_guard import context_of
 from splitserve.gateway.pipeline import Pipeline
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.proto.v1 import inference_pb2_grpc as rpc
+from splitserve.tracing import REQUEST_ID
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
@@ -25,8 +26,15 @@ class InferenceService:
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
         async with _errors_as_status(context):
-            asked = await asyncio.to_thread(lambda: (read_prompts(request), read_options(request)))
-            async with aclosing(self._pipeline.generate(*asked)) as chunks:
+            pipeline, traced = self._pipeline, context_of(dict(context.invocation_metadata()))
+            await context.send_initial_metadata([(REQUEST_ID, traced[REQUEST_ID])])
+            with pipeline.metrics.refusals():
+                pipeline.capacity.check()
+                asked = await asyncio.to_thread(
+                    lambda: (read_prompts(request), read_options(request))
+                )
+            chunks = pipeline.generate(*asked, traced, context.time_remaining())
+            async with aclosing(chunks):
                 async for chunk in chunks:
                     await context.write(write_chunk(chunk))
 
@@ -55,27 +63,29 @@ class InferenceService:
             )
 
 
-async def serve(server: grpc.aio.Server, pipeline: Pipeline) -> None:
+async def serve(server: grpc.aio.Server, pipeline: Pipeline, drain_timeout: float) -> None:
     """Answer calls until cancelled."""
     status = health.aio.HealthServicer()
     rpc.add_InferenceServiceServicer_to_server(InferenceService(pipeline), server)
     health_pb2_grpc.add_HealthServicer_to_server(status, server)
     names = _SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
     reflection.enable_server_reflection(names, server)
-    await _report(status, pipeline.fleet)
+    await _report(status, pipeline)
     await server.start()
     try:
-        while True:
-            await asyncio.sleep(0.5)
-            await _report(status, pipeline.fleet)
+        while not pipeline.capacity.draining:
+            await asyncio.sleep(0.1)
+            await _report(status, pipeline)
+        # Open calls go on, and clients make their next ones on a new connection.
+        await asyncio.shield(server.stop(grace=drain_timeout + 1))
     finally:
         await server.stop(grace=1)
 
 
-async def _report(status: Any, fleet: Fleet) -> None:
+async def _report(status: Any, pipeline: Pipeline) -> None:
     """The empty name says that the gateway lives. The service's name says that it is ready."""
     states = health_pb2.HealthCheckResponse
-    await status.set(_SERVICE, states.SERVING if fleet.ready else states.NOT_SERVING)
+    await status.set(_SERVICE, states.SERVING if pipeline.ready else states.NOT_SERVING)
 
 
 @asynccontextmanager

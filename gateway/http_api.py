@@ -3,8 +3,9 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
+from typing import Any
 
 import orjson
 from fastapi import FastAPI, Request, Response
@@ -13,12 +14,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from splitserve.cache import PageCounts
-from splitserve.errors import NotFoundError, SplitserveError, UnavailableError
-from splitserve.gateway import http_bodies
-from splitserve.gateway.checked import parse
+from splitserve.errors import NotFoundError, SplitserveError
+from splitserve.gateway import http_bodies, http_operations
+from splitserve.gateway.checked import invalid, parse
 from splitserve.gateway.http_bodies import describe
-from splitserve.gateway.link import WorkerLink
 from splitserve.gateway.openai_logprobs import Json
 from splitserve.gateway.openai_replies import ChatReply, Reply, TextReply, error_body
 from splitserve.gateway.openai_requests import (
@@ -45,18 +44,25 @@ def create_app(pipeline: Pipeline) -> FastAPI:
             message = f"the model {asked!r:.200} is not served here: use {name!r}"
             raise NotFoundError(message, "model")
 
-    def complete(body: ChatBody | CompletionBody, kind: type[Reply]) -> Response:
-        check_model(body.model)
-        reply = kind(name, body, planner.tokenizer.spelling)
-        return _Generation(pipeline.generate(body.prompts, body), reply, stream=body.stream)
+    async def complete(
+        request: Request, kind: type[ChatBody] | type[CompletionBody], reply_kind: type[Reply]
+    ) -> Response:
+        with pipeline.metrics.refusals():
+            pipeline.capacity.check()  # Before any work is spent on the body.
+            body: Any = await http_bodies.read(request, lambda fields: parse(kind, fields))
+            check_model(body.model)
+            timeout = _timeout(request)
+        chunks = pipeline.generate(body.prompts, body, request.scope["context"], timeout)
+        reply = reply_kind(name, body, planner.tokenizer.spelling)
+        return _Generation(chunks, reply, stream=body.stream)
 
     @app.post("/v1/chat/completions", openapi_extra=describe(ChatBody))
     async def chat_completions(request: Request) -> Response:
-        return complete(await http_bodies.read(request, partial(parse, ChatBody)), ChatReply)
+        return await complete(request, ChatBody, ChatReply)
 
     @app.post("/v1/completions", openapi_extra=describe(CompletionBody))
     async def completions(request: Request) -> Response:
-        return complete(await http_bodies.read(request, partial(parse, CompletionBody)), TextReply)
+        return await complete(request, CompletionBody, TextReply)
 
     @app.post("/tokenize", openapi_extra=describe(TokenizeText, TokenizeChat))
     @app.post("/v1/tokenize", include_in_schema=False)
@@ -88,32 +94,21 @@ def create_app(pipeline: Pipeline) -> FastAPI:
         card = {"id": name, "object": "model", "created": started, "owned_by": "splitserve"}
         return {**card, "max_model_len": fleet.max_length if fleet.ready else None}
 
-    @app.get("/health")
-    async def health() -> Json:
-        return {"status": "ok"}
-
-    @app.get("/ready")
-    async def ready() -> Json:
-        if not fleet.ready:
-            raise UnavailableError("no decode worker is ready")
-        return {"status": "ready"}
-
-    @app.get("/server_info")
-    async def server_info() -> Json:
-        await fleet.probe()
-        links = fleet.links.values()
-        return {
-            "model": name,
-            "version": app.version,
-            "workers": [_describe(link) for link in links if link.info],
-            "unavailable_workers": [_describe(link) for link in links if not link.info],
-        }
-
+    app.include_router(http_operations.create_router(pipeline))
     bodies = http_bodies.components(
         ChatBody, CompletionBody, TokenizeText, TokenizeChat, Detokenize
     )
     app.openapi()["components"]["schemas"] |= bodies
     return app
+
+
+def _timeout(request: Request) -> float | None:
+    if (given := request.headers.get("x-request-timeout")) is None:
+        return None
+    with suppress(ValueError):
+        if 0 < float(given) <= 86400:
+            return float(given)
+    raise invalid("X-Request-Timeout", "must be a number of seconds, up to 86400")
 
 
 def _parse_tokenize(fields: object) -> TokenizeText | TokenizeChat:
@@ -171,12 +166,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
         status, message, field = error.status_code, f"{error.detail}: {request.url.path}", None
     else:
         status, message, field = 500, "internal error: see the gateway's log", None
-    return JSONResponse(error_body(status, message, field), status)
-
-
-def _describe(link: WorkerLink) -> Json:
-    description: Json = {"role": link.role, "address": link.address}
-    if info := link.info:
-        pages = {state: getattr(info.pages, state) for state in PageCounts.__dataclass_fields__}
-        description |= {"pid": info.pid, "pages": pages, "max_length": info.max_length_tokens}
-    return description
+    headers = {"retry-after": "1"} if status in (429, 503) else None
+    return JSONResponse(error_body(status, message, field), status, headers)

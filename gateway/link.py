@@ -1,140 +1,140 @@
 """The gateway's connection to one worker."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Container, Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import grpc
 
-from splitserve import fingerprint, network, wire
-from splitserve.errors import SplitserveError
+from splitserve import fingerprint
+from splitserve.gateway.router import Router
+from splitserve.gateway.session import Session
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-from splitserve.request import Request, Token
+from splitserve.security import Cluster
 
 logger = logging.getLogger(__name__)
-_PROBE_TIMEOUT_SECONDS = 5.0
+_RETRY_SECONDS = 0.2
+_REFRESH_SECONDS = 1.0
 
 
-class WorkerLostError(Exception):
-    """The worker died or fell silent. Its requests can resume elsewhere."""
+@dataclass(frozen=True)
+class Terms:
+    """What all of a gateway's links have in common."""
+
+    identity: Mapping[str, str]
+    cluster: Cluster
+    router: Router
+    silence_seconds: float
+
+
+class _UnusableError(Exception):
+    pass
 
 
 class WorkerLink:
-    def __init__(self, role: str, address: str, identity: Mapping[str, str]) -> None:
-        self.role, self.address, self._identity = role, address, identity
+    def __init__(self, role: str, address: str, terms: Terms) -> None:
+        self.role, self.address, self._terms = role, address, terms
         self.info: pb.InfoResponse | None = None  # None while the worker cannot be used
-        self._problem = ""
-        self._channel = grpc.aio.insecure_channel(address, network.CHANNEL_OPTIONS)
-        self._stub = rpc.WorkerServiceStub(self._channel)
-        self._session: _Session | None = None
+        self.room = 0  # the longest request that it takes now
+        self.numerics = ""  # equal for workers with equal fingerprints
+        self.problem = ""
+        self.tried = asyncio.Event()
+        self._channel: grpc.aio.Channel
+        self._session: Session | None = None
 
-    async def probe(self) -> None:
+    @property
+    def state(self) -> str:
+        return "down" if not self.info else "draining" if self.info.draining else "up"
+
+    @property
+    def session(self) -> Session:
+        if not self._session:
+            metadata = self._terms.cluster.metadata
+            self._session = Session(self._channel, metadata, lambda: self._lose("its stream broke"))
+        return self._session
+
+    async def watch(self) -> None:
+        """Follow the worker until cancelled, through any number of its deaths."""
         try:
-            info = await self._stub.Info(pb.InfoRequest(), timeout=_PROBE_TIMEOUT_SECONDS)
-        except grpc.aio.AioRpcError as error:
-            # A worker that has never answered is probably still loading.
-            self._lose(f"it does not answer ({error.code().name})", quietly=self.info is None)
-            return
-        if info.role != self.role:
-            self._lose(f"it is a {info.role} worker")
-        elif mismatch := fingerprint.difference(self._identity, info.fingerprint):
-            self._lose(f"it does not match this gateway: {mismatch}")
-        else:
-            self.info, self._problem = info, ""
-
-    async def generate(
-        self, branches: Mapping[int, Request], sources: list[str], wanted: Container[int]
-    ) -> AsyncGenerator[dict[int, list[Token]]]:
-        """Each branch's tokens, as many at a time as have arrived.
-
-        A branch that leaves `wanted` is cancelled, and closing this cancels them all.
-        """
-        if self._session is None or self._session.ended:
-            self._session = _Session(self._channel)
-        session, inbox = self._session, _Inbox()
-        live = dict(zip(session.submit(branches.values(), sources, inbox), branches, strict=True))
-        try:
-            while live:
-                events = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
-                arrived: dict[int, list[Token]] = {}
-                for own_id, event in events:
-                    if own_id in live and isinstance(event, Token):
-                        arrived.setdefault(live[own_id], []).append(event)
-                if arrived:
-                    yield arrived
-                for own_id in [each for each in live if live[each] not in wanted]:
-                    session.cancel(own_id)
-                    del live[own_id]
-                for own_id, event in events:
-                    if isinstance(event, WorkerLostError) and session is self._session:
-                        self._lose("its stream broke")
-                    if own_id in live and isinstance(event, Exception):
-                        raise event
+            while True:
+                async with self._terms.cluster.channel(self.address) as self._channel:
+                    await self._follow_until_lost()
+                self.tried.set()
+                await asyncio.sleep(_RETRY_SECONDS)
         finally:
-            for own_id in live:
-                session.cancel(own_id)
+            self._lose("the gateway is stopping", quietly=True)
 
-    async def close(self) -> None:
-        self._lose("the gateway is stopping", quietly=True)
-        await self._channel.close()
+    async def refresh(self) -> None:
+        """Get figures that are newer than the latest update."""
+        with contextlib.suppress(grpc.aio.AioRpcError):
+            if self.info:
+                call, metadata = (
+                    rpc.WorkerServiceStub(self._channel).Info,
+                    self._terms.cluster.metadata,
+                )
+                info = await call(pb.InfoRequest(), timeout=_REFRESH_SECONDS, metadata=metadata)
+                self.info = self.info and info
+
+    async def _follow_until_lost(self) -> None:
+        try:
+            while True:
+                await self._follow()
+        except TimeoutError:
+            self._lose(f"it was silent for {self._terms.silence_seconds:g} s")
+        except _UnusableError as error:
+            self._lose(str(error))
+        except grpc.aio.AioRpcError as error:
+            # A worker that refuses connections is loading, or has drained.
+            refused = "refused" in (error.details() or "") and self.state != "up"
+            self._lose(
+                error.details() or error.code().name, quietly=refused or self.state == "draining"
+            )
+
+    async def _follow(self) -> None:
+        """One Watch call, up to a gap. The next begins with a snapshot."""
+        stub, metadata = rpc.WorkerServiceStub(self._channel), self._terms.cluster.metadata
+        call = stub.Watch(pb.WatchRequest(), metadata=metadata)
+        try:
+            for number in itertools.count():
+                async with asyncio.timeout(self._terms.silence_seconds):
+                    update = await call.read()
+                if not isinstance(update, pb.WatchResponse):
+                    raise _UnusableError("it has stopped")
+                if update.number != number or not (update.snapshot or self.info):
+                    return
+                self._apply(update)
+        finally:
+            call.cancel()
+
+    def _apply(self, update: pb.WatchResponse) -> None:
+        info, router = update.info, self._terms.router
+        if info.role != self.role:
+            raise _UnusableError(f"it is a {info.role} worker")
+        if info.stuck:
+            raise _UnusableError("its engine is stuck")
+        if update.snapshot:
+            if mismatch := fingerprint.difference(self._terms.identity, info.fingerprint):
+                raise _UnusableError(f"it does not match this gateway: {mismatch}")
+            router.reset(self.address)
+            self.numerics = repr(sorted(info.fingerprint.items()))
+        if self.problem:
+            logger.info("using the %s worker at %s", self.role, self.address)
+        sequences = info.load.waiting + info.load.running
+        names = list(update.added), list(update.removed)
+        router.update(self.address, *names, sequences, info.load.backlog_tokens)
+        self.info, self.problem = info, ""
+        self.room = 0 if info.draining else info.max_length_tokens
+        self.tried.set()
 
     def _lose(self, problem: str, *, quietly: bool = False) -> None:
-        if problem != self._problem and not quietly:
+        if problem != self.problem and not quietly:
             logger.warning("not using the %s worker at %s: %s", self.role, self.address, problem)
-        self.info, self._problem = None, problem
-        if self._session:
-            self._session.end()
+        self.info, self.room, self.problem = None, 0, problem
+        self._terms.router.forget(self.address)
+        if session := self._session:
             self._session = None
-
-
-_Inbox = asyncio.Queue[tuple[int, Token | SplitserveError | WorkerLostError]]
-
-
-class _Session:
-    """One Generate stream. A client that reads slowly leaves its tokens in its own inbox."""
-
-    def __init__(self, channel: grpc.aio.Channel) -> None:
-        self._ids = itertools.count()
-        self._inboxes: dict[int, _Inbox] = {}
-        self._outbox: asyncio.Queue[pb.GenerateRequest | None] = asyncio.Queue()
-        self._call = rpc.DecodeServiceStub(channel).Generate(self._requests())
-        self._reader = asyncio.create_task(self._read())
-        self.ended = False
-
-    def submit(self, requests: Iterable[Request], sources: list[str], inbox: _Inbox) -> list[int]:
-        branches = {next(self._ids): request for request in requests}
-        self._inboxes |= dict.fromkeys(branches, inbox)
-        self._outbox.put_nowait(pb.GenerateRequest(submit=wire.encode_requests(branches, sources)))
-        return list(branches)
-
-    def cancel(self, branch_id: int) -> None:
-        if self._inboxes.pop(branch_id, None):
-            self._outbox.put_nowait(pb.GenerateRequest(cancel=pb.Cancel(id=branch_id)))
-
-    def end(self) -> None:
-        self.ended = True
-        self._call.cancel()
-        self._outbox.put_nowait(None)
-        while self._inboxes:
-            branch_id, inbox = self._inboxes.popitem()
-            inbox.put_nowait((branch_id, WorkerLostError()))
-
-    async def _requests(self) -> AsyncIterator[pb.GenerateRequest]:
-        while request := await self._outbox.get():
-            yield request
-
-    async def _read(self) -> None:
-        try:
-            async for response in self._call:
-                for output in response.outputs:
-                    if inbox := self._inboxes.get(output.id):
-                        event = wire.decode_output(output)
-                        inbox.put_nowait((output.id, event))
-                        if isinstance(event, SplitserveError) or event.finish:
-                            del self._inboxes[output.id]
-        except grpc.aio.AioRpcError as error:
-            logger.debug("a Generate stream broke: %s", error.details())
-        finally:
-            self.end()
+            session.end()

@@ -1,25 +1,29 @@
-"""Starts a gateway."""
+"""A gateway from start to drained."""
 
 import asyncio
 import contextlib
 import logging
 import socket
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 
 import uvicorn
 
-from splitserve import checkpoint, fingerprint, network
+from splitserve import checkpoint, fingerprint, network, probes
 from splitserve.config import GatewayConfig
 from splitserve.errors import StartupError
 from splitserve.gateway import grpc_api
+from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.defaults import Defaults
-from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.http_api import create_app
+from splitserve.gateway.http_guard import Guard
+from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import Pipeline
 from splitserve.gateway.planner import Planner
 from splitserve.gateway.template import ChatTemplate
 from splitserve.models.spec import load_spec
+from splitserve.security import RequireKey, front_credentials
 from splitserve.tokenizer import IdsOnly, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -38,29 +42,13 @@ class _HttpServer(uvicorn.Server):
             self.should_exit = True  # Open streams get a moment to send their error event.
             await serving
 
-
-async def run(config: GatewayConfig) -> None:
-    pipeline = _load(config)
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(pipeline.fleet.watch())
-        await (pipeline.fleet.wait_for_all() if config.wait_for_workers else pipeline.fleet.probe())
-        grpc_server, grpc_port = network.grpc_server(config.host, config.grpc_port, "--grpc-port")
-        listener = network.bind(config.host, config.port, "--port")
-        # Longer than clients keep a connection, so that none is closed just as it is reused.
-        settings = uvicorn.Config(
-            create_app(pipeline),
-            log_config=None,
-            lifespan="off",
-            timeout_keep_alive=120,
-            timeout_graceful_shutdown=1,
-        )
-        tasks.create_task(grpc_api.serve(grpc_server, pipeline))
-        tasks.create_task(_HttpServer(settings).serve_until_cancelled(listener))
-        ports = listener.getsockname()[1], grpc_port
-        logger.info("HTTP on %s, gRPC on %s", *(network.address(config.host, p) for p in ports))
+    def end_keep_alive(self) -> None:
+        """Each client's next request then makes a new connection, which goes to another gateway."""
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
 
 
-def _load(config: GatewayConfig) -> Pipeline:
+def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
     folder = checkpoint.fetch(config.model, weights=False)
     spec, has_tokenizer = load_spec(folder), bool(checkpoint.vocabulary_files(folder))
     if not has_tokenizer and config.load_format != "dummy":
@@ -69,8 +57,61 @@ def _load(config: GatewayConfig) -> Pipeline:
     defaults = Defaults(folder, tokenizer.end_token, spec.vocabulary)
     for name in defaults.unapplied:
         logger.warning("generation_config.json sets %s, which is not implemented", name)
-    identity = fingerprint.of_model(folder, spec.digest())
-    name, fleet = config.served_model_name or config.model, Fleet(config, identity)
     template = ChatTemplate(tokenizer.pretrained, config.chat_template)
     planner = Planner(spec.vocabulary, tokenizer, template, defaults, config.grammar_backend)
-    return Pipeline(name, planner, fleet, Dispatcher(fleet))
+    fleet = Fleet(config, fingerprint.of_model(folder, spec.digest()))
+    capacity, name = Capacity(fleet, config), config.served_model_name or config.model
+    metrics = Metrics(fleet, capacity)
+    return partial(
+        _run, config, Pipeline(name, planner, fleet, capacity, metrics, config.request_timeout)
+    )
+
+
+async def _run(config: GatewayConfig, pipeline: Pipeline, drain: asyncio.Event) -> None:
+    checks = lambda: True, lambda: pipeline.ready
+    async with (
+        probes.serving(config, *checks, pipeline.metrics.registry),
+        asyncio.TaskGroup() as tasks,
+    ):
+        watching = tasks.create_task(pipeline.fleet.watch())
+        opening = tasks.create_task(_open_doors(config, pipeline, drain))
+        await drain.wait()
+        pipeline.capacity.draining = True
+        logger.info("draining %d requests", len(pipeline.open_replies))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(config.drain_timeout):
+                while pipeline.open_replies:
+                    await asyncio.sleep(0.05)
+        watching.cancel()
+        opening.cancel()
+
+
+async def _open_doors(config: GatewayConfig, pipeline: Pipeline, drain: asyncio.Event) -> None:
+    tls = front_credentials(config.ssl_certfile, config.ssl_keyfile)
+    await pipeline.fleet.settle(wait_for_all=config.wait_for_workers)
+    guard = RequireKey(config.api_key, "the API key is missing or wrong")
+    grpc_server, grpc_port = network.grpc_server(
+        config.host, config.grpc_port, "--grpc-port", guard, tls
+    )
+    listener = network.bind(config.host, config.port, "--port")
+    settings = uvicorn.Config(
+        Guard(create_app(pipeline), config),
+        log_config=None,
+        lifespan="off",
+        ws="none",
+        ssl_certfile=config.ssl_certfile,
+        ssl_keyfile=config.ssl_keyfile,
+        # Longer than clients keep a connection, so that none is closed just as it is reused.
+        timeout_keep_alive=120,
+        timeout_graceful_shutdown=1,
+    )
+    http = _HttpServer(settings)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(grpc_api.serve(grpc_server, pipeline, config.drain_timeout))
+        tasks.create_task(http.serve_until_cancelled(listener))
+        while not http.started:
+            await asyncio.sleep(0.01)
+        ports = listener.getsockname()[1], grpc_port
+        logger.info("HTTP on %s, gRPC on %s", *(network.address(config.host, p) for p in ports))
+        await drain.wait()
+        http.end_keep_alive()

@@ -141,7 +141,8 @@ class ChatReply(Reply):
 
 def error_body(status: int, message: str, field: str | None = None) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": field, "code": None}}
+    code = {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
+    return {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
 def _call(call: ToolCall) -> Json:

@@ -1,18 +1,27 @@
 """The one path behind every front door: prompts and options in, chunks out."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import ExitStack, aclosing
+from dataclasses import dataclass, field
 
+from splitserve import tracing
+from splitserve.errors import DeadlineError
+from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.checked import invalid
-from splitserve.gateway.choice import Choice, Plan, scored
+from splitserve.gateway.choice import Choice, Plan, echo_of
 from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
+from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.options import MAX_CHOICES, Options
 from splitserve.gateway.planner import Planner, Prompt
-from splitserve.reply import Chunk, Echo, ScoredToken
-from splitserve.request import Score
+from splitserve.gateway.route import Call
+from splitserve.reply import Chunk
+
+_UNREAD_SECONDS = 300.0  # how long a finished reply waits for a client that has stopped reading
+
+_Outbox = asyncio.Queue[Chunk | Exception | None]
 
 
 @dataclass(frozen=True)
@@ -20,73 +29,113 @@ class Pipeline:
     model_name: str
     planner: Planner
     fleet: Fleet
-    dispatcher: Dispatcher
+    capacity: Capacity
+    metrics: Metrics
+    request_timeout: float | None
+    open_replies: set[_Outbox] = field(default_factory=set)
 
-    async def generate(self, prompts: Sequence[Prompt], options: Options) -> AsyncGenerator[Chunk]:
-        """Whatever can be refused is raised before the first chunk. Closing this cancels it."""
+    @property
+    def ready(self) -> bool:
+        return self.fleet.ready and not self.capacity.draining
+
+    async def generate(
+        self,
+        prompts: Sequence[Prompt],
+        options: Options,
+        context: tracing.Context,
+        timeout: float | None,
+    ) -> AsyncGenerator[Chunk]:
+        """Whatever can be refused is raised before the first chunk. Closing this cancels it.
+
+        The work runs on without its reader, so a slow one holds no worker and no place in a queue.
+        """
+        seconds = min((s for s in (timeout, self.request_timeout) if s is not None), default=None)
+        outbox = _Outbox()
+        work = asyncio.create_task(self._fill(outbox, prompts, options, context, seconds))
+        self.open_replies.add(outbox)
+        try:
+            while item := await outbox.get():
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+        finally:
+            self.open_replies.discard(outbox)
+            work.cancel()
+
+    async def _fill(
+        self,
+        outbox: _Outbox,
+        prompts: Sequence[Prompt],
+        options: Options,
+        context: tracing.Context,
+        seconds: float | None,
+    ) -> None:
+        try:
+            with tracing.span("gateway", context) as onward, self.metrics.request() as observer:
+
+                def emit(chunk: Chunk) -> None:
+                    observer.see(chunk, first_of_prompt=chunk.choice % options.n == 0)
+                    outbox.put_nowait(chunk)
+
+                call = Call(onward, None if seconds is None else time.monotonic() + seconds)
+                try:
+                    async with asyncio.timeout(seconds):
+                        await self._run_all(prompts, options, call, emit)
+                except TimeoutError:
+                    raise DeadlineError(f"the request took more than {seconds:.3g} s") from None
+            outbox.put_nowait(None)
+        except Exception as error:
+            outbox.put_nowait(error)
+        await asyncio.sleep(_UNREAD_SECONDS)
+        while not outbox.empty():
+            outbox.get_nowait()
+        outbox.put_nowait(DeadlineError(f"the reply was not read for {_UNREAD_SECONDS:g} s"))
+
+    async def _run_all(
+        self, prompts: Sequence[Prompt], options: Options, call: Call, emit: Callable[[Chunk], None]
+    ) -> None:
         if len(prompts) * options.n > MAX_CHOICES:
             raise invalid("prompt", f"the prompts times n are more than {MAX_CHOICES}")
-        limit = self.fleet.max_length
-        plans = await asyncio.to_thread(
-            lambda: [self.planner.plan(prompt, options, limit) for prompt in prompts]
-        )
-        streams = [self._chunks(plan, index * options.n) for index, plan in enumerate(plans)]
-        async with aclosing(streams[0] if len(streams) == 1 else _merged(streams)) as chunks:
-            async for chunk in chunks:
-                yield chunk
+        with self.capacity.holding(len(prompts) * options.n), ExitStack() as held:
+            self.capacity.check_tokens(1)
+            limit = self.fleet.max_length
+            plans = await asyncio.to_thread(self.planner.plan_all, prompts, options, limit)
+            lengths = [len(plan.requests[0].prompt) for plan in plans]
+            self.capacity.check_tokens(sum(lengths))
+            queued = [held.enter_context(ExitStack()) for _ in plans]
+            for own, length in zip(queued, lengths, strict=True):
+                own.enter_context(self.capacity.queueing(length))
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    for index, plan in enumerate(plans):
+                        tasks.create_task(self._run(plan, index, call, queued[index].close, emit))
+                        await asyncio.sleep(0)  # Others' tokens pass between a long list's prompts.
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
 
-    async def _chunks(self, plan: Plan, first_index: int) -> AsyncGenerator[Chunk]:
+    async def _run(
+        self,
+        plan: Plan,
+        index: int,
+        call: Call,
+        on_start: Callable[[], None],
+        emit: Callable[[Chunk], None],
+    ) -> None:
         wanted = dict(enumerate(plan.requests))
-        choices = [Choice(plan, branch, first_index + branch) for branch in wanted]
+        numbers = range(index * len(wanted), (index + 1) * len(wanted))
+        choices = [Choice(plan, branch, number) for branch, number in enumerate(numbers)]
         ready: list[Chunk] = []
         echo_due = plan.echo is not None
-        async with aclosing(self.dispatcher.generate(wanted)) as stream:
+        async with aclosing(Dispatcher(self.fleet, self.metrics).generate(wanted, call)) as stream:
             async for arrived in stream:
+                on_start()
                 for branch, tokens in arrived.items():
                     ready.append(choices[branch].read(tokens))
                     if ready[-1].finish:
                         del wanted[branch]
                 if echo_due and 0 in arrived:  # Only the first branch scores the prompt.
-                    echo = await asyncio.to_thread(_echo, plan, arrived[0][0].prompt_scores)
-                    ready[:0] = [
-                        Chunk(choice=first_index + i, echo=echo) for i in range(len(choices))
-                    ]
+                    echo = await asyncio.to_thread(echo_of, plan, arrived[0][0].prompt_scores)
+                    ready[:0] = [Chunk(choice=number, echo=echo) for number in numbers]
                     echo_due = False
-                if not wanted:
-                    break
                 while ready and not echo_due:
-                    yield ready.pop(0)
-        for chunk in ready:  # After the worker has been told, however slowly the client reads.
-            yield chunk
-
-
-def _echo(plan: Plan, scores: tuple[Score, ...]) -> Echo:
-    prompt = plan.requests[0].prompt
-    unscored = prompt[: len(prompt) - len(scores)]
-    tokens = [ScoredToken(token, None, plan.token_bytes(token)) for token in unscored]
-    return Echo(plan.echo or "", (*tokens, *(scored(each, plan.token_bytes) for each in scores)))
-
-
-async def _merged(streams: list[AsyncGenerator[Chunk]]) -> AsyncGenerator[Chunk]:
-    """The first error ends them all."""
-    arrivals: asyncio.Queue[Chunk | Exception | None] = asyncio.Queue(len(streams))
-
-    async def relay(stream: AsyncGenerator[Chunk]) -> None:
-        try:
-            async with aclosing(stream):
-                async for chunk in stream:
-                    await arrivals.put(chunk)
-            await arrivals.put(None)
-        except Exception as error:
-            await arrivals.put(error)
-
-    relays = [asyncio.create_task(relay(stream)) for stream in streams]
-    try:
-        for _ in relays:
-            while arrival := await arrivals.get():
-                if isinstance(arrival, Exception):
-                    raise arrival
-                yield arrival
-    finally:
-        for task in relays:
-            task.cancel()
+                    emit(ready.pop(0))

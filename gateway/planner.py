@@ -1,5 +1,6 @@
 """A prompt and options to the requests that workers run. Slow enough to belong in a thread."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -37,6 +38,9 @@ class Planner:
             raise invalid("tokens", f"there are more than {_MAX_CHARACTERS // 4}")
         self._check_ids(tokens, "tokens")
         return self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+
+    def plan_all(self, prompts: Sequence[Prompt], options: Options, limit: int) -> list[Plan]:
+        return [self.plan(prompt, options, limit) for prompt in prompts]
 
     def plan(self, prompt: Prompt, options: Options, limit: int) -> Plan:
         """`limit` is the most tokens of a prompt and its completion."""

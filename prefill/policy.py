@@ -23,5 +23,5 @@ def prefill_policy(config: WorkerConfig, order: Order) -> Policy:
         prompt_budget_beside_streams=config.chunked_prefill_size,
         score_budget=config.score_budget,
         headroom_tokens=0,
-        min_fill_tokens=0,
+        min_fill_tokens=config.page_size,
     )

@@ -40,6 +40,7 @@ class RadixCache:
         self._page_named: dict[bytes, int] = {}
         self._name_of: dict[int, bytes] = {}
         self._pending: dict[bytes, object] = {}
+        self._changes: dict[bytes, bool] = {}
 
     # These change nothing.
 
@@ -47,6 +48,9 @@ class RadixCache:
         quarantined = len(self._quarantined)
         held = len(self._references) - quarantined
         return PageCounts(len(self._free), len(self._cached), held, quarantined, self.total)
+
+    def names(self) -> list[bytes]:
+        return list(self._page_named)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -76,7 +80,9 @@ class RadixCache:
             raise ValueError(f"{count} pages wanted, {self.available()} available")
         while len(self._free) < count:
             page, _ = self._cached.popitem(last=False)
-            del self._page_named[self._name_of.pop(page)]
+            name = self._name_of.pop(page)
+            del self._page_named[name]
+            self._changes[name] = False
             self._discard(page)
         pages = [self._free.pop() for _ in range(count)]
         self.hold(pages)
@@ -109,7 +115,9 @@ class RadixCache:
         self._pending.pop(name, None)
         named = self._page_named.setdefault(name, page)
         self._name_of[named] = name
-        if named != page:
+        if named == page:
+            self._changes[name] = True
+        else:
             self.hold([named])
         return named
 
@@ -131,6 +139,11 @@ class RadixCache:
     def end_quarantine(self, pages: Sequence[int]) -> None:
         self._quarantined.difference_update(pages)
         self.release(pages)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """The names that have come (True) or gone since the last call."""
+        changes, self._changes = self._changes, {}
+        return changes
 
     def _discard(self, page: int) -> None:
         self._on_discard(page)

@@ -3,6 +3,8 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
 from typing import Any, Required, Self, TypeAlias, TypedDict, Unpack
 
 import grpc
@@ -13,6 +15,7 @@ from splitserve.errors import from_grpc_status
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.proto.v1 import inference_pb2_grpc as rpc
 from splitserve.reply import Chunk, Completion, collect
+from splitserve.security import bearer
 
 
 class Message(TypedDict, total=False):
@@ -79,9 +82,22 @@ class ModelInfo:
 class Client:
     """A prompt is text, chat messages or token ids. Threads may share a client."""
 
-    def __init__(self, address: str = "127.0.0.1:30001") -> None:
+    def __init__(
+        self,
+        address: str = "127.0.0.1:30001",
+        *,
+        api_key: str | None = None,
+        tls: bool | str | PathLike[str] = False,
+        timeout: float | None = None,
+    ) -> None:
+        """`tls` is true, or the file of an authority to trust. `timeout` is for each call."""
         self._address = address
-        self._channel = grpc.insecure_channel(address, network.CHANNEL_OPTIONS)
+        self._call: dict[str, Any] = {"metadata": bearer(api_key), "timeout": timeout}
+        if tls is False:
+            self._channel = grpc.insecure_channel(address, network.CHANNEL_OPTIONS)
+        else:
+            trusted = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
+            self._channel = grpc.secure_channel(address, trusted, network.CHANNEL_OPTIONS)
         self._stub = rpc.InferenceServiceStub(self._channel)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
@@ -106,17 +122,17 @@ class Client:
     def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         request = pb.TokenizeRequest(prompt=write_prompt(prompt, options))
         with self._errors():
-            return list(self._stub.Tokenize(request).token_ids)
+            return list(self._stub.Tokenize(request, **self._call).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         ids = write_prompt(token_ids, {}).tokens.ids
         request = pb.DetokenizeRequest(token_ids=ids, skip_special_tokens=skip_special_tokens)
         with self._errors():
-            return str(self._stub.Detokenize(request).text)
+            return str(self._stub.Detokenize(request, **self._call).text)
 
     def model_info(self) -> ModelInfo:
         with self._errors():
-            info = self._stub.GetModelInfo(pb.GetModelInfoRequest())
+            info = self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call)
         ends = tuple(info.end_token_ids)
         return ModelInfo(info.name, info.max_length_tokens, info.vocabulary_size, ends)
 
@@ -130,7 +146,7 @@ class Client:
         self.close()
 
     def _stream(self, request: pb.GenerateRequest) -> Generator[Chunk]:
-        call = self._stub.Generate(request)
+        call = self._stub.Generate(request, **self._call)
         try:
             with self._errors():
                 yield from map(read_chunk, call)

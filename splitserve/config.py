@@ -1,22 +1,33 @@
 """Each role's settings. A field is the command-line flag of the same name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from splitserve.request import GrammarBackend
 
 
 @dataclass(frozen=True)
-class WorkerConfig:
+class RoleConfig:
     model: str
     host: str = "127.0.0.1"
     port: int = 0
+    load_format: str = "auto"
+    probe_port: int | None = None
+    drain_timeout: float = 30.0
+    cluster_token: str | None = field(default=None, repr=False)
+    cluster_tls: str | None = None
+    log_format: str = "text"
+    log_level: str = "info"
+    otlp_traces_endpoint: str | None = None
+
+
+@dataclass(frozen=True)
+class WorkerConfig(RoleConfig):
     device: str = "cpu"
     base_gpu_id: int = 0
     attention_backend: str | None = None
     deterministic: bool = False
     disable_cuda_graph: bool = False
-    load_format: str = "auto"
     threads: int | None = None
     shared_cores: str | None = None  # from `serve`: the first core that it owns, and the table
     memory_share: float = 1.0
@@ -31,6 +42,9 @@ class WorkerConfig:
     kv_cache_dtype: str = "auto"
     radix_cache: bool = True
     transfer_timeout: float = 10.0
+    transfer_interface: str | None = None
+    watchdog_timeout: float = 60.0
+    allow_unauthenticated: bool = False
     poison_freed_pages: bool = False
 
     @property
@@ -43,15 +57,19 @@ GPU_DEFAULTS: dict[str, Any] = {"max_running_requests": 256, "chunked_prefill_si
 
 
 @dataclass(frozen=True)
-class GatewayConfig:
-    model: str
-    host: str
-    port: int
-    grpc_port: int
-    decode_workers: tuple[str, ...]
+class GatewayConfig(RoleConfig):
+    grpc_port: int = 0
+    decode_workers: tuple[str, ...] = ()
     prefill_workers: tuple[str, ...] = ()
     served_model_name: str | None = None
-    load_format: str = "auto"
     chat_template: str | None = None
     grammar_backend: GrammarBackend = "auto"
     wait_for_workers: bool = False
+    worker_timeout: float = 5.0
+    request_timeout: float | None = None
+    max_queued_requests: int | None = None
+    max_queued_tokens: int | None = None
+    api_key: str | None = field(default=None, repr=False)
+    admin_api_key: str | None = field(default=None, repr=False)
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None

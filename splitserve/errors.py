@@ -25,11 +25,32 @@ class InvalidRequestError(SplitserveError):
     grpc_status = "INVALID_ARGUMENT"
 
 
+class AuthenticationError(SplitserveError):
+    """The key is missing or wrong."""
+
+    http_status = 401
+    grpc_status = "UNAUTHENTICATED"
+
+
 class NotFoundError(SplitserveError):
     """The request names a model that is not served here."""
 
     http_status = 404
     grpc_status = "NOT_FOUND"
+
+
+class OverloadedError(SplitserveError):
+    """The queue is full. Retry after a pause."""
+
+    http_status = 429
+    grpc_status = "RESOURCE_EXHAUSTED"
+
+
+class DeadlineError(SplitserveError):
+    """The request ran out of time, and its work has been cancelled."""
+
+    http_status = 504
+    grpc_status = "DEADLINE_EXCEEDED"
 
 
 class UnavailableError(SplitserveError):

@@ -3,6 +3,7 @@
 import errno
 import ipaddress
 import socket
+from collections.abc import Sequence
 
 import grpc
 
@@ -50,15 +51,25 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
     return bound
 
 
-def grpc_server(host: str, port: int, flag: str) -> tuple[grpc.aio.Server, int]:
+def grpc_server(
+    host: str,
+    port: int,
+    flag: str,
+    guard: grpc.aio.ServerInterceptor,
+    tls: grpc.ServerCredentials | None,
+    more_options: Sequence[tuple[str, int]] = (),
+) -> tuple[grpc.aio.Server, int]:
     """A server that has not been started, and its port."""
     # With gRPC's default, a second server on a busy port would silently take half its traffic.
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", _MESSAGE_BYTES)]
-    server = grpc.aio.server(options=options)
+    server = grpc.aio.server(interceptors=[guard], options=[*options, *more_options])
     with bind(host, port, flag) as reservation:
         port = reservation.getsockname()[1]
         try:
-            server.add_insecure_port(address(host, port))
+            if tls:
+                server.add_secure_port(address(host, port), tls)
+            else:
+                server.add_insecure_port(address(host, port))
         except RuntimeError as error:
             raise StartupError(f"cannot listen on {address(host, port)}: see {flag}") from error
     return server, port

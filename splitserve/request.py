@@ -1,6 +1,7 @@
 """A request and the tokens that answer it, as plain values."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 MAX_TOP_LOGPROBS = 20
@@ -75,6 +76,16 @@ class Request:
     @property
     def max_length(self) -> int:
         return len(self.prompt) + (self.params.max_tokens if self.params else 0)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A worker that a prompt's pages can come from."""
+
+    address: str
+    cached_tokens: int | None = None  # If set, it only lends from its cache, about this many.
+    lenders: tuple["Source", ...] = ()  # where it can in turn get the prompt's start
+    context: Mapping[str, str] = field(default_factory=dict)  # for its logs and spans
 
 
 class Score(NamedTuple):

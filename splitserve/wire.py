@@ -6,13 +6,23 @@ from typing import Any
 
 from splitserve.errors import SplitserveError, from_grpc_status
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Grammar, GrammarPart, Params, Request, Score, Scoring, Token, Trace
+from splitserve.request import (
+    Grammar,
+    GrammarPart,
+    Params,
+    Request,
+    Score,
+    Scoring,
+    Source,
+    Token,
+    Trace,
+)
 
 
-def encode_requests(branches: Mapping[int, Request], sources: list[str]) -> pb.Submit:
+def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
     """The branches, by id, have one prompt, namespace and grammar."""
     first = next(iter(branches.values()))
-    submit = pb.Submit(prompt=first.prompt, namespace=first.namespace, sources=sources)
+    submit = pb.Submit(prompt=first.prompt, namespace=first.namespace)
     if grammar := first.grammar:
         submit.grammar.CopyFrom(pb.Grammar(**asdict(grammar)))
     for branch_id, request in branches.items():
@@ -26,8 +36,8 @@ def encode_requests(branches: Mapping[int, Request], sources: list[str]) -> pb.S
 def decode_requests(submit: pb.Submit) -> dict[int, Request]:
     prompt, grammar = tuple(submit.prompt), None
     if submit.HasField("grammar"):
-        parts = tuple(GrammarPart(**_fields(part)) for part in submit.grammar.parts)
-        grammar = Grammar(**_fields(submit.grammar, parts=parts))
+        parts = tuple(GrammarPart(**fields_of(part)) for part in submit.grammar.parts)
+        grammar = Grammar(**fields_of(submit.grammar, parts=parts))
     return {
         branch.id: Request(
             prompt,
@@ -39,6 +49,27 @@ def decode_requests(submit: pb.Submit) -> dict[int, Request]:
         )
         for branch in submit.branches
     }
+
+
+def encode_sources(sources: Iterable[Source]) -> list[pb.Source]:
+    return [
+        pb.Source(
+            address=s.address, cached_tokens=s.cached_tokens, lenders=encode_sources(s.lenders)
+        )
+        for s in sources
+    ]
+
+
+def decode_sources(sources: Iterable[pb.Source], context: Mapping[str, str]) -> list[Source]:
+    return [
+        Source(
+            source.address,
+            source.cached_tokens if source.HasField("cached_tokens") else None,
+            tuple(decode_sources(source.lenders, context)),
+            context,
+        )
+        for source in sources
+    ]
 
 
 def encode_scoring(scoring: Scoring | None) -> pb.Scoring | None:
@@ -82,13 +113,13 @@ def decode_output(output: pb.Output) -> Token | SplitserveError:
     return Token(*_decode_score(token), token.finish or None, Trace.read(token.trace), scores)
 
 
-def _fields(message: Any, **instead: object) -> dict[str, Any]:
+def fields_of(message: Any, **instead: object) -> dict[str, Any]:
     return {f.name: getattr(message, f.name) for f in message.DESCRIPTOR.fields} | instead
 
 
 def _decode_params(params: pb.Params) -> Params:
     ends, bias = frozenset(params.end_tokens), tuple(sorted(params.logit_bias.items()))
-    return Params(**_fields(params, end_tokens=ends, logit_bias=bias))
+    return Params(**fields_of(params, end_tokens=ends, logit_bias=bias))
 
 
 def _top(top: tuple[tuple[int, float], ...]) -> dict[str, Any]:

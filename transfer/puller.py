@@ -1,18 +1,21 @@
-"""Carries out fills by pulling pages from prefill workers, chunk by chunk."""
+"""Carries out fills by pulling pages from other workers, chunk by chunk."""
 
 import asyncio
 import logging
 import time
 from collections import Counter
+from dataclasses import replace
 
-from splitserve import wire
+from splitserve import logs, tracing, wire
 from splitserve.engine.fill import Delivery, Fill
 from splitserve.engine.loop import Engine
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.transfer.peer import Lease, Peer
+from splitserve.security import Cluster
+from splitserve.transfer.peer import DeclinedError, Lease, Peer
 from splitserve.transfer.transport import TransferError, Transport
 
 logger = logging.getLogger(__name__)
+_UNUSED_PEER_SECONDS = 600
 
 
 class Puller:
@@ -20,8 +23,13 @@ class Puller:
 
     engine: Engine  # Set once the engine, which needs its filler first, exists.
 
-    def __init__(self, transport: Transport, fingerprint: dict[str, str], timeout: float) -> None:
+    def __init__(
+        self, transport: Transport, fingerprint: dict[str, str], timeout: float, cluster: Cluster
+    ) -> None:
         self._transport, self._fingerprint, self._timeout = transport, fingerprint, timeout
+        self._cluster, self.totals = cluster, transport.totals
+        self._last_used: dict[str, float] = {}
+        self._closing: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
         self._peers: dict[str, Peer] = {}
         self._tasks: dict[Fill, asyncio.Task[None]] = {}
@@ -34,30 +42,43 @@ class Puller:
         self._loop.call_soon_threadsafe(lambda: fill in self._tasks and self._tasks[fill].cancel())
 
     def _start(self, fill: Fill) -> None:
-        if fill.source not in self._peers:
-            self._peers[fill.source] = Peer(fill.source, self._transport, self._timeout)
-        self._tasks[fill] = asyncio.create_task(self._pull(self._peers[fill.source], fill))
+        logs.request_id.set(fill.source.context.get(tracing.REQUEST_ID, ""))
+        self._tasks[fill] = asyncio.create_task(self._pull(self._peer(fill.source.address), fill))
         self._tasks[fill].add_done_callback(lambda _: self._end(fill))
+
+    def _peer(self, address: str) -> Peer:
+        if address not in self._peers:
+            self._close_unused()  # A new address often replaces one that will never come back.
+            self._peers[address] = Peer(address, self._transport, self._timeout, self._cluster)
+        self._last_used[address] = time.monotonic()
+        return self._peers[address]
+
+    def _close_unused(self) -> None:
+        busy = {fill.source.address for fill in self._tasks}
+        for address, used in list(self._last_used.items()):
+            unused = time.monotonic() - used > _UNUSED_PEER_SECONDS and address not in busy
+            if unused and not self._stalled_reads:
+                del self._last_used[address]
+                self._closing.add(task := asyncio.create_task(self._peers.pop(address).close()))
+                task.add_done_callback(self._closing.discard)
 
     def _end(self, fill: Fill) -> None:
         task = self._tasks.pop(fill)
         self.engine.post(self.engine.scheduler.fills.end, fill)
-        if not task.cancelled() and (error := task.exception()):
-            unexpected = None if isinstance(error, TransferError) else error
-            logger.warning("no pages from %s: %s", fill.source, error, exc_info=unexpected)
+        if task.cancelled() or not (error := task.exception()):
+            return
+        failed = not isinstance(error, DeclinedError)
+        self.totals.failures += failed
+        level = logging.WARNING if failed else logging.DEBUG
+        unexpected = None if isinstance(error, TransferError) else error
+        logger.log(level, "no pages from %s: %s", fill.source.address, error, exc_info=unexpected)
 
     async def _pull(self, peer: Peer, fill: Fill) -> None:
-        fills = self.engine.scheduler.fills
-        order = pb.Open(
-            tokens=fill.tokens,
-            namespace=fill.namespace,
-            have_tokens=fill.start,
-            fingerprint=self._fingerprint,
-            scoring=wire.encode_scoring(fill.scoring),
-        )
+        fills, order = self.engine.scheduler.fills, self._order(fill)
         async with peer.lease(order) as lease:
             chunk = await _next_chunk(lease)
-            ours = await self.engine.call(fills.reserve, fill, chunk.cached_tokens)
+            cached = chunk.end_tokens if order.cached_only else chunk.cached_tokens
+            ours = await self.engine.call(fills.reserve, fill, cached)
             queued = 0.0
             while ours:
                 began, count = time.monotonic(), len(chunk.pages)
@@ -70,9 +91,26 @@ class Puller:
                     scores=wire.decode_scores(chunk.scores),
                 )
                 self.engine.post(fills.deliver, fill, delivery)
-                ours, queued = ours[count:], chunk.queue_seconds
+                ours, queued = [] if order.cached_only else ours[count:], chunk.queue_seconds
                 if ours:
                     chunk = await _next_chunk(lease)
+
+    def _order(self, fill: Fill) -> pb.Open:
+        # One of the lenders is this worker, which knows better than a gateway what it holds.
+        lenders = (
+            replace(each, cached_tokens=max(each.cached_tokens or 0, fill.start))
+            for each in fill.source.lenders
+        )
+        return pb.Open(
+            tokens=fill.tokens,
+            namespace=fill.namespace,
+            have_tokens=fill.start,
+            fingerprint=self._fingerprint,
+            scoring=wire.encode_scoring(fill.scoring),
+            cached_only=fill.source.cached_tokens is not None,
+            lenders=wire.encode_sources(lenders),
+            context=fill.source.context,
+        )
 
     async def _read(self, peer: Peer, lease: Lease, theirs: list[int], ours: list[int]) -> None:
         """When this ends, however it ends, the pages are at rest or in quarantine."""

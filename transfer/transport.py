@@ -11,14 +11,15 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from splitserve import network
 from splitserve.errors import StartupError, first_line
 from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.transfer import interface
 
 _FIRST_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 0.001, 0.1
 _PROBE_BYTES = 32 << 20
@@ -28,15 +29,21 @@ class TransferError(Exception):
     """Pages could not be had from a peer."""
 
 
+@dataclass
+class TransferTotals:
+    bytes: int = 0
+    seconds: float = 0
+    failures: int = 0
+    bytes_per_second: float = 0  # at the latest pairing
+
+
 class Transport:
-    def __init__(self, pool: torch.Tensor, host: str) -> None:
-        if network.is_loopback(host):
-            # UCX reads this once. Left alone it listens on every interface, unauthenticated.
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    def __init__(self, pool: torch.Tensor, host: str, asked_interface: str | None = None) -> None:
+        os.environ["UCX_NET_DEVICES"] = interface.choose(host, asked_interface)  # It is read once.
         from nixl import _bindings as nixl
 
         self._nixl, self._pool = nixl, pool
-        self._page_bytes = pool[0].nbytes
+        self._page_bytes, self.totals = pool[0].nbytes, TransferTotals()
         # Between local processes a read is a blocking copy, so it has a thread of its own.
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="nixl")
         # Somewhere to read to when measuring a link: no page is at stake if that read stalls.
@@ -73,7 +80,10 @@ class Transport:
         """Copy pages into our pool. Do not cancel this: shield it, and keep the pages held."""
         if len(theirs) != len(ours) or max(theirs) >= peer.pages:
             raise TransferError("the peer announced pages that it cannot have")
+        began = time.perf_counter()
         await self._read(peer, theirs, self.local, ours)
+        self.totals.bytes += len(ours) * self._page_bytes
+        self.totals.seconds += time.perf_counter() - began
 
     async def measure(self, peer: pb.Pool) -> float:
         """Bytes per second from a peer. The first read sets up the connection."""
@@ -81,7 +91,8 @@ class Transport:
         for _ in range(2):
             began = time.perf_counter()
             await self._read(peer, pages, _describe(self._probe), pages)
-        return len(pages) * self._page_bytes / (time.perf_counter() - began)
+        self.totals.bytes_per_second = len(pages) * self._page_bytes / (time.perf_counter() - began)
+        return self.totals.bytes_per_second
 
     async def _read(
         self, peer: pb.Pool, theirs: Sequence[int], target: pb.Pool, ours: Sequence[int]

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Iterator
 
 from splitserve import network
-from splitserve.cli import flags
+from splitserve.cli import settings
 from splitserve.client import Client, Message
-from splitserve.errors import InvalidRequestError, StartupError, UnavailableError
+from splitserve.errors import SplitserveError, StartupError, UnavailableError
 
 
 def chat(args: argparse.Namespace) -> None:
-    address = network.address(args.host, flags.grpc_port(args))
+    address = network.address(args.host, settings.grpc_port(args))
     opening = [Message(role="system", content=args.system)] if args.system else []
-    with Client(address) as client:
+    with Client(address, api_key=settings.secret(args, "api_key"), tls=args.tls) as client:
         try:
             model = client.model_info().name
         except UnavailableError as error:
@@ -30,7 +30,7 @@ def chat(args: argparse.Namespace) -> None:
             asked = [*history, Message(role="user", content=line)]
             try:
                 history = [*asked, Message(role="assistant", content=_answer(client, asked, args))]
-            except (InvalidRequestError, UnavailableError) as error:
+            except SplitserveError as error:
                 print(f"error: {error}", file=sys.stderr)
 
 

@@ -1,13 +1,11 @@
 """The command line's flags. Where SGLang has a flag for the same thing, its spelling works."""
 
 import argparse
-import math
-from collections.abc import Callable
-from dataclasses import asdict, fields
 from typing import NoReturn
 
-from splitserve import host
-from splitserve.config import GPU_DEFAULTS, WorkerConfig
+from splitserve.cli import fleet_flags
+from splitserve.cli.values import COUNT, PORT, address, number
+from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.version import VERSION
 
@@ -36,13 +34,13 @@ def build_parser() -> argparse.ArgumentParser:
     _add_gateway_flags(serve)
     serve.add_argument(
         "--prefill",
-        type=_number(int, 0),
+        type=number(int, 0),
         default=1,
         metavar="N",
         help="prefill workers; 0 is colocated (default: 1)",
     )
     serve.add_argument(
-        "--decode", type=_COUNT, default=1, metavar="N", help="decode workers (default: 1)"
+        "--decode", type=COUNT, default=1, metavar="N", help="decode workers (default: 1)"
     )
     _add_worker_flags(serve)
 
@@ -54,9 +52,10 @@ def build_parser() -> argparse.ArgumentParser:
             nargs="+",
             action="extend",
             default=[],
-            type=_address,
+            type=address,
             required=role == "decode",
             metavar="HOST:PORT",
+            help="a name stands for all its addresses, as they change",
         )
     gateway.add_argument(
         "--wait-for-workers",
@@ -68,43 +67,22 @@ def build_parser() -> argparse.ArgumentParser:
         worker = command(role, f"run one {role} worker")
         _add_model_flag(worker)
         _add_address_flags(worker, port)
+        fleet_flags.add_for_every_role(worker)
         _add_worker_flags(worker)
 
     chat = command("chat", "talk to a running server in the terminal")
     _add_front_door_flags(chat)
     chat.add_argument("--system", metavar="TEXT", help="a system message")
     chat.add_argument("--temperature", type=float)
-    chat.add_argument("--max-tokens", type=_COUNT, metavar="N")
+    chat.add_argument("--max-tokens", type=COUNT, metavar="N")
+    fleet_flags.add_for_client(chat)
+
+    top = command("top", "watch a running server's workers")
+    _add_address_flags(top, 30000)
+    top.add_argument("--interval", type=number(float, 0.1, 3600), default=1.0, metavar="SECONDS")
+    top.add_argument("--admin-api-key", metavar="KEY", help="default: SPLITSERVE_ADMIN_API_KEY")
+    fleet_flags.add_for_client(top)
     return parser
-
-
-def worker_config(args: argparse.Namespace) -> WorkerConfig:
-    given = {field.name: getattr(args, field.name) for field in fields(WorkerConfig)}
-    gpus = 0 if args.device == "cpu" else host.gpu_count()
-    given["device"] = "cuda" if gpus else "cpu"
-    if args.device == "cuda" and not gpus:
-        raise StartupError("--device cuda: torch finds no NVIDIA GPU, or was built without CUDA")
-    if gpus and (args.base_gpu_id or 0) >= gpus:
-        raise StartupError(f"--base-gpu-id {args.base_gpu_id}: there are only {gpus} GPUs")
-    chosen = {name: value for name, value in given.items() if value is not None}
-    return WorkerConfig(**(GPU_DEFAULTS | chosen if gpus else chosen))
-
-
-def worker_flags(config: WorkerConfig) -> list[str]:
-    """The flags that `worker_config` reads back as this config."""
-    settings = asdict(config)
-    flags = [] if settings.pop("radix_cache") else ["--disable-radix-cache"]
-    for name, value in settings.items():
-        flag = "--" + name.replace("_", "-")
-        if value is not None and value is not False:
-            flags.append(flag if value is True else f"{flag}={value}")
-    return flags
-
-
-def grpc_port(args: argparse.Namespace) -> int:
-    if args.grpc_port is None and args.port == 65535:
-        raise StartupError("--port 65535 leaves no next port for gRPC: give --grpc-port")
-    return int(args.port and args.port + 1) if args.grpc_port is None else int(args.grpc_port)
 
 
 def _add_model_flag(parser: argparse.ArgumentParser) -> None:
@@ -125,12 +103,12 @@ def _add_model_flag(parser: argparse.ArgumentParser) -> None:
 
 def _add_address_flags(parser: argparse.ArgumentParser, port: int) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    parser.add_argument("--port", type=_PORT, default=port, help="default: %(default)s")
+    parser.add_argument("--port", type=PORT, default=port, help="default: %(default)s")
 
 
 def _add_front_door_flags(parser: argparse.ArgumentParser) -> None:
     _add_address_flags(parser, 30000)
-    parser.add_argument("--grpc-port", type=_PORT, metavar="PORT", help="default: --port plus 1")
+    parser.add_argument("--grpc-port", type=PORT, metavar="PORT", help="default: --port plus 1")
 
 
 def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
@@ -146,12 +124,14 @@ def _add_gateway_flags(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto takes xgrammar, and llguidance for what xgrammar would not enforce",
     )
+    fleet_flags.add_for_gateway(parser)
+    fleet_flags.add_for_every_role(parser)
 
 
 def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("each worker").add_argument
     add("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    add("--base-gpu-id", type=_number(int, 0), metavar="N", help="the first GPU to use")
+    add("--base-gpu-id", type=number(int, 0), metavar="N", help="the first GPU to use")
     add(
         "--attention-backend",
         choices=("flashinfer", "triton"),
@@ -172,10 +152,10 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
         "threads": "default: its share of the cores, and others' while they are idle",
     }
     for name, summary in counts.items():
-        add(f"--{name}", type=_COUNT, metavar="N", help=summary)
+        add(f"--{name}", type=COUNT, metavar="N", help=summary)
     add(
         "--chunked-prefill-size",
-        type=lambda text: -1 if text == "-1" else _COUNT(text),
+        type=lambda text: -1 if text == "-1" else COUNT(text),
         metavar="N",
         help=f"prompt tokens in a step, or -1 (default: {WorkerConfig.chunked_prefill_size})",
     )
@@ -184,7 +164,7 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
         "memory-share": "the worker's part of the machine's memory (default: an equal share)",
     }
     for name, summary in fractions.items():
-        add(f"--{name}", type=_number(float, 0.0001, 1), metavar="FRACTION", help=summary)
+        add(f"--{name}", type=number(float, 0.0001, 1), metavar="FRACTION", help=summary)
     types = {
         "dtype": "of the weights; auto keeps the checkpoint's",
         "kv-cache-dtype": "auto is float16 on a CPU, and --dtype on a GPU",
@@ -216,35 +196,6 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="reuse no prefix",
     )
-    add(
-        "--transfer-timeout",
-        type=_number(float, 1, 86400),
-        metavar="SECONDS",
-        help=f"give up on a silent peer (default: {WorkerConfig.transfer_timeout:g})",
-    )
     add("--shared-cores", help=argparse.SUPPRESS)
     add("--poison-freed-pages", action="store_true", help="fill freed pages with NaN, to test")
-
-
-def _number(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        try:
-            if least <= kind(text) <= most:
-                return kind(text)
-        except ValueError:
-            pass
-        wanted = "a whole number" if kind is int else "a number"
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted} {bounds}")
-
-    return convert
-
-
-def _address(text: str) -> str:
-    name, _, port = text.rpartition(":")
-    if not name or "/" in name or not port.isdigit():
-        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
-    return text
-
-
-_COUNT, _PORT = _number(int, 1), _number(int, 0, 65535)
+    fleet_flags.add_for_worker(parser)

@@ -1,10 +1,9 @@
 """The entry point. A command imports what it needs, so that `--help` and `chat` start at once."""
 
 import argparse
-import logging
 import os
-import sys
 
+from splitserve import logs
 from splitserve.cli import flags, supervision
 from splitserve.errors import SplitserveError, StartupError
 
@@ -13,10 +12,13 @@ def main() -> None:
     supervision.die_with_supervisor()
     try:
         args = flags.build_parser().parse_args()
-        _set_up_logging(args.command)
+        _set_up_logging(args)
         _run(args)
     except* (StartupError, SplitserveError) as errors:
-        supervision.report_failure(str(errors.exceptions[0]))
+        first: BaseException = errors
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+        supervision.report_failure(str(first))
         raise SystemExit(1) from None
     except* KeyboardInterrupt:
         raise SystemExit(130) from None
@@ -31,14 +33,17 @@ def _run(args: argparse.Namespace) -> None:
         from splitserve.cli.chat import chat
 
         chat(args)
+    elif args.command == "top":
+        from splitserve.cli.top import top
+
+        top(args)
     else:
         from splitserve.cli.roles import run_role
 
         run_role(args)
 
 
-def _set_up_logging(command: str) -> None:
+def _set_up_logging(args: argparse.Namespace) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    layout = f"%(asctime)s {command} %(levelname)s %(message)s"
-    logging.basicConfig(format=layout, datefmt="%H:%M:%S", stream=sys.stderr)
-    logging.getLogger("splitserve").setLevel(logging.INFO)
+    layout, level = getattr(args, "log_format", None), getattr(args, "log_level", None)
+    logs.set_up(args.command, layout or "text", level or "info")

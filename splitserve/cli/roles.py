@@ -4,51 +4,58 @@ import argparse
 import asyncio
 import contextlib
 import gc
+import math
 import os
 import signal
-from collections.abc import Coroutine
+import sys
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
 
 import uvloop
 
-from splitserve import network
-from splitserve.cli import flags
+from splitserve import network, tracing
+from splitserve.cli import settings
 from splitserve.config import GatewayConfig, WorkerConfig
+from splitserve.security import Cluster
+from splitserve.transfer import interface
+
+_Role: TypeAlias = Callable[[asyncio.Event], Awaitable[None]]
+"""Serves until it has drained, which it begins when the event is set."""
+
+_EXIT_SECONDS = 5
 
 
 def run_role(args: argparse.Namespace) -> None:
     # Idle BLAS threads cost memory and time at start, and no role uses them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    network.bind(args.host, args.port, "--port").close()  # Fail now, not after a long load.
-    role = (
-        _gateway(args)
-        if args.command == "gateway"
-        else _worker(args.command, flags.worker_config(args))
-    )
+    # A container's first process ignores a signal that it does not handle.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    gateway = args.command == "gateway"
+    config = settings.gateway_config(args) if gateway else settings.worker_config(args)
+    role = _gateway(config) if isinstance(config, GatewayConfig) else _worker(args.command, config)
     # A full collection over torch's and transformers' objects would stall every stream.
     gc.freeze()
-    uvloop.run(_until_signalled(role))
+    with tracing.exporting(args.command, config.otlp_traces_endpoint):
+        uvloop.run(_until_signalled(role, config.drain_timeout))
 
 
-def _gateway(args: argparse.Namespace) -> Coroutine[None, None, None]:
-    from splitserve.gateway.main import run
+def _gateway(config: GatewayConfig) -> _Role:
+    network.bind(config.host, config.port, "--port").close()
+    # transformers imports torch if it can, which would double a gateway's memory and its start.
+    absent: Any = None
+    sys.modules.setdefault("torch", absent)
+    from splitserve.gateway.main import load
 
-    config = GatewayConfig(
-        model=args.model,
-        host=args.host,
-        port=args.port,
-        grpc_port=flags.grpc_port(args),
-        decode_workers=tuple(args.decode_workers),
-        prefill_workers=tuple(args.prefill_workers),
-        served_model_name=args.served_model_name,
-        load_format=args.load_format,
-        chat_template=args.chat_template,
-        grammar_backend=args.grammar_backend,
-        wait_for_workers=args.wait_for_workers,
-    )
-    return run(config)
+    return load(config)
 
 
-def _worker(role: str, config: WorkerConfig) -> Coroutine[None, None, None]:
+def _worker(role: str, config: WorkerConfig) -> _Role:
+    # Fail now, not after a long load.
+    settings.check_exposure(config)
+    network.bind(config.host, config.port, "--port").close()
+    interface.choose(config.host, config.transfer_interface)
+    Cluster(config)
+
     from splitserve.engine.policy import arrival_order
     from splitserve.prefill.policy import longest_prefix_first
 
@@ -61,9 +68,17 @@ def _worker(role: str, config: WorkerConfig) -> Coroutine[None, None, None]:
     return load(config, orders[config.schedule_policy or ("lpm" if role == "prefill" else "fcfs")])
 
 
-async def _until_signalled(role: Coroutine[None, None, None]) -> None:
-    task = asyncio.create_task(role)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+async def _until_signalled(role: _Role, drain_timeout: float) -> None:
+    """SIGTERM drains, and SIGINT stops at once."""
+    drain, loop = asyncio.Event(), asyncio.get_running_loop()
+    task = asyncio.ensure_future(role(drain))
+
+    def begin_draining() -> None:
+        if not drain.is_set():
+            drain.set()
+            signal.alarm(math.ceil(drain_timeout) + _EXIT_SECONDS)  # in case a thread is stuck
+
+    loop.add_signal_handler(signal.SIGTERM, begin_draining)
+    loop.add_signal_handler(signal.SIGINT, task.cancel)
     with contextlib.suppress(asyncio.CancelledError):
         await task

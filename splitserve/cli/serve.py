@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from splitserve import checkpoint, cores, network
-from splitserve.cli import flags
+from splitserve.cli import settings
 from splitserve.cli.supervisor import Child, supervise
-from splitserve.config import WorkerConfig
+from splitserve.config import GatewayConfig, WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.host import core_count, gpu_count
 
@@ -23,24 +23,30 @@ _WORKER_HOST = "127.0.0.1"
 def serve(args: argparse.Namespace) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))
-    if args.port and args.port == flags.grpc_port(args):
+    gateway = settings.gateway_config(args)
+    if gateway.port and gateway.port == gateway.grpc_port:
         raise StartupError("--port and --grpc-port must differ")
     with ExitStack() as held:
-        port = _reserve(held, args.host, args.port, "--port")
-        grpc_port = _reserve(held, args.host, flags.grpc_port(args), "--grpc-port")
+        port = _reserve(held, args.host, gateway.port, "--port")
+        grpc_port = _reserve(held, args.host, gateway.grpc_port, "--grpc-port")
         model = str(checkpoint.fetch(args.model, weights=args.load_format != "dummy"))
-        name = args.served_model_name or args.model
-        gateway_flags = [f"--model={model}", f"--served-model-name={name}", f"--host={args.host}"]
-        gateway_flags += [f"--port={port}", f"--grpc-port={grpc_port}"]
-        gateway_flags += [f"--load-format={args.load_format}"]
-        gateway_flags += [f"--grammar-backend={args.grammar_backend}"]
-        gateway_flags += [f"--chat-template={args.chat_template}"] if args.chat_template else []
-        children = [Child("gateway", gateway_flags, {port, grpc_port}, ("--wait-for-workers",))]
-        for role, config in _workers(args, model, held):
-            children.append(Child(role, flags.worker_flags(config), {config.port}))
-            gateway_flags.append(f"--{role}-workers={network.address(config.host, config.port)}")
-        greeting = _greeting(args, name, network.reachable(args.host), port, grpc_port)
-        supervise(children, on_ready=lambda: print(greeting, flush=True))
+        workers = list(_workers(args, model, held))
+
+        def addresses(role: str) -> tuple[str, ...]:
+            return tuple(network.address(w.host, w.port) for own, w in workers if own == role)
+
+        gateway = replace(
+            gateway,
+            model=model,
+            served_model_name=args.served_model_name or args.model,
+            port=port,
+            grpc_port=grpc_port,
+            prefill_workers=addresses("prefill"),
+            decode_workers=addresses("decode"),
+        )
+        children = [Child("gateway", gateway, {port, grpc_port}, ("--wait-for-workers",))]
+        children += [Child(role, config, {config.port}) for role, config in workers]
+        supervise(children, on_ready=lambda: print(_greeting(gateway), flush=True))
 
 
 def _workers(
@@ -49,7 +55,7 @@ def _workers(
     """Each worker's role and settings, with its port and its share of the machine."""
     roles, core_total = ["prefill"] * args.prefill + ["decode"] * args.decode, core_count()
     table = f"/proc/{os.getpid()}/fd/{held.enter_context(cores.new_table(core_total)).fileno()}"
-    common = replace(flags.worker_config(args), model=model, host=_WORKER_HOST)
+    common = replace(settings.worker_config(args), model=model, host=_WORKER_HOST, probe_port=None)
     # Workers take the GPUs in turn, and those on the same device share its memory.
     gpus = range(common.base_gpu_id, gpu_count()) if common.device == "cuda" else range(1)
     places = [gpus[index % len(gpus)] for index in range(len(roles))]
@@ -70,18 +76,20 @@ def _reserve(held: ExitStack, host: str, port: int, flag: str) -> int:
     return int(held.enter_context(network.bind(host, port, flag)).getsockname()[1])
 
 
-def _greeting(args: argparse.Namespace, model: str, host: str, port: int, grpc_port: int) -> str:
-    url = f"http://{network.address(host, port)}"
+def _greeting(config: GatewayConfig) -> str:
+    host, model = network.reachable(config.host), config.served_model_name
+    url = f"{'https' if config.ssl_certfile else 'http'}://{network.address(host, config.port)}"
     prompt: dict[str, object]
     route, prompt = (
         "chat/completions",
         {"messages": [{"role": "user", "content": "Why is the sky blue?"}]},
     )
-    if args.load_format == "dummy":
+    if config.load_format == "dummy":
         route, prompt = "completions", {"prompt": [1, 2, 3]}  # There may be no tokenizer.
     body = shlex.quote(json.dumps({"model": model, **prompt, "max_tokens": 64}))
-    grpc_address = network.address(host, grpc_port)
+    grpc_address = network.address(host, config.grpc_port)
+    key = ' -H "Authorization: Bearer $SPLITSERVE_API_KEY"' if config.api_key else ""
     return (
         f"\nsplitserve is ready: HTTP on {url}, gRPC on {grpc_address}. Try:\n\n"
-        f"curl {url}/v1/{route} -H 'Content-Type: application/json' -d {body}\n"
+        f"curl {url}/v1/{route}{key} -H 'Content-Type: application/json' -d {body}\n"
     )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -10,12 +11,15 @@ from dataclasses import dataclass
 
 import psutil
 
+from splitserve.cli.settings import to_environment, to_flags
 from splitserve.cli.supervision import child_environment
+from splitserve.config import RoleConfig
 from splitserve.errors import StartupError
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _STOP_SECONDS = 3.0
+_FROZEN_SECONDS = 20.0
 _STABLE_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 30.0
 
@@ -25,7 +29,7 @@ class Child:
     """A role's process, through its restarts."""
 
     role: str
-    flags: list[str]
+    config: RoleConfig
     ports: set[int]  # it is ready once it listens on these
     first_start_flags: tuple[str, ...] = ()
     pause: float = 0.0  # before the next restart; it grows while the process keeps dying
@@ -34,13 +38,22 @@ class Child:
 class _Process:
     def __init__(self, child: Child, *more_flags: str) -> None:
         self.child, self.started = child, time.monotonic()
+        self._frozen_polls = 0
         self._failures, theirs = os.pipe()
         # -P keeps the working directory's folders from shadowing packages. In its own session
         # the child misses the terminal's Ctrl-C, and is stopped in order instead.
         self.popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", "splitserve", child.role, *child.flags, *more_flags],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "splitserve",
+                child.role,
+                *to_flags(child.config),
+                *more_flags,
+            ],
             stdin=subprocess.DEVNULL,
-            env=child_environment(theirs),
+            env=child_environment(theirs) | to_environment(child.config),
             pass_fds=[theirs],
             start_new_session=True,
         )
@@ -57,6 +70,21 @@ class _Process:
         }
         return self.child.ports <= listening
 
+    @property
+    def frozen(self) -> bool:
+        stopped = os.waitid(
+            os.P_PID, self.popen.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+        )
+        return stopped is not None and stopped.si_code == os.CLD_STOPPED
+
+    def kill_if_long_frozen(self) -> None:
+        self._frozen_polls = (
+            self._frozen_polls + 1 if self.popen.poll() is None and self.frozen else 0
+        )
+        if self._frozen_polls * _POLL_SECONDS > _FROZEN_SECONDS:
+            logger.warning("the %s process %d is frozen", self.child.role, self.popen.pid)
+            self.popen.kill()
+
     def cause_of_death(self) -> str:
         with open(self._failures, "rb") as pipe:
             reported = pipe.read().decode(errors="replace")
@@ -71,7 +99,7 @@ class _Process:
 
 
 def supervise(children: list[Child], on_ready: Callable[[], None]) -> None:
-    """Run until interrupted. A death is an error before all are ready, and then a restart."""
+    """Run until signalled. A death is an error before all are ready, and then a restart."""
     running: list[_Process] = []
     try:
         for child in children:
@@ -80,17 +108,26 @@ def supervise(children: list[Child], on_ready: Callable[[], None]) -> None:
             for process in _dead(running):
                 raise StartupError(process.cause_of_death())
             time.sleep(_POLL_SECONDS)
+        asked_to_drain: list[int] = []
+        signal.signal(signal.SIGTERM, lambda number, _: asked_to_drain.append(number))
         on_ready()
-        _restart_forever(running)
+        _restart_until(asked_to_drain, running)
+        # The gateway goes first: it needs its workers, and they are idle once it has gone.
+        for gateway in [each for each in running if each.child.role == "gateway"]:
+            _signal_and_wait(
+                [gateway], signal.SIGTERM, gateway.child.config.drain_timeout + _STOP_SECONDS
+            )
     finally:
         _stop(running)
 
 
-def _restart_forever(running: list[_Process]) -> None:
+def _restart_until(signals: list[int], running: list[_Process]) -> None:
     due: list[tuple[float, Child]] = []
-    while True:
+    while not signals:
         time.sleep(_POLL_SECONDS)
         now = time.monotonic()
+        for process in running:
+            process.kill_if_long_frozen()
         for process in _dead(running):
             child = process.child
             if now - process.started > _STABLE_SECONDS:
@@ -107,13 +144,19 @@ def _dead(running: list[_Process]) -> list[_Process]:
     return [process for process in running if process.popen.poll() is not None]
 
 
+def _signal_and_wait(processes: list[_Process], number: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.popen.send_signal(number)
+    while time.monotonic() < deadline and any(
+        p.popen.poll() is None and not p.frozen for p in processes
+    ):
+        time.sleep(_POLL_SECONDS / 5)
+
+
 def _stop(running: list[_Process]) -> None:
-    deadline = time.monotonic() + _STOP_SECONDS
     try:
-        for process in running:
-            process.popen.terminate()
-        while len(_dead(running)) < len(running) and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS / 5)
+        _signal_and_wait(running, signal.SIGINT, _STOP_SECONDS)
     finally:
         for process in running:
             process.popen.kill()

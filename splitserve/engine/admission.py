@@ -26,6 +26,7 @@ class Admission:
                     # A sequence without params is a lease: someone may be reading its pages.
                     victims = [each for each in reversed(roster.admitted) if each.params]
                     roster.requeue(max(victims, key=_arrival))
+                    roster.totals.preemptions += 1
         return True
 
     def admit(self) -> None:

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from splitserve.engine.sequence import Sequence
-from splitserve.request import Score, Scoring
+from splitserve.request import Score, Scoring, Source
 
 
 @dataclass(eq=False)
 class Fill:
     """An order for the keys and values of `tokens`, from the page boundary `start` on."""
 
-    source: str
+    source: Source
     namespace: bytes
     tokens: tuple[int, ...]
     start: int

@@ -41,7 +41,8 @@ class Filling:
         count = self._cache.pages_for(delivery.end) - sequence.published
         self._cache.release(fill.undelivered[:count])
         del fill.undelivered[:count]
-        self._roster.advance(sequence, delivery.end, cached_end=delivery.end)
+        arrived = self._roster.advance(sequence, delivery.end, cached_end=delivery.end)
+        self._roster.totals.peer_tokens += arrived
         if delivery.end == len(fill.tokens):
             self._roster.run(sequence)
 

@@ -12,17 +12,19 @@ from functools import partial
 from typing import TypeVar
 
 from splitserve.cache import PageCounts
+from splitserve.engine.load import Load, measure
 from splitserve.engine.runner import Launch, Runner
 from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import Event, Listener, Sequence
+from splitserve.engine.sequence import Event, Listener, Sequence, Stage
 from splitserve.engine.steering import Steerer
 from splitserve.engine.step import Step
-from splitserve.errors import InvalidRequestError, SplitserveError, first_line
+from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError, first_line
 from splitserve.kernels.interface import MAX_STEPS_IN_FLIGHT
-from splitserve.request import Request
+from splitserve.request import Request, Source
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+_DRAINING = "the worker is draining"
 
 
 class Engine:
@@ -37,21 +39,38 @@ class Engine:
         self.pages: PageCounts = scheduler.cache.counts()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._launches: deque[Launch] = deque()  # one for each step in flight
-        self._stopping = False
+        self._stopping = self.draining = False
+        self._live: set[Sequence] = set()  # with some that have ended since it was last read
+        self.cache_listeners: list[Callable[[dict[bytes, bool]], None]] = []
 
     def submit(
         self,
         request: Request,
         listener: Listener,
-        sources: Iterable[str] = (),
+        sources: Iterable[Source] = (),
         steerer: Steerer | None = None,
         names: Iterable[bytes] = (),
     ) -> Sequence:
         """The request has passed `check`. Branches over one prompt share its pages' `names`."""
-        page_size, now = self.scheduler.cache.page_size, time.monotonic()
-        sequence = Sequence(request, listener, [*sources], [*names], page_size, now, steerer)
+        sequence = self._new_sequence(request, listener, [*sources], steerer, [*names])
         self.post(self.scheduler.add, sequence)
         return sequence
+
+    def lend(self, request: Request, listener: Listener) -> Sequence:
+        sequence = self._new_sequence(request, listener, [], None, [])
+        self.post(self.scheduler.lend, sequence)
+        return sequence
+
+    def live(self) -> set[Sequence]:
+        self._live = {each for each in self._live if each.stage is not Stage.DONE}
+        return self._live
+
+    def load(self) -> Load:
+        return measure(self.live(), self.scheduler.cache)
+
+    def turn_away_all(self) -> None:
+        for sequence in self.live():
+            self.post(self.scheduler.roster.fail, sequence, UnavailableError(_DRAINING))
 
     def check(self, request: Request) -> None:
         """Refuse what would stall the queue or read out of bounds, whoever sent it."""
@@ -73,7 +92,9 @@ class Engine:
             raise InvalidRequestError(f"token ids must be below {self._vocabulary}")
 
     def cancel(self, sequence: Sequence) -> None:
-        self.post(self.scheduler.cancel, sequence)
+        self._live.discard(sequence)
+        if sequence.stage is not Stage.DONE:
+            self.post(self.scheduler.cancel, sequence)
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Run a function on the engine's thread between two steps, in the order of posting."""
@@ -93,6 +114,21 @@ class Engine:
         finally:
             self._stopping = True
             self.post(lambda: None)
+
+    def _new_sequence(
+        self,
+        request: Request,
+        listener: Listener,
+        sources: list[Source],
+        steerer: Steerer | None,
+        names: list[bytes],
+    ) -> Sequence:
+        if self.draining:
+            raise UnavailableError(_DRAINING)
+        page_size = self.scheduler.cache.page_size
+        sequence = Sequence(request, listener, sources, names, page_size, time.monotonic(), steerer)
+        self._live.add(sequence)
+        return sequence
 
     def _loop(self, outside: asyncio.AbstractEventLoop) -> None:
         threading.current_thread().name = "engine"
@@ -133,10 +169,12 @@ class Engine:
         self.pages = self.scheduler.cache.counts()
         if self.pages.held and not self.scheduler.roster.pages_in_use:
             logger.error("pages have leaked: %s with no request", self.pages)
-        if events := self.scheduler.take_events():
-            outside.call_soon_threadsafe(_deliver, events)
+        events, changes = self.scheduler.take_events(), self.scheduler.cache.take_changes()
+        if events or changes:
+            outside.call_soon_threadsafe(self._deliver, events, changes)
 
-
-def _deliver(events: list[tuple[Listener, Event]]) -> None:
-    for listener, event in events:
-        listener(event)
+    def _deliver(self, events: list[tuple[Listener, Event]], changes: dict[bytes, bool]) -> None:
+        for listener, event in events:
+            listener(event)
+        for cache_listener in self.cache_listeners:
+            cache_listener(changes)

@@ -30,14 +30,16 @@ class Meter:
         """A source computes the tokens from here on for us. A retry that finds them is no hit."""
         self._first_miss = min(self._first_miss, position)
 
-    def cover(self, end: int, cached_end: int) -> None:
+    def cover(self, end: int, cached_end: int) -> int:
         """The tokens before `end` have their keys and values, from a cache up to `cached_end`.
 
-        Tokens covered again after a preemption keep their first account.
+        Tokens covered again after a preemption keep their first account. Returns how many are new.
         """
         end = min(end, self._prompt_length)
         self.cached += max(0, min(end, cached_end, self._first_miss) - self._counted)
-        self._counted = max(self._counted, end)
+        new = max(0, end - self._counted)
+        self._counted += new
+        return new
 
     def trace(self) -> Trace:
         milliseconds = (round(seconds * 1e3, 3) for seconds in self._seconds.values())

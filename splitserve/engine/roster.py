@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from splitserve.cache import RadixCache
 from splitserve.engine.fill import Fill, Filler
+from splitserve.engine.load import Totals
 from splitserve.engine.sequence import Event, Listener, Sequence, Stage
 from splitserve.engine.step import Step
 from splitserve.errors import SplitserveError
@@ -21,6 +22,7 @@ class Roster:
         self.fill_of: dict[Sequence, Fill] = {}
         self.open_fills: set[Fill] = set()  # includes cancelled ones, which still hold pages
         self.events: list[tuple[Listener, Event]] = []  # for the engine to take
+        self.totals = Totals()
 
     @property
     def running(self) -> list[Sequence]:
@@ -53,11 +55,12 @@ class Roster:
         self.cache.promise(sequence.borrowable_names[len(prefix) :], sequence)
         have = len(prefix) * self.cache.page_size
         sequence.pages, sequence.published = prefix, len(prefix)
-        self.advance(sequence, have, cached_end=have)
-        if self._filler and sequence.sources and sequence.borrowable - have >= min_fill_tokens:
-            tokens = tuple(sequence.tokens[: sequence.borrowable])
+        self.totals.cache_tokens += self.advance(sequence, have, cached_end=have)
+        useful = (s for s in sequence.sources if sequence.fillable(s) - have >= min_fill_tokens)
+        if self._filler and (source := next(useful, None)):
+            tokens = tuple(sequence.tokens[: sequence.fillable(source)])
             scoring = sequence.unscored(have, len(tokens))
-            fill = Fill(sequence.sources[0], sequence.namespace, tokens, have, scoring, sequence)
+            fill = Fill(source, sequence.namespace, tokens, have, scoring, sequence)
             sequence.stage, self.fill_of[sequence] = Stage.FILLING, fill
             sequence.meter.enter("prefill", self.clock())
             self.open_fills.add(fill)
@@ -69,6 +72,7 @@ class Roster:
         self.fill_of.pop(sequence, None)
         sequence.stage = Stage.RUNNING
         self.extend(sequence)
+        self._announce(sequence)
         if sequence.abandoned:
             self.finish(sequence)
 
@@ -76,18 +80,21 @@ class Roster:
         """Give it pages for all its tokens. The caller has seen that there are enough."""
         sequence.pages += self.cache.allocate(self.pages_short(sequence))
 
-    def advance(self, sequence: Sequence, end: int, cached_end: int = 0) -> None:
-        """The tokens before `end` are in the pool: name the pages that they complete."""
+    def advance(self, sequence: Sequence, end: int, cached_end: int = 0) -> int:
+        """The tokens before `end` are in the pool: name the pages that they complete.
+
+        Returns how many prompt tokens are there for the first time.
+        """
         sequence.computed, sequence.scheduled = end, max(end, sequence.scheduled)
-        sequence.meter.cover(end, cached_end)
+        new = sequence.meter.cover(end, cached_end)
         for index in range(sequence.published, end // self.cache.page_size):
             own = sequence.pages[index]
             sequence.pages[index] = self.cache.publish(own, sequence.names[index])
             if sequence.pages[index] != own:
                 self._release([own])
         sequence.published = end // self.cache.page_size
-        if sequence.params is None:
-            self.tell(sequence, sequence.progress())
+        self._announce(sequence)
+        return new
 
     def tell(self, sequence: Sequence, event: Event) -> None:
         self.events.append((sequence.listener, event))
@@ -114,6 +121,11 @@ class Roster:
             self.waiting.remove(sequence)
         elif stage is not Stage.DONE:
             self._vacate(sequence)
+
+    def _announce(self, sequence: Sequence) -> None:
+        """Not while it is filling: a fill that fails gives up the sequence's pages."""
+        if sequence.params is None and sequence.stage is Stage.RUNNING:
+            self.tell(sequence, sequence.progress())
 
     def _vacate(self, sequence: Sequence) -> None:
         self.admitted.remove(sequence)

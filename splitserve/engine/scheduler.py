@@ -32,6 +32,13 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         self.roster.waiting.append(sequence)
 
+    def lend(self, sequence: Sequence) -> None:
+        """Pin what the cache has of a sequence. That takes no page and no step, so no turn."""
+        prefix = self.cache.match(sequence.names)
+        sequence.cut_to(len(prefix))
+        self.add(sequence)
+        self.roster.admit(sequence, prefix, self._policy.min_fill_tokens)
+
     def cancel(self, sequence: Sequence) -> None:
         sequence.abandoned = True
         if sequence.stage is not Stage.FILLING:
@@ -98,13 +105,14 @@ class Scheduler:
             scores.append(output)
         sampled = scores.pop() if part.sample else None
         sequence.scores += scores
-        self.roster.advance(sequence, part.end)
+        self.roster.totals.computed_tokens += self.roster.advance(sequence, part.end)
         if sampled:
             self._accept(sequence, sampled)
 
     def _accept(self, sequence: Sequence, sampled: Score) -> None:
         scores = tuple(sequence.scores) if len(sequence.tokens) == sequence.prompt_length else ()
         finish = sequence.append(sampled.token)
+        self.roster.totals.generated_tokens += 1
         sequence.meter.enter("decode", self.roster.clock())
         self.roster.tell(sequence, Token(*sampled, finish, sequence.meter.trace(), scores))
         if finish:

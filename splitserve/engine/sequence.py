@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from splitserve.engine.meter import Meter
 from splitserve.errors import SplitserveError
 from splitserve.naming import page_names
-from splitserve.request import Params, Request, Score, Scoring, Token
+from splitserve.request import Params, Request, Score, Scoring, Source, Token
 
 if TYPE_CHECKING:
     from splitserve.engine.steering import Steerer
@@ -76,7 +76,7 @@ class Sequence:
         self,
         request: Request,
         listener: Listener,
-        sources: list[str],
+        sources: list[Source],
         names: list[bytes],
         page_size: int,
         now: float,
@@ -115,6 +115,18 @@ class Sequence:
         """A cache holds no logits, so a position that is still to be scored must be computed."""
         end = self._next_to_score
         return self.borrowable_names if end is None else self.names[: end // self._page_size]
+
+    def fillable(self, source: Source) -> int:
+        """How many tokens to ask a source for. One that only lends has whole pages, unscored."""
+        if source.cached_tokens is None:
+            return self.borrowable
+        pages = min(len(self.reusable_names), source.cached_tokens // self._page_size)
+        return pages * self._page_size
+
+    def cut_to(self, pages: int) -> None:
+        """Make it a loan of its first pages, which is no prompt of this worker's."""
+        del self.names[pages:], self.tokens[pages * self._page_size :]
+        self.prompt_length, self.meter = 0, Meter(0, self.arrived)
 
     def unscored(self, start: int, end: int) -> Scoring | None:
         if not self._scoring or self._next_to_score is None:

@@ -1,12 +1,12 @@
 import pytest
 
-from splitserve.cli import flags
+from splitserve.cli import flags, settings
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
 
 
 def config(*argv):
-    return flags.worker_config(flags.build_parser().parse_args(argv))
+    return settings.worker_config(flags.build_parser().parse_args(argv))
 
 
 def test_sglangs_spellings_reach_the_workers():
@@ -29,7 +29,7 @@ def test_sglangs_spellings_reach_the_workers():
         radix_cache=False,
     )
     assert config(*line.split()) == expected
-    assert config("decode", *flags.worker_flags(expected)) == expected
+    assert config("decode", *settings.to_flags(expected)) == expected
 
 
 def test_defaults():

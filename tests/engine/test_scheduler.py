@@ -125,7 +125,7 @@ def test_failed_fills_keep_what_arrived_and_fall_back_in_order():
     for _ in range(2):
         sim.step()
         (fill,) = sim.fills
-        tried.append((fill.source, fill.start))
+        tried.append((fill.source.address, fill.start))
         sim.advance_fill(fill)
         sim.advance_fill(fill)
         sim.end_fill(fill)

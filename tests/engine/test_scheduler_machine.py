@@ -8,7 +8,7 @@ from splitserve.engine.policy import arrival_order
 from splitserve.engine.sequence import Progress, Stage
 from splitserve.errors import SplitserveError, UnavailableError
 from splitserve.prefill.policy import longest_prefix_first
-from splitserve.request import Token
+from splitserve.request import Source, Token
 from tests.support.simulation import PAGE, Simulation, expected_output, expected_scores
 
 STEMS = [[], [0] * 4, [0] * 9, [1, 2] * 4]
@@ -26,17 +26,22 @@ class Machine(RuleBasedStateMachine):
     )
     def start(self, pages, reuse, order, headroom):
         self.sim = Simulation(pages, reuse, order=order, headroom_tokens=headroom, max_running=4)
-        self.stalled = []
+        self.stalled, self.reported = [], set()
 
     @rule(
         prompt=prompts,
         max_tokens=st.sampled_from([None, 1, 4, 10, 10]),
-        sources=st.sampled_from([(), ("a",), ("a", "b")]),
+        sources=st.sampled_from([(), ("a",), ("a", "b"), (Source("c", 8),), (Source("c", 4), "a")]),
         salt=st.sampled_from([None, None, "other"]),
         scored_from=st.sampled_from([None, None, 0, 5]),
     )
     def submit(self, prompt, max_tokens, sources, salt, scored_from):
-        self.sim.submit(prompt, max_tokens, sources if max_tokens else (), salt, scored_from)
+        lenders = [each for each in sources if isinstance(each, Source)]
+        self.sim.submit(prompt, max_tokens, sources if max_tokens else lenders, salt, scored_from)
+
+    @rule(prompt=prompts)
+    def lend(self, prompt):
+        self.sim.submit(prompt, lend=True)
 
     @precondition(lambda self: len(self.sim.roster.in_flight) < 2)
     @rule()
@@ -102,7 +107,7 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def sequences_hold_their_own_context(self):
-        assert len(self.sim.roster.admitted) <= 4
+        assert sum(bool(each.prompt_length) for each in self.sim.roster.admitted) <= 4
         for step in self.sim.roster.in_flight:
             assert sum(len(p.scoring.targets) for p in step.slices.values() if p.scoring) <= 2
         for sequence in self.sim.roster.admitted:
@@ -119,6 +124,12 @@ class Machine(RuleBasedStateMachine):
                     scoring = self.sim.scorings[sequence]
                     if scoring := scoring and scoring.between(0, event.end):
                         assert event.scores == expected_scores(sequence.tokens, scoring)
+
+    @invariant()
+    def the_changes_add_up_to_the_cache(self):
+        for name, present in self.sim.cache.take_changes().items():
+            (self.reported.add if present else self.reported.discard)(name)
+        assert self.reported == set(self.sim.cache.names())
 
     @invariant()
     def only_leaves_are_evicted(self):

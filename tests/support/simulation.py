@@ -8,7 +8,7 @@ from splitserve.engine.fill import Delivery
 from splitserve.engine.policy import Policy, arrival_order
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
-from splitserve.request import Params, Request, Score, Scoring, Token
+from splitserve.request import Params, Request, Score, Scoring, Source, Token
 
 PAGE = 4
 
@@ -56,15 +56,16 @@ class Simulation:
         self.failed = set()  # sequences of a step that wrote nothing
         self.computed = self.source_cached = 0
 
-    def submit(self, prompt, max_tokens=None, sources=(), salt=None, scored_from=None):
+    def submit(self, prompt, max_tokens=None, sources=(), salt=None, scored_from=None, lend=False):
         params = max_tokens and Params(max_tokens, 0.0, 1.0, 0, 0, frozenset())
         whole, events = Scoring(0, tuple(prompt[1:]), 0), []
         scoring = None if scored_from is None else whole.between(scored_from, len(prompt))
         request = Request(tuple(prompt), naming.namespace(salt), params, scoring=scoring)
         self.now += 0.001
-        sequence = Sequence(request, events.append, list(sources), [], PAGE, self.now)
+        sources = [each if isinstance(each, Source) else Source(each) for each in sources]
+        sequence = Sequence(request, events.append, sources, [], PAGE, self.now)
         self.events[sequence], self.scorings[sequence] = events, scoring
-        self.scheduler.add(sequence)
+        (self.scheduler.lend if lend else self.scheduler.add)(sequence)
         return sequence
 
     def output(self, sequence):

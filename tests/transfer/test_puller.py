@@ -11,7 +11,8 @@ from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.engine.loading import load_model
 from splitserve.engine.policy import arrival_order
-from splitserve.request import Params, Request
+from splitserve.request import Params, Request, Source
+from splitserve.security import Cluster
 from splitserve.transfer.puller import Puller
 from splitserve.transfer.transport import Transport
 from tests.support.servers import Process
@@ -31,7 +32,7 @@ class Decode:
         config = WorkerConfig(str(folder), max_total_tokens=512, poison_freed_pages=True)
         self.model, self.source = load_model(config), source
         self.transport = Transport(self.model.pool, config.host)
-        puller = Puller(self.transport, self.model.fingerprint, timeout)
+        puller = Puller(self.transport, self.model.fingerprint, timeout, Cluster(config))
         self.engine = puller.engine = self.model.engine(
             decode_policy(config, arrival_order), puller
         )
@@ -46,7 +47,7 @@ class Decode:
 
     def submit(self, salt, listener=lambda event: None, remote=True):
         request = Request(tuple(range(100)), salt, Params(8, 1.0, 1.0, 0, 0, frozenset()))
-        return self.engine.submit(request, listener, [self.source] * remote)
+        return self.engine.submit(request, listener, [Source(self.source)] * remote)
 
     async def generate(self, salt, remote=True):
         events = asyncio.Queue()

@@ -10,7 +10,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("role", "pid", "fingerprint", "max_length_tokens", "page_size_tokens", "pages")
+    __slots__ = ("role", "pid", "fingerprint", "max_length_tokens", "page_size_tokens", "pages", "max_running_requests", "draining", "stuck", "load", "totals", "transfers")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -24,13 +24,79 @@ class InfoResponse(_message.Message):
     MAX_LENGTH_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    MAX_RUNNING_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    STUCK_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    TOTALS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERS_FIELD_NUMBER: _ClassVar[int]
     role: str
     pid: int
     fingerprint: _containers.ScalarMap[str, str]
     max_length_tokens: int
     page_size_tokens: int
     pages: PageCounts
-    def __init__(self, role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length_tokens: _Optional[int] = ..., page_size_tokens: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ...) -> None: ...
+    max_running_requests: int
+    draining: bool
+    stuck: bool
+    load: Load
+    totals: Totals
+    transfers: Transfers
+    def __init__(self, role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length_tokens: _Optional[int] = ..., page_size_tokens: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., max_running_requests: _Optional[int] = ..., draining: bool = ..., stuck: bool = ..., load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., transfers: _Optional[_Union[Transfers, _Mapping]] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("waiting", "running", "backlog_tokens")
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    waiting: int
+    running: int
+    backlog_tokens: int
+    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ...) -> None: ...
+
+class Totals(_message.Message):
+    __slots__ = ("cache_tokens", "peer_tokens", "computed_tokens", "generated_tokens", "preemptions")
+    CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PEER_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    cache_tokens: int
+    peer_tokens: int
+    computed_tokens: int
+    generated_tokens: int
+    preemptions: int
+    def __init__(self, cache_tokens: _Optional[int] = ..., peer_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+
+class Transfers(_message.Message):
+    __slots__ = ("bytes", "seconds", "failures", "bytes_per_second")
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    seconds: float
+    failures: int
+    bytes_per_second: float
+    def __init__(self, bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., failures: _Optional[int] = ..., bytes_per_second: _Optional[float] = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WatchResponse(_message.Message):
+    __slots__ = ("number", "info", "snapshot", "added", "removed")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    ADDED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    info: InfoResponse
+    snapshot: bool
+    added: _containers.RepeatedScalarFieldContainer[bytes]
+    removed: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, number: _Optional[int] = ..., info: _Optional[_Union[InfoResponse, _Mapping]] = ..., snapshot: bool = ..., added: _Optional[_Iterable[bytes]] = ..., removed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class PageCounts(_message.Message):
     __slots__ = ("free", "cached", "held", "quarantined", "total")
@@ -55,18 +121,39 @@ class GenerateRequest(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt", "namespace", "branches", "grammar", "sources")
+    __slots__ = ("prompt", "namespace", "branches", "grammar", "sources", "timeout_seconds", "context")
+    class ContextEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     BRANCHES_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     branches: _containers.RepeatedCompositeFieldContainer[Branch]
     grammar: Grammar
-    sources: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., sources: _Optional[_Iterable[str]] = ...) -> None: ...
+    sources: _containers.RepeatedCompositeFieldContainer[Source]
+    timeout_seconds: float
+    context: _containers.ScalarMap[str, str]
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Source(_message.Message):
+    __slots__ = ("address", "cached_tokens", "lenders")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LENDERS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    cached_tokens: int
+    lenders: _containers.RepeatedCompositeFieldContainer[Source]
+    def __init__(self, address: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
 
 class Branch(_message.Message):
     __slots__ = ("id", "output", "params", "scoring")
@@ -238,8 +325,15 @@ class PrefillRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("tokens", "namespace", "have_tokens", "fingerprint", "known_boot_id", "scoring")
+    __slots__ = ("tokens", "namespace", "have_tokens", "fingerprint", "known_boot_id", "scoring", "cached_only", "lenders", "context")
     class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -252,13 +346,19 @@ class Open(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     KNOWN_BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
+    CACHED_ONLY_FIELD_NUMBER: _ClassVar[int]
+    LENDERS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     have_tokens: int
     fingerprint: _containers.ScalarMap[str, str]
     known_boot_id: str
     scoring: Scoring
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., have_tokens: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., known_boot_id: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
+    cached_only: bool
+    lenders: _containers.RepeatedCompositeFieldContainer[Source]
+    context: _containers.ScalarMap[str, str]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., have_tokens: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., known_boot_id: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached_only: bool = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., context: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Wait(_message.Message):
     __slots__ = ()

@@ -40,6 +40,11 @@ class WorkerServiceStub(object):
                 request_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.InfoRequest.SerializeToString,
                 response_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.InfoResponse.FromString,
                 _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/splitserve.worker.v1.WorkerService/Watch',
+                request_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
+                response_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -53,6 +58,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Watch(self, request, context):
+        """A snapshot of the cache and then its changes, with the worker's state, at least twice a second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Info,
                     request_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.InfoRequest.FromString,
                     response_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.InfoResponse.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchRequest.FromString,
+                    response_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class WorkerService(object):
             '/splitserve.worker.v1.WorkerService/Info',
             splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.InfoRequest.SerializeToString,
             splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.InfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitserve.worker.v1.WorkerService/Watch',
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -176,7 +220,8 @@ class DecodeService(object):
 
 
 class PrefillServiceStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """A decode worker serves this too, from its cache alone.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -192,7 +237,8 @@ class PrefillServiceStub(object):
 
 
 class PrefillServiceServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """A decode worker serves this too, from its cache alone.
+    """
 
     def Prefill(self, request_iterator, context):
         """Computes a prompt and announces its pages. Each request gets exactly one response.
@@ -222,7 +268,8 @@ def add_PrefillServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PrefillService(object):
-    """Missing associated documentation comment in .proto file."""
+    """A decode worker serves this too, from its cache alone.
+    """
 
     @staticmethod
     def Prefill(request_iterator,

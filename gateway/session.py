@@ -1,0 +1,99 @@
+"""The one Generate stream that carries all of a gateway's requests to a decode worker."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container, Mapping
+from typing import TypeAlias
+
+import grpc
+
+from splitserve import wire
+from splitserve.errors import SplitserveError
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
+from splitserve.request import Request, Token
+
+logger = logging.getLogger(__name__)
+
+
+class WorkerLostError(Exception):
+    """The worker died or fell silent. Its requests can resume elsewhere."""
+
+
+Arrived: TypeAlias = dict[int, list[Token]]
+_Inbox = asyncio.Queue[tuple[int, Token | SplitserveError | WorkerLostError]]
+
+
+class Session:
+    def __init__(
+        self,
+        channel: grpc.aio.Channel,
+        metadata: tuple[tuple[str, str], ...],
+        on_break: Callable[[], None],
+    ) -> None:
+        self._ids, self._on_break = itertools.count(), on_break
+        self._inboxes: dict[int, _Inbox] = {}
+        self._outbox: asyncio.Queue[pb.GenerateRequest | None] = asyncio.Queue()
+        self._call = rpc.DecodeServiceStub(channel).Generate(self._requests(), metadata=metadata)
+        self._reader = asyncio.create_task(self._read())
+
+    async def generate(
+        self, branches: Mapping[int, Request], route: pb.Submit, wanted: Container[int]
+    ) -> AsyncGenerator[Arrived]:
+        """Each branch's tokens, as many at a time as have arrived. `route` has the other fields.
+
+        A branch that leaves `wanted` is cancelled, and closing this cancels them all.
+        """
+        live, inbox = {next(self._ids): branch for branch in branches}, _Inbox()
+        submit = wire.encode_requests({own_id: branches[live[own_id]] for own_id in live})
+        submit.MergeFrom(route)
+        self._inboxes |= dict.fromkeys(live, inbox)
+        self._outbox.put_nowait(pb.GenerateRequest(submit=submit))
+        try:
+            while live:
+                events = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
+                arrived: Arrived = {}
+                for own_id, event in events:
+                    if own_id in live and isinstance(event, Token):
+                        arrived.setdefault(live[own_id], []).append(event)
+                if arrived:
+                    yield arrived
+                for own_id in [each for each in live if live[each] not in wanted]:
+                    self._cancel(own_id)
+                    del live[own_id]
+                for own_id, event in events:
+                    if own_id in live and isinstance(event, Exception):
+                        raise event
+        finally:
+            for own_id in live:
+                self._cancel(own_id)
+
+    def end(self) -> None:
+        self._reader.cancel()
+        self._call.cancel()
+        self._outbox.put_nowait(None)
+        while self._inboxes:
+            branch_id, inbox = self._inboxes.popitem()
+            inbox.put_nowait((branch_id, WorkerLostError()))
+
+    def _cancel(self, branch_id: int) -> None:
+        if self._inboxes.pop(branch_id, None):
+            self._outbox.put_nowait(pb.GenerateRequest(cancel=pb.Cancel(id=branch_id)))
+
+    async def _requests(self) -> AsyncIterator[pb.GenerateRequest]:
+        while request := await self._outbox.get():
+            yield request
+
+    async def _read(self) -> None:
+        try:
+            while isinstance(response := await self._call.read(), pb.GenerateResponse):
+                for output in response.outputs:
+                    if inbox := self._inboxes.get(output.id):
+                        event = wire.decode_output(output)
+                        inbox.put_nowait((output.id, event))
+                        if isinstance(event, SplitserveError) or event.finish:
+                            del self._inboxes[output.id]
+        except grpc.aio.AioRpcError as error:
+            logger.debug("a Generate stream broke: %s", error.details())
+        self._on_break()

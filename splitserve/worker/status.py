@@ -1,0 +1,105 @@
+"""The Worker service: what gateways and probes learn of a worker. It never waits for the engine."""
+
+import asyncio
+import itertools
+import logging
+import os
+from collections.abc import AsyncIterator
+
+from splitserve.config import WorkerConfig
+from splitserve.engine.loop import Engine
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.transfer.puller import Puller
+
+logger = logging.getLogger(__name__)
+_UPDATE_SECONDS = 0.1
+_UPDATES_PER_HEARTBEAT = 5
+_TICK_SECONDS = 0.5
+
+
+class _Watcher:
+    """The cache's changes that one gateway has not been sent. None asks for a snapshot."""
+
+    def __init__(self, most: int) -> None:
+        self.changes: dict[bytes, bool] | None = None
+        self._most = most
+
+    def note(self, changes: dict[bytes, bool]) -> None:
+        if self.changes is not None:
+            self.changes |= changes
+            if len(self.changes) > self._most:  # The gateway has fallen far behind.
+                self.changes = None
+
+
+class Status:
+    def __init__(
+        self,
+        role: str,
+        config: WorkerConfig,
+        fingerprint: dict[str, str],
+        engine: Engine,
+        puller: Puller,
+    ) -> None:
+        self._role, self._config, self._fingerprint = role, config, fingerprint
+        self._engine, self._puller = engine, puller
+        self.stuck = False
+
+    def info(self) -> pb.InfoResponse:
+        engine = self._engine
+        return pb.InfoResponse(
+            role=self._role,
+            pid=os.getpid(),
+            fingerprint=self._fingerprint,
+            max_length_tokens=engine.max_length,
+            max_running_requests=self._config.max_running_requests,
+            page_size_tokens=self._config.page_size,
+            draining=engine.draining,
+            stuck=self.stuck,
+            pages=vars(engine.pages),
+            load=vars(engine.load()),
+            totals=vars(engine.scheduler.roster.totals),
+            transfers=vars(self._puller.totals),
+        )
+
+    async def Info(self, request: pb.InfoRequest, context: object) -> pb.InfoResponse:
+        return self.info()
+
+    async def Watch(self, request: object, context: object) -> AsyncIterator[pb.WatchResponse]:
+        watcher = _Watcher(2 * self._engine.pages.total)
+        self._engine.cache_listeners.append(watcher.note)
+        try:
+            for number in itertools.count():
+                info = self.info()
+                yield self._update(watcher, pb.WatchResponse(number=number, info=info))
+                for _ in range(_UPDATES_PER_HEARTBEAT):
+                    await asyncio.sleep(_UPDATE_SECONDS)
+                    if watcher.changes != {} or self._engine.draining or self.info() != info:
+                        break
+        finally:
+            self._engine.cache_listeners.remove(watcher.note)
+
+    async def guard_engine(self) -> None:
+        """Ticks are counted, not seconds: a process that was frozen whole is not stuck."""
+        limit = self._config.watchdog_timeout / _TICK_SECONDS
+        while True:
+            turn = asyncio.ensure_future(self._engine.call(lambda: None))
+            for ticks in itertools.count(1):
+                await asyncio.sleep(_TICK_SECONDS)
+                self.stuck = ticks >= limit and not turn.done()
+                if turn.done():
+                    break
+                if ticks >= 2 * limit:
+                    logger.critical("the engine is stuck in a step: see --watchdog-timeout")
+                    os._exit(1)  # Its thread cannot be stopped, or waited for.
+
+    def _update(self, watcher: _Watcher, update: pb.WatchResponse) -> pb.WatchResponse:
+        changes, watcher.changes = watcher.changes, {}
+        if changes is None:
+            # Changes from before this may still follow, and lead to the same result.
+            update.snapshot, changes = (
+                True,
+                dict.fromkeys(self._engine.scheduler.cache.names(), True),
+            )
+        update.added.extend(name for name, present in changes.items() if present)
+        update.removed.extend(name for name, present in changes.items() if not present)
+        return update
