@@ -1,0 +1,142 @@
+"""The rendered containers' own commands, environments and probes, against the real program."""
+
+import contextlib
+import json
+import re
+import shutil
+import ssl
+
+import httpx
+import pytest
+import trustme
+
+from tests.helm.chart import CHART, CPU, ROLES, needs, pod, render
+from tests.helm.kubelet import Kubelet
+from tests.support.servers import wait_until
+
+pytestmark = needs("helm")
+
+AUTHORITY = trustme.CA()
+
+
+def tls_secret(name):
+    issued = AUTHORITY.issue_cert(name)
+    files = {
+        "tls.crt": issued.cert_chain_pems[0],
+        "tls.key": issued.private_key_pem,
+        "ca.crt": AUTHORITY.cert_pem,
+    }
+    return {key: blob.bytes().decode() for key, blob in files.items()}
+
+
+SECRETS = {
+    "hub": {"token": "hub-token"},
+    "api": {"token": "api-key"},
+    "admin": {"token": "admin-key"},
+    "front": tls_secret("llm.example"),
+    "inner": tls_secret("splitserve"),
+}
+
+
+@pytest.fixture(scope="module")
+def objects():
+    return render(
+        *CPU,
+        model="/models/tiny",
+        modelCache={"volume": {"persistentVolumeClaim": {"claimName": "claim"}}},
+        secrets={"hubToken": "hub", "apiKey": "api", "adminApiKey": "admin"}
+        | {"gatewayTls": "front", "clusterTls": "inner"},
+    )
+
+
+@pytest.fixture(scope="module")
+def kubelet(objects, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("node")
+    shutil.copytree(tiny, folder / "claim" / "tiny")
+    return Kubelet(objects, folder, SECRETS)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def processes(kubelet):
+    with contextlib.ExitStack() as stack:
+        running = {role: stack.enter_context(kubelet.start(role)) for role in ROLES}
+
+        def all_pass(probe):
+            for process in running.values():
+                assert process.popen.poll() is None, process.log
+            return all(kubelet.passes(role, probe) for role in ROLES)
+
+        wait_until(lambda: all_pass("startupProbe"), seconds=240, pause=0.5)
+        wait_until(lambda: all_pass("readinessProbe"), pause=0.2)
+        assert all_pass("livenessProbe")
+        prefill_is_up = r'splitserve_workers\{(?=.*"prefill")(?=.*"up").*\} 1'
+        wait_until(lambda: re.search(prefill_is_up, metrics(kubelet, "gateway")), pause=0.2)
+        yield running
+
+
+def metrics(kubelet, role):
+    return httpx.get(kubelet.url(role, "probe") + "/metrics", trust_env=False).text
+
+
+def exported(kubelet, *roles):
+    text = "".join(metrics(kubelet, role) for role in roles)
+    return set(re.findall(r"^splitserve_\w+", text, re.MULTILINE))
+
+
+def helm_test(kubelet):
+    with kubelet.start("test") as test:
+        return test.popen.wait(60), test.log
+
+
+def test_the_test_pod_gets_a_completion_through_both_workers(kubelet):
+    status, log = helm_test(kubelet)
+    assert status == 0, log
+    assert json.loads(log)["trace"]["transferred"] > 0
+
+
+@pytest.mark.parametrize(
+    ("path", "refused", "accepted"),
+    [("/v1/models", "wrong", "api-key"), ("/server_info", "api-key", "admin-key")],
+)
+def test_the_secrets_reach_the_gateway(kubelet, path, refused, accepted):
+    tls = ssl.create_default_context(cadata=SECRETS["front"]["ca.crt"])
+    tls.check_hostname = False
+    url = kubelet.url("gateway", "http").replace("http", "https") + path
+    with httpx.Client(verify=tls, trust_env=False) as http:
+        assert http.get(url, headers={"Authorization": f"Bearer {refused}"}).is_client_error
+        assert http.get(url, headers={"Authorization": f"Bearer {accepted}"}).is_success
+
+
+def test_the_dashboards_metrics_are_exported(kubelet):
+    named = re.findall(r"splitserve_\w+", (CHART / "dashboards" / "splitserve.json").read_text())
+    assert named
+    assert set(named) <= exported(kubelet, *ROLES)
+
+
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_role_exports_the_metric_that_scales_it(kubelet, role):
+    scaler = render("--set", f"{role}.autoscaling.enabled=true")["HorizontalPodAutoscaler", role]
+    (metric,) = scaler["spec"]["metrics"]
+    assert metric["pods"]["metric"]["name"] in exported(kubelet, role)
+
+
+def test_scaling_each_role_to_zero(objects, kubelet, processes):
+    """This ends the processes, so it comes last."""
+
+    def stop(role):
+        processes[role].popen.terminate()
+        grace = pod(objects, role)["spec"]["terminationGracePeriodSeconds"]
+        assert processes[role].popen.wait(grace) == 0, processes[role].log
+
+    stop("prefill")
+    status, log = helm_test(kubelet)
+    assert status == 0, log
+
+    stop("decode")
+    wait_until(lambda: not kubelet.passes("gateway", "readinessProbe"), seconds=10)
+    assert kubelet.passes("gateway", "livenessProbe")
+
+    stop("gateway")
+    status, log = helm_test(kubelet)
+    assert status == 1
+    assert "did not answer" in log
