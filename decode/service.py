@@ -8,7 +8,7 @@ from functools import partial
 from splitserve import tracing, wire
 from splitserve.engine.loop import Engine
 from splitserve.engine.sequence import Event, Progress, Sequence
-from splitserve.engine.steering import Steerer, needs_steering
+from splitserve.engine.steering import Patience, Steerer, needs_steering
 from splitserve.errors import DeadlineError, InvalidRequestError, SplitserveError
 from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.grammar.interface import Compiled
@@ -91,9 +91,11 @@ class _Job:
                 raise InvalidRequestError("structured output needs a model with a tokenizer")
             compiled = await self._grammars.get(grammar)
 
+        patience = Patience()
+
         def build() -> dict[int, Steerer]:
             return {
-                branch: Steerer(request, compiled.new_matcher() if compiled else None)
+                branch: Steerer(request, compiled.new_matcher() if compiled else None, patience)
                 for branch, request in branches.items()
             }
 

@@ -9,6 +9,8 @@ from splitserve.errors import InvalidRequestError
 
 MAX_DOCUMENT_BYTES = 256 << 10
 MAX_NESTING = 64
+MAX_TOKEN_IDS = 2_000_000
+_MOST_FIELDS = 256
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -28,11 +30,18 @@ class Checked(BaseModel):
     def _drop_inert_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
+        if len(fields) > _MOST_FIELDS:
+            raise ValueError(f"has more than {_MOST_FIELDS} fields")
         return {
-            name: value
+            name: int(value) if isinstance(value, float) and _is_whole(value) else value
             for name, value in fields.items()
             if value is not None and not cls.is_inert(name, value)
         }
+
+
+def _is_whole(number: float) -> bool:
+    """JSON has one kind of number, so 40.0 is an integer."""
+    return number.is_integer() and abs(number) < 2**53
 
 
 def parse(kind: type[M], fields: object) -> M:

@@ -27,7 +27,10 @@ class Plan:
 class Choice:
     def __init__(self, plan: Plan, branch: int, index: int) -> None:
         self._plan, self._request, self._index = plan, plan.requests[branch], index
-        self._text, self._count = TextStream(plan.options.stop), 0
+        self._text, self._count = (
+            TextStream(plan.options.stop, keep_stop=plan.options.no_stop_trim),
+            0,
+        )
         self._parser = ReplyParser(plan.shape, self._id_seed() if plan.shape.tool_names else b"")
 
     def read(self, arrived: list[Token]) -> Chunk:
@@ -59,8 +62,8 @@ class Choice:
         parser.feed(piece, last=last or text.stopped)
         if parser.satisfied and not parser.cut_short:
             return "tool_calls"
-        if text.stopped and (self._plan.must_match or parser.cut_short):
-            return "length"  # "stop" would promise a text that validates.
+        if parser.cut_short or (text.stopped and self._plan.must_match):
+            return "length"  # Any other reason would promise something whole.
         reason = "stop" if text.stopped else token.finish
         return "tool_calls" if reason == "stop" and parser.call_count else reason
 

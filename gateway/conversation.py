@@ -1,9 +1,10 @@
 """Chat messages and tools, as callers send them through any front door."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 import orjson
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import AliasChoices, Field, PlainValidator, model_validator
 from typing_extensions import TypedDict
 
 from splitserve.gateway.checked import Checked, Document, invalid, read_document
@@ -59,23 +60,36 @@ class PastCall(Checked):
 
 
 class Message(Checked):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
         str, PlainValidator(_text_content, json_schema_input_type=str | list[_TextPart])
     ] = ""
     name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[PastCall] = Field([], max_length=1024)
+    reasoning_content: str | None = Field(
+        None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
+    tool_calls: list[PastCall] = Field([], max_length=1024, fail_fast=True)
+    function_call: CalledFunction | None = None
     tool_call_id: str | None = None
 
     @classmethod
     def is_inert(cls, name: str, value: object) -> bool:
         """Clients send a reply back as they got it, with what their own library has added."""
-        return name in ("annotations", "parsed", "refusal", "provider_specific_fields")
+        return name in (
+            "annotations",
+            "cache_control",
+            "parsed",
+            "refusal",
+            "provider_specific_fields",
+        )
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
+        if self.function_call:
+            self.tool_calls, self.function_call = [PastCall(function=self.function_call)], None
+        if self.role == "function":
+            self.role = "tool"
+        if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
             raise ValueError(f"a {self.role} message needs content")
         if self.role != "assistant" and self.tool_calls:
             raise ValueError("only an assistant message can have tool_calls")
@@ -94,45 +108,55 @@ class Tool(Checked):
     function: Function
 
 
-class _Name(TypedDict):
-    name: str
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: Literal["auto", "none", "required", "named"] = "auto"
+    names: tuple[str, ...] | None = None  # None allows every tool
 
 
-class _NamedChoice(TypedDict):
-    type: Literal["function"]
-    function: _Name
-
-
-_Mode = Literal["auto", "none", "required"]
-
-
-def _tool_choice(choice: Any) -> object:
+def _tool_choice(choice: Any) -> ToolChoice:
     match choice:
-        case "auto" | "none" | "required" | {"function": {"name": str()}}:
-            return choice
-    raise ValueError('must be "auto", "none", "required", or name one function')
+        case "auto" | "none" | "required":
+            return ToolChoice(choice)
+        case {"function": {"name": str(name)}}:
+            return ToolChoice("named", (name,))
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
+            named = [
+                _tool_choice(tool)
+                for tool in tools[:512]
+                if isinstance(tool, dict) and "function" in tool
+            ]
+            return ToolChoice(mode, tuple(name for each in named for name in each.names or ()))
+    raise ValueError('must be "auto", "none" or "required", or name functions')
 
 
 class Conversation(Checked):
-    messages: list[Message] = Field(min_length=1, max_length=16384)
-    tools: list[Tool] = Field([], max_length=512)
+    messages: list[Message] = Field(min_length=1, max_length=16384, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=512, fail_fast=True)
     tool_choice: Annotated[
-        _Mode | _NamedChoice,
-        PlainValidator(_tool_choice, json_schema_input_type=_Mode | _NamedChoice),
-    ] = "auto"
+        ToolChoice,
+        PlainValidator(
+            _tool_choice,
+            json_schema_input_type=Literal["auto", "none", "required"] | dict[str, Any],
+        ),
+    ] = Field(default_factory=ToolChoice)
     parallel_tool_calls: bool = True
     chat_template_kwargs: Document = {}
     reasoning_effort: str | None = None
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
+    @classmethod
+    def is_inert(cls, name: str, value: object) -> bool:
+        return (name == "add_special_tokens" and value is False) or super().is_inert(name, value)
+
     @property
     def must_call(self) -> bool:
-        return self.tool_choice not in ("auto", "none")
+        return self.tool_choice.mode in ("required", "named")
 
     @property
     def may_call_several(self) -> bool:
-        return self.parallel_tool_calls and isinstance(self.tool_choice, str)
+        return self.parallel_tool_calls and self.tool_choice.mode != "named"
 
     @property
     def callable_tools(self) -> dict[int, Function]:
@@ -141,8 +165,8 @@ class Conversation(Checked):
         return {
             index: tool.function
             for index, tool in enumerate(self.tools)
-            if choice in ("auto", "required")
-            or (isinstance(choice, dict) and choice["function"]["name"] == tool.function.name)
+            if choice.mode != "none"
+            and (choice.names is None or tool.function.name in choice.names)
         }
 
     def tool_definitions(self) -> list[dict[str, Any]]:

@@ -56,7 +56,10 @@ class Fleet:
         ]
 
     async def refresh(self) -> None:
-        await asyncio.gather(*(link.refresh() for link in self.links.values()))
+        """A worker that does not answer, or is lost meanwhile, keeps the figures that it has."""
+        await asyncio.gather(
+            *(link.refresh() for link in self.links.values()), return_exceptions=True
+        )
 
     async def watch(self) -> None:
         """Follow the names, and the workers behind them, until cancelled."""

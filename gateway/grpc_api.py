@@ -10,9 +10,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from splitserve.errors import SplitserveError
-from splitserve.gateway.grpc_messages import read_options, read_prompt, read_prompts, write_chunk
+from splitserve.gateway.grpc_messages import (
+    read_ids,
+    read_options,
+    read_prompt,
+    read_prompts,
+    write_chunk,
+)
 from splitserve.gateway.http_guard import context_of
 from splitserve.gateway.pipeline import Pipeline
+from splitserve.gateway.threads import in_thread
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.proto.v1 import inference_pb2_grpc as rpc
 from splitserve.tracing import REQUEST_ID
@@ -40,9 +47,8 @@ class InferenceService:
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
-            ids = await asyncio.to_thread(
-                lambda: self._planner.tokenize(read_prompt(request.prompt))
-            )
+            prompt = await asyncio.to_thread(read_prompt, request.prompt)
+            ids = await in_thread([prompt], self._planner.tokenize, prompt)
             return pb.TokenizeResponse(token_ids=ids)
 
     async def Detokenize(
@@ -50,7 +56,9 @@ class InferenceService:
     ) -> pb.DetokenizeResponse:
         skip = request.skip_special_tokens or not request.HasField("skip_special_tokens")
         async with _errors_as_status(context):
-            text = await asyncio.to_thread(self._planner.detokenize, list(request.token_ids), skip)
+            text = await asyncio.to_thread(
+                self._planner.detokenize, read_ids(request.token_ids), skip
+            )
             return pb.DetokenizeResponse(text=text)
 
     async def GetModelInfo(self, request: object, context: Any) -> pb.GetModelInfoResponse:

@@ -1,11 +1,12 @@
 """The public gRPC messages, to the gateway's own types and back."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from google.protobuf.message import Message
 
-from splitserve.gateway.checked import invalid, parse
+from splitserve.gateway.checked import MAX_TOKEN_IDS, invalid, parse
 from splitserve.gateway.conversation import Conversation
 from splitserve.gateway.options import Options
 from splitserve.gateway.planner import Prompt
@@ -29,10 +30,16 @@ def read_prompt(prompt: pb.Prompt) -> Prompt:
         case "text":
             return prompt.text
         case "tokens":
-            return list(prompt.tokens.ids)
+            return read_ids(prompt.tokens.ids)
         case "messages":
             return _read_conversation(prompt.messages)
     raise invalid("prompt", "give text, messages or tokens")
+
+
+def read_ids(ids: Sequence[int]) -> list[int]:
+    if len(ids) > MAX_TOKEN_IDS:
+        raise invalid("tokens", f"there are more than {MAX_TOKEN_IDS}")
+    return list(ids)
 
 
 def write_chunk(chunk: Chunk) -> pb.GenerateResponse:

@@ -28,12 +28,16 @@ from splitserve.gateway.openai_requests import (
     TokenizeText,
 )
 from splitserve.gateway.pipeline import Pipeline
+from splitserve.gateway.threads import in_thread
 from splitserve.reply import Chunk, collect
 from splitserve.version import VERSION
 
 
 def create_app(pipeline: Pipeline) -> FastAPI:
-    app = FastAPI(title="splitserve", version=VERSION, docs_url=None, redoc_url=None)
+    quiet: Any = dict.fromkeys(("tracing", "metrics", "logs"), False)  # Its spans quote errors.
+    app = FastAPI(
+        title="splitserve", version=VERSION, docs_url=None, redoc_url=None, telemetry=quiet
+    )
     for kind in (SplitserveError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     fleet, planner = pipeline.fleet, pipeline.planner
@@ -70,9 +74,11 @@ def create_app(pipeline: Pipeline) -> FastAPI:
         body = await http_bodies.read(request, _parse_tokenize)
         check_model(body.model)
         if isinstance(body, TokenizeChat):
-            tokens = await asyncio.to_thread(planner.tokenize, body)
+            tokens = await in_thread([body], planner.tokenize, body)
         else:
-            tokens = await asyncio.to_thread(planner.tokenize, body.prompt, body.add_special_tokens)
+            tokens = await in_thread(
+                [body.prompt], planner.tokenize, body.prompt, body.add_special_tokens
+            )
         limit = fleet.max_length if fleet.ready else None
         return _json(orjson.dumps({"tokens": tokens, "count": len(tokens), "max_model_len": limit}))
 
@@ -81,7 +87,9 @@ def create_app(pipeline: Pipeline) -> FastAPI:
     async def detokenize(request: Request) -> Json:
         body = await http_bodies.read(request, partial(parse, Detokenize))
         check_model(body.model)
-        text = await asyncio.to_thread(planner.detokenize, body.tokens, body.skip_special_tokens)
+        text = await in_thread(
+            [body.tokens], planner.detokenize, body.tokens, body.skip_special_tokens
+        )
         return {"text": text}
 
     @app.get("/v1/models")

@@ -1,7 +1,6 @@
 """The gateway's connection to one worker."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 from collections.abc import Mapping
@@ -70,14 +69,10 @@ class WorkerLink:
 
     async def refresh(self) -> None:
         """Get figures that are newer than the latest update."""
-        with contextlib.suppress(grpc.aio.AioRpcError):
-            if self.info:
-                call, metadata = (
-                    rpc.WorkerServiceStub(self._channel).Info,
-                    self._terms.cluster.metadata,
-                )
-                info = await call(pb.InfoRequest(), timeout=_REFRESH_SECONDS, metadata=metadata)
-                self.info = self.info and info
+        if self.info:
+            stub, metadata = rpc.WorkerServiceStub(self._channel), self._terms.cluster.metadata
+            info = await stub.Info(pb.InfoRequest(), timeout=_REFRESH_SECONDS, metadata=metadata)
+            self.info = self.info and info
 
     async def _follow_until_lost(self) -> None:
         try:
@@ -119,7 +114,7 @@ class WorkerLink:
         if update.snapshot:
             if mismatch := fingerprint.difference(self._terms.identity, info.fingerprint):
                 raise _UnusableError(f"it does not match this gateway: {mismatch}")
-            router.reset(self.address)
+            router.reset(self.address, self.role)
             self.numerics = repr(sorted(info.fingerprint.items()))
         if self.problem:
             logger.info("using the %s worker at %s", self.role, self.address)

@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from splitserve.gateway.conversation import Message
@@ -25,6 +26,17 @@ def to_turns(messages: Sequence[Message]) -> list[Turn]:
             ]
         turns.append(turn)
     return turns
+
+
+def with_results_in_order(turns: list[Turn]) -> list[Turn]:
+    """Most formats show no ids, so a model pairs calls and results by their order alone."""
+    ordered: list[Turn] = []
+    for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        places = {call["id"]: place for place, call in enumerate(calls)}
+        placed = [(places.get(turn.get("tool_call_id"), len(places)), turn) for turn in group]
+        ordered += [turn for _, turn in sorted(placed, key=itemgetter(0))]
+    return ordered
 
 
 def with_short_ids(turns: list[Turn]) -> list[Turn]:

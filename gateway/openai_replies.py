@@ -29,6 +29,7 @@ class Reply:
         self._head = {"id": reply_id, "created": int(time.time()), "model": model}
         self._body, self._spelling = body, spelling
         self._with_logprobs = body.logprobs is not None and body.logprobs is not False
+        self._older_calls = bool(getattr(body, "functions", ()))
         self._begun: set[int] = set()
         self._characters: Counter[int] = Counter()
 
@@ -63,7 +64,9 @@ class Reply:
 
     def _choice(self, part: Chunk | Completion, content: Json) -> Json:
         logprobs = self._logprobs(part) if self._with_logprobs else None
-        reason = part.finish and part.finish.reason
+        reason: str | None = part.finish.reason if part.finish else None
+        if reason == "tool_calls" and self._older_calls:
+            reason = "function_call"
         return {"index": part.choice, **content, "logprobs": logprobs, "finish_reason": reason}
 
     def _totals(self, finishes: Mapping[int, Finish]) -> Json:
@@ -122,18 +125,22 @@ class ChatReply(Reply):
     _id_prefix, _whole_kind, _chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, completion: Completion) -> Json:
-        calls = [_call(call) for call in completion.tool_calls]
-        text = completion.text or (None if calls else "")
-        extras = {"reasoning_content": completion.reasoning, "tool_calls": calls}
-        return {"message": {"role": "assistant", "content": text, **_not_empty(extras)}}
+        text = completion.text or (None if completion.tool_calls else "")
+        extras = self._extras(completion, [_call(call) for call in completion.tool_calls])
+        return {"message": {"role": "assistant", "content": text, **extras}}
 
     def _delta(self, chunk: Chunk) -> Json:
         calls = [{"index": call.index, **_call(call)} for call in chunk.tool_calls]
-        role = "" if chunk.choice in self._begun else "assistant"
-        extras = {"reasoning_content": chunk.reasoning, "tool_calls": calls}
-        return {
-            "delta": {**_not_empty({"role": role}), "content": chunk.text, **_not_empty(extras)}
-        }
+        opening = {} if chunk.choice in self._begun else {"role": "assistant"}
+        # A reply that turns out to be only calls must join to no content at all.
+        text = {"content": chunk.text} if chunk.text or not getattr(self._body, "tools", ()) else {}
+        return {"delta": opening | text | self._extras(chunk, calls)}
+
+    def _extras(self, part: Chunk | Completion, calls: list[Json]) -> Json:
+        extras: Json = {"reasoning_content": part.reasoning} if part.reasoning else {}
+        if calls and self._older_calls:
+            return extras | {"function_call": calls[0]["function"]}
+        return extras | ({"tool_calls": calls} if calls else {})
 
     def _logprobs(self, part: Chunk | Completion) -> Json:
         return openai_logprobs.for_chat(part.tokens, self._spelling)
@@ -150,10 +157,6 @@ def _call(call: ToolCall) -> Json:
         return {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return {"id": call.id, "type": "function", "function": function}
-
-
-def _not_empty(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value}
 
 
 def _duration(trace: Trace) -> float:

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, PlainValidator, model_validator
 
-from splitserve.gateway.checked import Checked, invalid
-from splitserve.gateway.conversation import Conversation
-from splitserve.gateway.options import Options
+from splitserve.gateway.checked import MAX_TOKEN_IDS, Checked, invalid
+from splitserve.gateway.conversation import Conversation, Function
+from splitserve.gateway.options import MAX_CHOICES, Options
 from splitserve.gateway.planner import Prompt
 from splitserve.request import MAX_TOP_LOGPROBS
 
@@ -14,8 +14,11 @@ from splitserve.request import MAX_TOP_LOGPROBS
 _NEUTRAL: dict[str, object] = {
     "best_of": 1,
     "modalities": ["text"],
-    "no_stop_trim": False,
+    "priority": 0,
+    "return_hidden_states": False,
+    "return_token_ids": False,
     "separate_reasoning": True,
+    "spaces_between_special_tokens": True,
     "stream_reasoning": True,
     "suffix": "",
     "verbosity": "medium",
@@ -35,6 +38,8 @@ def _are_ids(value: object) -> bool:
 def _prompts(prompt: Any) -> _Prompts:
     if isinstance(prompt, str) or _are_ids(prompt):
         return prompt  # type: ignore[no-any-return]
+    if isinstance(prompt, list) and len(prompt) > MAX_CHOICES:
+        raise ValueError(f"must be token ids, or at most {MAX_CHOICES} prompts")
     if isinstance(prompt, list) and all(isinstance(p, str) or _are_ids(p) for p in prompt):
         return prompt
     raise ValueError("must be a string or a list of token ids, or a list of either")
@@ -55,16 +60,40 @@ class StreamOptions(Checked):
 class Body(ForModel, Options):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    include_stop_str_in_output: bool = False
+    max_completion_tokens: int | None = Field(None, ge=1)
 
     @classmethod
     def is_inert(cls, name: str, value: object) -> bool:
         return name in _IGNORED or _NEUTRAL.get(name) == value
 
+    @model_validator(mode="after")
+    def _prefer_other_names(self) -> Self:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        self.no_stop_trim |= self.include_stop_str_in_output
+        return self
+
 
 class ChatBody(Conversation, Body):
     max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
+    # OpenAI's older names for `tools` and `tool_choice`. With them, a reply has the older shape.
+    functions: list[Function] = Field([], max_length=512, fail_fast=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_functions_as_tools(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or not isinstance(fields.get("functions"), list):
+            return fields
+        if fields.get("tools"):
+            raise invalid("functions", "cannot be combined with tools")
+        newer, choice = dict(fields), fields.get("function_call")
+        newer["tools"] = [{"function": function} for function in fields["functions"]]
+        newer["tool_choice"] = {"function": choice} if isinstance(choice, dict) else choice
+        newer.pop("function_call", None)
+        return {name: own for name, own in newer.items() if own is not None} | {
+            "parallel_tool_calls": False
+        }
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -76,7 +105,6 @@ class ChatBody(Conversation, Body):
             raise invalid("echo", "only /v1/completions gives the prompt back")
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
 
@@ -116,5 +144,5 @@ class TokenizeChat(ForModel, Conversation):
 
 
 class Detokenize(ForModel):
-    tokens: list[int]
+    tokens: list[int] = Field(max_length=MAX_TOKEN_IDS, fail_fast=True)
     skip_special_tokens: bool = True

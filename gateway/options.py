@@ -21,8 +21,10 @@ def _as_list(value: object) -> object:
 
 
 def _with_integer_keys(bias: Any) -> object:
-    if not isinstance(bias, dict) or len(bias) > 4096:
+    if not isinstance(bias, dict):
         return bias
+    if len(bias) > 4096:
+        raise ValueError("has more than 4096 entries")
     try:
         return {int(token): value for token, value in bias.items()}
     except ValueError as error:
@@ -65,6 +67,7 @@ class Options(Checked):
     stop_token_ids: list[int] = Field([], max_length=256)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    no_stop_trim: bool = False
     cache_salt: str | None = Field(None, max_length=1024)
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False

@@ -17,6 +17,7 @@ from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.options import MAX_CHOICES, Options
 from splitserve.gateway.planner import Planner, Prompt
 from splitserve.gateway.route import Call
+from splitserve.gateway.threads import in_thread
 from splitserve.reply import Chunk
 
 _UNREAD_SECONDS = 300.0  # how long a finished reply waits for a client that has stopped reading
@@ -99,7 +100,7 @@ class Pipeline:
         with self.capacity.holding(len(prompts) * options.n), ExitStack() as held:
             self.capacity.check_tokens(1)
             limit = self.fleet.max_length
-            plans = await asyncio.to_thread(self.planner.plan_all, prompts, options, limit)
+            plans = await in_thread(prompts, self.planner.plan_all, prompts, options, limit)
             lengths = [len(plan.requests[0].prompt) for plan in plans]
             self.capacity.check_tokens(sum(lengths))
             queued = [held.enter_context(ExitStack()) for _ in plans]

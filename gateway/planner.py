@@ -20,6 +20,7 @@ from splitserve.tokenizer import IdsOnly, Tokenizer
 Prompt: TypeAlias = str | Conversation | list[int]
 
 _MAX_CHARACTERS = 8 << 20  # Tokenizing takes over a hundred bytes of memory for each.
+_MOST_BIASES, _MOST_ECHOED = 1 << 17, 1 << 22
 
 
 @dataclass(frozen=True)
@@ -34,13 +35,21 @@ class Planner:
         return self._encode(prompt, self._text(prompt), add_special_tokens)
 
     def detokenize(self, tokens: list[int], skip_special_tokens: bool) -> str:
-        if len(tokens) > _MAX_CHARACTERS // 4:
-            raise invalid("tokens", f"there are more than {_MAX_CHARACTERS // 4}")
         self._check_ids(tokens, "tokens")
         return self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
 
     def plan_all(self, prompts: Sequence[Prompt], options: Options, limit: int) -> list[Plan]:
-        return [self.plan(prompt, options, limit) for prompt in prompts]
+        if len(prompts) * options.n * len(options.logit_bias) > _MOST_BIASES:
+            raise invalid(
+                "logit_bias", f"its entries times the choices are more than {_MOST_BIASES}"
+            )
+        plans = [self.plan(prompt, options, limit) for prompt in prompts]
+        echoed = options.echo * options.n * sum(len(plan.requests[0].prompt) for plan in plans)
+        if echoed * (1 + options.top_logprobs) > _MOST_ECHOED:
+            raise invalid(
+                "echo", f"the reply would have more than {_MOST_ECHOED} tokens and logprobs"
+            )
+        return plans
 
     def plan(self, prompt: Prompt, options: Options, limit: int) -> Plan:
         """`limit` is the most tokens of a prompt and its completion."""
@@ -100,6 +109,7 @@ class Planner:
             self.template.tool_format,
             chat.may_call_several,
             calls_after_text=not options.constraints,
+            only_calls=chat.must_call,
         )
 
 

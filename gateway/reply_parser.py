@@ -22,6 +22,7 @@ class ReplyShape:
     tool_format: ToolFormat = HERMES
     several_calls: bool = True
     calls_after_text: bool = True
+    only_calls: bool = False  # Then any text is the start of a call that was cut off.
 
 
 @dataclass
@@ -79,13 +80,14 @@ class ReplyParser:
 
     def _calls(self) -> Reading[bool]:
         """Lenient about the punctuation between calls, in which models are careless."""
-        scanner, before = self._scanner, self.call_count
+        scanner, before, marker = self._scanner, self.call_count, self._shape.tool_format.marker
         while not self.satisfied:
             start = scanner.at
             yield from scanner.skip(WHITESPACE)
-            yield from scanner.take(self._shape.tool_format.marker or "<|python_tag|>")
+            marked = yield from scanner.take(marker or "<|python_tag|>")
             yield from scanner.skip(WHITESPACE + "[")
-            if not (yield from self._call()):
+            unmarked = marker and not marked and self.call_count == before
+            if unmarked or not (yield from self._call()):
                 scanner.at = start
                 break
             self.satisfied = not self._shape.several_calls
@@ -150,7 +152,8 @@ class ReplyParser:
         return "".join(pieces)
 
     def _text(self, text: str) -> None:
-        self._new.text.append(text)
+        if not self._shape.only_calls:
+            self._new.text.append(text)
 
     def _open(self, name: str) -> None:
         call_id = hashlib.sha256(self._id_seed + b"%d" % self.call_count).hexdigest()[:24]

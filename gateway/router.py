@@ -12,14 +12,17 @@ from typing import NamedTuple
 
 from splitserve.gateway.prefix_index import PrefixIndex
 
-# A token that is made again also pushes another out of a cache, and delays those behind it.
-_MISS_WEIGHT = 4
-_SEQUENCE_TOKENS = 256  # what a live sequence counts as, besides its prompt
+# A token that is made again also pushes another out of a cache, and delays those behind it. In
+# benchmarks/routing.py a weight of 4 loses 8% of the hits, this one 2%, and more gains little.
+_MISS_WEIGHT = 16
+# What a live sequence counts as, besides its prompt. A stream stays for all its output.
+_SEQUENCE_TOKENS = {"prefill": 256, "decode": 2048}
 
 
 @dataclass(eq=False)
 class _Worker:
     bit: int
+    sequence_tokens: int
     assigned: int  # all the work that it has been given, which breaks ties
     held: set[bytes] = field(default_factory=set)
     credits: Counter[bytes] = field(default_factory=Counter)
@@ -41,7 +44,7 @@ class Booking:
         self, worker: _Worker, credit: Sequence[bytes], backlog: int, branches: int
     ) -> None:
         self._worker, self._credit = worker, credit
-        self._backlog, self._streams = backlog, branches * _SEQUENCE_TOKENS
+        self._backlog, self._streams = backlog, branches * worker.sequence_tokens
         worker.ours += backlog + self._streams
         worker.assigned += backlog + self._streams
 
@@ -61,14 +64,15 @@ class Router:
         self._workers: dict[str, _Worker] = {}
         self._index, self._bits = PrefixIndex(), 0
 
-    def reset(self, address: str) -> None:
+    def reset(self, address: str, role: str) -> None:
         """A worker is new, or a snapshot of its cache follows."""
         if worker := self._workers.get(address):
             self.update(address, (), list(worker.held), 0, 0)
             return
         bit = next(1 << place for place in count() if not self._bits >> place & 1)
         assigned = min((each.assigned for each in self._workers.values()), default=0)
-        self._workers[address], self._bits = _Worker(bit, assigned), self._bits | bit
+        self._workers[address] = _Worker(bit, _SEQUENCE_TOKENS[role], assigned)
+        self._bits |= bit
 
     def forget(self, address: str) -> None:
         if worker := self._workers.pop(address, None):
@@ -96,7 +100,7 @@ class Router:
                 doubtful.append(name)
         gone = (name for name in doubtful if name not in worker.held and name not in worker.credits)
         self._index.remove(worker.bit, gone)
-        worker.others = max(0, sequences * _SEQUENCE_TOKENS + backlog_tokens - worker.ours)
+        worker.others = max(0, sequences * worker.sequence_tokens + backlog_tokens - worker.ours)
 
     def rank(
         self, addresses: Iterable[str], names: Sequence[bytes], page_size: int, most: int = 1

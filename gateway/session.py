@@ -1,6 +1,7 @@
 """The one Generate stream that carries all of a gateway's requests to a decode worker."""
 
 import asyncio
+import contextvars
 import itertools
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container, Mapping
@@ -36,7 +37,8 @@ class Session:
         self._inboxes: dict[int, _Inbox] = {}
         self._outbox: asyncio.Queue[pb.GenerateRequest | None] = asyncio.Queue()
         self._call = rpc.DecodeServiceStub(channel).Generate(self._requests(), metadata=metadata)
-        self._reader = asyncio.create_task(self._read())
+        # It outlives the request that opened it, whose id must not be on its log lines.
+        self._reader = asyncio.create_task(self._read(), context=contextvars.Context())
 
     async def generate(
         self, branches: Mapping[int, Request], route: pb.Submit, wanted: Container[int]

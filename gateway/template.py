@@ -1,6 +1,7 @@
 """A conversation to the model's text, with nothing dropped whatever the template knows."""
 
 import inspect
+import re
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,10 @@ class ChatTemplate:
             raise InvalidRequestError(message, "messages") from error
 
     def _turns(self, chat: Conversation) -> list[Turn]:
-        turns, form = messages.to_turns(chat.messages), self.tool_format
+        turns, form = (
+            messages.with_results_in_order(messages.to_turns(chat.messages)),
+            self.tool_format,
+        )
         if not self._writes_calls:
             turns = messages.with_calls_as_text(turns, form)
         elif form is tool_formats.LLAMA3:
@@ -111,7 +115,7 @@ class ChatTemplate:
             text = self._apply(turns, settings)
         except Exception:
             return False
-        return all(mark in text for mark in marks)
+        return set(marks) <= set(re.findall(r"@[A-Z]+\d*@", text))
 
     def _apply(self, turns: list[Turn], settings: dict[str, Any]) -> str:
         source = self._with_tools if settings.get("tools") else self._plain

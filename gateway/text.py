@@ -5,8 +5,11 @@ from collections.abc import Sequence
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool = False) -> None:
+        self._stops, self._keep_stop = [stop for stop in stops if stop], keep_stop
+        self._by_first: dict[str, list[str]] = {}
+        for stop in self._stops:
+            self._by_first.setdefault(stop[0], []).append(stop)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False
@@ -22,15 +25,12 @@ class TextStream:
         ]
         if found and may_stop:
             self.stopped = True
-            return text[: min(found)[1]]
-        certain = len(text) if last else min(self._possible_starts(text), default=len(text))
+            end, start = min(found)
+            return text[: end if self._keep_stop else start]
+        doubtful = (start for start in range(len(text)) if self._might_begin_a_stop(text, start))
+        certain = len(text) if last else next(doubtful, len(text))
         self._held = text[certain:]
         return text[:certain]
 
-    def _possible_starts(self, text: str) -> list[int]:
-        return [
-            start
-            for stop in self._stops
-            for start in range(max(0, len(text) - len(stop) + 1), len(text))
-            if text[start] == stop[0] and stop.startswith(text[start:])
-        ]
+    def _might_begin_a_stop(self, text: str, start: int) -> bool:
+        return any(stop.startswith(text[start:]) for stop in self._by_first.get(text[start], ()))

@@ -62,6 +62,7 @@ class GenerateOptions(ChatOptions, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     skip_special_tokens: bool | None
+    no_stop_trim: bool | None
     cache_salt: str | None
     top_logprobs: int | None
     echo: bool | None

@@ -17,6 +17,8 @@ _JSON_FIELDS = {"json_schema", "chat_template_kwargs", "parameters", "arguments"
 
 def write_request(prompts: list[Any], options: Mapping[str, Any]) -> pb.GenerateRequest:
     request = pb.GenerateRequest(prompts=[write_prompt(prompt, options) for prompt in prompts])
+    if options.get("choices") is not None and not options["choices"]:
+        raise InvalidRequestError("choices: must not be empty", "choices")  # It would not be sent.
     for name, value in options.items():
         if name not in _CHAT_FIELDS:
             _set(request, name, [value] if name == "stop" and isinstance(value, str) else value)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#splitserve/proto/v1/inference.proto\x12\rsplitserve.v1\"v\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12+\n\x08messages\x18\x02 \x01(\x0b\x32\x17.splitserve.v1.MessagesH\x00\x12\'\n\x06tokens\x18\x03 \x01(\x0b\x32\x15.splitserve.v1.TokensH\x00\x42\x06\n\x04kind\"\xe0\x02\n\x08Messages\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.splitserve.v1.Message\x12\"\n\x05tools\x18\x02 \x03(\x0b\x32\x13.splitserve.v1.Tool\x12\x15\n\x0btool_choice\x18\x03 \x01(\tH\x00\x12\x13\n\ttool_name\x18\x04 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x06 \x01(\t\x12\x18\n\x10reasoning_effort\x18\x07 \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\t \x01(\x08H\x02\x88\x01\x01\x42\n\n\x08tool_useB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"\x94\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x19\n\x11reasoning_content\x18\x04 \x01(\t\x12+\n\ntool_calls\x18\x05 \x03(\x0b\x32\x17.splitserve.v1.PastCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"U\n\x08PastCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12/\n\x08\x66unction\x18\x03 \x01(\x0b\x32\x1d.splitserve.v1.CalledFunction\"1\n\x0e\x43\x61lledFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\"?\n\x04Tool\x12\x0c\n\x04type\x18\x01 \x01(\t\x12)\n\x08\x66unction\x18\x02 \x01(\x0b\x32\x17.splitserve.v1.Function\"Q\n\x08\x46unction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xe9\x06\n\x0fGenerateRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.splitserve.v1.Prompt\x12&\n\x07prompts\x18\x02 \x03(\x0b\x32\x15.splitserve.v1.Prompt\x12\x0e\n\x01n\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x08 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\n \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\x06\x88\x01\x01\x12\x41\n\nlogit_bias\x18\r \x03(\x0b\x32-.splitserve.v1.GenerateRequest.LogitBiasEntry\x12\x11\n\x04seed\x18\x0e \x01(\x03H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\x0f \x03(\t\x12\x16\n\x0estop_token_ids\x18\x10 \x03(\r\x12\x12\n\nignore_eos\x18\x11 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x08\x88\x01\x01\x12\x17\n\ncache_salt\x18\x13 \x01(\tH\t\x88\x01\x01\x12\x14\n\x0ctop_logprobs\x18\x14 \x01(\r\x12\x0c\n\x04\x65\x63ho\x18\x15 \x01(\x08\x12\x18\n\x0bjson_schema\x18\x16 \x01(\tH\n\x88\x01\x01\x12\x12\n\x05regex\x18\x17 \x01(\tH\x0b\x88\x01\x01\x12\x11\n\x04\x65\x62nf\x18\x18 \x01(\tH\x0c\x88\x01\x01\x12\x0f\n\x07\x63hoices\x18\x19 \x03(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x16\n\x14_skip_special_tokensB\r\n\x0b_cache_saltB\x0e\n\x0c_json_schemaB\x08\n\x06_regexB\x07\n\x05_ebnf\"\xe6\x01\n\x10GenerateResponse\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12!\n\x04\x65\x63ho\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Echo\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\treasoning\x18\x04 \x01(\t\x12+\n\ntool_calls\x18\x05 \x03(\x0b\x32\x17.splitserve.v1.ToolCall\x12*\n\x06tokens\x18\x06 \x03(\x0b\x32\x1a.splitserve.v1.ScoredToken\x12%\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x15.splitserve.v1.Finish\"@\n\x04\x45\x63ho\x12\x0c\n\x04text\x18\x01 \x01(\t\x12*\n\x06tokens\x18\x02 \x03(\x0b\x32\x1a.splitserve.v1.ScoredToken\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"v\n\x0bScoredToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12%\n\x03top\x18\x04 \x03(\x0b\x32\x18.splitserve.v1.CandidateB\n\n\x08_logprob\"<\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x8c\x01\n\x06\x46inish\x12+\n\x06reason\x18\x01 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12#\n\x05trace\x18\x04 \x01(\x0b\x32\x14.splitserve.v1.Trace\"\x8c\x01\n\x05Trace\x12\x0e\n\x06\x63\x61\x63hed\x18\x01 \x01(\r\x12\x10\n\x08\x63omputed\x18\x02 \x01(\r\x12\x13\n\x0btransferred\x18\x03 \x01(\r\x12\x10\n\x08queue_ms\x18\x04 \x01(\x01\x12\x12\n\nprefill_ms\x18\x05 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x06 \x01(\x01\x12\x11\n\tdecode_ms\x18\x07 \x01(\x01\"8\n\x0fTokenizeRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.splitserve.v1.Prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"`\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12 \n\x13skip_special_tokens\x18\x02 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"o\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x11max_length_tokens\x18\x02 \x01(\r\x12\x17\n\x0fvocabulary_size\x18\x03 \x01(\r\x12\x15\n\rend_token_ids\x18\x04 \x03(\r*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xda\x02\n\x10InferenceService\x12M\n\x08Generate\x12\x1e.splitserve.v1.GenerateRequest\x1a\x1f.splitserve.v1.GenerateResponse0\x01\x12K\n\x08Tokenize\x12\x1e.splitserve.v1.TokenizeRequest\x1a\x1f.splitserve.v1.TokenizeResponse\x12Q\n\nDetokenize\x12 .splitserve.v1.DetokenizeRequest\x1a!.splitserve.v1.DetokenizeResponse\x12W\n\x0cGetModelInfo\x12\".splitserve.v1.GetModelInfoRequest\x1a#.splitserve.v1.GetModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#splitserve/proto/v1/inference.proto\x12\rsplitserve.v1\"v\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12+\n\x08messages\x18\x02 \x01(\x0b\x32\x17.splitserve.v1.MessagesH\x00\x12\'\n\x06tokens\x18\x03 \x01(\x0b\x32\x15.splitserve.v1.TokensH\x00\x42\x06\n\x04kind\"\xe0\x02\n\x08Messages\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.splitserve.v1.Message\x12\"\n\x05tools\x18\x02 \x03(\x0b\x32\x13.splitserve.v1.Tool\x12\x15\n\x0btool_choice\x18\x03 \x01(\tH\x00\x12\x13\n\ttool_name\x18\x04 \x01(\tH\x00\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x06 \x01(\t\x12\x18\n\x10reasoning_effort\x18\x07 \x01(\t\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\t \x01(\x08H\x02\x88\x01\x01\x42\n\n\x08tool_useB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"\x94\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x19\n\x11reasoning_content\x18\x04 \x01(\t\x12+\n\ntool_calls\x18\x05 \x03(\x0b\x32\x17.splitserve.v1.PastCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"U\n\x08PastCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12/\n\x08\x66unction\x18\x03 \x01(\x0b\x32\x1d.splitserve.v1.CalledFunction\"1\n\x0e\x43\x61lledFunction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\"?\n\x04Tool\x12\x0c\n\x04type\x18\x01 \x01(\t\x12)\n\x08\x66unction\x18\x02 \x01(\x0b\x32\x17.splitserve.v1.Function\"Q\n\x08\x46unction\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"\x15\n\x06Tokens\x12\x0b\n\x03ids\x18\x01 \x03(\r\"\xff\x06\n\x0fGenerateRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.splitserve.v1.Prompt\x12&\n\x07prompts\x18\x02 \x03(\x0b\x32\x15.splitserve.v1.Prompt\x12\x0e\n\x01n\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x01\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x07 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x08 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x05\x88\x01\x01\x12\x18\n\x10presence_penalty\x18\n \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0b \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\x06\x88\x01\x01\x12\x41\n\nlogit_bias\x18\r \x03(\x0b\x32-.splitserve.v1.GenerateRequest.LogitBiasEntry\x12\x11\n\x04seed\x18\x0e \x01(\x03H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\x0f \x03(\t\x12\x16\n\x0estop_token_ids\x18\x10 \x03(\r\x12\x12\n\nignore_eos\x18\x11 \x01(\x08\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x08\x88\x01\x01\x12\x17\n\ncache_salt\x18\x13 \x01(\tH\t\x88\x01\x01\x12\x14\n\x0ctop_logprobs\x18\x14 \x01(\r\x12\x0c\n\x04\x65\x63ho\x18\x15 \x01(\x08\x12\x18\n\x0bjson_schema\x18\x16 \x01(\tH\n\x88\x01\x01\x12\x12\n\x05regex\x18\x17 \x01(\tH\x0b\x88\x01\x01\x12\x11\n\x04\x65\x62nf\x18\x18 \x01(\tH\x0c\x88\x01\x01\x12\x0f\n\x07\x63hoices\x18\x19 \x03(\t\x12\x14\n\x0cno_stop_trim\x18\x1a \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x04\n\x02_nB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x07\n\x05_seedB\x16\n\x14_skip_special_tokensB\r\n\x0b_cache_saltB\x0e\n\x0c_json_schemaB\x08\n\x06_regexB\x07\n\x05_ebnf\"\xe6\x01\n\x10GenerateResponse\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12!\n\x04\x65\x63ho\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Echo\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\x11\n\treasoning\x18\x04 \x01(\t\x12+\n\ntool_calls\x18\x05 \x03(\x0b\x32\x17.splitserve.v1.ToolCall\x12*\n\x06tokens\x18\x06 \x03(\x0b\x32\x1a.splitserve.v1.ScoredToken\x12%\n\x06\x66inish\x18\x07 \x01(\x0b\x32\x15.splitserve.v1.Finish\"@\n\x04\x45\x63ho\x12\x0c\n\x04text\x18\x01 \x01(\t\x12*\n\x06tokens\x18\x02 \x03(\x0b\x32\x1a.splitserve.v1.ScoredToken\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"v\n\x0bScoredToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12%\n\x03top\x18\x04 \x03(\x0b\x32\x18.splitserve.v1.CandidateB\n\n\x08_logprob\"<\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x8c\x01\n\x06\x46inish\x12+\n\x06reason\x18\x01 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x03 \x01(\r\x12#\n\x05trace\x18\x04 \x01(\x0b\x32\x14.splitserve.v1.Trace\"\x8c\x01\n\x05Trace\x12\x0e\n\x06\x63\x61\x63hed\x18\x01 \x01(\r\x12\x10\n\x08\x63omputed\x18\x02 \x01(\r\x12\x13\n\x0btransferred\x18\x03 \x01(\r\x12\x10\n\x08queue_ms\x18\x04 \x01(\x01\x12\x12\n\nprefill_ms\x18\x05 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x06 \x01(\x01\x12\x11\n\tdecode_ms\x18\x07 \x01(\x01\"8\n\x0fTokenizeRequest\x12%\n\x06prompt\x18\x01 \x01(\x0b\x32\x15.splitserve.v1.Prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"`\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12 \n\x13skip_special_tokens\x18\x02 \x01(\x08H\x00\x88\x01\x01\x42\x16\n\x14_skip_special_tokens\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"o\n\x14GetModelInfoResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x19\n\x11max_length_tokens\x18\x02 \x01(\r\x12\x17\n\x0fvocabulary_size\x18\x03 \x01(\r\x12\x15\n\rend_token_ids\x18\x04 \x03(\r*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xda\x02\n\x10InferenceService\x12M\n\x08Generate\x12\x1e.splitserve.v1.GenerateRequest\x1a\x1f.splitserve.v1.GenerateResponse0\x01\x12K\n\x08Tokenize\x12\x1e.splitserve.v1.TokenizeRequest\x1a\x1f.splitserve.v1.TokenizeResponse\x12Q\n\nDetokenize\x12 .splitserve.v1.DetokenizeRequest\x1a!.splitserve.v1.DetokenizeResponse\x12W\n\x0cGetModelInfo\x12\".splitserve.v1.GetModelInfoRequest\x1a#.splitserve.v1.GetModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST_LOGITBIASENTRY']._loaded_options = None
   _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=3071
-  _globals['_FINISHREASON']._serialized_end=3196
+  _globals['_FINISHREASON']._serialized_start=3093
+  _globals['_FINISHREASON']._serialized_end=3218
   _globals['_PROMPT']._serialized_start=54
   _globals['_PROMPT']._serialized_end=172
   _globals['_MESSAGES']._serialized_start=175
@@ -52,35 +52,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENS']._serialized_start=966
   _globals['_TOKENS']._serialized_end=987
   _globals['_GENERATEREQUEST']._serialized_start=990
-  _globals['_GENERATEREQUEST']._serialized_end=1863
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=1642
-  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=1690
-  _globals['_GENERATERESPONSE']._serialized_start=1866
-  _globals['_GENERATERESPONSE']._serialized_end=2096
-  _globals['_ECHO']._serialized_start=2098
-  _globals['_ECHO']._serialized_end=2162
-  _globals['_TOOLCALL']._serialized_start=2164
-  _globals['_TOOLCALL']._serialized_end=2234
-  _globals['_SCOREDTOKEN']._serialized_start=2236
-  _globals['_SCOREDTOKEN']._serialized_end=2354
-  _globals['_CANDIDATE']._serialized_start=2356
-  _globals['_CANDIDATE']._serialized_end=2416
-  _globals['_FINISH']._serialized_start=2419
-  _globals['_FINISH']._serialized_end=2559
-  _globals['_TRACE']._serialized_start=2562
-  _globals['_TRACE']._serialized_end=2702
-  _globals['_TOKENIZEREQUEST']._serialized_start=2704
-  _globals['_TOKENIZEREQUEST']._serialized_end=2760
-  _globals['_TOKENIZERESPONSE']._serialized_start=2762
-  _globals['_TOKENIZERESPONSE']._serialized_end=2799
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2801
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2897
-  _globals['_DETOKENIZERESPONSE']._serialized_start=2899
-  _globals['_DETOKENIZERESPONSE']._serialized_end=2933
-  _globals['_GETMODELINFOREQUEST']._serialized_start=2935
-  _globals['_GETMODELINFOREQUEST']._serialized_end=2956
-  _globals['_GETMODELINFORESPONSE']._serialized_start=2958
-  _globals['_GETMODELINFORESPONSE']._serialized_end=3069
-  _globals['_INFERENCESERVICE']._serialized_start=3199
-  _globals['_INFERENCESERVICE']._serialized_end=3545
+  _globals['_GENERATEREQUEST']._serialized_end=1885
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=1664
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=1712
+  _globals['_GENERATERESPONSE']._serialized_start=1888
+  _globals['_GENERATERESPONSE']._serialized_end=2118
+  _globals['_ECHO']._serialized_start=2120
+  _globals['_ECHO']._serialized_end=2184
+  _globals['_TOOLCALL']._serialized_start=2186
+  _globals['_TOOLCALL']._serialized_end=2256
+  _globals['_SCOREDTOKEN']._serialized_start=2258
+  _globals['_SCOREDTOKEN']._serialized_end=2376
+  _globals['_CANDIDATE']._serialized_start=2378
+  _globals['_CANDIDATE']._serialized_end=2438
+  _globals['_FINISH']._serialized_start=2441
+  _globals['_FINISH']._serialized_end=2581
+  _globals['_TRACE']._serialized_start=2584
+  _globals['_TRACE']._serialized_end=2724
+  _globals['_TOKENIZEREQUEST']._serialized_start=2726
+  _globals['_TOKENIZEREQUEST']._serialized_end=2782
+  _globals['_TOKENIZERESPONSE']._serialized_start=2784
+  _globals['_TOKENIZERESPONSE']._serialized_end=2821
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2823
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2919
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2921
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2955
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2957
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2978
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2980
+  _globals['_GETMODELINFORESPONSE']._serialized_end=3091
+  _globals['_INFERENCESERVICE']._serialized_start=3221
+  _globals['_INFERENCESERVICE']._serialized_end=3567
 # @@protoc_insertion_point(module_scope)

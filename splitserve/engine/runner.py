@@ -14,7 +14,7 @@ import xxhash
 
 from splitserve.engine.sequence import Slice
 from splitserve.engine.steering import Edits
-from splitserve.errors import InvalidRequestError, SplitserveError, first_line
+from splitserve.errors import SplitserveError, first_line
 from splitserve.grammar.interface import mask_words
 from splitserve.kernels.interface import (
     NO_SAMPLES,
@@ -30,8 +30,6 @@ from splitserve.models.decoder import Decoder
 from splitserve.request import Score
 
 logger = logging.getLogger(__name__)
-# Under an ambiguous grammar each mask takes longer than the last, and the whole batch waits.
-_MOST_STEERING_SECONDS = 0.5
 
 
 class _Draw(NamedTuple):
@@ -115,14 +113,14 @@ class Runner:
                 continue
             last_token, began = self._last_token(part), time.thread_time()
             try:
+                steerer.patience.check()
                 steerer.advance(part.end, last_token)
                 if steerer.masks:
                     steerer.write_mask(self._masks[len(masked)])
                     masked.append(end - 1)
                 if steerer.edits.tokens:
                     edits[end - 1] = steerer.edits
-                if time.thread_time() - began > _MOST_STEERING_SECONDS:
-                    raise InvalidRequestError("the grammar is too ambiguous to follow in time")
+                steerer.patience.spend(time.thread_time() - began)
             except SplitserveError as error:
                 failures[end - 1] = error
             except Exception as error:

@@ -14,6 +14,8 @@ from splitserve.errors import InvalidRequestError
 from splitserve.grammar.interface import Matcher, take_bit
 from splitserve.request import Params, Request
 
+_MOST_SECONDS, _SECONDS_FOR_EACH_MASK = 1.0, 0.01
+
 
 @dataclass
 class Edits:
@@ -24,12 +26,33 @@ class Edits:
     offsets: "array[float]" = field(default_factory=lambda: array("f"))
 
 
+@dataclass
+class Patience:
+    """The time that a request's masks may still take, which all its branches share.
+
+    Under an ambiguous grammar each mask takes longer than the last, and the whole batch waits.
+    """
+
+    seconds: float = _MOST_SECONDS
+
+    def spend(self, seconds: float) -> None:
+        self.seconds = min(_MOST_SECONDS, self.seconds + _SECONDS_FOR_EACH_MASK) - seconds
+        self.check()
+
+    def check(self) -> None:
+        if self.seconds < 0:
+            raise InvalidRequestError("the grammar is too ambiguous to follow in time")
+
+
 class Steerer:
     """Only the runner touches it, once its sequence has been submitted."""
 
-    def __init__(self, request: Request, matcher: Matcher | None) -> None:
+    def __init__(
+        self, request: Request, matcher: Matcher | None, patience: Patience | None = None
+    ) -> None:
         assert request.params
         self._params, self._matcher, self.edits = request.params, matcher, Edits()
+        self.patience = patience or Patience()
         self._prompt_length = self._length = len(request.prompt)
         self._penalizes = _penalizes(self._params)
         self._bias = dict(self._params.logit_bias)
@@ -67,15 +90,14 @@ class Steerer:
             may_end = self._matcher.write_mask(words)
         else:
             words.fill(-1)
-        for token in self._params.end_tokens:
-            take_bit(words, token)
+        displaced = [token for token in self._params.end_tokens if take_bit(words, token)]
         if may_end and not (self._too_short and words.any()):
             for token in self._params.end_tokens:
                 words.view(np.uint8)[token >> 3] |= 1 << (token & 7)
         elif not np.count_nonzero(words):
+            field = "stop_token_ids" if displaced else None
             raise InvalidRequestError(
-                "no token can continue the grammar: check that stop_token_ids leaves it a way",
-                "stop_token_ids",
+                f"no token{' outside stop_token_ids' * bool(field)} can continue the grammar", field
             )
 
     @property

@@ -1,12 +1,12 @@
 """From a request's grammar to matchers: choosing a library, compiling safely, and caching."""
 
 import asyncio
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from functools import partial
 
 from splitserve.errors import InvalidRequestError, first_line
 from splitserve.grammar.interface import Backend, Compiled
-from splitserve.grammar.llguidance_backend import LLGuidance
+from splitserve.grammar.llguidance_backend import LLGuidance, is_regular
 from splitserve.grammar.sandbox import Allowance, ExceededError, Sandbox
 from splitserve.grammar.xgrammar_backend import XGrammar
 from splitserve.grammar.xgrammar_limits import is_slow_at
@@ -30,8 +30,13 @@ def backends(tokenizer: Tokenizer, vocabulary: int) -> dict[str, Backend]:
 def compile_with_first_able(able: dict[str, Backend], grammar: Grammar) -> tuple[str, str]:
     """The choice depends on the grammar alone, so a request resumes anywhere with equal masks."""
     names = [name for name in able if grammar.backend in ("auto", name)]
+    # xgrammar parses nested repetitions in every possible way, and llguidance needs only one.
+    repeats = any(
+        p.kind == "ebnf" and sum(map(p.source.count, "*+")) > 1 and is_regular(p)
+        for p in grammar.parts
+    )
     refusals: dict[str, InvalidRequestError] = {}
-    for name in reversed(names) if is_slow_at(grammar) else names:
+    for name in reversed(names) if is_slow_at(grammar) or repeats else names:
         try:
             return name, able[name].compile(grammar)
         except InvalidRequestError as error:
@@ -53,6 +58,7 @@ class GrammarCompiler:
         self.sandbox = Sandbox(partial(compile_with_first_able, able), allowance)
         self._cache: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
         self._pending: dict[Grammar, asyncio.Task[Compiled]] = {}
+        self._waiters: Counter[Grammar] = Counter()
         self._turns = asyncio.Semaphore(_AT_ONCE)
 
     async def get(self, grammar: Grammar) -> Compiled:
@@ -60,32 +66,30 @@ class GrammarCompiler:
             self._cache.move_to_end(grammar)
             return self._cache[grammar]
         if grammar not in self._pending:
-            await self._turns.acquire()  # Whoever leaves while waiting here costs nothing.
-            if grammar in self._cache or grammar in self._pending:
-                self._turns.release()
-                return await self.get(grammar)
             self._pending[grammar] = asyncio.create_task(self._compile(grammar))
-            self._pending[grammar].add_done_callback(partial(self._finish, grammar))
-        return await asyncio.shield(self._pending[grammar])
+        task = self._pending[grammar]
+        self._waiters[grammar] += 1
+        try:
+            return await asyncio.shield(task)
+        finally:
+            self._waiters -= Counter([grammar])
+            if grammar not in self._waiters:
+                self._pending.pop(grammar).cancel()  # If it is still at work, for nobody.
 
     async def _compile(self, grammar: Grammar) -> Compiled:
         try:
-            name, compiled = await self.sandbox.call(grammar)
+            async with self._turns:
+                name, serialized = await self.sandbox.call(grammar)
         except ExceededError as error:
             seconds, size = self._allowance.cpu_seconds, self._allowance.memory_bytes >> 20
             reason = f"is too complex: it did not compile in {seconds} s and {size} MiB"
             raise _refusal(grammar, reason) from error
-        return await asyncio.to_thread(self._backends[name].load, compiled)
-
-    def _finish(self, grammar: Grammar, task: asyncio.Task[Compiled]) -> None:
-        self._turns.release()
-        del self._pending[grammar]
-        if task.cancelled() or task.exception():
-            return
-        self._cache[grammar] = task.result()
-        self._room -= _size(grammar, task.result())
+        compiled = await asyncio.to_thread(self._backends[name].load, serialized)
+        self._cache[grammar] = compiled
+        self._room -= _size(grammar, compiled)
         while self._room < 0:
             self._room += _size(*self._cache.popitem(last=False))
+        return compiled
 
 
 def _size(grammar: Grammar, compiled: Compiled) -> int:

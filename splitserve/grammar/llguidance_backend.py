@@ -1,8 +1,9 @@
 """Grammars by llguidance, which refuses whatever it cannot enforce."""
 
 import json
+import re
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,15 @@ from splitserve.grammar import schema
 from splitserve.grammar.interface import Compiled, take_bit
 from splitserve.request import Grammar, GrammarPart
 
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LAYOUT = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "json_allowed_escapes": 'nrbtf\\"',  # With \u, a declared key could come again in disguise.
+}
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=50_000, step_max_items=500_000)
+_EXACT = 2**53 - 1  # The library reads numbers as floats.
+_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 _MATCHER_BYTES = 1 << 20  # The library does not say.
 _BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _REAL_DAY = (
@@ -61,13 +70,16 @@ class LLGuidance:
         return json.dumps({"grammars": whole})
 
     def load(self, compiled: str) -> Compiled:
-        start = llguidance.LLMatcher(self._tokens, compiled, log_level=0)
+        start = llguidance.LLMatcher(self._tokens, compiled, log_level=0, limits=_LIMITS)
         size = _MATCHER_BYTES + 16 * len(compiled)
         return Compiled(lambda: _Matcher(start.deep_copy(), self._end), size)
 
     def _convert(self, part: GrammarPart) -> dict[str, Any]:
         if part.kind == "json_schema":
-            converted = _as_grammar(schema.load(part))
+            root = schema.load(part)
+            for path, reason in _unenforced(root):
+                raise schema.refusal(part, path, f"cannot be enforced: {reason}")
+            converted = _as_grammar(root)
             if self._problem(converted):
                 raise self._blame_keyword(part)
             return converted
@@ -81,7 +93,7 @@ class LLGuidance:
 
     def _problem(self, *grammars: dict[str, Any]) -> str:
         source = json.dumps({"grammars": grammars})
-        matcher = llguidance.LLMatcher(self._tokens, source, log_level=0)
+        matcher = llguidance.LLMatcher(self._tokens, source, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()
         return _reason(matcher)
@@ -127,14 +139,47 @@ def _reason(matcher: llguidance.LLMatcher) -> str:
 
 def _as_lark(part: GrammarPart) -> str:
     if part.kind == "regex":
-        return f"start: /{llguidance.regex_to_lark(part.source)}/"
-    return str(gbnf_to_lark(part.source))
+        return f"start: /{llguidance.regex_to_lark(part.source, 'dw')}/"
+    lark = str(gbnf_to_lark(part.source))
+    # As one terminal it is matched exactly, where a lexer would take each of several greedily.
+    return lark.replace("start:", "start: WHOLE_TEXT\nWHOLE_TEXT:", 1) if is_regular(part) else lark
+
+
+def is_regular(part: GrammarPart) -> bool:
+    """Whether an EBNF grammar has no recursion. Only then are all its other rules terminals."""
+    try:
+        lark = gbnf_to_lark(part.source)
+    except Exception:
+        return False
+    return (
+        re.findall(r"^[a-z]\w*(?=:)", lark, re.MULTILINE) == ["start"] and lark.count("start") == 1
+    )
+
+
+def _unenforced(root: schema.Schema) -> Iterator[tuple[schema.Path, str]]:
+    """What the library takes without a word, and gets wrong."""
+    for path, each in schema.subschemas(root):
+        for keyword in ("const", "enum"):
+            digits = re.findall(
+                r'"(?:[^"\\]|\\.)*"|(?<![.\d])(\d{16,})', json.dumps(each.get(keyword))
+            )
+            if any(number and int(number) > _EXACT for number in digits):
+                yield (*path, keyword), f"a number is beyond {_EXACT}"
+        for keyword, sign in _BOUNDS.items():
+            if isinstance(bound := each.get(keyword), int | float) and sign * bound > _EXACT:
+                yield (*path, keyword), f"it is beyond {_EXACT}"
+        least = each.get("minProperties")
+        if isinstance(least, int) and least > len(each.get("required", ())) + 1:
+            yield (*path, "minProperties"), "a key could be repeated"
 
 
 def _as_grammar(root: schema.Schema) -> dict[str, Any]:
-    for _, each in list(schema.subschemas(root)):
+    for _, each in schema.subschemas(root):
         if pattern := _STRICTER_FORMATS.get(each.get("format", "")):
             each["allOf"] = [*each.get("allOf", []), {"pattern": pattern}]
+        for keyword, sign in _BOUNDS.items():
+            if isinstance(bound := each.get(keyword), int | float) and sign * bound < -_EXACT:
+                each[keyword] = -sign * _EXACT
         if schema.may_be(each, "number"):
             _step_inside(each, "exclusiveMinimum", "minimum", 1)
             _step_inside(each, "exclusiveMaximum", "maximum", -1)
@@ -154,7 +199,7 @@ def _keywords(root: schema.Schema) -> list[tuple[schema.Path, schema.Schema, str
     """Outermost first, as they hold the others. A oneOf is to blame only if nothing else is."""
     found = [
         (path, owner, keyword)
-        for path, owner in reversed(list(schema.subschemas(root)))
+        for path, owner in reversed(schema.subschemas(root))
         for keyword in owner
         if keyword in schema.CONSTRAINTS
     ]

@@ -6,9 +6,11 @@ host forks a child for each call. A child costs a few milliseconds, and imports 
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import pickle
 import resource
+import select
 import signal
 import socket
 from collections.abc import Callable
@@ -89,10 +91,17 @@ def _answer(caller: socket.socket, function: Callable[[A], R], allowance: Allowa
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(10 * allowance.cpu_seconds)  # for a call that blocks
     outcome: R | SplitserveError
+    argument, flags = pickle.load(caller.makefile("rb")), fcntl.fcntl(caller, fcntl.F_GETFL)
+    # If the caller hangs up, SIGIO ends this process, even in the middle of native code.
+    fcntl.fcntl(caller, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(caller, fcntl.F_SETFL, flags | os.O_ASYNC)
+    if select.select([caller], [], [], 0)[0]:
+        return
     try:
-        outcome = function(pickle.load(caller.makefile("rb")))
+        outcome = function(argument)
     except SplitserveError as error:
         outcome = error
+    fcntl.fcntl(caller, fcntl.F_SETFL, flags)
     caller.sendall(pickle.dumps(outcome))
 
 

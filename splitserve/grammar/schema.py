@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from typing import Any, TypeAlias
+from urllib.parse import unquote
 
 from splitserve.errors import InvalidRequestError
 from splitserve.request import GrammarPart
@@ -43,19 +44,49 @@ def load(part: GrammarPart) -> Schema:
     return root
 
 
-def subschemas(schema: object, path: Path = ()) -> Iterator[tuple[Path, Schema]]:
-    """Innermost first."""
+def subschemas(root: Schema) -> list[tuple[Path, Schema]]:
+    """Innermost first, with whatever a `$ref` points to outside the usual places."""
+    found = list(_within(root, ()))
+    known = {id(schema) for _, schema in found}
+    for _, schema in found:  # It grows.
+        path, target = _resolve(root, schema.get("$ref"))
+        new = (
+            [each for each in _within(target, path) if id(each[1]) not in known]
+            if id(target) not in known
+            else []
+        )
+        known.update(id(own) for _, own in new)
+        found += new
+    return found
+
+
+def _resolve(root: Schema, reference: object) -> tuple[Path, object]:
+    if not isinstance(reference, str) or not reference.startswith("#/"):
+        return (), None
+    path = tuple(
+        unquote(part).replace("~1", "/").replace("~0", "~") for part in reference[2:].split("/")
+    )
+    target: Any = root
+    try:
+        for part in path:
+            target = target[int(part) if isinstance(target, list) else part]
+    except (LookupError, TypeError, ValueError):
+        return (), None
+    return path, target
+
+
+def _within(schema: object, path: Path) -> Iterator[tuple[Path, Schema]]:
     if not isinstance(schema, dict):
         return
     for keyword, value in list(schema.items()):
         if keyword in _BY_NAME and isinstance(value, dict):
             for name, child in value.items():
-                yield from subschemas(child, (*path, keyword, name))
+                yield from _within(child, (*path, keyword, name))
         elif keyword in _NESTED and isinstance(value, list):
             for index, child in enumerate(value):
-                yield from subschemas(child, (*path, keyword, index))
+                yield from _within(child, (*path, keyword, index))
         elif keyword in _NESTED:
-            yield from subschemas(value, (*path, keyword))
+            yield from _within(value, (*path, keyword))
     yield path, schema
 
 

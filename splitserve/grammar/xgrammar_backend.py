@@ -16,6 +16,9 @@ from splitserve.grammar.xgrammar_limits import reads_regex, unenforced
 from splitserve.request import Grammar, GrammarPart
 
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
+# JSON's syntax allows half of a surrogate pair, but strict parsers such as pydantic's do not.
+_ANY_CODE = '"u" [A-Fa-f0-9] [A-Fa-f0-9] '
+_NO_SURROGATE = '"u" ([A-CEFa-cef0-9] [A-Fa-f0-9] | [Dd] [0-7]) '
 
 
 class XGrammar:
@@ -63,7 +66,8 @@ def _convert(part: GrammarPart) -> xgrammar.Grammar:
         root = schema.load(part)
         if path := next(unenforced(root), None):
             raise schema.refusal(part, path, "xgrammar does not enforce this keyword here")
-        return xgrammar.Grammar.from_json_schema(json.dumps(root), any_whitespace=False)
+        rules = str(xgrammar.Grammar.from_json_schema(json.dumps(root), any_whitespace=False))
+        return xgrammar.Grammar.from_ebnf(rules.replace(_ANY_CODE, _NO_SURROGATE))
     except RuntimeError as error:
         raise schema.refusal(part, (), _reason(error)) from error
 

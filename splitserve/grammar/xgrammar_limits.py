@@ -21,7 +21,7 @@ _KEYWORDS_OF = {
 }
 _TYPE_OF = {str: "string", int: "integer", bool: "boolean", type(None): "null"}
 _NEEDS_NO_ESCAPE = re.compile(r"[ !#-\[\]-~]*")
-_ESCAPE = r"\\[nrt!-/:-@\[-`{-~]"
+_ESCAPE = r"\\[nrt!-/:-@\[-\]_`{-~]"  # Not \^, which it reads as a negation.
 # No anchor inside, and no dot or negated class: those let newlines or broken UTF-8 through.
 _PLAIN_REGEX = re.compile(
     rf"""\^?(
@@ -37,7 +37,7 @@ _SLOW_REGEX = re.compile(r"\)[*+{]|\d{3},?\d*\}")
 def is_slow_at(grammar: Grammar) -> bool:
     """128 tools take it 10 s to compile, and llguidance 0.2 s."""
     parts = grammar.parts
-    large = len(parts) > 8 or sum(len(part.source) for part in parts) > 32 << 10
+    large = len(parts) > 8 or sum(len(part.source) for part in parts) > 12 << 10
     return large or any(p.kind == "regex" and _SLOW_REGEX.search(p.source) for p in parts)
 
 

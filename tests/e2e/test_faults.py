@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.prompts import answer, prose
-from tests.support.servers import Server, at_once, wait_until
+from tests.support.servers import Server, at_once, is_gone, wait_until
 
 HOW = {"max_tokens": 20, "seed": 3, "ignore_eos": True}
 
@@ -65,9 +65,14 @@ def test_closing_a_grpc_stream_cancels_generation(split):
     assert split.pages("decode")["cached"] - before < 50
 
 
+def busy_decoder(server):
+    return next((each for each in server.workers("decode") if each["pages"]["held"]), None)
+
+
 @pytest.fixture(scope="module")
 def fragile(smol):
-    with Server(smol, "--chunked-prefill-size", 32, "--transfer-timeout", 2) as server:
+    flags = "--decode 2 --chunked-prefill-size 32 --transfer-timeout 2 --worker-timeout 3"
+    with Server(smol, *flags.split(), "--drain-timeout", 1) as server:
         yield server
 
 
@@ -77,7 +82,7 @@ def test_losing_the_prefill_worker_mid_transfer_loses_no_request(plain, fragile,
     victim = psutil.Process(fragile.workers("prefill")[0]["pid"])
     with ThreadPoolExecutor() as threads:
         pending = [threads.submit(fragile.client.generate, prompts[0], **HOW)]
-        wait_until(lambda: fragile.pages("decode")["held"])
+        wait_until(lambda: busy_decoder(fragile))
         pending += [threads.submit(fragile.client.generate, each, **HOW) for each in prompts[1:]]
         time.sleep(0.3)
         victim.send_signal(fault)
@@ -91,7 +96,7 @@ def test_losing_the_prefill_worker_mid_transfer_loses_no_request(plain, fragile,
     wait_until(lambda: fragile.workers("prefill"))
     assert (fragile.workers("prefill")[0]["pid"] == victim.pid) == (fault == signal.SIGSTOP)
     fresh = prose(f"{fault} afterwards", 60)
-    # The decode worker's own connection may need a moment more than the gateway's.
+    # A decode worker's own connection may need a moment more than the gateway's.
     time.sleep(1)
     completion = fragile.client.generate(fresh, **HOW)
     assert completion.finish.trace.transferred > 0
@@ -99,16 +104,83 @@ def test_losing_the_prefill_worker_mid_transfer_loses_no_request(plain, fragile,
     fragile.wait_until_idle()
 
 
-def test_a_stream_resumes_on_a_restarted_decode_worker(plain, fragile):
-    how, victim = {**HOW, "max_tokens": 100}, psutil.Process(fragile.workers("decode")[0]["pid"])
-    chunks = fragile.client.stream(prose("resume", 40), **how)
-    received = [next(chunks)]
-    victim.kill()
-    wait_until(lambda: fragile.http.get("/ready").status_code == 503)
-    assert fragile.http.get("/health").status_code == 200
-    received += chunks
-    expected = plain.client.generate(prose("resume", 40), **how)
-    assert "".join(chunk.text for chunk in received) == expected.text
-    assert received[-1].finish.completion_tokens == 100
-    assert received[-1].finish.trace.queue_ms > 1000  # The restart.
+STORY = {
+    "type": "array",
+    "items": {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "age": {"type": "integer"}},
+        "required": ["name", "age"],
+    },
+    "minItems": 9,
+}
+DEMANDING = {
+    "messages": [{"role": "user", "content": f"Invent nine people. {prose('people', 30)}"}],
+    "response_format": {"type": "json_schema", "json_schema": {"schema": STORY}},
+    "n": 3,
+    "seed": 7,
+    "temperature": 1,
+    "presence_penalty": 0.5,
+    "frequency_penalty": 0.3,
+    "repetition_penalty": 1.1,
+    "max_tokens": 90,
+    "logprobs": True,
+    "stream": True,
+}
+
+
+def stream_with(server, fault):
+    """Each choice's bytes and logprobs. The fault comes after the 20th event."""
+    choices = [[] for _ in range(3)]
+    with server.http.stream("POST", "/v1/chat/completions", json=DEMANDING) as reply:
+        events = (line[6:] for line in reply.iter_lines() if line.startswith("data: {"))
+        for count, event in enumerate(events):
+            (choice,) = json.loads(event)["choices"]
+            choices[choice["index"]].append(choice)
+            if count == 20:
+                fault()
+    return [
+        (
+            "".join(each["delta"]["content"] for each in own),
+            [entry for each in own for entry in each["logprobs"]["content"]],
+            own[-1]["finish_reason"],
+        )
+        for own in choices
+    ]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(plain):
+    return stream_with(plain, lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [(signal.SIGSTOP, "lost"), (signal.SIGTERM, "moved"), (signal.SIGKILL, "lost")],
+)
+def test_a_stream_moves_to_another_decode_worker(fragile, undisturbed, fault, cause):
+    wait_until(lambda: [w["draining"] for w in fragile.workers("decode")] == [False, False])
+    victims, before = [], fragile.metric("splitserve_failovers_total", cause=cause)
+
+    def strike():
+        victims.append(psutil.Process(busy_decoder(fragile)["pid"]))
+        victims[0].send_signal(fault)
+
+    assert stream_with(fragile, strike) == undisturbed
+    assert fragile.metric("splitserve_failovers_total", cause=cause) == before + 1
+    if fault == signal.SIGSTOP:
+        victims[0].resume()
+        wait_until(lambda: victims[0].pid in [each["pid"] for each in fragile.workers()])
+    else:
+        wait_until(lambda: is_gone(victims[0]))
+    fragile.wait_until_idle()
+
+
+def test_a_stream_resumes_on_a_worker_restarted_at_the_same_address(fragile, undisturbed):
+    def kill_all():
+        for worker in fragile.workers("decode"):
+            psutil.Process(worker["pid"]).kill()
+        wait_until(lambda: fragile.http.get("/ready").status_code == 503)
+        assert fragile.http.get("/health").status_code == 200
+
+    assert stream_with(fragile, kill_all) == undisturbed
     fragile.wait_until_idle()

@@ -58,6 +58,10 @@ def test_completions_and_stop_strings(split):
     assert cut.usage.completion_tokens < 16
     streamed = complete(**STORY, stop=stop, stream=True)
     assert "".join(chunk.choices[0].text for chunk in streamed) == cut.choices[0].text
+    kept = complete(
+        **STORY, stop=stop, extra_body={"no_stop_trim": True, "max_completion_tokens": 16.0}
+    )
+    assert kept.choices[0].text == cut.choices[0].text + stop
     by_ids = complete(**STORY | {"prompt": split.client.tokenize(STORY["prompt"])})
     assert by_ids.choices[0].text == text
 
@@ -107,6 +111,9 @@ def test_null_and_neutral_fields_are_absent(split):
         ({"prompt": ["a", [49152]]}, "prompt"),
         ({"prompt": ["a"] * 17, "n": 128}, "prompt"),
         ({"n": 129}, "n"),
+        ({"prompt": [[]] * 3000}, "prompt"),
+        ({"prompt": [5] * 8000, "n": 128, "echo": True, "logprobs": 20}, "echo"),
+        ({"logit_bias": dict.fromkeys(range(4096), 1), "n": 128}, "logit_bias"),
         ({"best_of": 2}, "best_of"),
         ({"logprobs": 21}, "logprobs"),
         ({"top_logprobs": 10**6}, "top_logprobs"),

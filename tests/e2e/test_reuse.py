@@ -1,4 +1,4 @@
-from tests.support.prompts import prose
+from tests.support.prompts import answer, prose
 from tests.support.servers import at_once
 
 
@@ -33,7 +33,15 @@ def test_a_hit_on_the_prefill_worker_is_cached_and_moved(cramped):
     assert (again.cached, again.computed, again.transferred) == (64, 1, 64)
 
 
-def test_the_next_turn_reuses_the_answer(split):
-    first = split.client.generate(range(900, 920), max_tokens=30, ignore_eos=True)
-    second = split.client.generate([*range(900, 920), *first.token_ids, 5], max_tokens=1)
-    assert second.finish.trace.cached == 48
+def test_the_next_turn_takes_the_answer_from_the_decode_worker(split, plain):
+    def prefill_tokens():
+        name = "splitserve_worker_prompt_tokens_total"
+        return [split.metric(name, role="prefill", source=s) for s in ("cache", "peer", "computed")]
+
+    first = split.client.generate(range(900, 920), max_tokens=50, ignore_eos=True)
+    before, prompt = prefill_tokens(), [*range(900, 920), *first.token_ids, *range(30)]
+    second = split.client.generate(prompt, max_tokens=4, seed=1)
+    assert (second.finish.trace.cached, second.finish.trace.transferred) == (64, 35)
+    assert [now - then for now, then in zip(prefill_tokens(), before, strict=True)] == [16, 48, 35]
+    assert answer(second) == answer(plain.client.generate(prompt, max_tokens=4, seed=1))
+    split.wait_until_idle()

@@ -104,13 +104,30 @@ def test_a_tool_round_trip_on_a_template_without_tools(split):
         "get_weather",
     )
     assert json.loads(arguments).keys() == {"city", "celsius"}
-    assert calls(streamed(split, **how)) == calls(choice)
+    joined = streamed(split, **how)
+    assert (calls(joined), joined.message.content) == (calls(choice), None)
 
     result = {"role": "tool", "tool_call_id": call_id, "content": "It is 17 degrees and rainy."}
     messages = [*ASK, choice.message, result]
     assert "17" in chat(split, messages=messages, tools=[WEATHER]).choices[0].message.content
     (over_grpc,) = split.client.generate(ASK, temperature=0, **how).tool_calls
     assert (over_grpc.id, over_grpc.name, over_grpc.arguments) == (call_id, name, arguments)
+
+
+def test_the_older_functions_and_allowed_tools(split):
+    how = {"functions": [WEATHER["function"]], "function_call": {"name": "get_weather"}}
+    (choice,) = chat(split, **how).choices
+    assert (choice.finish_reason, choice.message.function_call.name) == (
+        "function_call",
+        "get_weather",
+    )
+    result = {"role": "function", "name": "get_weather", "content": "Rain."}
+    chat(split, messages=[*ASK, choice.message, result], functions=how["functions"], max_tokens=1)
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CLOCK]}}
+    (choice,) = chat(split, tools=[WEATHER, CLOCK], tool_choice=allowed).choices
+    assert {name for _, name, _ in calls(choice)} == {"get_time"}
+    (cut,) = chat(split, tools=[WEATHER], tool_choice="required", max_tokens=3).choices
+    assert (cut.finish_reason, cut.message.content) == ("length", "")
 
 
 @pytest.fixture(scope="module", params=["HERMES", "LLAMA3", "MISTRAL"])
@@ -129,7 +146,8 @@ def test_required_and_parallel_calls_in_each_format(templated):
     how = {"tools": [CLOCK], "tool_choice": "required", "seed": 0}
     (single,) = chat(templated, parallel_tool_calls=False, **how).choices
     assert (single.finish_reason, calls(single)[0][1:]) == ("tool_calls", ("get_time", "{}"))
-    (several,) = chat(templated, {"ignore_eos": True, "logit_bias": {"28": 100}}, **how).choices
+    no_end = {templated.client.tokenize(text)[-1]: -100 for text in ("]", "}]", "}}]", "{}}]")}
+    (several,) = chat(templated, {"ignore_eos": True, "logit_bias": no_end}, **how).choices
     assert len({call_id for call_id, _, _ in calls(several)}) > 1
     results = [
         {"role": "tool", "tool_call_id": each[0], "content": "noon"} for each in calls(several)

@@ -51,7 +51,7 @@ class Matcher:
 
 def spin():
     began = time.thread_time()
-    while time.thread_time() - began < 0.6:
+    while time.thread_time() - began < 1.1:
         pass
 
 

@@ -75,6 +75,11 @@ def test_what_is_not_a_call_stays_text(form, text):
     assert read_at_every_split(text, shape(form)) == ("", text, [])
 
 
+def test_a_constrained_answer_that_names_a_tool_is_no_call():
+    text = '{"name": "f", "ok": true}'
+    assert read_at_every_split(text, shape(HERMES, calls_after_text=False)) == ("", text, [])
+
+
 def test_thoughts():
     assert read_at_every_split("a\n</think>\n\n\nb", ReplyShape("begun")) == ("a", "\nb", [])
     assert read_at_every_split("\n<think>a </thi", ReplyShape("maybe")) == ("a </thi", "", [])

@@ -68,6 +68,11 @@ def test_nothing_is_dropped_or_reordered(load, name, length):
     assert '\\"x\\"' not in text  # Arguments are not encoded twice.
 
 
+def test_results_come_in_the_order_of_their_calls(load):
+    text = load(templates.HERMES).render(chat([*AGENT[:4], AGENT[5], AGENT[4]]))
+    assert text.index("COLD") < text.index("MILD")
+
+
 def test_a_final_message_is_continued(load):
     messages = [*ASK, {"role": "assistant", "content": "It is "}]
     text = load(templates.HERMES).render(chat(messages, continue_final_message=True))

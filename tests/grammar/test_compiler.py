@@ -11,6 +11,7 @@ from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.grammar.interface import Compiled
 from splitserve.grammar.sandbox import Allowance
 from splitserve.request import Grammar, GrammarPart
+from tests.support.servers import wait_until
 
 
 class Faulty:
@@ -22,6 +23,8 @@ class Faulty:
     def compile(self, grammar):
         while grammar.rules == "hang":
             pass
+        if grammar.rules == "block":
+            time.sleep(100)
         if grammar.rules == "crash":
             signal.signal(signal.SIGSEGV, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGSEGV)
@@ -63,6 +66,16 @@ def test_a_compile_that_goes_wrong_costs_one_request(compiler, fault):
     assert (failure.field, sound.new_matcher()) == ("regex", "a")
     time.sleep(0.1)
     assert not compiler.host.children()
+
+
+def test_a_compile_that_nobody_waits_for_is_killed(compiler):
+    async def scenario():
+        waiting = asyncio.create_task(compiler.get(grammar("block")))
+        await asyncio.to_thread(wait_until, compiler.host.children, 5)
+        waiting.cancel()
+        await asyncio.to_thread(wait_until, lambda: not compiler.host.children(), 5)
+
+    asyncio.run(scenario())
 
 
 def test_the_cache_is_shared_and_bounded(compiler, library):

@@ -56,6 +56,9 @@ SUBTLE = [
     ({"enum": ['a"b', "é\n"]}, '"a"b"'),
     (of({'a"': INT}, required=['a"']), '{"a"": 1}'),
     (INT | {"multipleOf": 3}, "4"),
+    (INT | {"minimum": -(2**63), "maximum": 2**63 - 1}, str(2**63)),
+    (of({"a": INT}, additionalProperties=True), '{"a": 1, "\\u0061": "x"}'),
+    ({"$ref": "#/x/y", "x": {"y": TEXT | {"format": "date"}}}, '"0000-09-10"'),
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0"),
     ({"type": "number", "exclusiveMaximum": 1}, "0." + "9" * 20),
     ({"allOf": [INT | {"minimum": 3}, {"maximum": 5}]}, "6"),
@@ -85,8 +88,27 @@ def test_subtle_schemas_go_to_llguidance(build, masks, schema, invalid):
     assert name == "llguidance"
     assert not masks.allows(compiled, invalid)
     assert_walks_are_valid(masks, compiled, lambda text: is_valid(schema, text))
-    with pytest.raises(InvalidRequestError, match=r"^s\.\w+.*xgrammar does not enforce"):
+    with pytest.raises(InvalidRequestError, match=r"^s\.\S+: xgrammar does not enforce"):
         build(for_schema(schema, "xgrammar"))
+
+
+@pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
+def test_half_a_surrogate_pair_is_not_allowed(build, masks, backend):
+    _, compiled = build(for_schema(TEXT, backend))
+    assert [masks.allows(compiled, text) for text in (r'"\ud83d"', r'"🦊\n"')] == [False, True]
+
+
+def test_a_wide_schema(build, masks):
+    _, compiled = build(
+        for_schema(of({f"p{i}": {"type": ["string", "null"]} for i in range(1000)}))
+    )
+    assert masks.allows(compiled, '{"p5": null, "p999": "a"}')
+
+
+def test_nested_repetitions_go_to_llguidance_and_match_exactly(build, masks):
+    part = GrammarPart("ebnf", 'root ::= word+ "a"\nword ::= [a-z]+ " "?', "ebnf")
+    name, compiled = build(Grammar("start: @g0", (part,)))
+    assert (name, masks.allows(compiled, "the sea")) == ("llguidance", True)
 
 
 def test_leap_days(build, masks):
@@ -113,6 +135,9 @@ def test_leap_days(build, masks):
         ({"$ref": "#/$defs/missing"}, "$ref"),
         ({"$ref": "other.json"}, "$ref"),
         ({"type": "text"}, "type"),
+        ({"enum": [1234567890123456789]}, "enum"),
+        (INT | {"minimum": 2**60 + 1}, "minimum"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
         (INT | {"minimum": 2, "maximum": 1}, "maximum"),
         ({"type": "object", "properties": [1]}, "properties"),
     ],
@@ -138,6 +163,8 @@ def test_whitespace_is_fixed(build, masks, backend):
         (r"(yes|no) \w{1,3}", "xgrammar"),
         (r"([a-c]+ ?)*", "llguidance"),
         (r".{2,4}", "llguidance"),
+        (r"[\^a]", "llguidance"),
+        (r"\d\w\s", "llguidance"),
         (r"^[^a]{3}$", "llguidance"),
         (r"(?i)é+\S/", "llguidance"),
     ],
@@ -145,7 +172,9 @@ def test_whitespace_is_fixed(build, masks, backend):
 def test_regexes(build, masks, regex, backend):
     name, compiled = build(Grammar("start: @g0", (GrammarPart("regex", regex, "regex"),)))
     assert name == backend
-    assert_walks_are_valid(masks, compiled, re.compile(regex).fullmatch)
+    assert_walks_are_valid(
+        masks, compiled, re.compile(regex.replace(r"\d\w", "[0-9][0-9A-Za-z_]")).fullmatch
+    )
 
 
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])

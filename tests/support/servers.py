@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve import Client
 
@@ -99,6 +100,14 @@ class Server(Process):
     def workers(self, role=None):
         listed = self.http.get("/server_info").json()["workers"]
         return [worker for worker in listed if role in (None, worker["role"])]
+
+    def metric(self, name, **labels):
+        """The sum of the samples with these labels. There must be one."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (each for family in families for each in family.samples if each.name == name)
+        values = [each.value for each in samples if labels.items() <= each.labels.items()]
+        assert values
+        return sum(values)
 
     def pages(self, role):
         return self.workers(role)[0]["pages"]

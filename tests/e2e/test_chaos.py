@@ -1,0 +1,19 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+
+def can_make_namespaces():
+    if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
+        return False
+    trial = "unshare --net ip link add hub type bridge"
+    return not subprocess.run(trial.split(), capture_output=True).returncode
+
+
+def test_a_short_chaos_run(tiny):
+    """With partitions, where this process may make network namespaces."""
+    command = [sys.executable, "-m", "benchmarks.chaos", f"--model={tiny}", "--requests=160"]
+    command += ["--namespaces", "--faults=5"] if can_make_namespaces() else ["--faults=3"]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert result.returncode == 0, result.stdout + result.stderr
