@@ -19,7 +19,7 @@ serve: $(INSTALLED)
 	@exec $(BIN)/splitserve serve $(ARGS)
 
 test: $(TESTABLE)
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'

@@ -72,10 +72,9 @@ class Fleet(ExitStack):
 
     def isolate_workers(self, *, isolated: bool) -> None:
         """The gateway still reaches each of them."""
+        state = "on" if isolated else "off"
         for member in (each for each in self.members if each.role != "gateway"):
-            _run(
-                f"ip link set {member.cable} type bridge_slave isolated {'on' if isolated else 'off'}"
-            )
+            _run(f"ip link set {member.cable} type bridge_slave isolated {state}")
 
     def _new_namespace(self, number: int) -> list[str]:
         command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]

@@ -8,6 +8,7 @@ at ten times that rate, each on a new connection, whether or not earlier ones ha
 
 import argparse
 import asyncio
+import gc
 import json
 import random
 import statistics
@@ -65,6 +66,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=30)
     args = parser.parse_args()
     with Server(args.model, "--max-running-requests", RUNNING, "--log-level=warning") as server:
+        gc.disable()  # A pause of this process is not the server's.
         passed = asyncio.run(flood(server.url, args.seconds))
     raise SystemExit(not passed)
 

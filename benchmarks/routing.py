@@ -136,6 +136,7 @@ def simulate(trace: list[tuple[float, list[int]]], setup: Setup) -> Outcome:
     clock, router, outcome = Clock(), Router(), Outcome()
     workers = {str(i): Worker(str(i), setup, clock, router) for i in range(setup.workers)}
     turns, per_block = itertools.cycle(workers), BLOCK_TOKENS // setup.page_tokens
+    addresses = list(workers)
     outcome.requests = dict.fromkeys(workers, 0)
 
     def finish(booking: Booking, arrived: float) -> None:
@@ -145,7 +146,7 @@ def simulate(trace: list[tuple[float, list[int]]], setup: Setup) -> Outcome:
     def arrive(blocks: list[int]) -> None:
         prompt = tuple(block for block in blocks for _ in range(per_block))
         names, began = page_names(b"", prompt, 1), time.perf_counter()
-        (place,) = router.rank(workers, names, setup.page_tokens)
+        (place,) = router.rank(addresses, names, setup.page_tokens)
         outcome.decisions.append(time.perf_counter() - began)
         place = Placement(next(turns), 0) if setup.round_robin else place
         done = partial(finish, router.book(place, names, setup.page_tokens, 1), clock.now)

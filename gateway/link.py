@@ -85,9 +85,8 @@ class WorkerLink:
         except grpc.aio.AioRpcError as error:
             # A worker that refuses connections is loading, or has drained.
             refused = "refused" in (error.details() or "") and self.state != "up"
-            self._lose(
-                error.details() or error.code().name, quietly=refused or self.state == "draining"
-            )
+            drained = self.state == "draining"
+            self._lose(error.details() or error.code().name, quietly=refused or drained)
 
     async def _follow(self) -> None:
         """One Watch call, up to a gap. The next begins with a snapshot."""

@@ -22,6 +22,9 @@ class PrefixIndex:
             if others := holders.pop(name, 0) & ~bit:
                 holders[name] = others
 
+    def holders(self, name: bytes) -> int:
+        return self._holders.get(name, 0)
+
     def depths(self, bits: int, names: Sequence[bytes]) -> Iterator[tuple[int, int]]:
         """Each depth that some of these workers reach, with their bits. Shallowest first."""
         holders, depth = self._holders, 0

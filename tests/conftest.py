@@ -15,6 +15,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process has the servers that are shared. Otherwise a file stays together, in order."""
+    sharing = {item.path for item in items if {"split", "plain"} & {*item.fixturenames}}
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("servers" if item.path in sharing else item.path.name)
+        )
+
+
 @pytest.fixture(scope="session")
 def smol():
     return checkpoint.fetch(SMOL, weights=True)

@@ -45,5 +45,6 @@ def _run(args: argparse.Namespace) -> None:
 
 def _set_up_logging(args: argparse.Namespace) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     layout, level = getattr(args, "log_format", None), getattr(args, "log_level", None)
     logs.set_up(args.command, layout or "text", level or "info")

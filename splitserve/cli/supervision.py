@@ -12,7 +12,6 @@ def child_environment(failure_fd: int) -> dict[str, str]:
     # The supervisor has shown the download. Its children find the files in the cache.
     quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_OFFLINE": "1"}
     return {
-        "GRPC_VERBOSITY": "ERROR",
         **os.environ,
         **quiet,
         _VARIABLE: f"{os.getpid()} {failure_fd}",

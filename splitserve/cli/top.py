@@ -50,8 +50,9 @@ def top(args: argparse.Namespace) -> None:
                 continue
             live.update(_table(before, now, time.monotonic() - began), refresh=True)
             if not sys.stdout.isatty():
-                return
+                break
             before, began = now, time.monotonic()
+    print()
 
 
 def _fetch(args: argparse.Namespace) -> Any:

@@ -60,6 +60,17 @@ def test_a_credit_lasts_until_the_worker_could_have_confirmed_it():
     assert router.holder(WORKERS, names, beyond=0) == Placement("b", 1)
 
 
+def test_a_booking_on_a_lost_worker_does_not_count_for_its_successor():
+    router = new_router()
+    booking = router.book(Placement("b", 0), chain(1), PAGE, 9)
+    router.forget("b")
+    for address in "cdefghijkl":  # The first takes its place, and the others outgrow the table.
+        router.reset(address, "decode")
+    router.book(Placement("c", 0), [], PAGE, 1)
+    booking.close()
+    assert router.rank(["c", "l"], chain(1), PAGE) == [Placement("l", 0)]
+
+
 chains = st.lists(st.integers(0, 1), max_size=5).map(lambda pages: chain(*pages))
 
 
@@ -84,4 +95,4 @@ def test_depths_are_those_of_each_workers_own_pages(events, asked):
         router.update(address, names, [], 0, 0)
         held[address] |= set(names)
     expected = {address: len(own.intersection(asked)) for address, own in held.items()}
-    assert dict(router.rank(held, asked, PAGE, most=4)) == expected
+    assert dict(router.rank(list(held), asked, PAGE, most=4)) == expected
