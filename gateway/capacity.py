@@ -18,18 +18,13 @@ class Capacity:
         self.choices = 0  # from admission to their last token
         self.queued_tokens = 0  # of prompts that have no token yet
         self.draining = False
-        self._running = self._pool_tokens = 0
 
     def check(self, choices: int = 1) -> None:
         if self.draining:
             raise UnavailableError("the server is shutting down")
-        infos = [link.info for link in self._fleet.usable("decode") if link.info]
-        if infos:  # While all are restarting, requests wait within the bounds that held before.
-            self._running = sum(info.max_running_requests for info in infos)
-            self._pool_tokens = sum(info.pages.total * info.page_size_tokens for info in infos)
-        queue = self._config.max_queued_requests
-        queue = _DEFAULT_QUEUE * self._running if queue is None else queue
-        if self._running and self.choices and self.choices + choices > self._running + queue:
+        running, queue = self._fleet.size.running_requests, self._config.max_queued_requests
+        queue = _DEFAULT_QUEUE * running if queue is None else queue
+        if running and self.choices and self.choices + choices > running + queue:
             raise OverloadedError(f"the server is overloaded: it has {self.choices} requests")
 
     @contextmanager
@@ -42,7 +37,7 @@ class Capacity:
             self.choices -= choices
 
     def check_tokens(self, tokens: int) -> None:
-        most = self._config.max_queued_tokens or _DEFAULT_QUEUE * self._pool_tokens
+        most = self._config.max_queued_tokens or _DEFAULT_QUEUE * self._fleet.size.pool_tokens
         if self.queued_tokens and self.queued_tokens + tokens > most:
             raise OverloadedError(
                 f"the server is overloaded: {self.queued_tokens} tokens are queued"

@@ -16,6 +16,7 @@ class Name:
     def __init__(self, role: str, given: str) -> None:
         self.role, self.given = role, given
         self.addresses: set[str] = set()
+        self.tried = asyncio.Event()
         self._thread = ThreadPoolExecutor(1)  # A slow resolver must not hold up tokenizing.
         self._problem = ""
 

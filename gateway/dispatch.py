@@ -34,10 +34,11 @@ class Dispatcher:
         past, losses, in_a_row, waits = _Past(wanted), 0, 0, 0
         numerics = ""  # Only an equal worker continues with the same tokens.
         avoided: WorkerLink | None = None
-        while in_a_row < _LOSSES_IN_A_ROW and losses < _LOSSES:
-            self._check_patience(waits)
-            length = next(iter(wanted.values())).max_length - 1
-            decoders = self._fleet.usable("decode", max(1, length), numerics)
+        alive_at = 0.0  # After two losses, more may have died with them and not yet be missed.
+        while wanted:
+            self._check_patience(waits, losses, in_a_row)
+            decoders = self._fleet.usable("decode", past.room_needed(wanted, call), numerics)
+            decoders = [link for link in decoders if link.heard_at > alive_at]
             try:
                 if not decoders:
                     raise UnavailableError("no decode worker is ready")
@@ -47,19 +48,24 @@ class Dispatcher:
                     async with aclosing(route.stream(wanted)) as stream:
                         async for arrived in stream:
                             numerics, in_a_row, waits = its_numerics, 0, 0
-                            yield past.note(arrived)
-                return
+                            outgrown = past.note(arrived, route.room)
+                            if outgrown and self._fleet.usable("decode", route.room + 1, numerics):
+                                yield _unfinished(arrived, outgrown)
+                                break
+                            yield arrived
             except WorkerLostError:
                 losses, in_a_row = losses + 1, in_a_row + 1
+                alive_at = time.monotonic() if in_a_row > 1 else alive_at
                 self._note_failover("lost", avoided)
             except UnavailableError:  # The worker is alive, and has turned the request away.
                 if decoders and not waits:
                     self._note_failover("moved", avoided)
                 waits += 1
                 await asyncio.sleep(_RETRY_SECONDS)
-        raise UnavailableError(f"{losses} decode workers were lost while serving this request")
 
-    def _check_patience(self, waits: int) -> None:
+    def _check_patience(self, waits: int, losses: int, in_a_row: int) -> None:
+        if in_a_row >= _LOSSES_IN_A_ROW or losses >= _LOSSES:
+            raise UnavailableError(f"{losses} decode workers were lost while serving this request")
         if self._fleet.stopped:
             raise UnavailableError("the server is shutting down")
         if waits * _RETRY_SECONDS > _RESTART_WAIT_SECONDS:
@@ -82,6 +88,13 @@ class _Past:
         self._outputs = {branch: list(request.output) for branch, request in branches.items()}
         self._traces, self._began = dict.fromkeys(branches, Trace()), time.monotonic()
         self._earlier: dict[int, Trace] | None = None
+        first = next(iter(branches.values()))
+        self._prompt_length, self._max_length = len(first.prompt), first.max_length
+
+    def room_needed(self, wanted: Mapping[int, Request], call: Call) -> int:
+        if call.open_ended:
+            return self._prompt_length + max(len(self._outputs[branch]) for branch in wanted) + 1
+        return max(1, self._max_length - 1)
 
     def resume(self, wanted: Mapping[int, Request]) -> dict[int, Request]:
         elapsed_ms = (time.monotonic() - self._began) * 1e3
@@ -89,13 +102,25 @@ class _Past:
         self._earlier = {b: _padded(self._traces[b], elapsed_ms) for b in wanted if not first}
         return {branch: _resumed(wanted[branch], self._outputs[branch]) for branch in wanted}
 
-    def note(self, arrived: Arrived) -> Arrived:
+    def note(self, arrived: Arrived, room: int) -> list[int]:
+        """Returns the branches that have ended only because their worker's room has."""
         for branch, tokens in arrived.items():
             if earlier := (self._earlier or {}).get(branch):
                 tokens[:] = [replace(each, trace=_joined(earlier, each.trace)) for each in tokens]
             self._outputs[branch] += [token.id for token in tokens]
             self._traces[branch] = tokens[-1].trace
-        return arrived
+        return [
+            branch
+            for branch, tokens in arrived.items()
+            if tokens[-1].finish == "length"
+            and self._prompt_length + len(self._outputs[branch]) == room < self._max_length
+        ]
+
+
+def _unfinished(arrived: Arrived, branches: list[int]) -> Arrived:
+    for branch in branches:
+        arrived[branch][-1] = replace(arrived[branch][-1], finish=None)
+    return arrived
 
 
 def _resumed(request: Request, output: list[int]) -> Request:

@@ -1,8 +1,10 @@
 """The workers behind a gateway, and which of them can be used."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from splitserve import fingerprint
 from splitserve.config import GatewayConfig
@@ -17,17 +19,26 @@ logger = logging.getLogger(__name__)
 _RESOLVE_SECONDS = 2.0
 
 
+class Size(NamedTuple):
+    """Of the decode workers together. While all are restarting, it stays what it was."""
+
+    max_length: int = 0
+    running_requests: int = 0
+    pool_tokens: int = 0
+
+
 class Fleet:
     def __init__(self, config: GatewayConfig, identity: Mapping[str, str]) -> None:
         given = {"prefill": config.prefill_workers, "decode": config.decode_workers}
         self._names = [Name(role, each) for role, own in given.items() for each in own]
         self.router = Router()
-        self._terms = Terms(identity, Cluster(config), self.router, config.worker_timeout)
+        self._terms = Terms(
+            identity, Cluster(config), self.router, config.worker_timeout, self._measure
+        )
         self.links: dict[str, WorkerLink] = {}
         self._watching: dict[str, asyncio.Task[None]] = {}
-        self._resolved = asyncio.Event()
-        self._reported: set[tuple[str, str]] = set()
-        self._max_length = 0
+        self._reported: set[frozenset[str]] = set()
+        self.size = Size()
         self.stopped = False
 
     @property
@@ -36,13 +47,9 @@ class Fleet:
 
     @property
     def max_length(self) -> int:
-        """What some decode worker can serve. While all are restarting, what they could."""
-        self._max_length = max(
-            (link.room for link in self.usable("decode")), default=self._max_length
-        )
-        if not self._max_length:
+        if not self.size.max_length:
             raise UnavailableError("no decode worker is ready")
-        return self._max_length
+        return self.size.max_length
 
     def infos(self) -> dict[str, pb.InfoResponse]:
         return {address: link.info for address, link in self.links.items() if link.info}
@@ -65,10 +72,9 @@ class Fleet:
         """Follow the names, and the workers behind them, until cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
+                for name in self._names:
+                    tasks.create_task(self._follow(name, tasks))
                 while True:
-                    await asyncio.gather(*(name.resolve() for name in self._names))
-                    self._follow_names(tasks)
-                    self._resolved.set()
                     await asyncio.sleep(_RESOLVE_SECONDS)
                     self.report_mismatches()
         finally:
@@ -76,7 +82,8 @@ class Fleet:
 
     async def settle(self, *, wait_for_all: bool) -> None:
         """Until each worker has been tried once, or even until each name has one that is up."""
-        await self._resolved.wait()
+        for name in self._names:
+            await name.tried.wait()
         for link in list(self.links.values()):
             await link.tried.wait()
         while wait_for_all and not all(
@@ -87,30 +94,41 @@ class Fleet:
 
     def report_mismatches(self) -> None:
         """Workers that differ are never paired. Say so once for each kind of pair."""
-        roles = "prefill", "decode"
-        sources, decoders = ({link.numerics: link for link in self.usable(role)} for role in roles)
-        for source in sources.values():
-            for decoder in decoders.values():
-                pair = source.numerics, decoder.numerics
-                if (
-                    source.info
-                    and decoder.info
-                    and pair[0] != pair[1]
-                    and pair not in self._reported
-                ):
-                    self._reported.add(pair)
-                    mismatch = fingerprint.difference(
-                        source.info.fingerprint, decoder.info.fingerprint
-                    )
-                    message = "the workers at %s and %s cannot be paired: %s"
-                    logger.warning(message, source.address, decoder.address, mismatch)
+        kinds = {
+            link.numerics: (link.address, link.info) for link in self.links.values() if link.info
+        }
+        for pair in itertools.combinations(kinds, 2):
+            if frozenset(pair) not in self._reported:
+                self._reported.add(frozenset(pair))
+                (one, its), (other, others) = (kinds[each] for each in pair)
+                mismatch = fingerprint.difference(its.fingerprint, others.fingerprint)
+                logger.warning(
+                    "the workers at %s and %s cannot be paired: %s", one, other, mismatch
+                )
 
-    def _follow_names(self, tasks: asyncio.TaskGroup) -> None:
-        named = {address: name.role for name in self._names for address in name.addresses}
-        for address in named.keys() - self.links.keys():
-            link = self.links[address] = WorkerLink(named[address], address, self._terms)
+    def _measure(self) -> None:
+        if infos := [link.info for link in self.usable("decode") if link.info]:
+            self.size = Size(
+                max(info.max_length_tokens for info in infos),
+                sum(info.max_running_requests for info in infos),
+                sum(info.pages.total * info.page_size_tokens for info in infos),
+            )
+
+    async def _follow(self, name: Name, tasks: asyncio.TaskGroup) -> None:
+        while True:
+            await name.resolve()
+            self._match_links_to_names(tasks)
+            name.tried.set()
+            await asyncio.sleep(_RESOLVE_SECONDS)
+
+    def _match_links_to_names(self, tasks: asyncio.TaskGroup) -> None:
+        roles = {address: name.role for name in self._names for address in name.addresses}
+        for address, link in list(self.links.items()):
+            # A worker that is being replaced leaves DNS before it has drained.
+            if roles.get(address) != link.role and not link.info:
+                del self.links[address]
+                self._watching.pop(address).cancel()
+                link.tried.set()
+        for address in roles.keys() - self.links.keys():
+            link = self.links[address] = WorkerLink(roles[address], address, self._terms)
             self._watching[address] = tasks.create_task(link.watch())
-        # A worker that is being replaced leaves DNS before it has drained.
-        for address in self.links.keys() - named.keys() - self.infos().keys():
-            del self.links[address]
-            self._watching.pop(address).cancel()

@@ -10,6 +10,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from splitserve.errors import SplitserveError
+from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.grpc_messages import (
     read_ids,
     read_options,
@@ -35,12 +36,13 @@ class InferenceService:
         async with _errors_as_status(context):
             pipeline, traced = self._pipeline, context_of(dict(context.invocation_metadata()))
             await context.send_initial_metadata([(REQUEST_ID, traced[REQUEST_ID])])
+            deadline = Deadline(pipeline.request_timeout, context.time_remaining())
             with pipeline.metrics.refusals():
                 pipeline.capacity.check()
                 asked = await asyncio.to_thread(
                     lambda: (read_prompts(request), read_options(request))
                 )
-            chunks = pipeline.generate(*asked, traced, context.time_remaining())
+            chunks = pipeline.generate(*asked, traced, deadline)
             async with aclosing(chunks):
                 async for chunk in chunks:
                     await context.write(write_chunk(chunk))

@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from splitserve.errors import NotFoundError, SplitserveError
 from splitserve.gateway import http_bodies, http_operations
 from splitserve.gateway.checked import invalid, parse
+from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.http_bodies import describe
 from splitserve.gateway.openai_logprobs import Json
 from splitserve.gateway.openai_replies import ChatReply, Reply, TextReply, error_body
@@ -53,10 +54,11 @@ def create_app(pipeline: Pipeline) -> FastAPI:
     ) -> Response:
         with pipeline.metrics.refusals():
             pipeline.capacity.check()  # Before any work is spent on the body.
-            body: Any = await http_bodies.read(request, lambda fields: parse(kind, fields))
+            deadline = Deadline(pipeline.request_timeout, _timeout(request))
+            async with deadline.enforced():
+                body: Any = await http_bodies.read(request, lambda fields: parse(kind, fields))
             check_model(body.model)
-            timeout = _timeout(request)
-        chunks = pipeline.generate(body.prompts, body, request.scope["context"], timeout)
+        chunks = pipeline.generate(body.prompts, body, request.scope["context"], deadline)
         reply = reply_kind(name, body, planner.tokenizer.spelling)
         return _Generation(chunks, reply, stream=body.stream)
 

@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import grpc
@@ -17,6 +18,7 @@ from splitserve.security import Cluster
 
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.2
+_REFUSAL_SECONDS = 2.0  # A wrong key, certificate or model is not put right at once.
 _REFRESH_SECONDS = 1.0
 
 
@@ -28,6 +30,7 @@ class Terms:
     cluster: Cluster
     router: Router
     silence_seconds: float
+    on_room_change: Callable[[], None]
 
 
 class _UnusableError(Exception):
@@ -41,6 +44,7 @@ class WorkerLink:
         self.room = 0  # the longest request that it takes now
         self.numerics = ""  # equal for workers with equal fingerprints
         self.problem = ""
+        self.heard_at = 0.0  # on the monotonic clock
         self.tried = asyncio.Event()
         self._channel: grpc.aio.Channel
         self._session: Session | None = None
@@ -61,9 +65,9 @@ class WorkerLink:
         try:
             while True:
                 async with self._terms.cluster.channel(self.address) as self._channel:
-                    await self._follow_until_lost()
+                    pause = await self._follow_until_lost()
                 self.tried.set()
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(pause)
         finally:
             self._lose("the gateway is stopping", quietly=True)
 
@@ -74,19 +78,26 @@ class WorkerLink:
             info = await stub.Info(pb.InfoRequest(), timeout=_REFRESH_SECONDS, metadata=metadata)
             self.info = self.info and info
 
-    async def _follow_until_lost(self) -> None:
+    async def _follow_until_lost(self) -> float:
+        """Returns the pause before the next try."""
         try:
             while True:
                 await self._follow()
         except TimeoutError:
             self._lose(f"it was silent for {self._terms.silence_seconds:g} s")
+        except EOFError:
+            self._lose("it has stopped")
         except _UnusableError as error:
             self._lose(str(error))
+            return _REFUSAL_SECONDS
         except grpc.aio.AioRpcError as error:
             # A worker that refuses connections is loading, or has drained.
             refused = "refused" in (error.details() or "") and self.state != "up"
             drained = self.state == "draining"
             self._lose(error.details() or error.code().name, quietly=refused or drained)
+            if error.code().name == "UNAUTHENTICATED" or "handshake" in self.problem.lower():
+                return _REFUSAL_SECONDS
+        return _RETRY_SECONDS
 
     async def _follow(self) -> None:
         """One Watch call, up to a gap. The next begins with a snapshot."""
@@ -97,7 +108,7 @@ class WorkerLink:
                 async with asyncio.timeout(self._terms.silence_seconds):
                     update = await call.read()
                 if not isinstance(update, pb.WatchResponse):
-                    raise _UnusableError("it has stopped")
+                    raise EOFError
                 if update.number != number or not (update.snapshot or self.info):
                     return
                 self._apply(update)
@@ -120,15 +131,22 @@ class WorkerLink:
         sequences = info.load.waiting + info.load.running
         names = list(update.added), list(update.removed)
         router.update(self.address, *names, sequences, info.load.backlog_tokens)
-        self.info, self.problem = info, ""
-        self.room = 0 if info.draining else info.max_length_tokens
+        self.info, self.problem, self.heard_at = info, "", time.monotonic()
+        self._set_room(0 if info.draining else info.max_length_tokens)
         self.tried.set()
+
+    def _set_room(self, room: int) -> None:
+        if room != self.room:
+            self.room = room
+            self._terms.on_room_change()
 
     def _lose(self, problem: str, *, quietly: bool = False) -> None:
         if problem != self.problem and not quietly:
             logger.warning("not using the %s worker at %s: %s", self.role, self.address, problem)
-        self.info, self.room, self.problem = None, 0, problem
-        self._terms.router.forget(self.address)
+        if self.info:  # Otherwise the address may be another link's by now.
+            self._terms.router.forget(self.address)
+        self.info, self.problem = None, problem
+        self._set_room(0)
         if session := self._session:
             self._session = None
             session.end()

@@ -3,11 +3,8 @@
 import asyncio
 import contextlib
 import logging
-import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import partial
-
-import uvicorn
 
 from splitserve import checkpoint, fingerprint, network, probes
 from splitserve.config import GatewayConfig
@@ -18,8 +15,9 @@ from splitserve.gateway.defaults import Defaults
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.http_api import create_app
 from splitserve.gateway.http_guard import Guard
+from splitserve.gateway.http_server import HttpServer
 from splitserve.gateway.metrics import Metrics
-from splitserve.gateway.pipeline import Pipeline
+from splitserve.gateway.pipeline import UNREAD_SECONDS, Pipeline
 from splitserve.gateway.planner import Planner
 from splitserve.gateway.template import ChatTemplate
 from splitserve.models.spec import load_spec
@@ -27,25 +25,6 @@ from splitserve.security import RequireKey, front_credentials
 from splitserve.tokenizer import IdsOnly, Tokenizer
 
 logger = logging.getLogger(__name__)
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # The command line handles signals, the same way for every role.
-
-    async def serve_until_cancelled(self, listener: socket.socket) -> None:
-        serving = asyncio.create_task(self.serve([listener]))
-        try:
-            await asyncio.shield(serving)
-        finally:
-            self.should_exit = True  # Open streams get a moment to send their error event.
-            await serving
-
-    def end_keep_alive(self) -> None:
-        """Each client's next request then makes a new connection, which goes to another gateway."""
-        for connection in list(self.server_state.connections):
-            connection.shutdown()
 
 
 def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
@@ -68,25 +47,27 @@ def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
 
 
 async def _run(config: GatewayConfig, pipeline: Pipeline, drain: asyncio.Event) -> None:
-    checks = lambda: True, lambda: pipeline.ready
+    http = HttpServer(Guard(create_app(pipeline), config), config)
+    checks = lambda: True, lambda: http.started and pipeline.ready
     async with (
         probes.serving(config, *checks, pipeline.metrics.registry),
         asyncio.TaskGroup() as tasks,
     ):
         watching = tasks.create_task(pipeline.fleet.watch())
-        opening = tasks.create_task(_open_doors(config, pipeline, drain))
+        opening = tasks.create_task(_open_doors(config, pipeline, http))
         await drain.wait()
         pipeline.capacity.draining = True
+        http.end_keep_alive()
         logger.info("draining %d requests", len(pipeline.open_replies))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(config.drain_timeout):
-                while pipeline.open_replies:
+                while pipeline.open_replies or http.busy:
                     await asyncio.sleep(0.05)
         watching.cancel()
         opening.cancel()
 
 
-async def _open_doors(config: GatewayConfig, pipeline: Pipeline, drain: asyncio.Event) -> None:
+async def _open_doors(config: GatewayConfig, pipeline: Pipeline, http: HttpServer) -> None:
     tls = front_credentials(config.ssl_certfile, config.ssl_keyfile)
     await pipeline.fleet.settle(wait_for_all=config.wait_for_workers)
     guard = RequireKey(config.api_key, "the API key is missing or wrong")
@@ -94,24 +75,10 @@ async def _open_doors(config: GatewayConfig, pipeline: Pipeline, drain: asyncio.
         config.host, config.grpc_port, "--grpc-port", guard, tls
     )
     listener = network.bind(config.host, config.port, "--port")
-    settings = uvicorn.Config(
-        Guard(create_app(pipeline), config),
-        log_config=None,
-        lifespan="off",
-        ws="none",
-        ssl_certfile=config.ssl_certfile,
-        ssl_keyfile=config.ssl_keyfile,
-        # Longer than clients keep a connection, so that none is closed just as it is reused.
-        timeout_keep_alive=120,
-        timeout_graceful_shutdown=1,
-    )
-    http = _HttpServer(settings)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(grpc_api.serve(grpc_server, pipeline, config.drain_timeout))
-        tasks.create_task(http.serve_until_cancelled(listener))
+        tasks.create_task(http.serve_until_cancelled(listener, UNREAD_SECONDS))
         while not http.started:
             await asyncio.sleep(0.01)
         ports = listener.getsockname()[1], grpc_port
         logger.info("HTTP on %s, gRPC on %s", *(network.address(config.host, p) for p in ports))
-        await drain.wait()
-        http.end_keep_alive()

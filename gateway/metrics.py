@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from splitserve import tracing
 from splitserve.errors import SplitserveError
 from splitserve.gateway.capacity import Capacity
+from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.fleet import Fleet
 from splitserve.reply import Chunk
 
@@ -51,12 +52,12 @@ class Metrics:
                 workers.labels(role, state).set_function(count)
 
     @contextmanager
-    def request(self) -> Iterator["Observer"]:
+    def request(self, deadline: Deadline) -> Iterator["Observer"]:
         observer, facts = Observer(self), {"outcome": "ok"}
         try:
             yield observer
         except BaseException as error:
-            facts["outcome"] = _outcome(error)
+            facts["outcome"] = _outcome(error, deadline)
             raise
         finally:
             self.requests.labels(facts["outcome"]).inc()
@@ -70,7 +71,7 @@ class Metrics:
         try:
             yield
         except SplitserveError:
-            with self.request():
+            with self.request(Deadline()):
                 raise
 
     def _histogram(self, name: str, summary: str) -> Histogram:
@@ -112,7 +113,9 @@ class Observer:
             metrics.prompt_tokens.labels("computed").inc(total - cached)
 
 
-def _outcome(error: BaseException) -> str:
+def _outcome(error: BaseException, deadline: Deadline) -> str:
     if isinstance(error, SplitserveError):
         return _OUTCOMES.get(error.http_status, "error")
-    return "cancelled" if isinstance(error, asyncio.CancelledError) else "error"
+    if isinstance(error, asyncio.CancelledError):
+        return "deadline" if deadline.due else "cancelled"
+    return "error"

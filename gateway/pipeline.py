@@ -1,7 +1,6 @@
 """The one path behind every front door: prompts and options in, chunks out."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from splitserve.errors import DeadlineError
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.checked import invalid
 from splitserve.gateway.choice import Choice, Plan, echo_of
+from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.metrics import Metrics
@@ -20,7 +20,7 @@ from splitserve.gateway.route import Call
 from splitserve.gateway.threads import in_thread
 from splitserve.reply import Chunk
 
-_UNREAD_SECONDS = 300.0  # how long a finished reply waits for a client that has stopped reading
+UNREAD_SECONDS = 300.0  # how long a finished reply waits for a client that has stopped reading
 
 _Outbox = asyncio.Queue[Chunk | Exception | None]
 
@@ -44,15 +44,14 @@ class Pipeline:
         prompts: Sequence[Prompt],
         options: Options,
         context: tracing.Context,
-        timeout: float | None,
+        deadline: Deadline,
     ) -> AsyncGenerator[Chunk]:
         """Whatever can be refused is raised before the first chunk. Closing this cancels it.
 
         The work runs on without its reader, so a slow one holds no worker and no place in a queue.
         """
-        seconds = min((s for s in (timeout, self.request_timeout) if s is not None), default=None)
         outbox = _Outbox()
-        work = asyncio.create_task(self._fill(outbox, prompts, options, context, seconds))
+        work = asyncio.create_task(self._fill(outbox, prompts, options, context, deadline))
         self.open_replies.add(outbox)
         try:
             while item := await outbox.get():
@@ -69,28 +68,28 @@ class Pipeline:
         prompts: Sequence[Prompt],
         options: Options,
         context: tracing.Context,
-        seconds: float | None,
+        deadline: Deadline,
     ) -> None:
         try:
-            with tracing.span("gateway", context) as onward, self.metrics.request() as observer:
+            with (
+                tracing.span("gateway", context) as onward,
+                self.metrics.request(deadline) as observer,
+            ):
 
                 def emit(chunk: Chunk) -> None:
                     observer.see(chunk, first_of_prompt=chunk.choice % options.n == 0)
                     outbox.put_nowait(chunk)
 
-                call = Call(onward, None if seconds is None else time.monotonic() + seconds)
-                try:
-                    async with asyncio.timeout(seconds):
-                        await self._run_all(prompts, options, call, emit)
-                except TimeoutError:
-                    raise DeadlineError(f"the request took more than {seconds:.3g} s") from None
+                call = Call(onward, deadline, open_ended=options.max_tokens is None)
+                async with deadline.enforced():
+                    await self._run_all(prompts, options, call, emit)
             outbox.put_nowait(None)
         except Exception as error:
             outbox.put_nowait(error)
-        await asyncio.sleep(_UNREAD_SECONDS)
+        await asyncio.sleep(UNREAD_SECONDS)
         while not outbox.empty():
             outbox.get_nowait()
-        outbox.put_nowait(DeadlineError(f"the reply was not read for {_UNREAD_SECONDS:g} s"))
+        outbox.put_nowait(DeadlineError(f"the reply was not read for {UNREAD_SECONDS:g} s"))
 
     async def _run_all(
         self, prompts: Sequence[Prompt], options: Options, call: Call, emit: Callable[[Chunk], None]

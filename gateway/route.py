@@ -1,11 +1,11 @@
 """One attempt at a request: which workers it goes to, and what the router is told."""
 
-import time
 from collections.abc import AsyncGenerator, Container
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from splitserve import wire
+from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.link import WorkerLink
 from splitserve.gateway.session import Arrived
@@ -22,7 +22,8 @@ class Call:
     """What a request has besides its value."""
 
     context: Context
-    deadline: float | None = None  # on the monotonic clock
+    deadline: Deadline
+    open_ended: bool  # Its `max_tokens` is ours, so it can begin on a worker that holds fewer.
 
 
 class Route:
@@ -42,11 +43,13 @@ class Route:
         lent = [Source(holder.address, holder.pages * page_size)] if holder else []
         lenders = *lent, Source(link.address, 0)
         sources = *(Source(each.address, None, lenders) for each in prefills), *lent
-        self._branches = branches
+        self.room, self._branches = link.room, branches
+        if call.open_ended:
+            self._branches = {branch: _fitted(own, link.room) for branch, own in branches.items()}
         self._submit = pb.Submit(
             sources=wire.encode_sources(sources),
             context=call.context,
-            timeout_seconds=call.deadline and max(0, call.deadline - time.monotonic()),
+            timeout_seconds=call.deadline.remaining,
         )
         self._decoding = router.book(place, names, page_size, len(branches))
         needed = prefills[:1] if place.pages < len(names) else []
@@ -67,6 +70,12 @@ class Route:
         self._decoding.prompt_done()
         while self._prefilling:
             self._prefilling.pop().close()
+
+
+def _fitted(request: Request, room: int) -> Request:
+    assert request.params
+    most = min(request.params.max_tokens, room - len(request.prompt))
+    return replace(request, params=replace(request.params, max_tokens=most))
 
 
 def _addresses(links: list[WorkerLink]) -> list[str]:

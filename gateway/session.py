@@ -98,4 +98,6 @@ class Session:
                             del self._inboxes[output.id]
         except grpc.aio.AioRpcError as error:
             logger.debug("a Generate stream broke: %s", error.details())
+        except Exception:
+            logger.exception("a Generate stream could not be read")
         self._on_break()

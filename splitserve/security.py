@@ -1,5 +1,6 @@
 """Keys and certificates: for callers of a gateway, and between the roles."""
 
+import contextlib
 import hashlib
 import hmac
 import ssl
@@ -66,6 +67,7 @@ class Cluster:
         if config.cluster_tls:
             files = [Path(config.cluster_tls, name) for name in ("tls.crt", "tls.key", "ca.crt")]
             chain, key, authority = _read_certificates("--cluster-tls", *files)
+            _check_membership(*files)
             self._as_client = grpc.ssl_channel_credentials(authority, key, chain)
             self._as_server = grpc.ssl_server_credentials([(key, chain)], authority, True)
 
@@ -105,3 +107,28 @@ def _read_certificates(flag: str, chain: Path, key: Path, *authorities: Path) ->
     except OSError as error:
         raise StartupError(f"{flag}: {first_line(error)}") from error
     return contents
+
+
+def _check_membership(chain: Path, key: Path, authority: Path) -> None:
+    """A handshake with ourselves. Between roles, a bad certificate would only look like silence."""
+    ends, to_server, to_client = [], ssl.MemoryBIO(), ssl.MemoryBIO()
+    for protocol, pipes, name in (
+        (ssl.PROTOCOL_TLS_CLIENT, (to_client, to_server), _CLUSTER_NAME),
+        (ssl.PROTOCOL_TLS_SERVER, (to_server, to_client), None),
+    ):
+        context = ssl.SSLContext(protocol)
+        context.load_cert_chain(chain, key)
+        context.load_verify_locations(authority)
+        context.verify_mode = ssl.CERT_REQUIRED
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        ends.append(context.wrap_bio(*pipes, server_side=not name, server_hostname=name))
+    try:
+        for end in ends * 3:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                end.do_handshake()
+    except ssl.SSLError as error:
+        raise StartupError(
+            f"--cluster-tls needs a current certificate from ca.crt, with the DNS name"
+            f" {_CLUSTER_NAME}, for both clients and servers:"
+            f" {getattr(error, 'verify_message', error.reason)}"
+        ) from error

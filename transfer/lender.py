@@ -11,7 +11,7 @@ import grpc
 from splitserve import fingerprint, tracing, wire
 from splitserve.engine.loop import Engine
 from splitserve.engine.sequence import Event, Listener, Progress, Sequence, Stage
-from splitserve.errors import InvalidRequestError, NotFoundError, SplitserveError
+from splitserve.errors import InvalidRequestError, NotFoundError, SplitserveError, UnavailableError
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import Request
 
@@ -106,6 +106,8 @@ class Lender:
             paired = order.known_boot_id == self._pool.boot_id
             await context.write(pb.PrefillResponse(pool=None if paired else self._pool))
             while asked := await self._next_request(context):
+                if self._engine.stuck:  # Heartbeats would keep the caller waiting for nothing.
+                    raise UnavailableError("its engine is stuck")
                 if asked.HasField("wait"):
                     await context.write(await announcer.announce())
                 elif sequence.stage is Stage.RUNNING:

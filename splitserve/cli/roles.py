@@ -3,8 +3,8 @@
 import argparse
 import asyncio
 import contextlib
+import faulthandler
 import gc
-import math
 import os
 import signal
 import sys
@@ -13,11 +13,10 @@ from typing import Any, TypeAlias
 
 import uvloop
 
-from splitserve import network, tracing
+from splitserve import tracing
 from splitserve.cli import settings
+from splitserve.cli.doors import check_doors
 from splitserve.config import GatewayConfig, WorkerConfig
-from splitserve.security import Cluster
-from splitserve.transfer import interface
 
 _Role: TypeAlias = Callable[[asyncio.Event], Awaitable[None]]
 """Serves until it has drained, which it begins when the event is set."""
@@ -32,6 +31,7 @@ def run_role(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     gateway = args.command == "gateway"
     config = settings.gateway_config(args) if gateway else settings.worker_config(args)
+    check_doors(config)
     role = _gateway(config) if isinstance(config, GatewayConfig) else _worker(args.command, config)
     # A full collection over torch's and transformers' objects would stall every stream.
     gc.freeze()
@@ -40,7 +40,6 @@ def run_role(args: argparse.Namespace) -> None:
 
 
 def _gateway(config: GatewayConfig) -> _Role:
-    network.bind(config.host, config.port, "--port").close()
     # transformers imports torch if it can, which would double a gateway's memory and its start.
     absent: Any = None
     sys.modules.setdefault("torch", absent)
@@ -50,12 +49,6 @@ def _gateway(config: GatewayConfig) -> _Role:
 
 
 def _worker(role: str, config: WorkerConfig) -> _Role:
-    # Fail now, not after a long load.
-    settings.check_exposure(config)
-    network.bind(config.host, config.port, "--port").close()
-    interface.choose(config.host, config.transfer_interface)
-    Cluster(config)
-
     from splitserve.engine.policy import arrival_order
     from splitserve.prefill.policy import longest_prefix_first
 
@@ -76,9 +69,18 @@ async def _until_signalled(role: _Role, drain_timeout: float) -> None:
     def begin_draining() -> None:
         if not drain.is_set():
             drain.set()
-            signal.alarm(math.ceil(drain_timeout) + _EXIT_SECONDS)  # in case a thread is stuck
+            _exit_within(drain_timeout + _EXIT_SECONDS)
+
+    def stop() -> None:
+        task.cancel()
+        _exit_within(_EXIT_SECONDS)
 
     loop.add_signal_handler(signal.SIGTERM, begin_draining)
-    loop.add_signal_handler(signal.SIGINT, task.cancel)
+    loop.add_signal_handler(signal.SIGINT, stop)
     with contextlib.suppress(asyncio.CancelledError):
         await task
+
+
+def _exit_within(seconds: float) -> None:
+    """Whatever thread is stuck, and says where. A container's first process ignores SIGALRM."""
+    faulthandler.dump_traceback_later(seconds, exit=True)

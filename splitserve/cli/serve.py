@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from splitserve import checkpoint, cores, network
 from splitserve.cli import settings
+from splitserve.cli.doors import check_doors
 from splitserve.cli.supervisor import Child, supervise
 from splitserve.config import GatewayConfig, WorkerConfig
-from splitserve.errors import StartupError
 from splitserve.host import core_count, gpu_count
 
 _WORKER_HOST = "127.0.0.1"
@@ -24,8 +24,7 @@ def serve(args: argparse.Namespace) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))
     gateway = settings.gateway_config(args)
-    if gateway.port and gateway.port == gateway.grpc_port:
-        raise StartupError("--port and --grpc-port must differ")
+    check_doors(gateway)
     with ExitStack() as held:
         port = _reserve(held, args.host, gateway.port, "--port")
         grpc_port = _reserve(held, args.host, gateway.grpc_port, "--grpc-port")

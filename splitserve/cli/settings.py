@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, fields
 from typing import Any
 
-from splitserve import host, network
+from splitserve import host
 from splitserve.config import GPU_DEFAULTS, GatewayConfig, RoleConfig, WorkerConfig
 from splitserve.errors import StartupError
 
@@ -21,16 +21,6 @@ def worker_config(args: argparse.Namespace) -> WorkerConfig:
         raise StartupError(f"--base-gpu-id {args.base_gpu_id}: there are only {gpus} GPUs")
     given = _given(WorkerConfig, args, device="cuda" if gpus else "cpu")
     return WorkerConfig(**(GPU_DEFAULTS | given if gpus else given))
-
-
-def check_exposure(config: WorkerConfig) -> None:
-    if not (
-        network.is_loopback(config.host) or config.cluster_token or config.allow_unauthenticated
-    ):
-        raise StartupError(
-            f"anyone who reaches {config.host} could use this worker: set SPLITSERVE_CLUSTER_TOKEN,"
-            " or give --allow-unauthenticated"
-        )
 
 
 def gateway_config(args: argparse.Namespace) -> GatewayConfig:

@@ -39,7 +39,7 @@ class Engine:
         self.pages: PageCounts = scheduler.cache.counts()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._launches: deque[Launch] = deque()  # one for each step in flight
-        self._stopping = self.draining = False
+        self._stopping = self.draining = self.stuck = False
         self._live: set[Sequence] = set()  # with some that have ended since it was last read
         self.cache_listeners: list[Callable[[dict[bytes, bool]], None]] = []
 

@@ -53,7 +53,7 @@ class Worker:
         registry = CollectorRegistry()
         registry.register(WorkerMetrics(lambda: {"": status.info()}))
         ProcessCollector(registry=registry)
-        checks = lambda: not status.stuck, lambda: not status.stuck and not engine.draining
+        checks = lambda: not engine.stuck, lambda: not engine.stuck and not engine.draining
         await server.start()
         try:
             async with probes.serving(config, *checks, registry), asyncio.TaskGroup() as tasks:

@@ -42,7 +42,6 @@ class Status:
     ) -> None:
         self._role, self._config, self._fingerprint = role, config, fingerprint
         self._engine, self._puller = engine, puller
-        self.stuck = False
 
     def info(self) -> pb.InfoResponse:
         engine = self._engine
@@ -54,7 +53,7 @@ class Status:
             max_running_requests=self._config.max_running_requests,
             page_size_tokens=self._config.page_size,
             draining=engine.draining,
-            stuck=self.stuck,
+            stuck=engine.stuck,
             pages=vars(engine.pages),
             load=vars(engine.load()),
             totals=vars(engine.scheduler.roster.totals),
@@ -85,7 +84,7 @@ class Status:
             turn = asyncio.ensure_future(self._engine.call(lambda: None))
             for ticks in itertools.count(1):
                 await asyncio.sleep(_TICK_SECONDS)
-                self.stuck = ticks >= limit and not turn.done()
+                self._engine.stuck = ticks >= limit and not turn.done()
                 if turn.done():
                     break
                 if ticks >= 2 * limit:

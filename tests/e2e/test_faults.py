@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.support.prompts import answer, prose
-from tests.support.servers import Server, at_once, is_gone, wait_until
+from tests.support.servers import Process, Server, at_once, is_gone, wait_until
 
 HOW = {"max_tokens": 20, "seed": 3, "ignore_eos": True}
 
@@ -184,3 +184,21 @@ def test_a_stream_resumes_on_a_worker_restarted_at_the_same_address(fragile, und
 
     assert stream_with(fragile, kill_all) == undisturbed
     fragile.wait_until_idle()
+
+
+def test_a_reply_with_no_limit_uses_any_worker_and_moves_when_it_outgrows_one(tiny):
+    common, how = ("decode", "--model", tiny, "--port", 0), {"seed": 1, "ignore_eos": True, "n": 2}
+    with (
+        Process(*common, "--max-total-tokens", 64) as small,
+        Process(*common, "--max-total-tokens", 160) as large,
+    ):
+        addresses = [each.wait_for(r"ready on (\S+),")[1] for each in (small, large)]
+        with Server(tiny, "--decode-workers", *addresses, role="gateway") as gateway:
+
+            def replies(first, **limit):
+                chunks = list(gateway.client.stream([first] * 9, **how, **limit))
+                return [[t for c in chunks if c.choice == n for t in c.tokens] for n in (0, 1)]
+
+            unlimited = [replies(first) for first in range(4)]
+            assert all(each["totals"]["generated_tokens"] for each in gateway.workers())
+            assert unlimited == [replies(first, max_tokens=151) for first in range(4)]

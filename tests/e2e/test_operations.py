@@ -7,7 +7,7 @@ import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import grpc
@@ -25,6 +25,7 @@ from tests.support.servers import COMMAND, Process, wait_until
 SECRETS = {"API_KEY": "user-key", "ADMIN_API_KEY": "admin-key", "CLUSTER_TOKEN": "cluster-token\n"}
 ENVIRONMENT = os.environ | {f"SPLITSERVE_{name}": value for name, value in SECRETS.items()}
 ENVIRONMENT |= {"OTEL_BSP_SCHEDULE_DELAY": "100"}
+HEAD = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer user-key\r\n"
 LONG = {"prompt": [5], "max_tokens": 500, "ignore_eos": True, "n": 100}  # runs one at a time
 
 
@@ -99,6 +100,13 @@ def fleet(tiny, tmp_path_factory):
 def probe(process, path):
     address = process.wait_for(r"probes on ([\d.:]+)")[1]
     return httpx.get(f"http://{address}{path}", trust_env=False)
+
+
+def connect(fleet):
+    raw = socket.socket()
+    raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+    raw.connect(("127.0.0.1", int(fleet.address.split(":")[1])))
+    return fleet.trust.wrap_socket(raw, server_hostname="127.0.0.1")
 
 
 def info(fleet):
@@ -264,19 +272,26 @@ def test_a_deadline_ends_the_work_even_if_the_gateway_cannot(fleet):
             gateway.send_signal(signal.SIGCONT)
         with pytest.raises(DeadlineError):
             list(chunks)
+        wait_until_idle(fleet)
+        with pytest.raises(DeadlineError):
+            client.generate_many([[5]], n=100, max_tokens=500, ignore_eos=True)
     wait_until_idle(fleet)
+    assert (
+        'requests_total{outcome="deadline"} 3.0' in probe(fleet.roles["gateway"], "/metrics").text
+    )
+
+
+def test_a_deadline_covers_the_upload(fleet):
+    with connect(fleet) as slow:
+        slow.sendall(f"{HEAD}X-Request-Timeout: 0.2\r\nContent-Length: 9\r\n\r\n{{".encode())
+        assert slow.recv(12) == b"HTTP/1.1 504"
 
 
 def test_a_client_that_stops_reading_holds_nothing(fleet):
     body = json.dumps(LONG | {"n": 5, "stream": True, "logprobs": 20})
-    raw = socket.socket()
-    raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
-    raw.connect(("127.0.0.1", int(fleet.address.split(":")[1])))
-    with closing(fleet.trust.wrap_socket(raw, server_hostname="127.0.0.1")) as stalled:
-        head = f"Host: a\r\nAuthorization: Bearer user-key\r\nContent-Length: {len(body)}"
-        stalled.sendall(
-            f"POST /v1/completions HTTP/1.1\r\n{head}\r\nConnection: close\r\n\r\n{body}".encode()
-        )
+    with connect(fleet) as stalled:
+        head = f"{HEAD}Content-Length: {len(body)}\r\nConnection: close\r\n"
+        stalled.sendall(f"{head}\r\n{body}".encode())
         wait_until(lambda: info(fleet)["requests_in_flight"], 20)
         wait_until_idle(fleet)
         assert stalled.makefile("rb").read().count(b'"finish_reason":"length"') == 5

@@ -2,57 +2,28 @@
 
 import asyncio
 import socket
-from contextlib import AsyncExitStack, asynccontextmanager
+import threading
+from contextlib import AsyncExitStack
 
-import grpc
+import pytest
 
-from splitserve.config import GatewayConfig
-from splitserve.gateway.fleet import Fleet
-from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-
-
-class Scripted(rpc.WorkerServiceServicer):
-    def __init__(self):
-        self.names, self.updates, self.snapshots = [b"a"], asyncio.Queue(), 0
-        self.info = pb.InfoResponse(role="decode", max_length_tokens=9, fingerprint={"config": "x"})
-
-    async def Watch(self, request, context):
-        self.snapshots += 1
-        yield pb.WatchResponse(snapshot=True, added=self.names, info=self.info)
-        while True:
-            yield pb.WatchResponse(info=self.info, **await self.updates.get())
+from tests.support.scripted import listening, watching
+from tests.support.servers import until
 
 
-@asynccontextmanager
-async def listening(host, port=0):
-    worker, server = Scripted(), grpc.aio.server()
-    rpc.add_WorkerServiceServicer_to_server(worker, server)
-    worker.port = server.add_insecure_port(f"{host}:{port}")
-    worker.address = f"{host}:{worker.port}"
-    await server.start()
-    try:
-        yield worker
-    finally:
-        await server.stop(None)
+@pytest.fixture
+def dns(monkeypatch):
+    """Each name's hosts, or a function that gives them."""
+    records = {}
 
+    def resolve(name, port, *rest):
+        if not (hosts := records[name]() if callable(records[name]) else records[name]):
+            raise socket.gaierror(socket.EAI_AGAIN, "the resolver is down")
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (host, port)) for host in hosts]
 
-@asynccontextmanager
-async def watching(name):
-    fleet = Fleet(GatewayConfig("", decode_workers=(name,), worker_timeout=60), {"config": "x"})
-    task = asyncio.create_task(fleet.watch())
-    await fleet.settle(wait_for_all=False)
-    try:
-        yield fleet
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
-
-
-async def until(condition):
-    async with asyncio.timeout(20):
-        while not condition():
-            await asyncio.sleep(0.01)
+    monkeypatch.setattr("splitserve.gateway.discovery.socket.getaddrinfo", resolve)
+    monkeypatch.setattr("splitserve.gateway.fleet._RESOLVE_SECONDS", 0.02)
+    return records
 
 
 def test_a_gap_in_the_events_brings_a_snapshot():
@@ -85,17 +56,8 @@ def test_a_worker_that_is_stuck_or_different_is_not_used(caplog):
     asyncio.run(scenario())
 
 
-def test_a_name_is_followed_as_its_addresses_change(monkeypatch):
-    hosts = ["127.0.0.2"]
-
-    def resolve(name, port, *rest):
-        assert name == "decode.test"
-        if not hosts:
-            raise socket.gaierror(socket.EAI_AGAIN, "the resolver is down")
-        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (host, port)) for host in hosts]
-
-    monkeypatch.setattr("splitserve.gateway.discovery.socket.getaddrinfo", resolve)
-    monkeypatch.setattr("splitserve.gateway.fleet._RESOLVE_SECONDS", 0.02)
+def test_a_name_is_followed_as_its_addresses_change(dns):
+    hosts = dns["decode.test"] = ["127.0.0.2"]
 
     async def scenario():
         old_pod = AsyncExitStack()
@@ -109,5 +71,57 @@ def test_a_name_is_followed_as_its_addresses_change(monkeypatch):
             hosts.clear()
             await old_pod.aclose()
             await until(lambda: fleet.links.keys() == {new.address})
+
+    asyncio.run(scenario())
+
+
+def test_an_address_can_pass_to_the_other_role_while_another_name_hangs(dns):
+    async def scenario():
+        dns.update(prefill=["127.0.0.2"], decode=["127.0.0.3"], slow=["127.0.0.4"])
+        async with listening("127.0.0.2") as worker:
+            names, answered = {name: f"{name}:{worker.port}" for name in dns}, threading.Event()
+            async with watching(
+                names["decode"], prefill=(names["prefill"], names["slow"])
+            ) as fleet:
+                assert not fleet.ready
+                dns["slow"] = lambda: answered.wait(30) and []
+                await asyncio.sleep(0.1)
+                dns.update(prefill=["127.0.0.3"], decode=["127.0.0.2"])
+                await until(lambda: fleet.ready)
+                answered.set()
+
+    asyncio.run(scenario())
+
+
+def test_a_silent_address_that_leaves_its_name_does_not_hold_up_the_start(dns):
+    async def scenario():
+        async with listening("127.0.0.2") as worker:
+            with socket.create_server(("127.0.0.3", worker.port)):
+                answers = [["127.0.0.2", "127.0.0.3"]]
+                dns["decode"] = lambda: answers.pop() if answers else ["127.0.0.2"]
+                async with watching(f"decode:{worker.port}") as fleet:
+                    assert fleet.links.keys() == {worker.address}
+
+    asyncio.run(scenario())
+
+
+def test_limits_outlast_the_workers_even_if_no_request_has_read_them():
+    async def scenario():
+        pod = AsyncExitStack()
+        worker = await pod.enter_async_context(listening("127.0.0.1"))
+        async with watching(worker.address) as fleet:
+            await pod.aclose()
+            await until(lambda: not fleet.ready)
+            assert fleet.max_length == 9
+
+    asyncio.run(scenario())
+
+
+def test_decode_workers_that_differ_are_reported(caplog):
+    async def scenario():
+        async with listening("127.0.0.1") as one, listening("127.0.0.1") as other:
+            one.info.fingerprint["dtype"], other.info.fingerprint["dtype"] = "a", "b"
+            async with watching(one.address, other.address):
+                assert "cannot be paired: dtype differs" in caplog.text
 
     asyncio.run(scenario())

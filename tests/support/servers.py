@@ -1,5 +1,6 @@
 """Real splitserve processes, on loopback."""
 
+import asyncio
 import re
 import subprocess
 import sys
@@ -24,6 +25,12 @@ def wait_until(condition, seconds=120, pause=0.02):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(pause)
     return result
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.005)
 
 
 def at_once(function, items):
