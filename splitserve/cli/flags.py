@@ -3,7 +3,7 @@
 import argparse
 from typing import NoReturn
 
-from splitserve.cli import fleet_flags
+from splitserve.cli import bench_flags, fleet_flags
 from splitserve.cli.values import COUNT, PORT, address, number
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
@@ -82,6 +82,8 @@ def build_parser() -> argparse.ArgumentParser:
     top.add_argument("--interval", type=number(float, 0.1, 3600), default=1.0, metavar="SECONDS")
     top.add_argument("--admin-api-key", metavar="KEY", help="default: SPLITSERVE_ADMIN_API_KEY")
     fleet_flags.add_for_client(top)
+
+    bench_flags.add_flags(command("bench", "measure OpenAI-compatible servers side by side"))
     return parser
 
 

@@ -37,6 +37,10 @@ def _run(args: argparse.Namespace) -> None:
         from splitserve.cli.top import top
 
         top(args)
+    elif args.command == "bench":
+        from splitserve.cli.bench import bench
+
+        bench(args)
     else:
         from splitserve.cli.roles import run_role
 

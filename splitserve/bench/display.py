@@ -1,0 +1,64 @@
+"""The progress bar, on standard error, and the tables, on standard output."""
+
+import sys
+
+from rich import progress
+from rich.console import Console
+from rich.table import Table
+
+from splitserve.bench.load import Json
+
+LABELS = {
+    "wall_s": "time, s",
+    "requests_per_s": "requests/s",
+    "goodput_per_s": "goodput, requests/s",
+    "prompt_tokens_per_s": "prompt tokens/s",
+    "output_tokens_per_s": "output tokens/s",
+} | {
+    f"{name}_p{rank}_ms": f"{name.replace('_', ' ')} p{rank}, ms"
+    for name in ("first_token", "per_token", "gap", "request")
+    for rank in (50, 99)
+}
+
+
+def progress_bar() -> progress.Progress:
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        transient=True,
+        refresh_per_second=2,  # Drawing takes time from the streams.
+    )
+
+
+def show(workload: str, rows: dict[str, Json]) -> None:
+    table = Table(box=None, pad_edge=False)
+    table.add_column(workload, overflow="fold")
+    for name in rows:
+        table.add_column(name, justify="right", overflow="fold")
+    for key, label in LABELS.items():
+        table.add_row(label, *(_cell(row, key) for row in rows.values()))
+    counts = (f"{row['failed']} of {row['failed'] + row['succeeded']}" for row in rows.values())
+    table.add_row("failed", *counts)
+    print()
+    Console(width=None if sys.stdout.isatty() else 1000, markup=False, emoji=False).print(table)
+    for name, row in rows.items():
+        for failure in row["failures"]:
+            print("{0}: {count} failed: {cause}: {example}".format(name, **failure))
+    if any(row["ratios"] is None for row in list(rows.values())[1:]):
+        print("No ratio is given to or from a server with failed requests.")
+    sys.stdout.flush()
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _cell(row: Json, key: str) -> str:
+    value, ratio = row["medians"][key], (row["ratios"] or {}).get(key)
+    if value is None:
+        return "-"
+    return number(value) if ratio is None else f"{number(value)} ({ratio:.2f}x)"
