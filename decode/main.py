@@ -8,8 +8,10 @@ from splitserve import checkpoint
 from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.decode.service import DecodeService
+from splitserve.engine.drafting.setup import load_speculator
 from splitserve.engine.loading import LoadedModel, load_model
 from splitserve.engine.policy import Order
+from splitserve.engine.scheduler import Drafting
 from splitserve.grammar.compiler import GrammarCompiler, backends
 from splitserve.models.spec import load_spec
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
@@ -20,17 +22,21 @@ from splitserve.worker.process import Worker
 
 def load(config: WorkerConfig, order: Order) -> Callable[[asyncio.Event], Awaitable[None]]:
     folder = checkpoint.fetch(config.model, weights=False)
-    if not checkpoint.vocabulary_files(folder):
-        return partial(_run, load_model(config), order, None)
-    tokenizer = Tokenizer(folder)
-    grammars = GrammarCompiler(backends(tokenizer, load_spec(folder).vocabulary))
-    return partial(_run, load_model(config, tokenizer.size), order, grammars)
+    tokenizer = Tokenizer(folder) if checkpoint.vocabulary_files(folder) else None
+    vocabulary = load_spec(folder).vocabulary
+    grammars = GrammarCompiler(backends(tokenizer, vocabulary)) if tokenizer else None
+    model = load_model(config, tokenizer.size if tokenizer else None)
+    return partial(_run, model, order, grammars, load_speculator(model, tokenizer))
 
 
 async def _run(
-    model: LoadedModel, order: Order, grammars: GrammarCompiler | None, drain: asyncio.Event
+    model: LoadedModel,
+    order: Order,
+    grammars: GrammarCompiler | None,
+    drafting: Drafting | None,
+    drain: asyncio.Event,
 ) -> None:
-    worker = Worker("decode", model, decode_policy(model.config, order), lend_cached)
+    worker = Worker("decode", model, decode_policy(model.config, order), lend_cached, drafting)
     service = DecodeService(worker.engine, grammars)
     async with asyncio.TaskGroup() as tasks:
         watching = tasks.create_task(grammars.sandbox.watch()) if grammars else None

@@ -76,8 +76,9 @@ class Reply:
         completion = sum(finish.completion_tokens for finish in finishes.values())
         traces = [finish.trace for finish in finishes.values()]
         cached = sum(finish.trace.cached for finish in firsts)
-        moved = sum(trace.transferred for trace in traces)
-        counts = {"cached": cached, "computed": prompt - cached, "transferred": moved}
+        counts = {"cached": cached, "computed": prompt - cached}
+        for name in ("transferred", "drafted", "accepted"):
+            counts[name] = sum(getattr(trace, name) for trace in traces)
         usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from splitserve.kernels.quantized import Quantized
+
 MAX_STEPS_IN_FLIGHT = 2
 
 Rows: TypeAlias = Any
@@ -141,7 +143,7 @@ class Limits:
     rows: int
     sequences: int
     context: int
-    scored: int = 0  # output rows besides each sequence's last
+    scored: int = 0  # output rows besides one for each sequence
 
     @property
     def outputs(self) -> int:
@@ -173,6 +175,7 @@ class Attention:
     window: int | None = None  # a query sees this many positions, its own included
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    first_key: int = 0  # earlier positions are seen only by their own queries
 
 
 Forward: TypeAlias = Callable[[Inputs], Rows]
@@ -191,7 +194,7 @@ class Kernels(Protocol):
     def variant(self) -> str:
         """Back ends with the same variant give the same bits and lay pages out alike."""
 
-    def matrix(self, weight: torch.Tensor) -> Matrix:
+    def matrix(self, weight: torch.Tensor | Quantized) -> Matrix:
         """Take in an `[out, in]` weight."""
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
@@ -219,6 +222,15 @@ class Kernels(Protocol):
         """SiLU of each row's first half, times its second half."""
 
     def output_rows(self, x: Rows, inputs: Inputs) -> Rows: ...
+
+    def join(self, left: Rows | None, right: Rows) -> Rows:
+        """A copy, with their columns side by side."""
+
+    def store_states(self, x: Rows, states: torch.Tensor, inputs: Inputs) -> None:
+        """Keep each row at its token's place in a float16 `[page, part, token, column]`."""
+
+    def previous_states(self, states: torch.Tensor, width: int, inputs: Inputs) -> Rows:
+        """What is kept for the token before each row's. Before the first there are zeros."""
 
     def sample(self, logits: torch.Tensor, sampling: Sampling, steering: Steering, /) -> Samples:
         """Draw the token with the largest `probability / noise`, as the reference defines."""

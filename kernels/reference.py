@@ -19,14 +19,15 @@ from splitserve.kernels.interface import (
     Sampling,
     Steering,
 )
+from splitserve.kernels.quantized import Quantized
 from splitserve.kernels.ranking import with_top_logprobs
 
 
 class ReferenceKernels:
     variant = "reference"
 
-    def matrix(self, weight: Tensor) -> Tensor:
-        return weight.float()
+    def matrix(self, weight: Tensor | Quantized) -> Tensor:
+        return weight.float() if isinstance(weight, Tensor) else weight.widened()
 
     def constant(self, values: Tensor) -> Tensor:
         return values.float()
@@ -69,6 +70,7 @@ class ReferenceKernels:
             keys, values = context.float().repeat_interleave(layer.heads // kv_heads, dim=1)
             distance = positions[:, None] - torch.arange(length)
             hidden = (distance < 0) | (distance >= (layer.window or length))
+            hidden |= (torch.arange(length) < layer.first_key) & (distance > 0)
             own = queries[rows].unflatten(1, (-1, head_dim))
             scores = torch.einsum("qhd,hkd->hqk", own, keys) * head_dim**-0.5
             weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
@@ -81,6 +83,23 @@ class ReferenceKernels:
 
     def output_rows(self, x: Tensor, inputs: Batch) -> Tensor:
         return x[torch.from_numpy(inputs.output_rows)]
+
+    def join(self, left: Tensor | None, right: Tensor) -> Tensor:
+        return right if left is None else torch.cat((left, right), dim=1)
+
+    def store_states(self, x: Tensor, states: Tensor, inputs: Batch) -> None:
+        (_, parts, page_size, columns), largest = states.shape, torch.finfo(states.dtype).max
+        x = torch.nn.functional.pad(x, (0, parts * columns - x.shape[1])).clamp(-largest, largest)
+        for rows, positions, pages in _sequences(inputs):
+            own = x[rows].unflatten(1, (parts, columns)).to(states.dtype)
+            states[pages[positions // page_size], :, positions % page_size] = own
+
+    def previous_states(self, states: Tensor, width: int, inputs: Batch) -> Tensor:
+        page_size, found = states.shape[2], []
+        for _, positions, pages in _sequences(inputs):
+            own = states[pages[(positions - 1) // page_size], :, (positions - 1) % page_size]
+            found.append(own.flatten(1)[:, :width].float().where(positions[:, None] > 0, 0))
+        return torch.cat(found)
 
     def fence(self, samples: Samples) -> Finished:
         return Finished(samples)

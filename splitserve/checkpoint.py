@@ -17,22 +17,31 @@ _FAMILIES = {
     "qwen3": "Qwen3ForCausalLM",
 }
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_HEAD_FILES = (
+    "medusa_lm_head.safetensors", "medusa_lm_head.pt", "model.safetensors", "pytorch_model.bin",
+)  # fmt: skip
 _INDEX = "model.safetensors.index.json"
 
 
 def fetch(model: str, *, weights: bool) -> Path:
     """The folder of a model given by folder or hub name. Downloads what is missing."""
-    local = Path(os.path.expanduser(model))
-    if local.is_dir():
+    if local := _local(model):
         _check_architecture(local, model)
         return local
-    if model.startswith(("/", ".", "~")) or local.exists():
-        raise StartupError(f"the model {model} is not a folder")
     folder = _download(model, _SMALL_FILES)
     _check_architecture(folder, model)  # Before gigabytes are spent on it.
     if weights:
         folder = _download(model, _weight_names(folder))
     return folder
+
+
+def fetch_head(model: str) -> Path:
+    """The file of a drafting head's weights. Its config is beside it."""
+    for name in _HEAD_FILES:
+        folder = _local(model) or _download(model, ["config.json", name])
+        if (folder / name).is_file():
+            return folder / name
+    raise StartupError(f"the head {model} has none of {', '.join(_HEAD_FILES)}")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,6 +74,13 @@ def digest(files: Iterable[Path]) -> str:
             while block := file.read(1 << 20):
                 state.update(block)
     return state.hexdigest()
+
+
+def _local(model: str) -> Path | None:
+    local = Path(os.path.expanduser(model))
+    if not local.is_dir() and (model.startswith(("/", ".", "~")) or local.exists()):
+        raise StartupError(f"the model {model} is not a folder")
+    return local if local.is_dir() else None
 
 
 def _weight_names(folder: Path) -> list[str]:

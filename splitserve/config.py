@@ -40,6 +40,12 @@ class WorkerConfig(RoleConfig):
     schedule_policy: str | None = None
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
+    quantization: str | None = None
+    speculative_algorithm: str | None = None
+    speculative_draft_model_path: str | None = None
+    speculative_num_steps: int | None = None
+    disable_adaptive_speculation: bool = False
+    disable_jump_forward: bool = False
     radix_cache: bool = True
     transfer_timeout: float = 10.0
     transfer_interface: str | None = None
@@ -49,7 +55,7 @@ class WorkerConfig(RoleConfig):
 
     @property
     def score_budget(self) -> int:
-        """Prompt tokens scored in one step. Each takes a row of logits, which are large."""
+        """Tokens scored or drafted in one step. Each takes a row of logits, which are large."""
         return min(512, max(1, self.chunked_prefill_size // 4))
 
 

@@ -107,6 +107,8 @@ class Trace:
     prefill_ms: float = 0
     transfer_ms: float = 0
     decode_ms: float = 0
+    drafted: int = 0  # guesses that were checked
+    accepted: int = 0  # those that were right
 
     @classmethod
     def read(cls, message: object) -> "Trace":

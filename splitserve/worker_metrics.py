@@ -39,6 +39,8 @@ _FAMILIES = {
         ("cache", "peer", "computed"),
     ),
     "generated_tokens": _Family("counter", "Tokens sampled.", "totals.generated_tokens"),
+    "drafted_tokens": _Family("counter", "Guesses that were checked.", "totals.drafted_tokens"),
+    "accepted_tokens": _Family("counter", "Guesses that were right.", "totals.accepted_tokens"),
     "preemptions": _Family(
         "counter", "Sequences put back for lack of pages.", "totals.preemptions"
     ),

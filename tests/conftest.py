@@ -1,11 +1,13 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from hypothesis import settings
 
 from splitserve import checkpoint
-from tests.support.checkpoints import SMOL, save_tiny
+from tests.support.checkpoints import SMOL, real_ids, save_tiny
 
 if not torch.cuda.is_available():
     # Triton reads this when it is imported, which transformers may do before tests/gpu does.
@@ -33,3 +35,32 @@ def smol():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return save_tiny("llama", tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """With enough layers for EAGLE-3 to tap three."""
+    return save_tiny("llama3", tmp_path_factory.mktemp("deep"), num_hidden_layers=8)
+
+
+@pytest.fixture(scope="session")
+def heads(deep, tmp_path_factory):
+    """A head of each kind that half knows these texts, and its acceptance on them offline."""
+    from benchmarks import (
+        heads as training,
+    )  # It imports Triton, so not before the variable is set.
+
+    target = transformers.AutoModelForCausalLM.from_pretrained(deep, dtype=torch.float32)
+    target.generation_config.suppress_tokens = list(range(real_ids(deep), target.config.vocab_size))
+    texts = training.continued(target, [list(range(n, n + 21)) for n in (5, 100, 260)], 40)
+    made = SimpleNamespace(
+        folder=tmp_path_factory.mktemp("heads"), texts=texts, offline={}, modules={}
+    )
+    for algorithm, kind in training.HEADS.items():
+        head = made.modules[algorithm] = training.train(
+            kind, target, texts, epochs={"EAGLE": 60}.get(algorithm, 25)
+        )
+        (made.folder / algorithm).mkdir()
+        head.save(made.folder / algorithm)
+        made.offline[algorithm] = training.offline(head, texts)
+    return made

@@ -14,17 +14,16 @@ from splitserve.kernels.cpu.jit import Array, Float32, Pointer, kernel
 from splitserve.kernels.cpu.op import Op, floats, row_of
 from splitserve.kernels.cpu.rowwise import rms_norm
 from splitserve.kernels.cpu.simd import (
-    LANES,
     at,
     blocks,
     exp,
     largest,
     load,
-    narrow,
     splat,
     store,
     sum_lanes,
 )
+from splitserve.kernels.cpu.storage import LANES, narrow
 from splitserve.kernels.cpu.tile import COLUMNS, PANELS, Panels, Strided, adjacent, multiply
 from splitserve.kernels.interface import Batch
 
@@ -116,7 +115,8 @@ def attend(op: Op, kv: Pointer, batch: Batch, task: int, scratch: Pointer) -> No
         end = position + query // group + 1
         own = at(scores.data, query * scores.stride)
         # The query is spent, so its place keeps the softmax's denominator.
-        queries.data[query] = _exponentiate(own, context, end - layer.window, end)
+        start = min(max(layer.first_key, end - layer.window), end - 1)
+        queries.data[query] = _exponentiate(own, context, start, end)
     _weigh_values(sums, scores, count, context)
     for query in range(count):
         out = at(row_of(op.out, first + query // group), (kv_head * group + query % group) * width)
@@ -149,7 +149,7 @@ def _score(out: Strided, queries: Strided, count: int, context: _Context, zeros:
     upcoming = _key_panels(context, context.start, step)
     for position in range(context.start, context.end, PANELS * step):
         current, upcoming = upcoming, _key_panels(context, position + PANELS * step, step)
-        keys = Panels(current, context.page_size, step, upcoming)
+        keys = Panels(current, context.page_size, step, upcoming, None)
         scores = Strided(at(out.data, position), out.stride)
         multiply(scores, Strided(zeros, 0), queries, keys, count, context.head_dim)
 
@@ -186,5 +186,5 @@ def _weigh_values(sums: Strided, weights: Strided, count: int, context: _Context
         for dim in range(0, width, COLUMNS):
             out = Strided(at(sums.data, dim), sums.stride)
             ahead = adjacent(at(upcoming, dim), LANES)
-            values = Panels(adjacent(at(current, dim), LANES), width, LANES, ahead)
+            values = Panels(adjacent(at(current, dim), LANES), width, LANES, ahead, None)
             multiply(out, out, left, values, count, depth)

@@ -17,16 +17,24 @@ class Kind(IntEnum):
     ATTEND = 4
     SILU_MUL = 5
     OUTPUT_ROWS = 6
+    JOIN = 7
+    REORDER = 8
+    STORE_STATES = 9
+    PREVIOUS_STATES = 10
+
+
+def _numbers(names: str) -> np.dtype[Any]:
+    return np.dtype([(name, "i8") for name in names.split()], align=True)
 
 
 # Rows are padded, so a kernel may read and write up to the next multiple of 64 columns.
-_ROWS = np.dtype([("address", "i8"), ("width", "i8"), ("stride", "i8")], align=True)
+_ROWS = _numbers("address width stride")
 _NORM = np.dtype([("weight", "i8"), ("eps", "f4")], align=True)
-_ATTENTION_FIELDS = (
-    "kv", "page_stride", "head_stride", "page_size", "heads", "kv_heads", "head_dim", "window",
-    "rope",
-)  # fmt: skip
-_ATTENTION = np.dtype([(name, "i8") for name in _ATTENTION_FIELDS], align=True)
+_MATRIX = _numbers("address item_type group zeros scales")
+_STATES = _numbers("address page_stride part_stride page_size columns")
+_ATTENTION = _numbers(
+    "kv page_stride head_stride page_size heads kv_heads head_dim window first_key rope"
+)
 OP = np.dtype(
     [
         ("kind", "i8"),
@@ -34,7 +42,9 @@ OP = np.dtype(
         ("x", _ROWS),
         ("residual", _ROWS),
         ("out", _ROWS),
-        ("weight", "i8"),
+        ("matrix", _MATRIX),
+        ("order", "i8"),
+        ("states", _STATES),
         ("bias", "i8"),
         ("norm", _NORM),
         ("key_norm", _NORM),

@@ -6,13 +6,28 @@ import numpy as np
 
 from splitserve.kernels.cpu.jit import Pointer, kernel
 from splitserve.kernels.cpu.op import Op, floats, row_of
-from splitserve.kernels.cpu.simd import LANES, exp, fma, load, splat, store, sum_lanes
+from splitserve.kernels.cpu.simd import at, exp, fma, load, pointer, splat, store, sum_lanes
+from splitserve.kernels.cpu.storage import LANES
 
 
 @kernel
 def copy(out: Pointer, x: Pointer, width: int) -> None:
     for column in range(width):
         out[column] = x[column]
+
+
+@kernel
+def join(op: Op, row: int) -> None:
+    out = row_of(op.out, row)
+    copy(out, row_of(op.residual, row), op.residual.width)
+    copy(at(out, op.residual.width), row_of(op.x, row), op.x.width)
+
+
+@kernel
+def reorder(op: Op, row: int) -> None:
+    out, x, order = row_of(op.out, row), row_of(op.x, row), pointer(op.order, np.int32)
+    for column in range(op.x.width):
+        out[column] = x[order[column]]
 
 
 @kernel

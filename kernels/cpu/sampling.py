@@ -8,7 +8,6 @@ from splitserve.kernels.cpu.jit import Array, Float32, Pointer, entry_point, ker
 from splitserve.kernels.cpu.op import floats
 from splitserve.kernels.cpu.rowwise import copy
 from splitserve.kernels.cpu.simd import (
-    LANES,
     blocks,
     exp,
     if_bits,
@@ -19,6 +18,7 @@ from splitserve.kernels.cpu.simd import (
     store,
     sum_lanes,
 )
+from splitserve.kernels.cpu.storage import LANES
 from splitserve.kernels.cpu.team import TASKS, Seat, claim, finish
 from splitserve.kernels.interface import Sampling, Steering
 

@@ -2,8 +2,6 @@
 
 LLVM maps a vector to one AVX-512 register, two AVX2 registers, or four SSE or NEON registers.
 The lane count is the same everywhere, and so is the order of every sum.
-
-numba has no 16-bit floats, so a pointer to uint16 means bfloat16 and one to int16 means float16.
 """
 
 import operator
@@ -16,12 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from splitserve.kernels.cpu.jit import HAS_FLOAT16, Float32, Pointer, Vector, kernel
-
-LANES = 16
-BFLOAT16, FLOAT16 = types.uint16, types.int16
-FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_WORDS = ir.VectorType(ir.IntType(32), LANES)
+from splitserve.kernels.cpu.jit import Float32, Pointer, Vector, kernel
+from splitserve.kernels.cpu.storage import FLOATS, LANES, WORDS, codes_in, emit_load
 
 
 class _VectorType(types.Type):
@@ -44,7 +38,7 @@ def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
 
 def emit_splat(builder: Any, scalar: Any) -> Any:
     first = builder.insert_element(FLOATS(ir.Undefined), scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, _WORDS(0))
+    return builder.shuffle_vector(first, first, WORDS(0))
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
@@ -53,21 +47,6 @@ def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 def emit_store(builder: Any, address: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(address, FLOATS.as_pointer()), align=4)
-
-
-def emit_load(builder: Any, address: Any, dtype: Any = types.float32) -> Any:
-    """Load 16 values of any stored type, widened exactly."""
-    stored = FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(16), LANES)
-    raw = builder.load(builder.bitcast(address, stored.as_pointer()), align=2)
-    if dtype == types.float32:
-        return raw
-    if dtype == BFLOAT16:
-        return builder.bitcast(builder.shl(builder.zext(raw, _WORDS), _WORDS(16)), FLOATS)
-    if HAS_FLOAT16:
-        return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
-    # Move the sign, exponent and fraction into place, then correct the exponent's bias.
-    moved = builder.and_(builder.shl(builder.sext(raw, _WORDS), _WORDS(13)), _WORDS(0x8FFFE000))
-    return builder.fmul(builder.bitcast(moved, FLOATS), FLOATS(2.0**112))
 
 
 def _lanewise(emit: Callable[..., Any], *kinds: Any, result: Any = _VECTOR) -> Any:
@@ -123,6 +102,19 @@ def load(typing: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def load_weights(typing: Any, panel: Any, step: Any) -> Any:
+    """A panel's weights, or their codes, at one step of the depth."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        each, number = args[1].type(codes_in(panel.dtype)), args[1].type
+        address = builder.gep(args[0], [builder.mul(builder.udiv(args[1], each), number(LANES))])
+        nibble = builder.trunc(builder.urem(args[1], each), ir.IntType(32))
+        return emit_load(builder, address, panel.dtype, nibble)
+
+    return _VECTOR(panel, types.intp), generate
+
+
+@intrinsic
 def store(typing: Any, base: Any, offset: Any, vector: Any) -> Any:
     return types.void(base, types.intp, vector), lambda _, builder, __, args: emit_store(
         builder, builder.gep(args[0], [args[1]]), args[2]
@@ -173,7 +165,7 @@ def lane_numbers(typing: Any) -> Any:
 @intrinsic
 def _low_bits_as_exponent(typing: Any, vector: Any) -> Any:
     def emit(builder: Any, x: Any) -> Any:
-        return builder.bitcast(builder.shl(builder.bitcast(x, _WORDS), _WORDS(23)), FLOATS)
+        return builder.bitcast(builder.shl(builder.bitcast(x, WORDS), WORDS(23)), FLOATS)
 
     return _lanewise(emit, vector)
 
@@ -215,40 +207,6 @@ def exp(x: Vector) -> Vector:
     for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
         series = fma(series, rest, coefficient)
     return if_less(x, -87.0, 0.0, series * _low_bits_as_exponent(rounded))
-
-
-@kernel
-def _bits(value: Float32) -> Any:
-    return np.int64(np.float32(value).view(np.uint32))
-
-
-@kernel
-def _to_bfloat16(value: Float32) -> int:
-    bits = _bits(value)
-    return 0x7FC0 if np.isnan(value) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
-
-
-@kernel
-def _to_float16(value: Float32) -> int:
-    if np.isnan(value):
-        return 0x7E00
-    size = min(abs(value), np.float32(65504))
-    if size < 2.0**-14:  # Subnormal: the addition does the rounding.
-        magnitude = _bits(size + np.float32(0.5)) - _bits(0.5)
-    else:
-        magnitude = (_bits(size) + 0xFFF + (_bits(size) >> 13 & 1) - (112 << 23)) >> 13
-    return magnitude | (_bits(value) >> 16 & 0x8000)
-
-
-def narrow(value: Float32, like: Pointer) -> Any:
-    """Round to the nearest value of the type that `like` points to. float16 saturates."""
-    raise NotImplementedError("only compiled code can call this")
-
-
-@overload(narrow, strict=False)
-def _narrow(value: Any, like: Any) -> Any:
-    convert = {BFLOAT16: _to_bfloat16, FLOAT16: _to_float16}.get(like.dtype, np.float32)
-    return lambda value, like: convert(value)
 
 
 @kernel

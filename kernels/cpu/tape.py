@@ -1,11 +1,15 @@
 """Replays a recorded forward pass in one call. Each op is a stage for the team."""
 
+from numba import literal_unroll
+
 from splitserve.kernels.cpu.attention import attend, rope_and_store
 from splitserve.kernels.cpu.jit import Array, Pointer, entry_point, kernel
 from splitserve.kernels.cpu.linear import embed, linear, linear_tasks
 from splitserve.kernels.cpu.op import Kind, Op, floats, row_of
-from splitserve.kernels.cpu.rowwise import add_rms_norm, copy, silu_mul
+from splitserve.kernels.cpu.rowwise import add_rms_norm, copy, join, reorder, silu_mul
 from splitserve.kernels.cpu.simd import blocks, pointer
+from splitserve.kernels.cpu.states import previous_states, store_states
+from splitserve.kernels.cpu.storage import item_type
 from splitserve.kernels.cpu.team import TASKS, Seat, claim, finish
 from splitserve.kernels.interface import Batch
 
@@ -31,32 +35,57 @@ def count_tasks(board: Array, tape: Array, batch: Batch, threads: int) -> None:
 
 @entry_point
 def replay(
-    board: Array, seat: Seat, tape: Array, batch: Batch, stored: tuple[Array, Array], scratch: Array
+    board: Array,
+    seat: Seat,
+    tape: Array,
+    batch: Batch,
+    types: tuple[tuple[Array, ...], Array],
+    scratch: Array,
 ) -> None:
-    """The empty arrays in `stored` have the types of the weights and of the pool."""
+    """`types` has an empty array of each type of the tape's matrices, and one of the pool's."""
     own = floats(scratch.ctypes.data)
     for stage, op in enumerate(tape):
-        weights, kv = pointer(op.weight, stored[0]), pointer(op.attention.kv, stored[1])
-        rows, tasks, done = _row_count(op, batch), board[stage, TASKS], 0
+        kv, tasks, done = pointer(op.attention.kv, types[1]), board[stage, TASKS], 0
         task = claim(board, stage, seat)
         while task < tasks:
-            if op.kind == Kind.LINEAR:
-                linear(op, weights, rows, task, tasks)
+            if op.matrix.address:
+                _run_with_matrix(op, types[0], batch, task, tasks, own)
             elif op.kind == Kind.ATTEND:
                 attend(op, kv, batch, task, own)
             else:
-                for row in range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK)):
-                    _run_row(op, weights, kv, batch, row, own)
+                for row in _rows_of(op, batch, task):
+                    _run_row(op, kv, batch, row, own)
             task, done = claim(board, stage, seat), done + 1
         if not finish(board, stage, done, seat):
             return
 
 
 @kernel
-def _run_row(op: Op, weights: Pointer, kv: Pointer, batch: Batch, row: int, own: Pointer) -> None:
-    if op.kind == Kind.EMBED:
-        embed(op, weights, row, batch.tokens[row])
-    elif op.kind == Kind.ADD_RMS_NORM:
+def _rows_of(op: Op, batch: Batch, task: int) -> range:
+    return range(task * _ROWS_PER_TASK, min(_row_count(op, batch), (task + 1) * _ROWS_PER_TASK))
+
+
+@kernel
+def _run_with_matrix(
+    op: Op, types: tuple[Array, ...], batch: Batch, task: int, tasks: int, own: Pointer
+) -> None:
+    for like in literal_unroll(types):
+        if item_type(like) == op.matrix.item_type:
+            _run_typed(op, pointer(op.matrix.address, like), batch, task, tasks, own)
+
+
+@kernel
+def _run_typed(op: Op, weights: Pointer, batch: Batch, task: int, tasks: int, own: Pointer) -> None:
+    if op.kind == Kind.LINEAR:
+        linear(op, weights, _row_count(op, batch), task, tasks, own)
+    else:
+        for row in _rows_of(op, batch, task):
+            embed(op, weights, row, batch.tokens[row])
+
+
+@kernel
+def _run_row(op: Op, kv: Pointer, batch: Batch, row: int, own: Pointer) -> None:
+    if op.kind == Kind.ADD_RMS_NORM:
         add_rms_norm(op, row)
     elif op.kind == Kind.ROPE_AND_STORE:
         rope_and_store(op, kv, batch, row, own)
@@ -64,3 +93,11 @@ def _run_row(op: Op, weights: Pointer, kv: Pointer, batch: Batch, row: int, own:
         silu_mul(op, row)
     elif op.kind == Kind.OUTPUT_ROWS:
         copy(row_of(op.out, row), row_of(op.x, batch.output_rows[row]), op.x.width)
+    elif op.kind == Kind.JOIN:
+        join(op, row)
+    elif op.kind == Kind.REORDER:
+        reorder(op, row)
+    elif op.kind == Kind.STORE_STATES:
+        store_states(op, batch, row)
+    elif op.kind == Kind.PREVIOUS_STATES:
+        previous_states(op, batch, row)

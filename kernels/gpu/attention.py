@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.kernels.gpu.float8 import as_bytes, widen
 from splitserve.kernels.gpu.staging import Staged
 from splitserve.kernels.interface import Attention
 
@@ -60,9 +61,9 @@ class TritonAttention:
             splits, partial, weights = 1, out, out
             tiles = rows // (tiling.QUERIES // group) + sequences
         _attend[tiles, kv_heads, splits](
-            partial, weights, queries, kv,
+            partial, weights, queries, as_bytes(kv),
             inputs.positions, inputs.row_starts, inputs.page_starts, inputs.pages, sequences,
-            kv.stride(0), kv.stride(1), group, layer.window or len(layer.rope),
+            kv.stride(0), kv.stride(1), group, layer.window or len(layer.rope), layer.first_key,
             math.log2(math.e) / math.sqrt(head_dim),
             SPLIT=split, PAGE=page_size, DIM=head_dim, DIMS=dims, **tiling._asdict(),
         )  # fmt: skip
@@ -85,10 +86,10 @@ def _find_tile(row_starts, sequences, tile, tile_rows):
     return low, start + (tile - start // tile_rows - low) * tile_rows
 
 
-@triton.jit(do_not_specialize=["sequences"])
+@triton.jit(do_not_specialize=["sequences", "first_key"])
 def _attend(
     out, weights, queries, kv, positions, row_starts, page_starts, pages, sequences,
-    page_stride, head_stride, group, window, scale,
+    page_stride, head_stride, group, window, first_key, scale,
     SPLIT: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
@@ -111,6 +112,7 @@ def _attend(
     query = tl.load(queries + heads[:, None] * DIM + dims, inside, 0.0)
     position = tl.load(positions + first)
     own, end = (position + members // group)[:, None], position + rows
+    earliest = tl.minimum(tl.maximum(own + 1 - window, first_key), own)
     first_block = tl.maximum(position + 1 - window, 0) // KEYS
     span = tl.cdiv(tl.cdiv(end, KEYS) - first_block, parts)
     start = (first_block + part * span) * KEYS
@@ -123,10 +125,10 @@ def _attend(
         page = tl.load(table + others // PAGE, others < end, 0).to(tl.int64)
         slots = head + (page * page_stride + others % PAGE * DIM)[:, None] + dims
         written = (others < end)[:, None] & (dims < DIM)
-        keys = tl.load(slots, written, 0.0).to(query.dtype)
-        values = tl.load(slots + PAGE * DIM, written, 0.0).to(query.dtype)
+        keys = widen(tl.load(slots, written, 0)).to(query.dtype)
+        values = widen(tl.load(slots + PAGE * DIM, written, 0)).to(query.dtype)
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
-        seen = (others[None, :] <= own) & (others[None, :] > own - window)
+        seen = (others[None, :] <= own) & (others[None, :] >= earliest)
         scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, axis=1))
         shrink, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.gpu import rowwise, sampling
+from splitserve.kernels.gpu.attention import TritonAttention
 from splitserve.kernels.gpu.device import Device, Event
 from splitserve.kernels.gpu.matmul import invariant_linear
 from splitserve.kernels.gpu.program import GpuProgram
+from splitserve.kernels.gpu.quantized import Coded, coded_linear, coded_rows
 from splitserve.kernels.gpu.staging import BatchStager, Staged, Stager
+from splitserve.kernels.gpu.states import move_states
 from splitserve.kernels.interface import (
     MAX_STEPS_IN_FLIGHT,
     NO_SAMPLES,
@@ -25,6 +28,7 @@ from splitserve.kernels.interface import (
     Sampling,
     Steering,
 )
+from splitserve.kernels.quantized import Quantized
 from splitserve.kernels.ranking import with_top_logprobs
 from splitserve.request import MAX_TOP_LOGPROBS
 
@@ -38,15 +42,25 @@ class AttentionBackend(Protocol):
 
 
 class GpuKernels:
-    """Activations have the weights' type."""
-
-    def __init__(self, device: Device, attention: AttentionBackend, *, deterministic: bool) -> None:
+    def __init__(
+        self,
+        device: Device,
+        attention: AttentionBackend,
+        dtype: torch.dtype,
+        *,
+        deterministic: bool,
+    ) -> None:
+        """Activations have this type, as do the matrices that are not quantized."""
+        self._dtype = dtype
+        self._triton = TritonAttention(device.multiprocessors, deterministic=deterministic)
         self.device, self._attention, self._deterministic = device, attention, deterministic
         # Only a deterministic worker promises its bits, and so only it needs an equal GPU.
         self.variant = f"gpu-deterministic on {device.name}" if deterministic else "gpu"
         self._page_size = 1
 
-    def matrix(self, weight: Tensor) -> Tensor:
+    def matrix(self, weight: Tensor | Quantized) -> Tensor | Coded:
+        if isinstance(weight, Quantized):
+            return Coded.of(weight, self.device.torch)
         return weight.to(self.device.torch, copy=True).contiguous()
 
     def constant(self, values: Tensor) -> Tensor:
@@ -67,10 +81,14 @@ class GpuKernels:
         stager = BatchStager(device, limits, self._page_size)
         return GpuProgram(forward, limits, device, stager, self._attention.plan)
 
-    def embed(self, table: Tensor, inputs: Staged) -> Tensor:
+    def embed(self, table: Tensor | Coded, inputs: Staged) -> Tensor:
+        if isinstance(table, Coded):
+            return coded_rows(table, inputs.tokens, self._dtype)
         return table.index_select(0, inputs.tokens)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Tensor | Coded, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, Coded):
+            return coded_linear(x, weight, bias, deterministic=self._deterministic)
         if self._deterministic and len(x):
             return invariant_linear(x, weight, bias)
         return torch.nn.functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
@@ -82,13 +100,24 @@ class GpuKernels:
         return rowwise.rope_and_store(qkv, layer, inputs)
 
     def attend(self, queries: Tensor, layer: Attention, inputs: Staged) -> Tensor:
-        return self._attention.attend(queries, layer, inputs)
+        backend = self._triton if layer.first_key else self._attention  # FlashInfer sees them all.
+        return backend.attend(queries, layer, inputs)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return rowwise.silu_mul(gate_up)
 
     def output_rows(self, x: Tensor, inputs: Staged) -> Tensor:
         return x if inputs.decode_only else x.index_select(0, inputs.output_rows)
+
+    def join(self, left: Tensor | None, right: Tensor) -> Tensor:
+        return right.clone() if left is None else torch.cat((left, right), dim=1)
+
+    def store_states(self, x: Tensor, states: Tensor, inputs: Staged) -> None:
+        move_states(x, states, inputs, store=True)
+
+    def previous_states(self, states: Tensor, width: int, inputs: Staged) -> Tensor:
+        rows = states.new_empty(len(inputs.tokens), width, dtype=self._dtype)
+        return move_states(rows, states, inputs, store=False)
 
     def sample(self, logits: Tensor, how: Sampling, steering: Steering) -> Samples:
         with self.device.current():

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from splitserve.kernels.gpu.device import Device
-from splitserve.kernels.gpu.staging import BatchStager, Staged
+from splitserve.kernels.gpu.staging import BatchStager, Staged, row_by_row
 from splitserve.kernels.interface import Batch, Forward, Limits
 
 
@@ -36,8 +36,9 @@ class GpuProgram:
     def __call__(self, batch: Batch, previous: torch.Tensor | None = None) -> torch.Tensor:
         self._limits.check(batch)
         rows, size = len(batch.tokens), None
-        if self._sizes and rows == len(batch.output_rows) == len(batch.row_starts) - 1:
+        if self._sizes and rows == len(batch.output_rows) <= self._sizes[-1]:
             size = self._sizes[bisect_left(self._sizes, rows)]
+            batch = row_by_row(batch, self._stager.page_size)
         with self._device.current():
             staged = self._stager.stage(batch, size)
             if previous is not None and len(batch.carried_rows):

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.kernels.gpu.float8 import as_bytes, narrow
 from splitserve.kernels.gpu.staging import Staged
 from splitserve.kernels.interface import Attention, Norm
 
@@ -57,7 +58,7 @@ def rope_and_store(qkv: Tensor, layer: Attention, inputs: Staged) -> Tensor:
         for norm in (layer.query_norm, layer.key_norm)
     ]
     _rope_and_store[len(qkv), kv_heads](
-        queries, qkv, kv, layer.rope, *norms[0], *norms[1],
+        queries, qkv, as_bytes(kv), layer.rope, *norms[0], *norms[1],
         inputs.positions, inputs.sequences, inputs.page_starts, inputs.pages, inputs.live_rows,
         kv.stride(0), kv.stride(1), group, torch.finfo(kv.dtype).max,
         QUERY_NORM=layer.query_norm is not None, KEY_NORM=layer.key_norm is not None,
@@ -83,7 +84,7 @@ def _rotated(
 
 
 @triton.jit
-def _saturated(x, largest):
+def saturated(x, largest):
     """Unlike a minimum and a maximum, this lets NaN through."""
     return tl.where(x > largest, largest, tl.where(x < -largest, -largest, x))
 
@@ -124,8 +125,9 @@ def _rope_and_store(
             + position % PAGE * DIM
             + dims
         )
-        tl.store(slot, _saturated(key_low, largest), in_half)
-        tl.store(slot + DIM // 2, _saturated(key_high, largest), in_half)
+        tl.store(slot, narrow(saturated(key_low, largest), kv), in_half)
+        tl.store(slot + DIM // 2, narrow(saturated(key_high, largest), kv), in_half)
         for half in tl.static_range(2):
             value = tl.load(key + kv_heads * DIM + half * (DIM // 2), in_half, 0.0).to(tl.float32)
-            tl.store(slot + PAGE * DIM + half * (DIM // 2), _saturated(value, largest), in_half)
+            stored = narrow(saturated(value, largest), kv)
+            tl.store(slot + PAGE * DIM + half * (DIM // 2), stored, in_half)

@@ -67,7 +67,7 @@ class Staged:
 
 class BatchStager:
     def __init__(self, device: Device, limits: Limits, page_size: int) -> None:
-        self._page_size = page_size
+        self.page_size = page_size
         self.max_pages = limits.sequences * -(-limits.context // page_size)
         by_row = max(limits.rows, limits.sequences), torch.int32
         by_sequence = limits.sequences + 1, torch.int32
@@ -83,10 +83,28 @@ class BatchStager:
         live_rows = np.array([len(batch.tokens)])
         if graph_rows:
             batch = _padded(batch, graph_rows)
-        lengths = batch.positions[batch.row_starts[1:] - 1] % self._page_size + 1
+        lengths = batch.positions[batch.row_starts[1:] - 1] % self.page_size + 1
         arrays = {**batch._asdict(), "live_rows": live_rows, "last_page_lengths": lengths}
         on_device, host = self._stager.stage(arrays)
         return Staged(**on_device, host=host, decode_only=graph_rows is not None)
+
+
+def row_by_row(batch: Batch, page_size: int) -> Batch:
+    """Make each row a sequence, so that drafts are checked by the graphs of plain decoding.
+
+    A row still sees the rows before it: all are stored before any attends.
+    """
+    if len(batch.tokens) == len(batch.row_starts) - 1:
+        return batch
+    every = np.arange(len(batch.tokens) + 1, dtype=np.int32)
+    starts, counts = batch.page_starts[batch.sequences], batch.positions // page_size + 1
+    tables = [batch.pages[start : start + n] for start, n in zip(starts, counts, strict=True)]
+    return batch._replace(
+        sequences=every[:-1],
+        row_starts=every,
+        page_starts=np.append(0, counts.cumsum()).astype(np.int32),
+        pages=np.concatenate(tables),
+    )
 
 
 def _padded(batch: Batch, rows: int) -> Batch:

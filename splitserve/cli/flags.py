@@ -3,7 +3,7 @@
 import argparse
 from typing import NoReturn
 
-from splitserve.cli import bench_flags, fleet_flags
+from splitserve.cli import bench_flags, fleet_flags, speed_flags
 from splitserve.cli.values import COUNT, PORT, address, number
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
@@ -176,7 +176,7 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
         add(
             f"--{name}",
             type=lambda text: _TYPE_ALIASES.get(text, text),
-            choices=choices,
+            choices=choices if name == "dtype" else (*choices, "fp8_e4m3"),
             help=summary,
         )
     add(
@@ -200,4 +200,5 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--shared-cores", help=argparse.SUPPRESS)
     add("--poison-freed-pages", action="store_true", help="fill freed pages with NaN, to test")
+    speed_flags.add_for_worker(parser)
     fleet_flags.add_for_worker(parser)

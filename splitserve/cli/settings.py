@@ -6,6 +6,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from splitserve import host
+from splitserve.cli.speed_flags import draft_steps
 from splitserve.config import GPU_DEFAULTS, GatewayConfig, RoleConfig, WorkerConfig
 from splitserve.errors import StartupError
 
@@ -19,7 +20,12 @@ def worker_config(args: argparse.Namespace) -> WorkerConfig:
         raise StartupError("--device cuda: torch finds no NVIDIA GPU, or was built without CUDA")
     if gpus and (args.base_gpu_id or 0) >= gpus:
         raise StartupError(f"--base-gpu-id {args.base_gpu_id}: there are only {gpus} GPUs")
-    given = _given(WorkerConfig, args, device="cuda" if gpus else "cpu")
+    given = _given(
+        WorkerConfig,
+        args,
+        device="cuda" if gpus else "cpu",
+        speculative_num_steps=draft_steps(args),
+    )
     return WorkerConfig(**(GPU_DEFAULTS | given if gpus else given))
 
 

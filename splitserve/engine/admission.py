@@ -5,6 +5,8 @@ from splitserve.engine.roster import Roster
 from splitserve.engine.sequence import Sequence, Stage
 from splitserve.errors import UnavailableError
 
+_RANKED = 128  # Only the oldest are looked at, so that a long queue makes no step slower.
+
 
 class Admission:
     def __init__(self, roster: Roster, policy: Policy) -> None:
@@ -34,9 +36,10 @@ class Admission:
         roster, policy = self._roster, self._policy
         if not roster.waiting or len(roster.admitted) >= policy.max_running:
             return
-        for sequence in roster.waiting:
+        oldest = roster.waiting[:_RANKED]
+        for sequence in oldest:
             sequence.matched = self._cache.depth(sequence.reusable_names) * self._cache.page_size
-        for sequence in policy.ranked(roster.waiting, roster.clock()):
+        for sequence in policy.ranked(oldest, roster.clock()):
             if len(roster.admitted) >= policy.max_running:
                 return
             if roster.awaited_by(sequence):

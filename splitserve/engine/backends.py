@@ -26,6 +26,8 @@ def uses_triton(config: WorkerConfig) -> bool:
 def choose_kv_dtype(config: WorkerConfig, weights: torch.dtype) -> torch.dtype:
     if config.kv_cache_dtype == "auto":
         return weights if uses_triton(config) else torch.float16
+    if config.kv_cache_dtype == "fp8_e4m3":
+        return torch.float8_e4m3fn
     dtype: torch.dtype = getattr(torch, config.kv_cache_dtype)
     return dtype
 
@@ -82,7 +84,7 @@ def _gpu_kernels(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> K
             library = importlib.import_module("flashinfer")
             backend = flashinfer_attention.FlashInferAttention(library, device, dtype)
     logger.info("%s attention on %s", backend.name, device.name)
-    return GpuKernels(device, backend, deterministic=config.deterministic)
+    return GpuKernels(device, backend, dtype, deterministic=config.deterministic)
 
 
 def _tool_path() -> str:

@@ -21,6 +21,8 @@ class Totals:
     computed_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 def measure(live: Collection[Sequence], cache: RadixCache) -> Load:

@@ -3,8 +3,9 @@
 import math
 import time
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, cast, get_args
 
 import torch
 
@@ -15,13 +16,21 @@ from splitserve.engine.backends import choose_kernels, choose_kv_dtype, uses_tri
 from splitserve.engine.fill import Filler
 from splitserve.engine.loop import Engine
 from splitserve.engine.policy import Policy
-from splitserve.engine.runner import Runner
-from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.runner import Runner, Vocabulary
+from splitserve.engine.scheduler import Drafting, Scheduler
 from splitserve.engine.sequence import Slice
-from splitserve.engine.sizing import gpu_budget, host_budget, pool_pages
+from splitserve.engine.sizing import (
+    drafter_bytes,
+    gpu_budget,
+    host_budget,
+    pool_pages,
+    weight_bytes,
+)
 from splitserve.engine.steering import Steerer
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.interface import Kernels, Limits
+from splitserve.kernels.quantized import Code
+from splitserve.models import heads
 from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.models.weights import RandomWeights, StoredWeights, Weights
@@ -40,9 +49,12 @@ class LoadedModel:
     context: int
     runner: Runner
     pool: torch.Tensor
+    head: heads.Head | None
     fingerprint: dict[str, str]
 
-    def engine(self, policy: Policy, filler: Filler | None = None) -> Engine:
+    def engine(
+        self, policy: Policy, filler: Filler | None = None, drafting: Drafting | None = None
+    ) -> Engine:
         config, pool = self.config, self.pool
         cache = RadixCache(
             len(pool),
@@ -50,7 +62,7 @@ class LoadedModel:
             reuse=config.radix_cache,
             on_discard=lambda page: _poison(pool[page]) if config.poison_freed_pages else None,
         )
-        scheduler = Scheduler(cache, policy, filler, time.monotonic)
+        scheduler = Scheduler(cache, policy, filler, time.monotonic, drafting)
         max_length = min(self.context, len(pool) * config.page_size)
         return Engine(scheduler, self.runner, max_length, self.spec.vocabulary)
 
@@ -59,36 +71,62 @@ def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> Loade
     torch.set_num_threads(1)  # The kernels' own threads have the cores.
     folder = checkpoint.fetch(config.model, weights=config.load_format != "dummy")
     spec = load_spec(folder)
+    _check_quantization(config, spec)
     context = config.context_length or spec.context
     if context > spec.context:
         raise StartupError(f"--context-length {context} exceeds the model's {spec.context} tokens")
     if config.chunked_prefill_size == -1:
         config = replace(config, chunked_prefill_size=context)
-    weights = _open_weights(config, folder, spec)
-    real_ids = min(spec.vocabulary, tokenizer_size or spec.vocabulary)
-    kv_dtype = choose_kv_dtype(config, weights.dtype)
+    weights = open_weights(config, folder, spec)
+    vocabulary = Vocabulary(
+        spec.vocabulary, min(spec.vocabulary, tokenizer_size or spec.vocabulary)
+    )
     try:
         kernels = choose_kernels(config, spec, weights.dtype)
-        pool, runner = _build(config, spec, weights, kernels, context, real_ids)
+        model = _build(config, spec, weights, kernels, context, vocabulary)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"too little memory on the GPU: {first_line(error)[:200]}") from error
     identity = {
         **fingerprint.of_model(folder, spec.digest()),
         "weights": weights.digest(),
         "dtype": str(weights.dtype),
-        "kv_cache_dtype": str(kv_dtype),
+        "quantization": str(None if spec.packing else config.quantization),
+        "kv_cache_dtype": str(model.pool.dtype),
         "page_size": str(config.page_size),
         "kernels": kernels.variant,
     }
-    return LoadedModel(config, spec, context, runner, pool, identity)
+    return replace(model, fingerprint=identity | model.fingerprint)
 
 
-def _open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights:
+def open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights:
     dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.load_format == "dummy":
         device = f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu"
         return RandomWeights(dtype or torch.bfloat16, torch.device(device))
-    return StoredWeights(checkpoint.weight_files(folder), dtype)
+    return StoredWeights(checkpoint.weight_files(folder), dtype, spec.packing)
+
+
+def weight_code(config: WorkerConfig, spec: ModelSpec) -> Code | None:
+    """What a model's weights are quantized to as they load."""
+    if spec.packing or config.quantization not in get_args(Code):
+        return None
+    return cast(Code, config.quantization)
+
+
+def warm_up(config: WorkerConfig, runner: Runner) -> Runner:
+    """Compile all its kernels, so that no request waits."""
+    for steerer in (None, _any_steerer()):
+        runner.launch([Slice([0], 0, [0], _ANY_SAMPLING, steerer=steerer)]).wait()
+    if uses_triton(config) and not config.disable_cuda_graph:
+        cast("GpuProgram", runner.program).capture_graphs()
+    return runner
+
+
+def _check_quantization(config: WorkerConfig, spec: ModelSpec) -> None:
+    asked, stored = config.quantization, spec.packing and spec.packing.method
+    if asked and asked != stored and not weight_code(config, spec):
+        problem = f"is already quantized, with {stored}" if stored else "was not published so"
+        raise StartupError(f"--quantization {asked}: the checkpoint {problem}")
 
 
 def _build(
@@ -97,33 +135,46 @@ def _build(
     weights: Weights,
     kernels: Kernels,
     context: int,
-    real_ids: int,
-) -> tuple[torch.Tensor, Runner]:
-    """The pool, and a runner whose kernels have all been compiled, so that no request waits."""
-    kv_dtype, one_page = (
-        choose_kv_dtype(config, weights.dtype),
-        pool_shape(spec, 1, config.page_size),
-    )
-    page_bytes, sequences = math.prod(one_page) * kv_dtype.itemsize, config.max_running_requests
+    vocabulary: Vocabulary,
+) -> LoadedModel:
+    kv_dtype, sequences = choose_kv_dtype(config, weights.dtype), config.max_running_requests
+    layers = spec.layers + heads.extra_layers(config.speculative_algorithm, spec, kv_dtype)
+    one_page = pool_shape(spec, 1, config.page_size)._replace(layers=layers)
     limits = Limits(
         config.chunked_prefill_size + sequences, sequences, context, config.score_budget
     )
+    reserved, page_bytes = drafter_bytes(config, weights.dtype, kv_dtype)
+    page_bytes += math.prod(one_page) * kv_dtype.itemsize
+    if config.device != "cuda":
+        used = reserved + weight_bytes(config, spec, weights.dtype)
+        pages = pool_pages(config, host_budget(config, used, context), page_bytes)
+    decoder = Decoder(spec, weights, kernels, context, weight_code(config, spec))
+    head, head_name = _load_head(config, decoder, weights.dtype)
+
+    def runner_on(pool: torch.Tensor) -> Runner:
+        return Runner(kernels, partial(decoder.forward, pool, observer=head), limits, vocabulary)
+
     if config.device == "cuda":
-        decoder = Decoder(spec, weights, kernels, context)
-        trial = Runner(decoder, kernels, kernels.pool(one_page, kv_dtype), limits, real_ids)
+        trial = runner_on(kernels.pool(one_page, kv_dtype))
         trial.launch(_largest_step(limits, config.page_size)).wait()
-        pages = pool_pages(config, gpu_budget(config), page_bytes)
-    else:
-        budget = host_budget(config, spec.parameters * weights.dtype.itemsize, context)
-        pages = pool_pages(config, budget, page_bytes)
-        decoder = Decoder(spec, weights, kernels, context)
+        pages = pool_pages(config, gpu_budget(config, reserved), page_bytes)
     pool = kernels.pool(one_page._replace(pages=pages), kv_dtype)
-    runner = Runner(decoder, kernels, pool, limits, real_ids)
-    for steerer in (None, _any_steerer()):
-        runner.launch([Slice([0], 0, [0], _ANY_SAMPLING, steerer=steerer)]).wait()
-    if uses_triton(config) and not config.disable_cuda_graph:
-        cast("GpuProgram", runner.program).capture_graphs()
-    return pool, runner
+    runner = warm_up(config, runner_on(pool))
+    return LoadedModel(config, spec, context, runner, pool, head, {"drafting_head": head_name})
+
+
+def _load_head(
+    config: WorkerConfig, target: Decoder, dtype: torch.dtype
+) -> tuple[heads.Head | None, str]:
+    """Pages carry what a head makes of their tokens, so its name is part of the fingerprint."""
+    algorithm = config.speculative_algorithm or ""
+    if algorithm not in heads.ALGORITHMS:
+        return None, "none"
+    file = checkpoint.fetch_head(config.speculative_draft_model_path or "")
+    weights = StoredWeights([file], dtype)
+    return heads.load_head(
+        algorithm, file.parent, weights, target
+    ), f"{algorithm} {weights.digest()}"
 
 
 def _any_steerer(length: int = 1) -> Steerer:

@@ -12,7 +12,7 @@ class Meter:
 
     def __init__(self, prompt_length: int, now: float) -> None:
         self._prompt_length = self._first_miss = prompt_length
-        self._counted = self.cached = self.transferred = 0
+        self._counted = self.cached = self.transferred = self.drafted = self.accepted = 0
         self._seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "transfer": 0, "decode": 0}
         self._phase: Phase = "queue"
         self._since = now
@@ -42,5 +42,6 @@ class Meter:
         return new
 
     def trace(self) -> Trace:
-        milliseconds = (round(seconds * 1e3, 3) for seconds in self._seconds.values())
-        return Trace(self.cached, self._counted - self.cached, self.transferred, *milliseconds)
+        queue, prefill, transfer, decode = (round(s * 1e6) / 1e3 for s in self._seconds.values())
+        tokens = self.cached, self._counted - self.cached, self.transferred
+        return Trace(*tokens, queue, prefill, transfer, decode, self.drafted, self.accepted)

@@ -1,5 +1,6 @@
 """Every live sequence, and the only code that moves one between stages or gives up its pages."""
 
+from bisect import insort
 from collections import deque
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ class Roster:
         self, cache: RadixCache, filler: Filler | None, clock: Callable[[], float]
     ) -> None:
         self.cache, self.clock, self._filler = cache, clock, filler
-        self.waiting: list[Sequence] = []
+        self.waiting: list[Sequence] = []  # oldest first
         self.admitted: list[Sequence] = []  # filling or running
         self.in_flight: deque[Step] = deque()
         self.fill_of: dict[Sequence, Fill] = {}
@@ -39,7 +40,7 @@ class Roster:
         return bool(self.in_flight) or any(fill.undelivered for fill in cancelled)
 
     def pages_short(self, sequence: Sequence) -> int:
-        return self.cache.pages_for(sequence.length) - len(sequence.pages)
+        return max(0, self.cache.pages_for(sequence.length) - len(sequence.pages))
 
     def awaited_by(self, sequence: Sequence) -> object | None:
         """Who is making the first page that a waiting sequence lacks."""
@@ -80,6 +81,13 @@ class Roster:
         """Give it pages for all its tokens. The caller has seen that there are enough."""
         sequence.pages += self.cache.allocate(self.pages_short(sequence))
 
+    def room_for_draft(self, sequence: Sequence, tokens: int) -> int:
+        """How many of them it has pages for. It gets more only if nobody could miss them."""
+        short = self.cache.pages_for(len(sequence.tokens) + tokens) - len(sequence.pages)
+        if 0 < short <= self.cache.available() - len(self.admitted):
+            sequence.pages += self.cache.allocate(short)
+        return min(tokens, len(sequence.pages) * self.cache.page_size - len(sequence.tokens))
+
     def advance(self, sequence: Sequence, end: int, cached_end: int = 0) -> int:
         """The tokens before `end` are in the pool: name the pages that they complete.
 
@@ -104,7 +112,7 @@ class Roster:
         self._vacate(sequence)
         sequence.stage = Stage.WAITING
         sequence.meter.enter("queue", self.clock())
-        self.waiting.append(sequence)
+        insort(self.waiting, sequence, key=lambda each: each.arrived)
         if sequence.abandoned:
             self.finish(sequence)
 

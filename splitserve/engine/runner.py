@@ -1,11 +1,9 @@
 """Runs a step's slices through the model, and samples."""
 
 import logging
-import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, count
 from typing import NamedTuple
 
 import numpy as np
@@ -21,12 +19,12 @@ from splitserve.kernels.interface import (
     NO_STEERING,
     Batch,
     Fence,
+    Forward,
     Kernels,
     Limits,
     Sampling,
     Steering,
 )
-from splitserve.models.decoder import Decoder
 from splitserve.request import Score
 
 logger = logging.getLogger(__name__)
@@ -58,50 +56,64 @@ class Launch:
         tokens, logprobs = samples.tokens.tolist(), samples.logprobs.tolist()
         ranked = zip(samples.top_tokens.tolist(), samples.top_logprobs.tolist(), strict=True)
         tops = (
-            tuple(zip(*next(ranked), strict=True))[:count] if count else ()
-            for count in self.top_logprobs
+            tuple(zip(*next(ranked), strict=True))[:most] if most else ()
+            for most in self.top_logprobs
         )
         scores = map(Score, tokens, logprobs, tops)
         return [self.failures.get(index, score) for index, score in enumerate(scores)]
 
 
+class Vocabulary(NamedTuple):
+    size: int
+    real_ids: int  # The ids from here on are only padding, and are never sampled.
+    column_ids: torch.Tensor | None = None  # the token of each logit, for a drafter that differs
+
+
 class Runner:
     def __init__(
-        self, model: Decoder, kernels: Kernels, pool: torch.Tensor, limits: Limits, real_ids: int
+        self, kernels: Kernels, forward: Forward, limits: Limits, vocabulary: Vocabulary
     ) -> None:
-        """Ids from `real_ids` on only pad the model's vocabulary, and are never sampled."""
-        self._kernels, self._real_ids = kernels, real_ids
+        self.kernels, self.limits, self.vocabulary = kernels, limits, vocabulary
         self._samples = NO_SAMPLES
         self._fence: Fence | None = None
-        self._masks = np.zeros((limits.sequences, mask_words(model.spec.vocabulary)), np.int32)
-        self.program = kernels.compile(partial(model.forward, pool), limits)
+        self._masks = np.zeros((limits.outputs, mask_words(vocabulary.size)), np.int32)
+        self.program = kernels.compile(forward, limits)
 
     def launch(self, slices: Collection[Slice]) -> Launch:
         """Start a step. It may use the samples of the one before, which the host has not seen."""
-        logits = self.program(to_batch(slices), self._samples.tokens)
+        logits = self._by_token(self.program(to_batch(slices), self._samples.tokens))
         draws = [draw for part in slices for draw in self._draws(part)]
         # After the forward pass has been started, so that a GPU works while masks are made.
         steering, failures = self._steer(slices)
         self._samples = (
-            self._kernels.sample(logits, Sampling.of(draws), steering) if draws else NO_SAMPLES
+            self.kernels.sample(logits, Sampling.of(draws), steering) if draws else NO_SAMPLES
         )
-        self._fence = self._kernels.fence(self._samples)
+        self._fence = self.kernels.fence(self._samples)
         return Launch(self._fence, [draw.top_logprobs for draw in draws], failures)
 
     def drain(self) -> None:
         """Wait for whatever a launch that failed had already queued."""
-        self._kernels.fence(NO_SAMPLES).wait()
+        self.kernels.fence(NO_SAMPLES).wait()
 
     def _draws(self, part: Slice) -> Iterator[_Draw]:
         if scoring := part.scoring:  # To score a token is to draw from it alone.
             for token in scoring.targets:
                 yield _Draw(0, 0, 1, 0, 0, token, token + 1, scoring.top_logprobs)
         if how := part.sample:
-            cuts, key = (how.top_k, how.top_p, how.min_p), noise_key(how.seed, part.end)
-            yield _Draw(how.temperature, *cuts, key, 0, self._real_ids, how.top_logprobs)
+            cuts, ids = (how.top_k, how.top_p, how.min_p), (0, self.vocabulary.real_ids)
+            for length in part.lengths_at_samples:
+                key = noise_key(how.seed, length)
+                yield _Draw(how.temperature, *cuts, key, *ids, how.top_logprobs)
+
+    def _by_token(self, logits: torch.Tensor) -> torch.Tensor:
+        if (ids := self.vocabulary.column_ids) is None:
+            return logits
+        self.vocabulary = self.vocabulary._replace(column_ids=(ids := ids.to(logits.device)))
+        every = logits.new_full((len(logits), self.vocabulary.size), -torch.inf)
+        return every.index_copy_(1, ids, logits[:, : len(ids)])
 
     def _steer(self, slices: Collection[Slice]) -> tuple[Steering, dict[int, SplitserveError]]:
-        """A steerer that fails ends its own request, and no other."""
+        """A steerer that fails ends its own request, and only if a draft is right that far."""
         failures: dict[int, SplitserveError] = {}
         if not any(part.steerer for part in slices):
             return NO_STEERING, failures
@@ -111,21 +123,20 @@ class Runner:
         for end, part in zip(ends, slices, strict=True):
             if not (steerer := part.steerer):
                 continue
-            last_token, began = self._last_token(part), time.thread_time()
+            tokens = part.tokens[-1 - part.drafted :] if part.drafted else [self._last_token(part)]
             try:
-                steerer.patience.check()
-                steerer.advance(part.end, last_token)
-                if steerer.masks:
-                    steerer.write_mask(self._masks[len(masked)])
-                    masked.append(end - 1)
-                if steerer.edits.tokens:
-                    edits[end - 1] = steerer.edits
-                steerer.patience.spend(time.thread_time() - began)
+                for row, length, token in zip(
+                    count(end - len(tokens)), part.lengths_at_samples, tokens
+                ):
+                    if steerer.prepare(length, token, self._masks[len(masked)]):
+                        masked.append(row)
+                    if steerer.edits.tokens:
+                        edits[row] = steerer.edits.copy()
             except SplitserveError as error:
-                failures[end - 1] = error
+                failures[row] = error
             except Exception as error:
                 logger.exception("a grammar failed")
-                failures[end - 1] = SplitserveError(f"the grammar failed: {first_line(error)}")
+                failures[row] = SplitserveError(f"the grammar failed: {first_line(error)}")
         return _to_steering(edits, masked, self._masks[: len(masked)]), failures
 
     def _last_token(self, part: Slice) -> int:

@@ -7,6 +7,7 @@ The scheduler and its parts have no tensors, threads or clock of their own.
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
+from typing import Protocol, cast
 
 from splitserve.cache import RadixCache
 from splitserve.engine.admission import Admission
@@ -20,11 +21,26 @@ from splitserve.errors import SplitserveError
 from splitserve.request import Score, Token
 
 
+class Drafting(Protocol):
+    def wants_to_wait(self, streams: list[Sequence]) -> bool:
+        """Whether to let the step in flight end, so that the next can have drafts."""
+
+    def draft(
+        self, streams: list[Sequence], make_room: Callable[[Sequence, int], int]
+    ) -> dict[Sequence, list[int]]:
+        """Guesses at their next tokens. Each leaves a token to go, and has been made room for."""
+
+
 class Scheduler:
     def __init__(
-        self, cache: RadixCache, policy: Policy, filler: Filler | None, clock: Callable[[], float]
+        self,
+        cache: RadixCache,
+        policy: Policy,
+        filler: Filler | None,
+        clock: Callable[[], float],
+        drafting: Drafting | None = None,
     ) -> None:
-        self.cache, self._policy = cache, policy
+        self.cache, self._policy, self._drafting = cache, policy, drafting
         self.roster = Roster(cache, filler, clock)
         self._admission = Admission(self.roster, policy)
         self.fills = Filling(self.roster, self._admission)
@@ -47,11 +63,18 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step. At most one other may be in flight."""
         self.fills.stop_abandoned()
+        if self.roster.in_flight and self._waits_for_drafts():
+            return None
         if not self._admission.grow() and self.roster.in_flight:
             return None  # Nobody can be preempted until the steps in flight have drained.
         self._admission.admit()
         if not (slices := dict(self._plan())):
             return None
+        if self._drafting and not self.roster.in_flight and self._only_streams(slices):
+            for sequence, draft in self._drafting.draft(
+                [*slices], self.roster.room_for_draft
+            ).items():
+                slices[sequence] = sequence.with_draft(slices[sequence], draft)
         self.roster.in_flight.append(Step(slices))
         return self.roster.in_flight[-1]
 
@@ -75,6 +98,20 @@ class Scheduler:
         events, self.roster.events = self.roster.events, []
         return events
 
+    def _waits_for_drafts(self) -> bool:
+        """Where a sequence goes on after a draft is not known until its step has ended."""
+        if not self._drafting:
+            return False
+        if any(part.drafted for part in self.roster.in_flight[-1].slices.values()):
+            return True
+        running = self.roster.running
+        return all(each.decoding for each in running) and self._drafting.wants_to_wait(running)
+
+    @staticmethod
+    def _only_streams(slices: dict[Sequence, Slice]) -> bool:
+        """Beside a prompt a step is already full, and a draft would cost what it saves."""
+        return all(part.sample and len(part.tokens) == 1 for part in slices.values())
+
     def _plan(self) -> Iterator[tuple[Sequence, Slice]]:
         """One token for each stream, then as much of the prompts as the budget allows."""
         now, policy, running = self.roster.clock(), self._policy, self.roster.running
@@ -96,18 +133,36 @@ class Scheduler:
     def _commit_slice(
         self, sequence: Sequence, part: Slice, outputs: list[Score | SplitserveError]
     ) -> None:
-        scores = []
-        for output in outputs:
-            if isinstance(output, SplitserveError) or math.isnan(output.logprob):
-                broken = SplitserveError("the model's logits are not finite")
-                self.roster.fail(sequence, broken if isinstance(output, Score) else output)
+        """A draft is kept for as long as it is what was sampled."""
+        roster, scored = self.roster, len(part.scoring.targets) if part.scoring else 0
+        if not all(self._is_sound(sequence, output) for output in outputs[: scored + 1]):
+            return
+        sequence.scores += cast(list[Score], outputs[:scored])
+        roster.totals.computed_tokens += roster.advance(sequence, part.end - part.drafted)
+        if not part.sample:
+            return
+        sequence.meter.drafted += part.drafted
+        roster.totals.drafted_tokens += part.drafted
+        sampled = cast(Score, outputs[scored])
+        self._accept(sequence, sampled)
+        draft = part.tokens[len(part.tokens) - part.drafted :]
+        for guess, output in zip(draft, outputs[scored + 1 :], strict=True):
+            if guess != sampled.token or sequence.stage is Stage.DONE:
                 return
-            scores.append(output)
-        sampled = scores.pop() if part.sample else None
-        sequence.scores += scores
-        self.roster.totals.computed_tokens += self.roster.advance(sequence, part.end)
-        if sampled:
-            self._accept(sequence, sampled)
+            if not self._is_sound(sequence, output):
+                return
+            sequence.meter.accepted += 1
+            roster.totals.accepted_tokens += 1
+            roster.advance(sequence, len(sequence.tokens))
+            self._accept(sequence, sampled := cast(Score, output))
+
+    def _is_sound(self, sequence: Sequence, output: Score | SplitserveError) -> bool:
+        """If it is not, the sequence fails."""
+        if isinstance(output, Score) and not math.isnan(output.logprob):
+            return True
+        broken = SplitserveError("the model's logits are not finite")
+        self.roster.fail(sequence, broken if isinstance(output, Score) else output)
+        return False
 
     def _accept(self, sequence: Sequence, sampled: Score) -> None:
         scores = tuple(sequence.scores) if len(sequence.tokens) == sequence.prompt_length else ()

@@ -10,7 +10,7 @@ pages. It can go to DONE from any stage.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -42,16 +42,21 @@ class Slice:
     carry: int | None = None
     steerer: "Steerer | None" = None  # only with `sample`
     scoring: Scoring | None = None
+    drafted: int = 0  # Its last tokens are guesses, and one is sampled in the place of each.
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
 
     @property
+    def lengths_at_samples(self) -> range:
+        return range(self.end - self.drafted, self.end + 1) if self.sample else range(0)
+
+    @property
     def output_positions(self) -> list[int]:
         """Where logits are wanted: to score the prompt, and then to sample."""
         scored = range(self.scoring.start, self.scoring.end) if self.scoring else ()
-        return [*scored, self.end - 1] if self.sample else [*scored]
+        return [*scored, *(length - 1 for length in self.lengths_at_samples)]
 
 
 @dataclass(frozen=True)
@@ -98,7 +103,7 @@ class Sequence:
         self.scheduled = 0  # tokens given to a step
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.published = 0  # pages that have their name
-        self._page_size, self._steerer, self._scoring = page_size, steerer, request.scoring
+        self._page_size, self.steerer, self._scoring = page_size, steerer, request.scoring
         self._name_pages()
 
     @property
@@ -161,10 +166,15 @@ class Sequence:
         generating = self.decoding and start >= self.prompt_length
         self.meter.enter("decode" if generating else "prefill", now)
         self.scheduled = end
-        sample, steerer = (self.params, self._steerer) if end >= len(self.tokens) else (None, None)
+        sample, steerer = (self.params, self.steerer) if end >= len(self.tokens) else (None, None)
         tokens = self.tokens[start:end] if carry is None else [0]
-        pages, scoring = self._pages_before(end), self.unscored(start, end)
+        pages, scoring = self.pages_before(end), self.unscored(start, end)
         return Slice(tokens, start, pages, sample, carry, steerer, scoring)
+
+    def with_draft(self, part: Slice, draft: list[int]) -> Slice:
+        """It stays scheduled only up to its own tokens: what else holds is known at the commit."""
+        pages = self.pages_before(part.end + len(draft))
+        return replace(part, tokens=part.tokens + draft, pages=pages, drafted=len(draft))
 
     def append(self, token: int) -> Literal["stop", "length"] | None:
         self.tokens.append(token)
@@ -173,13 +183,16 @@ class Sequence:
             return "stop"
         return None if self.tokens_left else "length"
 
+    def pages_before(self, end: int) -> list[int]:
+        return self.pages[: -(-end // self._page_size)]
+
     def progress(self) -> Progress:
         # A partly filled page is safe to read only once nothing more will be written to it.
         whole = self.computed == len(self.tokens)
         end = self.computed if whole else self.computed // self._page_size * self._page_size
         queued = self.meter.trace().queue_ms / 1e3
         scores = self.scores[: max(0, end - self._scoring.start)] if self._scoring else ()
-        pages = tuple(self._pages_before(end))
+        pages = tuple(self.pages_before(end))
         return Progress(end, pages, self.meter.cached, queued, tuple(scores))
 
     @property
@@ -189,9 +202,8 @@ class Sequence:
         return None
 
     def _name_pages(self) -> None:
+        if len(self.tokens) // self._page_size <= len(self.names):
+            return
         parent = self.names[-1] if self.names else self.namespace
         unnamed = self.tokens[len(self.names) * self._page_size :]
         self.names += page_names(parent, unnamed, self._page_size)
-
-    def _pages_before(self, end: int) -> list[int]:
-        return self.pages[: -(-end // self._page_size)]

@@ -1,12 +1,16 @@
 """How many pages a worker's pool gets."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 
+from splitserve import checkpoint
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.host import memory_bytes
+from splitserve.models.decoder import pool_shape
+from splitserve.models.spec import ModelSpec, load_spec
 
 _RUNTIME_BYTES = 1 << 30  # Python, libraries and activations
 _GPU_RUNTIME_BYTES = 2 << 30  # the CUDA context, loaded kernels and graphs
@@ -22,21 +26,43 @@ class Budget:
     default_tokens: int | None = None  # None takes all that is left
 
 
-def host_budget(config: WorkerConfig, weight_bytes: int, context: int) -> Budget:
+def weight_bytes(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> int:
+    """Before they are loaded, so with a bit for scales."""
+    tables = spec.hidden * spec.vocabulary * (1 if spec.tied_embeddings else 2)
+    bits = table_bits = 8 * dtype.itemsize
+    if spec.packing:
+        bits = spec.packing.bits + 1
+    elif config.quantization:
+        bits, table_bits = 5 if config.quantization == "int4" else 9, 9
+    return ((spec.parameters - tables) * bits + tables * table_bits) // 8
+
+
+def drafter_bytes(
+    config: WorkerConfig, dtype: torch.dtype, kv_dtype: torch.dtype
+) -> tuple[int, int]:
+    """What a draft model will need: for its weights, and beside each page."""
+    if config.speculative_algorithm != "STANDALONE":
+        return 0, 0
+    spec = load_spec(checkpoint.fetch(config.speculative_draft_model_path or "", weights=False))
+    page = math.prod(pool_shape(spec, 1, config.page_size)) * kv_dtype.itemsize
+    return weight_bytes(config, spec, dtype), page
+
+
+def host_budget(config: WorkerConfig, used: int, context: int) -> Budget:
     share = memory_bytes() * config.memory_share
     if config.mem_fraction_static:
-        return Budget(share * config.mem_fraction_static, weight_bytes)
+        return Budget(share * config.mem_fraction_static, used)
     allowed = min(share * _DEFAULT_FRACTION, share - _RUNTIME_BYTES)
-    return Budget(allowed, weight_bytes, max(_DEFAULT_TOKENS, context))
+    return Budget(allowed, used, max(_DEFAULT_TOKENS, context))
 
 
-def gpu_budget(config: WorkerConfig) -> Budget:
+def gpu_budget(config: WorkerConfig, reserved: int = 0) -> Budget:
     """After warm-up, when torch holds the weights and the largest step's activations."""
     free, total = torch.cuda.mem_get_info(config.base_gpu_id)
     used = torch.cuda.memory_reserved(config.base_gpu_id)
     # A share of the total, so that two workers on one GPU get the same whichever starts first.
     share = total * config.memory_share * (config.mem_fraction_static or _DEFAULT_GPU_FRACTION)
-    return Budget(min(share, used + free) - _GPU_RUNTIME_BYTES, used)
+    return Budget(min(share, used + free) - _GPU_RUNTIME_BYTES, used + reserved)
 
 
 def pool_pages(config: WorkerConfig, budget: Budget, page_bytes: int) -> int:

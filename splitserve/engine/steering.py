@@ -3,6 +3,7 @@
 All of it is a function of the prompt and the output so far, so a resumed request replays it.
 """
 
+import time
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.errors import InvalidRequestError
+from splitserve.errors import InvalidRequestError, SplitserveError
 from splitserve.grammar.interface import Matcher, take_bit
 from splitserve.request import Params, Request
 
@@ -24,6 +25,9 @@ class Edits:
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     scales: "array[float]" = field(default_factory=lambda: array("f"))
     offsets: "array[float]" = field(default_factory=lambda: array("f"))
+
+    def copy(self) -> "Edits":
+        return Edits(self.tokens[:], self.scales[:], self.offsets[:])
 
 
 @dataclass
@@ -45,7 +49,7 @@ class Patience:
 
 
 class Steerer:
-    """Only the runner touches it, once its sequence has been submitted."""
+    """Only the engine's thread touches it, once its sequence has been submitted."""
 
     def __init__(
         self, request: Request, matcher: Matcher | None, patience: Patience | None = None
@@ -53,35 +57,54 @@ class Steerer:
         assert request.params
         self._params, self._matcher, self.edits = request.params, matcher, Edits()
         self.patience = patience or Patience()
-        self._prompt_length = self._length = len(request.prompt)
+        self._prompt_length, self._output = len(request.prompt), list[int]()
         self._penalizes = _penalizes(self._params)
         self._bias = dict(self._params.logit_bias)
         self._counts: Counter[int] = Counter()
         self._slots: dict[int, int] = {}
-        for token, bias in self._bias.items():
-            self._edit(token, 1.0, bias)
-        if self._params.repetition_penalty != 1:
-            for token in set(request.prompt):
-                self._edit(token, self._params.repetition_penalty, self._bias.get(token, 0.0))
+        self._in_prompt = set(request.prompt if self._params.repetition_penalty != 1 else ())
+        for token in (*self._bias, *self._in_prompt):
+            self._count(token, 0)
         for token in request.output:
-            self.advance(self._length + 1, token)
+            self._push(token)
 
     @property
-    def masks(self) -> bool:
-        return self._matcher is not None or self._too_short
+    def has_grammar(self) -> bool:
+        return self._matcher is not None
+
+    def prepare(self, length: int, last_token: int, words: NDArray[np.int32]) -> bool:
+        """Make the edits for the token after this one. Returns whether it also wrote a mask."""
+        began = time.thread_time()
+        self.patience.check()
+        self.advance(length, last_token)
+        if masks := self.has_grammar or self._too_short:
+            self.write_mask(words)
+        self.patience.spend(time.thread_time() - began)
+        return masks
+
+    def forced(self, length: int, last_token: int) -> bytes:
+        """What its grammar leaves no choice about. A fault here is met again by the step."""
+        try:
+            self.advance(length, last_token)
+            return self._matcher.forced() if self._matcher else b""
+        except SplitserveError:
+            return b""
 
     def advance(self, length: int, last_token: int) -> None:
-        """The sequence has this length. It is never more than one token ahead of the steerer."""
-        if length == self._length:
-            return
-        self._length, params = length, self._params
-        if self._matcher:
-            self._matcher.accept(last_token)
-        if self._penalizes:
-            self._counts[last_token] += 1
-            penalty = params.presence_penalty + params.frequency_penalty * self._counts[last_token]
-            offset = self._bias.get(last_token, 0.0) - penalty
-            self._edit(last_token, params.repetition_penalty, offset)
+        """The sequence has this length, and the steerer has seen all its tokens but this last.
+
+        Whatever it has seen beyond them was a draft, and is undone.
+        """
+        count = length - self._prompt_length
+        seen = not count or self._output[count - 1 : count] == [last_token]
+        if undone := self._output[count if seen else count - 1 :]:
+            del self._output[-len(undone) :]
+            if self._matcher:
+                self._matcher.undo(len(undone))
+            for token in undone if self._penalizes else ():
+                self._count(token, -1)
+        if not seen:
+            self._push(last_token)
 
     def write_mask(self, words: NDArray[np.int32]) -> None:
         """A grammar knows nothing of end tokens, so it and the engine cannot disagree on them."""
@@ -102,7 +125,21 @@ class Steerer:
 
     @property
     def _too_short(self) -> bool:
-        return self._length - self._prompt_length < self._params.min_tokens
+        return len(self._output) < self._params.min_tokens
+
+    def _push(self, token: int) -> None:
+        if self._matcher:
+            self._matcher.accept(token)
+        self._output.append(token)
+        if self._penalizes:
+            self._count(token, 1)
+
+    def _count(self, token: int, change: int) -> None:
+        params, count = self._params, self._counts[token] + change
+        self._counts[token] = count
+        penalty = params.presence_penalty + params.frequency_penalty * count if count else 0.0
+        scale = params.repetition_penalty if count or token in self._in_prompt else 1.0
+        self._edit(token, scale, self._bias.get(token, 0.0) - penalty)
 
     def _edit(self, token: int, scale: float, offset: float) -> None:
         edits, slot = self.edits, self._slots.setdefault(token, len(self._slots))

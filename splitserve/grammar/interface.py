@@ -18,7 +18,12 @@ class Matcher(Protocol):
     """One sequence's place in a grammar."""
 
     def accept(self, token: int) -> None:
-        """Raises if the token is not allowed."""
+        """Raises, and stays where it was, if the token is not allowed."""
+
+    def undo(self, tokens: int) -> None: ...
+
+    def forced(self) -> bytes:
+        """What every text that it allows goes on with, or the start of that."""
 
     def write_mask(self, words: NDArray[np.int32]) -> bool:
         """Set the bit of each token that may come next, and return whether the text may end."""

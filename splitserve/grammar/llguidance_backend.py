@@ -12,7 +12,7 @@ import numpy as np
 from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 
-from splitserve.errors import InvalidRequestError, first_line
+from splitserve.errors import InvalidRequestError, SplitserveError, first_line
 from splitserve.grammar import schema
 from splitserve.grammar.interface import Compiled, take_bit
 from splitserve.request import Grammar, GrammarPart
@@ -72,7 +72,7 @@ class LLGuidance:
     def load(self, compiled: str) -> Compiled:
         start = llguidance.LLMatcher(self._tokens, compiled, log_level=0, limits=_LIMITS)
         size = _MATCHER_BYTES + 16 * len(compiled)
-        return Compiled(lambda: _Matcher(start.deep_copy(), self._end), size)
+        return Compiled(lambda: _Matcher(start, self._end), size)
 
     def _convert(self, part: GrammarPart) -> dict[str, Any]:
         if part.kind == "json_schema":
@@ -114,12 +114,28 @@ class LLGuidance:
 
 
 class _Matcher:
-    def __init__(self, matcher: llguidance.LLMatcher, end: int) -> None:
-        self._matcher, self._end = matcher, end
+    """The library's errors are final, but one that a draft meets must not be."""
+
+    def __init__(self, start: llguidance.LLMatcher, end: int) -> None:
+        self._start, self._matcher, self._end = start, start.deep_copy(), end
+        self._accepted: list[int] = []
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        allowed = self._matcher.try_consume_tokens([token])
         self._check()
+        if not allowed:
+            raise SplitserveError(f"the grammar does not allow token {token}")
+        self._accepted.append(token)
+
+    def undo(self, tokens: int) -> None:
+        del self._accepted[-tokens:]
+        if not self._matcher.rollback(tokens):
+            self._replay()
+
+    def forced(self) -> bytes:
+        data = self._matcher.compute_ff_bytes()
+        self._check()
+        return data
 
     def write_mask(self, words: NDArray[np.int32]) -> bool:
         self._matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)
@@ -128,7 +144,13 @@ class _Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InvalidRequestError(f"the grammar cannot go on: {_reason(self._matcher)}")
+            reason = _reason(self._matcher)
+            self._replay()
+            raise InvalidRequestError(f"the grammar cannot go on: {reason}")
+
+    def _replay(self) -> None:
+        self._matcher = self._start.deep_copy()
+        self._matcher.consume_tokens(self._accepted)
 
 
 def _reason(matcher: llguidance.LLMatcher) -> str:

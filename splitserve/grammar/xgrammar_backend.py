@@ -50,6 +50,15 @@ class _Matcher:
         if not self._matcher.accept_token(token):
             raise SplitserveError(f"the grammar does not allow token {token}")
 
+    def undo(self, tokens: int) -> None:
+        self._matcher.rollback(tokens)
+
+    def forced(self) -> bytes:
+        try:
+            return str(self._matcher.find_jump_forward_string()).encode()
+        except (UnicodeError, RuntimeError):  # It begins or ends inside a character.
+            return b""
+
     def write_mask(self, words: NDArray[np.int32]) -> bool:
         self._matcher.fill_next_token_bitmask(words)
         return take_bit(words, self._end)

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from splitserve.errors import StartupError, first_line
+from splitserve.models.packing import Packing, read_packing
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class ModelSpec:
     mlp_bias: bool
     qk_norm: bool
     tied_embeddings: bool
+    packing: Packing | None = None
 
     @property
     def layers(self) -> int:
@@ -79,6 +81,7 @@ def load_spec(folder: Path) -> ModelSpec:
         mlp_bias=family == "llama" and config.mlp_bias,
         qk_norm=family == "qwen3",
         tied_embeddings=config.tie_word_embeddings,
+        packing=read_packing(config.to_dict().get("quantization_config")),
     )
 
 
@@ -98,13 +101,11 @@ def _windows(config: Any) -> tuple[int | None, ...]:
 
 def _refuse_unimplemented(config: Any) -> None:
     rope, settings = config.rope_parameters, config.to_dict()
-    quantization = settings.get("quantization_config")
     implemented: list[tuple[str, object, tuple[object, ...]]] = [
         ("hidden_act", config.hidden_act, ("silu", "swish")),
         ("rope_type", rope.get("rope_type"), ("default", "llama3")),
         ("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1)),
         ("rope_interleaved", settings.get("rope_interleaved"), (None, False)),
-        ("quantization_config", quantization and quantization.get("quant_method", "?"), (None,)),
         ("dual_chunk_attention_config", settings.get("dual_chunk_attention_config"), (None,)),
         ("is_causal", settings.get("is_causal"), (None, True)),
     ]

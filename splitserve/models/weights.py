@@ -1,25 +1,34 @@
-"""A model's tensors, one at a time: from safetensors shards, or random."""
+"""A model's tensors, one at a time: from its files, or random."""
 
+import pickle
 import zlib
+from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from splitserve import checkpoint
 from splitserve.errors import StartupError, first_line
+from splitserve.kernels.quantized import Quantized
+from splitserve.models.packed import unpack
+from splitserve.models.packing import Packing
 
-_STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-EMBEDDING = "model.embed_tokens.weight"
+_STORED_TYPES = torch.bfloat16, torch.float16, torch.float32
+EMBEDDING = "model.embed_tokens"
 
 
 class Weights(Protocol):
-    dtype: torch.dtype  # of the matrices
+    dtype: torch.dtype  # of the matrices that are not quantized
 
     def digest(self) -> str: ...
 
-    def read(self, name: str, *shape: int) -> torch.Tensor: ...
+    def read(self, name: str, *shape: int) -> Tensor: ...
+
+    def matrix(self, module: str, width: int, depth: int) -> Tensor | Quantized: ...
 
 
 class RandomWeights:
@@ -31,44 +40,86 @@ class RandomWeights:
     def digest(self) -> str:
         return f"random on {self._device.type}"
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
+    def read(self, name: str, *shape: int) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         # This spread keeps activations near 1 at any width.
         mean, spread = (1.0, 0.1) if "norm" in name else (0.0, shape[-1] ** -0.5)
         tensor = torch.empty(shape, dtype=self.dtype, device=self._device)
         return tensor.normal_(mean, spread, generator=generator)
 
+    def matrix(self, module: str, width: int, depth: int) -> Tensor:
+        return self.read(f"{module}.weight", width, depth)
+
 
 class StoredWeights:
-    def __init__(self, files: list[Path], dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, files: list[Path], dtype: torch.dtype | None = None, packing: Packing | None = None
+    ) -> None:
         """Matrices are converted to `dtype`, which defaults to the embedding's stored type."""
-        self._files = files
-        self._tensors: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+        self._files, self._packing = files, packing
+        self._readers: dict[str, Callable[[], Tensor]] = {}
         for path in files:
             try:
-                with safe_open(path, "pt") as shard:
-                    for name in shard.keys():  # noqa: SIM118 (a shard is not iterable)
-                        part = shard.get_slice(name)
-                        self._tensors[name] = path, tuple(part.get_shape()), part.get_dtype()
-            except (SafetensorError, OSError) as error:
+                self._readers |= _readers(path)
+            except (SafetensorError, OSError, RuntimeError, EOFError, pickle.PickleError) as error:
                 raise StartupError(f"cannot read {path}: {first_line(error)}") from error
-        self.dtype = dtype or _STORED_TYPES[self._find(EMBEDDING)[2]]
+        self.unread = set(self._readers)
+        self.dtype = dtype or self._floats(f"{EMBEDDING}.weight").dtype
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._readers.keys()
 
     def digest(self) -> str:
         return checkpoint.digest(self._files)
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
-        path, stored_shape, _ = self._find(name)
-        if stored_shape != shape:
-            raise StartupError(f"{name} has shape {stored_shape}, but the config implies {shape}")
-        # The file is mapped only while its tensor lives, so loading never holds the model twice.
-        with safe_open(path, "pt") as shard:
-            tensor: torch.Tensor = shard.get_tensor(name)
+    def stored(self, name: str) -> Tensor | None:
+        self.unread.discard(name)
+        return self._readers[name]() if name in self._readers else None
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        tensor = self._floats(name)
+        _check_shape(name, tensor.shape, shape)
         return tensor.to(self.dtype) if len(shape) == 2 else tensor
 
-    def _find(self, name: str) -> tuple[Path, tuple[int, ...], str]:
-        if name not in self._tensors:
+    def matrix(self, module: str, width: int, depth: int) -> Tensor | Quantized:
+        try:
+            matrix = self._packing and unpack(
+                self._packing, lambda part: self.stored(f"{module}.{part}"), width, depth
+            )
+        except (ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
+            raise StartupError(f"cannot unpack {module}: {first_line(error)}") from error
+        if not matrix:
+            return self.read(f"{module}.weight", width, depth)
+        _check_shape(module, matrix.shape, (width, depth))
+        return matrix
+
+    def _floats(self, name: str) -> Tensor:
+        if (tensor := self.stored(name)) is None:
             raise StartupError(f"the checkpoint has no tensor named {name}")
-        if (stored := self._tensors[name][2]) not in _STORED_TYPES:
-            raise StartupError(f"{name} is stored as {stored}, which is not implemented")
-        return self._tensors[name]
+        if tensor.dtype not in _STORED_TYPES:
+            raise StartupError(f"{name} is stored as {tensor.dtype}, which is not implemented")
+        return tensor
+
+
+def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:
+    if path.suffix != ".safetensors":  # Drafters are published as pickles. No code in one is run.
+        tensors = torch.load(path, "cpu", weights_only=True)
+        if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
+            raise pickle.UnpicklingError("it does not hold tensors by name")
+        return {name: tensor.detach for name, tensor in tensors.items()}
+    with safe_open(path, "pt") as shard:
+        names = shard.keys()
+    return {name: partial(_read, path, name) for name in names}
+
+
+def _read(path: Path, name: str) -> Tensor:
+    # The file is mapped only while its tensor lives, so loading never holds the model twice.
+    with safe_open(path, "pt") as shard:
+        tensor: Tensor = shard.get_tensor(name)
+    return tensor
+
+
+def _check_shape(name: str, stored: tuple[int, ...], implied: tuple[int, ...]) -> None:
+    if stored != implied:
+        raise StartupError(f"{name} has shape {tuple(stored)}, but the config implies {implied}")

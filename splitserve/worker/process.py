@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from splitserve import network, probes
 from splitserve.engine.loading import LoadedModel
 from splitserve.engine.policy import Policy
+from splitserve.engine.scheduler import Drafting
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.security import Cluster
 from splitserve.transfer.lender import Lender, Starter
@@ -27,12 +28,19 @@ _FLUSH_SECONDS = 0.3
 class Worker:
     """Every worker can pull pages and lend them. Its role adds a policy and a service."""
 
-    def __init__(self, role: str, model: LoadedModel, policy: Policy, start: Starter) -> None:
+    def __init__(
+        self,
+        role: str,
+        model: LoadedModel,
+        policy: Policy,
+        start: Starter,
+        drafting: Drafting | None = None,
+    ) -> None:
         config = self._config = model.config
         self._cluster = Cluster(config)
         transport = Transport(model.pool, config.host, config.transfer_interface)
         puller = Puller(transport, model.fingerprint, config.transfer_timeout, self._cluster)
-        self.engine = puller.engine = model.engine(policy, puller)
+        self.engine = puller.engine = model.engine(policy, puller, drafting)
         self._status = Status(role, config, model.fingerprint, self.engine, puller)
         # Between two messages a reader may wait for its own step, and then for a whole read.
         lease_seconds = 3 * config.transfer_timeout

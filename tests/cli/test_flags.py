@@ -14,6 +14,8 @@ def test_sglangs_spellings_reach_the_workers():
         "serve --model-path m --served-model-name n --context-length 99 --mem-fraction-static 0.5"
         " --max-total-tokens 640 --max-running-requests 3 --chunked-prefill-size 32 --page-size 8"
         " --schedule-policy fcfs --kv-cache-dtype bf16 --disable-radix-cache --port 7"
+        " --speculative-algorithm eagle3 --speculative-draft-model-path d --speculative-num-steps 5"
+        " --speculative-eagle-topk 1 --speculative-num-draft-tokens 4 --quantization int8"
     )
     expected = WorkerConfig(
         "m",
@@ -27,6 +29,10 @@ def test_sglangs_spellings_reach_the_workers():
         schedule_policy="fcfs",
         kv_cache_dtype="bfloat16",
         radix_cache=False,
+        speculative_algorithm="EAGLE3",
+        speculative_draft_model_path="d",
+        speculative_num_steps=3,
+        quantization="int8",
     )
     assert config(*line.split()) == expected
     assert config("decode", *settings.to_flags(expected)) == expected
@@ -45,10 +51,13 @@ def test_defaults():
         "serve --page-size two",
         "serve --mem-fraction-static nan",
         "serve --port 70000",
-        "serve --kv-cache-dtype fp8_e4m3",
+        "serve --kv-cache-dtype fp8_e5m2",
+        "serve --speculative-eagle-topk 4",
+        "serve --speculative-algorithm EAGLE",
+        "serve --speculative-draft-model-path d",
         "gateway --decode-workers http://host:1",
     ],
 )
 def test_a_bad_value_names_its_flag(line):
     with pytest.raises(StartupError, match=line.split()[1]):
-        flags.build_parser().parse_args(line.split())
+        config(*line.split())

@@ -13,9 +13,9 @@ def split(smol):
 
 @pytest.fixture(scope="session")
 def plain(smol):
-    """The oracle: one process, no cache, one request at a time, each prompt in one step."""
+    """The oracle: one process, no cache or draft, one request at a time, each prompt whole."""
     flags = "--prefill 0 --disable-radix-cache --max-running-requests 1 --chunked-prefill-size 2048"
-    with Server(smol, *flags.split()) as server:
+    with Server(smol, *flags.split(), "--disable-jump-forward") as server:
         yield server
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.checkpoints import FAMILIES, TINY_TOKENS, logprob_error, save_tiny
+from tests.support.checkpoints import FAMILIES, logprob_error, real_ids, save_tiny
 from tests.support.prompts import answer, prose
 from tests.support.servers import Server, at_once
 
@@ -77,6 +77,6 @@ def test_split_logprobs_match_transformers(family, smol, tmp_path):
             prompt, max_tokens=30, seed=0, ignore_eos=True, echo=True
         )
         hot = server.client.generate([5], max_tokens=150, temperature=100, seed=0, ignore_eos=True)
-    assert family == "smol" or max(hot.token_ids) < TINY_TOKENS  # Padding is never sampled.
+    assert max(hot.token_ids) < real_ids(folder)  # Padding is never sampled.
     assert completion.finish.trace.transferred == 99
     assert logprob_error(folder, prompt, completion) < 1e-3

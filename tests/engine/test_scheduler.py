@@ -148,7 +148,7 @@ def test_the_trace_gives_each_moment_to_one_phase():
     sim.step()
     sim.now += 7
     sim.step()
-    assert tuple(vars(sim.events[sequence][-1].trace).values()) == pytest.approx(
+    assert tuple(vars(sim.events[sequence][-1].trace).values())[:7] == pytest.approx(
         (4, 1, 4, 3000, 5000, 3000, 7000)
     )
 

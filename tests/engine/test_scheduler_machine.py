@@ -4,6 +4,8 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from splitserve.engine.drafting.lookups import Ngram
+from splitserve.engine.drafting.speculator import Speculator
 from splitserve.engine.policy import arrival_order
 from splitserve.engine.sequence import Progress, Stage
 from splitserve.errors import SplitserveError, UnavailableError
@@ -23,9 +25,13 @@ class Machine(RuleBasedStateMachine):
         reuse=st.sampled_from([True, True, False]),
         order=st.sampled_from([arrival_order, longest_prefix_first]),
         headroom=st.sampled_from([0, 3]),
+        drafts=st.booleans(),
     )
-    def start(self, pages, reuse, order, headroom):
-        self.sim = Simulation(pages, reuse, order=order, headroom_tokens=headroom, max_running=4)
+    def start(self, pages, reuse, order, headroom, drafts):
+        drafting = Speculator([Ngram(5)], None, 8, None) if drafts else None
+        self.sim = Simulation(
+            pages, reuse, drafting, order=order, headroom_tokens=headroom, max_running=4
+        )
         self.stalled, self.reported = [], set()
 
     @rule(

@@ -8,7 +8,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from splitserve.kernels.gpu import attention, matmul, rowwise, sampling
+from splitserve.engine.runner import to_batch
+from splitserve.engine.sequence import Slice
+from splitserve.kernels.gpu import attention, matmul, quantized, rowwise, sampling, states
 from splitserve.kernels.gpu.attention import TritonAttention
 from splitserve.kernels.gpu.backend import GpuKernels
 from splitserve.kernels.gpu.device import Device
@@ -42,11 +44,17 @@ def launch_everything():
     dtype = torch.bfloat16
     for deterministic in (False, True):
         kernels = GpuKernels(
-            Device(), TritonAttention(132, deterministic=deterministic), deterministic=deterministic
+            Device(),
+            TritonAttention(132, deterministic=deterministic),
+            dtype,
+            deterministic=deterministic,
         )
         # A tiling depends on the head's size, rounded up to a power of two, and the pool's type.
         shapes = [(7, head_dim, 16, 9, dtype) for head_dim in (16, 32, 64, 128, 256)]
         shapes += [(7, head_dim, 16, 9, torch.float32) for head_dim in (64, 128, 256)]
+        shapes += [(7, head_dim, 16, 9, torch.float8_e4m3fn) for head_dim in (64, 128, 256)]
+        for rows in (2, 20):
+            single.quantized_products(kernels, range(rows))
         for shape in [*shapes, (1, 128, 1, None, dtype)]:
             single.attention(kernels, *shape, dtype, graphs=True)((0, 0, 9))
     for width in (2**power for power in range(6, 15)):
@@ -54,6 +62,13 @@ def launch_everything():
         kernels.silu_mul(kernels.add_rms_norm(*kernels.add_rms_norm(x, None, norm), norm)[0])
     for bias in (None, torch.zeros(2)):
         kernels.linear(x, x, bias)
+    kept, table = torch.zeros(1, 2, 16, 64, dtype=torch.float16), torch.zeros(1, 128, dtype=dtype)
+
+    def keep_states(inputs):
+        kernels.store_states(kernels.embed(table, inputs), kept, inputs)
+        return kernels.previous_states(kept, 128, inputs)
+
+    kernels.compile(keep_states, single.LIMITS)(to_batch([Slice([0], 0, [0], None)]))
     kernels.compile(None, Limits(2, 2, 2))
     for steering in (None, single.random_steering(2, width)):
         kernels.sample(x, Sampling.of([(1, 0, 1, 0, 0, 0, width, 0)] * 2), steering or NO_STEERING)
@@ -68,7 +83,7 @@ def main(capability):
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= SHARED_BYTES[capability], name
     # A kernel that is launched anywhere is subscripted with its grid.
-    for module in (attention, matmul, rowwise, sampling):
+    for module in (attention, matmul, quantized, rowwise, sampling, states):
         text = open(module.__file__).read()  # noqa: SIM115
         for name, value in vars(module).items():
             if isinstance(value, JITFunction) and f" {name}[" in text:

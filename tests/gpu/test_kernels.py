@@ -15,6 +15,7 @@ from tests.support.kernels import (
     attention,
     draw,
     on_rows,
+    quantized_products,
     random,
     random_steering,
 )
@@ -49,6 +50,19 @@ def test_odd_shapes_in_float32(group, head_dim, page_size):
     shape = group, head_dim, page_size, 50, torch.float32, torch.float32
     ours = ragged(attention(gpu(), *shape, graphs=True))
     assert_close(ours, ragged(attention(ReferenceKernels(), *shape)), torch.float32)
+
+
+def test_an_eight_bit_pool_is_rounded_and_read_as_torch_does():
+    shape = 3, 64, 16, None, torch.float8_e4m3fn, torch.float32
+    ours = ragged(attention(gpu(dtype=torch.float32), *shape, graphs=True))
+    assert_close(ours, ragged(attention(ReferenceKernels(), *shape)), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(("rows", "deterministic"), [(3, False), (20, False), (3, True)])
+def test_quantized_products(rows, deterministic, dtype):
+    ours = quantized_products(gpu(dtype=dtype, deterministic=deterministic), range(rows))
+    assert_close(ours, quantized_products(ReferenceKernels(), range(rows)), dtype)
 
 
 @pytest.fixture

@@ -58,6 +58,16 @@ def test_graphs_match_eager_and_padding_stores_nothing(backend):
     assert pool[0].isnan().all()
 
 
+@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+def test_drafts_are_checked_by_a_graph(backend):
+    def checked(run):
+        run([Slice([9] * 15, 0, [1], None)])
+        return run([Slice([4, 5, 6], 15, [1, 2], GREEDY, drafted=2), Slice([7], 0, [3], GREEDY)])
+
+    expected = checked(build("triton", graphs=False)[0])
+    torch.testing.assert_close(checked(build(backend, graphs=True)[0]), expected, atol=2e-2, rtol=0)
+
+
 def test_a_carried_token_is_taken_from_the_step_before():
     run, _ = build("triton", graphs=True)
     known = run([Slice([token], 0, [token], GREEDY) for token in (5, 6)])

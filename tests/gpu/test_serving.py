@@ -1,6 +1,7 @@
 """The whole engine on the GPU back end, split, in real processes."""
 
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,8 +12,11 @@ from splitserve import InvalidRequestError
 from splitserve.config import WorkerConfig
 from splitserve.engine.loading import load_model
 from splitserve.errors import StartupError
-from tests.support.checkpoints import TINY_TOKENS, logprob_error, reference_logprobs, save_tiny
+from splitserve.request import Request
+from tests.support.checkpoints import logprob_error, real_ids, reference_logprobs, save_tiny
+from tests.support.engines import generate
 from tests.support.gpu import ON_GPU, needs_gpu
+from tests.support.kernels import GREEDY
 from tests.support.prompts import answer
 from tests.support.servers import Server, at_once
 
@@ -42,8 +46,24 @@ def test_a_tiny_model_runs_split_and_gives_the_references_tokens(tmp_path):
     assert sum(each.finish.trace.transferred for each in results) >= 16
     for prompt, result in zip(prompts, results, strict=True):
         expected = reference_logprobs(folder, [*prompt, *result.token_ids])[len(prompt) - 1 : -1]
-        assert list(result.token_ids) == expected[:, :TINY_TOKENS].argmax(dim=1).tolist()
+        assert list(result.token_ids) == expected[:, : real_ids(folder)].argmax(dim=1).tolist()
         assert logprob_error(folder, prompt, result) < 1e-3
+
+
+def test_a_head_drafts_as_on_the_cpu(deep, heads):
+    config = WorkerConfig(
+        str(deep), dtype="float32", kv_cache_dtype="float32", max_total_tokens=256
+    )
+    path = str(heads.folder / "EAGLE3")
+    config = replace(config, speculative_algorithm="EAGLE3", speculative_draft_model_path=path)
+    config = replace(config, speculative_num_steps=2, disable_adaptive_speculation=True)
+    on_gpu = {"attention_backend": "triton", "device": "cuda" if ON_GPU else "cpu"}
+    on_gpu |= {"max_running_requests": 3, "disable_cuda_graph": not ON_GPU}
+    requests = [Request(tuple(range(5, 26)), b"", replace(GREEDY, max_tokens=7))]
+    same_types = replace(config, dtype="auto", kv_cache_dtype="auto")
+    (ours,), (expected,) = (generate(c, requests) for c in (replace(config, **on_gpu), same_types))
+    assert [(t.id, t.trace.accepted) for t in ours] == [(t.id, t.trace.accepted) for t in expected]
+    assert ours[-1].trace.accepted
 
 
 def test_a_config_alone_serves_token_ids(tmp_path):

@@ -79,7 +79,7 @@ def test_attention_ignores_chunks_neighbours_and_page_size(group, head_dim, page
         assert torch.equal(torch.cat(parts), whole)
 
 
-@pytest.mark.parametrize("kv_dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kv_dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])
 def test_values_are_rounded_as_torch_rounds_them(kv_dtype):
     """A token that attends only to itself gets its own value back from the pool."""
     kernels = cpu(1)

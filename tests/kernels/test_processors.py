@@ -17,7 +17,10 @@ def test_kernel_tests_pass_on(name):
     if TARGETS[name] and "avx2" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("this processor has no AVX2")
     target = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": TARGETS[name]}
-    tests = [Path(__file__).with_name(file) for file in ("test_cpu.py", "test_sampling.py")]
+    tests = [
+        Path(__file__).with_name(file)
+        for file in ("test_cpu.py", "test_quantized.py", "test_sampling.py")
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "-k", "not dtype1", *tests]
     result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

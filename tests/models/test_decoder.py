@@ -9,16 +9,16 @@ import torch
 from splitserve import checkpoint
 from splitserve.config import WorkerConfig
 from splitserve.engine.loading import load_model
-from splitserve.engine.runner import to_batch
-from splitserve.engine.sequence import Slice
 from splitserve.errors import StartupError
-from splitserve.gateway.tokenizer import Tokenizer
-from splitserve.kernels.interface import Limits
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.models.decoder import Decoder, pool_shape
-from splitserve.models.spec import load_spec
-from splitserve.models.weights import StoredWeights
-from tests.support.checkpoints import FAMILIES, edit_json, reference_logprobs, save_tiny
+from splitserve.tokenizer import Tokenizer
+from tests.support.checkpoints import (
+    FAMILIES,
+    edit_json,
+    logprobs_with,
+    reference_logprobs,
+    save_tiny,
+)
 from tests.support.kernels import cpu
 
 TEXT = (
@@ -29,13 +29,7 @@ TEXT = (
 
 
 def worst_error(folder, tokens, kernels, kv_dtype=torch.float32):
-    """Over every position and every token of the vocabulary."""
-    spec, length = load_spec(folder), len(tokens)
-    model = Decoder(spec, StoredWeights(checkpoint.weight_files(folder)), kernels, length)
-    pool = kernels.pool(pool_shape(spec, length // 16 + 1, 16), kv_dtype)
-    program = kernels.compile(partial(model.forward, pool), Limits(length, length, length))
-    batch = to_batch([Slice(tokens, 0, list(reversed(range(len(pool)))), None)])
-    logprobs = program(batch._replace(output_rows=batch.positions)).log_softmax(dim=-1)
+    logprobs = logprobs_with(kernels, folder, tokens, kv_dtype)
     return (logprobs - reference_logprobs(folder, tokens)).abs().max().item()
 
 
@@ -68,7 +62,7 @@ def test_real_weights(smol, kv_dtype, bound):
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "rope_type='yarn'"),
         ({"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}}, "linear"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config='awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method='hqq'"),
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"intermediate_size": 64}, "gate_proj.* has shape"),

@@ -1,12 +1,20 @@
 """Real weights, and tiny random checkpoints saved by transformers."""
 
 import json
+from functools import partial
 
 import torch
 import transformers
 
+from splitserve import checkpoint
+from splitserve.engine.runner import to_batch
+from splitserve.engine.sequence import Slice
+from splitserve.kernels.interface import Limits
+from splitserve.models.decoder import Decoder, pool_shape
+from splitserve.models.spec import load_spec
+from splitserve.models.weights import StoredWeights
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TINY_TOKENS = 290  # in its tokenizer; the rest of its vocabulary is padding
 
 _SHAPE = {
     "vocab_size": 301,
@@ -36,11 +44,11 @@ FAMILIES = {
 }
 
 
-def save_tiny(family, folder, dtype=torch.bfloat16):
+def save_tiny(family, folder, dtype=torch.bfloat16, **changes):
     """In several shards, with every weight, norm and bias far from its neutral value."""
     model_type, settings = FAMILIES[family]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **_SHAPE, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **_SHAPE | settings | changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         parameter.data.normal_(mean=1.0 if "norm" in name else 0.0, std=0.15)
@@ -62,6 +70,22 @@ def save_sentencepiece_tokenizer(folder):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def real_ids(folder):
+    """The rest of a tiny model's vocabulary is padding. Qwen's tokenizer adds an id of its own."""
+    return len(transformers.AutoTokenizer.from_pretrained(folder))
+
+
+def logprobs_with(kernels, folder, tokens, kv_dtype=torch.float32, code=None):
+    """Ours, for every position and every token of the vocabulary."""
+    spec, length = load_spec(folder), len(tokens)
+    weights = StoredWeights(checkpoint.weight_files(folder), packing=spec.packing)
+    model = Decoder(spec, weights, kernels, length, code)
+    pool = kernels.pool(pool_shape(spec, length // 16 + 1, 16), kv_dtype)
+    program = kernels.compile(partial(model.forward, pool), Limits(length, length, length))
+    batch = to_batch([Slice(tokens, 0, list(reversed(range(len(pool)))), None)])
+    return program(batch._replace(output_rows=batch.positions)).log_softmax(dim=-1)
 
 
 def reference_logprobs(folder, tokens, normalize=True):

@@ -26,7 +26,7 @@ def gpu(attention="triton", dtype=torch.float16, deterministic=False):
         import flashinfer
 
         backend = FlashInferAttention(flashinfer if ON_GPU else stand_in(flashinfer), device, dtype)
-    return GpuKernels(device, backend, deterministic=deterministic)
+    return GpuKernels(device, backend, dtype, deterministic=deterministic)
 
 
 def stand_in(flashinfer):

@@ -1,6 +1,7 @@
 """Single kernels, run through any back end."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from splitserve.kernels.interface import (
     Sampling,
     Steering,
 )
+from splitserve.models.quantize import quantize
 from splitserve.request import Params
 
 LIMITS = Limits(rows=256, sequences=4, context=256)
@@ -34,6 +36,27 @@ def on_rows(kernels, table, function, rows):
     packed = kernels.matrix(table)
     program = kernels.compile(lambda inputs: function(kernels.embed(packed, inputs)), LIMITS)
     return program(to_batch([Slice(list(rows), 0, [], None)])).to("cpu", torch.float32, copy=True)
+
+
+def quantized_products(kernels, rows):
+    """Rows of an int8 table times each kind of matrix, side by side."""
+    weight, order = random(70, 200, seed=1) / 14, random(200).argsort().int()
+    kinds = [quantize(weight, code) for code in ("int8", "int4", "fp8")]
+    kinds.append(replace(kinds[1], order=order))
+    for group, kind in ((200, kinds[2]), (24, kinds[1])):  # One for a whole row, and an odd one.
+        cells = torch.arange(-(-200 // group)) // 2
+        kinds.append(
+            replace(kind, group=group, zeros=kind.zeros[:, cells], scales=kind.scales[:, cells])
+        )
+    matrices, bias = [kernels.matrix(kind) for kind in kinds], kernels.constant(random(70, seed=2))
+
+    def products(x):
+        joined = x
+        for index, matrix in enumerate(matrices):
+            joined = kernels.join(joined, kernels.linear(x, matrix, bias if index % 2 else None))
+        return joined
+
+    return on_rows(kernels, quantize(random(ROWS, 200), "int8"), products, rows)
 
 
 def cpu(threads):

@@ -35,7 +35,7 @@ def expected_output(prompt, count):
 
 
 class Simulation:
-    def __init__(self, pages, reuse=True, **policy):
+    def __init__(self, pages, reuse=True, drafting=None, **policy):
         self.now = 0.0
         self.pool = [[None] * PAGE for _ in range(pages)]
         self.cache = RadixCache(pages, PAGE, reuse=reuse, on_discard=self._poison)
@@ -48,7 +48,9 @@ class Simulation:
             "headroom_tokens": 0,
             "min_fill_tokens": 2,
         }
-        self.scheduler = Scheduler(self.cache, Policy(**settings | policy), self, lambda: self.now)
+        self.scheduler = Scheduler(
+            self.cache, Policy(**settings | policy), self, lambda: self.now, drafting
+        )
         self.roster = self.scheduler.roster
         self.events, self.scorings = {}, {}
         self.fills = {}  # to the pages that each may still write, once reserved
@@ -81,14 +83,15 @@ class Simulation:
             tokens = part.tokens if part.carry is None else [self._samples[part.carry].token]
             if sequence.abandoned:  # It is not told its token, but the device still runs it.
                 sequence.tokens[part.start : part.end] = tokens
-            assert tokens == sequence.tokens[part.start : part.end]
-            self._write(sequence, part.pages, part.start, part.end)
-            self.check(sequence, part.pages, part.end)
+            own = part.end - part.drafted
+            assert tokens[: own - part.start] == sequence.tokens[part.start : own]
+            text = sequence.tokens[: part.start] + tokens
+            self._write(sequence, part.pages, part.start, part.end, text)
+            self.check(sequence, part.pages, part.end, text)
             self.computed += len(part.tokens)
             if part.scoring:
                 samples += expected_scores(sequence.tokens, part.scoring)
-            if part.sample:
-                samples.append(Score(next_token(sequence.tokens[: part.end]), -1.0))
+            samples += [Score(next_token(text[:end]), -1.0) for end in part.lengths_at_samples]
         self._samples = samples
         self.scheduler.commit(samples)
         self.deliver_events()
@@ -114,10 +117,10 @@ class Simulation:
         for listener, event in self.scheduler.take_events():
             listener(event)
 
-    def check(self, sequence, pages, end):
+    def check(self, sequence, pages, end, text=None):
         for position in range(end):
             slot = self.pool[pages[position // PAGE]][position % PAGE]
-            assert slot == (sequence.namespace, sequence.tokens[: position + 1])
+            assert slot == (sequence.namespace, (text or sequence.tokens)[: position + 1])
 
     # The filler.
 
@@ -147,9 +150,9 @@ class Simulation:
         del self.fills[fill]
         self.scheduler.fills.end(fill)
 
-    def _write(self, sequence, pages, start, end):
+    def _write(self, sequence, pages, start, end, text=None):
         for position in range(start, end):
-            content = sequence.namespace, sequence.tokens[: position + 1]
+            content = sequence.namespace, (text or sequence.tokens)[: position + 1]
             self.pool[pages[position // PAGE]][position % PAGE] = content
 
     def _poison(self, page):

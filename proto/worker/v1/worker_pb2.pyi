@@ -55,18 +55,22 @@ class Load(_message.Message):
     def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("cache_tokens", "peer_tokens", "computed_tokens", "generated_tokens", "preemptions")
+    __slots__ = ("cache_tokens", "peer_tokens", "computed_tokens", "generated_tokens", "preemptions", "drafted_tokens", "accepted_tokens")
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PEER_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     cache_tokens: int
     peer_tokens: int
     computed_tokens: int
     generated_tokens: int
     preemptions: int
-    def __init__(self, cache_tokens: _Optional[int] = ..., peer_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ...) -> None: ...
+    drafted_tokens: int
+    accepted_tokens: int
+    def __init__(self, cache_tokens: _Optional[int] = ..., peer_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ...) -> None: ...
 
 class Transfers(_message.Message):
     __slots__ = ("bytes", "seconds", "failures", "bytes_per_second")
@@ -287,7 +291,7 @@ class Token(_message.Message):
     def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., finish: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class Trace(_message.Message):
-    __slots__ = ("cached", "computed", "transferred", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms")
+    __slots__ = ("cached", "computed", "transferred", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "drafted", "accepted")
     CACHED_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_FIELD_NUMBER: _ClassVar[int]
@@ -295,6 +299,8 @@ class Trace(_message.Message):
     PREFILL_MS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_MS_FIELD_NUMBER: _ClassVar[int]
     DECODE_MS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     cached: int
     computed: int
     transferred: int
@@ -302,7 +308,9 @@ class Trace(_message.Message):
     prefill_ms: float
     transfer_ms: float
     decode_ms: float
-    def __init__(self, cached: _Optional[int] = ..., computed: _Optional[int] = ..., transferred: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ...) -> None: ...
+    drafted: int
+    accepted: int
+    def __init__(self, cached: _Optional[int] = ..., computed: _Optional[int] = ..., transferred: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., drafted: _Optional[int] = ..., accepted: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("grpc_status", "message", "field")

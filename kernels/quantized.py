@@ -1,0 +1,38 @@
+"""A weight matrix of few bits, in the one form that every method and back end shares."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+Code: TypeAlias = Literal["int8", "int4", "fp8"]
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight is `(code - zero) * scale`, with a zero and a scale for each group of columns."""
+
+    code: Code
+    codes: Tensor  # uint8 [out, in]: one in each byte, and for fp8 the bits of an e4m3
+    zeros: Tensor  # uint8 [out, group]
+    scales: Tensor  # float32 [out, group]
+    group: int  # columns. The last may have fewer. With int4, both are multiples of 8.
+    order: Tensor | None = None  # int32: the input that each column takes, if not its own
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def widened(self) -> Tensor:
+        codes = self.codes.view(torch.float8_e4m3fn) if self.code == "fp8" else self.codes
+        groups = torch.arange(self.shape[1], device=codes.device) // self.group
+        weight = (codes.float() - self.zeros[:, groups]) * self.scales[:, groups]
+        return weight if self.order is None else weight[:, self.order.argsort()]
+
+    def stored(self) -> Tensor:
+        """The codes as back ends keep them: with int4 eight to a word, lowest first."""
+        if self.code != "int4":
+            return self.codes
+        pairs = self.codes[:, 0::2] | self.codes[:, 1::2] << 4
+        return pairs.contiguous().view(torch.int32)

@@ -1,0 +1,1 @@
+"""Speculation: guesses at what comes next, which a step checks and so cannot change."""

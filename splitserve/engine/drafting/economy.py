@@ -1,0 +1,91 @@
+"""How likely a guessed token is, and whether it is worth its row."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import mul
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+_PRIOR_WEIGHT = 4  # in trials
+
+
+class Cost(NamedTuple):
+    """Of one step of a model, in seconds."""
+
+    step: float = 0
+    row: float = 0
+
+    def of(self, rows: int) -> float:
+        return self.step + self.row * rows
+
+
+class Clue(NamedTuple):
+    """Why a token was guessed. Tokens with the same clue are right about as often."""
+
+    name: str
+    prior: float
+
+
+@dataclass
+class Guess:
+    clues: list[Clue]
+    tokens: list[int] = field(default_factory=list)  # A model's are made only if they are wanted,
+    cost: Cost = field(default_factory=Cost)  # because each takes a step of that model.
+
+
+class Odds:
+    """How often each clue has been right, over about `memory` trials."""
+
+    def __init__(self, memory: int, wider: "Odds | None" = None) -> None:
+        """Where it has seen little, it goes by the wider odds."""
+        self._kept, self._wider = 1 - 1 / memory, wider
+        self._records: dict[Clue, tuple[float, float]] = {}
+
+    def of(self, clue: Clue) -> float:
+        hits, trials = self._records.get(clue, (0, 0))
+        prior = self._wider.of(clue) if self._wider else clue.prior
+        return (hits + _PRIOR_WEIGHT * prior) / (trials + _PRIOR_WEIGHT)
+
+    def chances(self, clues: list[Clue]) -> list[float]:
+        """A token is accepted only if all before it are."""
+        odds = {clue: self.of(clue) for clue in set(clues)}
+        return list(accumulate(map(odds.__getitem__, clues), mul))
+
+    def learn(self, guess: Guess, actual: list[int]) -> None:
+        for clue, guessed, token in zip(guess.clues, guess.tokens, actual, strict=False):
+            hits, trials = self._records.get(clue, (0, 0))
+            self._records[clue] = hits * self._kept + (guessed == token), trials * self._kept + 1
+            if guessed != token:
+                break
+        if self._wider:
+            self._wider.learn(guess, actual)
+
+
+def best_lengths(
+    offers: Mapping[T, tuple[list[float], Cost]], streams: int, target: Cost, most_rows: int
+) -> tuple[Counter[T], float]:
+    """How much of each offer gives the most tokens a second, and how many times plain decoding's.
+
+    An offer is its tokens' chances, and the cost of making each.
+    """
+    rows = [
+        (chance / (target.row + cost.row), depth, chance, cost, owner)
+        for owner, (chances, cost) in offers.items()
+        for depth, chance in enumerate(chances, 1)
+    ]
+    rows.sort(key=lambda row: -row[0])
+    tokens, seconds, paid_depth = float(streams), target.of(streams), 0
+    plain = best = tokens / seconds
+    taken = 0
+    for count, (rate, depth, chance, cost, _) in enumerate(rows[:most_rows], 1):
+        if rate < best:
+            break
+        tokens, seconds = tokens + chance, seconds + target.row + cost.row
+        if cost.step and depth > paid_depth:  # One step of the drafter serves every stream.
+            seconds, paid_depth = seconds + cost.step, depth
+        if tokens / seconds > best:
+            best, taken = tokens / seconds, count
+    return Counter(row[-1] for row in rows[:taken]), best / plain
