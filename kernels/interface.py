@@ -205,7 +205,8 @@ class Kernels(Protocol):
 
     def compile(self, forward: Forward, limits: Limits) -> Program: ...
 
-    def embed(self, table: Matrix, inputs: Inputs) -> Rows: ...
+    def embed(self, table: Matrix, inputs: Inputs) -> Rows:
+        """The table is of floats, or int8."""
 
     def linear(self, x: Rows, weight: Matrix, bias: torch.Tensor | None = None) -> Rows: ...
 

@@ -149,7 +149,7 @@ def _score(out: Strided, queries: Strided, count: int, context: _Context, zeros:
     upcoming = _key_panels(context, context.start, step)
     for position in range(context.start, context.end, PANELS * step):
         current, upcoming = upcoming, _key_panels(context, position + PANELS * step, step)
-        keys = Panels(current, context.page_size, step, upcoming, None)
+        keys = Panels(current, context.page_size, step, upcoming)
         scores = Strided(at(out.data, position), out.stride)
         multiply(scores, Strided(zeros, 0), queries, keys, count, context.head_dim)
 
@@ -186,5 +186,5 @@ def _weigh_values(sums: Strided, weights: Strided, count: int, context: _Context
         for dim in range(0, width, COLUMNS):
             out = Strided(at(sums.data, dim), sums.stride)
             ahead = adjacent(at(upcoming, dim), LANES)
-            values = Panels(adjacent(at(current, dim), LANES), width, LANES, ahead, None)
+            values = Panels(adjacent(at(current, dim), LANES), width, LANES, ahead)
             multiply(out, out, left, values, count, depth)

@@ -12,6 +12,7 @@ from splitserve.kernels.cpu.attention import scratch_size
 from splitserve.kernels.cpu.jit import HAS_FMA
 from splitserve.kernels.cpu.linear import pack
 from splitserve.kernels.cpu.op import Kind
+from splitserve.kernels.cpu.quantized import in_words, rounded_width, run_length
 from splitserve.kernels.cpu.recording import Buffer, Packed, Recording, States, whole_tiles
 from splitserve.kernels.cpu.sampling import sample_rows
 from splitserve.kernels.cpu.storage import LANES, STAND_INS
@@ -51,8 +52,9 @@ class CpuKernels:
             self._zeros = self._arena.zeros((whole_tiles(width),))
         if isinstance(weight, Tensor):
             return Packed(self._panels(weight), width, depth, np.dtype(_stand_in(weight)), depth)
-        panels, scaling = self._panels(weight.stored()), (weight.zeros, weight.scales)
-        rest = weight.group, tuple(map(self._panels, scaling)), weight.order
+        panels, scaling = self._panels(in_words(weight)), (weight.zeros, weight.scales)
+        run = 0 if weight.code == "fp8" else run_length(weight.group, depth)
+        rest = weight.group, tuple(map(self._panels, scaling)), weight.order, run
         return Packed(panels, width, depth, np.dtype(STAND_INS[weight.code]), *rest)
 
     def constant(self, values: Tensor) -> Tensor:
@@ -89,8 +91,10 @@ class CpuKernels:
     def linear(self, x: Buffer, weight: Packed, bias: Tensor | None = None) -> Buffer:
         if weight.order is not None:
             x = self._record(Kind.REORDER, x, x.width, order=weight.order)
+        if weight.run:
+            x = self._record(Kind.ROUND, x, rounded_width(x.width, weight.run), run=weight.run)
         bias = self._zeros if bias is None else bias
-        return self._record(Kind.LINEAR, x, weight.width, matrix=weight, bias=bias)
+        return self._record(Kind.LINEAR, x, weight.width, matrix=weight, bias=bias, run=weight.run)
 
     def add_rms_norm(self, x: Buffer, residual: Buffer | None, norm: Norm) -> tuple[Buffer, Buffer]:
         normed = self._record(Kind.ADD_RMS_NORM, x, x.width, residual=residual, norm=norm)

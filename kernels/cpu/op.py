@@ -21,6 +21,7 @@ class Kind(IntEnum):
     REORDER = 8
     STORE_STATES = 9
     PREVIOUS_STATES = 10
+    ROUND = 11
 
 
 def _numbers(names: str) -> np.dtype[Any]:
@@ -30,7 +31,7 @@ def _numbers(names: str) -> np.dtype[Any]:
 # Rows are padded, so a kernel may read and write up to the next multiple of 64 columns.
 _ROWS = _numbers("address width stride")
 _NORM = np.dtype([("weight", "i8"), ("eps", "f4")], align=True)
-_MATRIX = _numbers("address item_type group zeros scales")
+_MATRIX = _numbers("address item_type panel_size depth group zeros scales")
 _STATES = _numbers("address page_stride part_stride page_size columns")
 _ATTENTION = _numbers(
     "kv page_stride head_stride page_size heads kv_heads head_dim window first_key rope"
@@ -44,6 +45,7 @@ OP = np.dtype(
         ("out", _ROWS),
         ("matrix", _MATRIX),
         ("order", "i8"),
+        ("run", "i8"),  # how many activations share a scale
         ("states", _STATES),
         ("bias", "i8"),
         ("norm", _NORM),

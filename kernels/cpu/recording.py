@@ -25,6 +25,7 @@ class Packed:
     group: int  # steps of the depth that share a scale
     scaling: tuple[Tensor, ...] = ()  # the zeros and the scales, as [panel, group, 16]
     order: Tensor | None = None
+    run: int = 0  # with integer codes, how many activations are rounded to one scale
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def whole_tiles(width: int) -> int:
     return -(-width // COLUMNS) * COLUMNS
 
 
-def _encode(operand: Buffer | Norm | Attention | Packed | States | Tensor) -> object:
+def _encode(operand: Buffer | Norm | Attention | Packed | States | Tensor | int) -> object:
     """An operand as the fields of an `OP`."""
     match operand:
         case Buffer(memory, width):
@@ -91,10 +92,13 @@ def _encode(operand: Buffer | Norm | Attention | Packed | States | Tensor) -> ob
             _, kv_heads, _, page_size, head_dim = kv.shape
             shape = page_size, heads, kv_heads, head_dim, window or len(rope), operand.first_key
             return kv.data_ptr(), kv.stride(0), kv.stride(1), *shape, rope.data_ptr()
-        case Packed(panels, stand_in=stand_in, group=group, scaling=scaling):
+        case Packed(panels, _, depth, stand_in, group, scaling):
             addresses = [each.data_ptr() for each in scaling] or [0, 0]
-            return panels.data_ptr(), stand_in.num, group, *addresses
+            size = panels[0].nbytes // stand_in.itemsize
+            return panels.data_ptr(), stand_in.num, size, depth, group, *addresses
         case States(slots):
             return slots.data_ptr(), *slots.stride()[:2], *slots.shape[2:]
+        case int():
+            return operand
         case _:
             return operand.data_ptr()

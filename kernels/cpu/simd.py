@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from splitserve.kernels.cpu.jit import Float32, Pointer, Vector, kernel
-from splitserve.kernels.cpu.storage import FLOATS, LANES, WORDS, codes_in, emit_load
+from splitserve.kernels.cpu.storage import FLOATS, LANES, WORDS, emit_load
 
 
 class _VectorType(types.Type):
@@ -43,6 +43,12 @@ def emit_splat(builder: Any, scalar: Any) -> Any:
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    read, second_level, data = (ir.IntType(32)(value) for value in (0, 2, 1))
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
 
 
 def emit_store(builder: Any, address: Any, vector: Any) -> None:
@@ -99,19 +105,6 @@ def load(typing: Any, base: Any, offset: Any) -> Any:
     return _VECTOR(base, types.intp), lambda _, builder, __, args: emit_load(
         builder, builder.gep(args[0], [args[1]]), base.dtype
     )
-
-
-@intrinsic
-def load_weights(typing: Any, panel: Any, step: Any) -> Any:
-    """A panel's weights, or their codes, at one step of the depth."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        each, number = args[1].type(codes_in(panel.dtype)), args[1].type
-        address = builder.gep(args[0], [builder.mul(builder.udiv(args[1], each), number(LANES))])
-        nibble = builder.trunc(builder.urem(args[1], each), ir.IntType(32))
-        return emit_load(builder, address, panel.dtype, nibble)
-
-    return _VECTOR(panel, types.intp), generate
 
 
 @intrinsic

@@ -27,19 +27,9 @@ STAND_INS: dict[str, type] = {
     "int4": np.uint32,  # eight steps of the depth in each
 }
 _BFLOAT16, _FLOAT16, _FLOAT8 = types.uint16, types.int16, types.int8
-_BYTE, _NIBBLES = types.uint8, types.uint32
 
 
-def codes_in(dtype: Any) -> int:
-    return 8 if dtype == _NIBBLES else 1
-
-
-def has_scales(dtype: Any) -> bool:
-    """As the type of weights."""
-    return dtype in (_BYTE, _NIBBLES, _FLOAT8)
-
-
-def emit_load(builder: Any, address: Any, dtype: Any = types.float32, nibble: Any = None) -> Any:
+def emit_load(builder: Any, address: Any, dtype: Any = types.float32) -> Any:
     """Load 16 values of any stored type, widened exactly."""
     stored = FLOATS if dtype == types.float32 else ir.VectorType(ir.IntType(dtype.bitwidth), LANES)
     raw = builder.load(builder.bitcast(address, stored.as_pointer()), align=1)
@@ -47,14 +37,8 @@ def emit_load(builder: Any, address: Any, dtype: Any = types.float32, nibble: An
         return raw
     if dtype == _BFLOAT16:
         return builder.bitcast(builder.shl(builder.zext(raw, WORDS), WORDS(16)), FLOATS)
-    if dtype == _BYTE:
+    if dtype == types.uint8:
         return builder.sitofp(builder.zext(raw, WORDS), FLOATS)
-    if dtype == _NIBBLES:
-        shift = builder.insert_element(
-            WORDS(0), builder.shl(nibble, nibble.type(2)), nibble.type(0)
-        )
-        shifted = builder.lshr(raw, builder.shuffle_vector(shift, shift, WORDS(0)))
-        return builder.sitofp(builder.and_(shifted, WORDS(15)), FLOATS)
     if dtype == _FLOAT8:  # With one more bit of exponent it is a float16, 256 times too small.
         half = builder.and_(builder.shl(builder.sext(raw, _SHORTS), _SHORTS(7)), _SHORTS(0xBFFF))
         return builder.fmul(_emit_from_half(builder, half), FLOATS(256.0))
@@ -70,19 +54,9 @@ def _emit_from_half(builder: Any, raw: Any) -> Any:
 
 
 @intrinsic
-def per_element(typing: Any, like: Any) -> Any:
-    return types.intp(like), lambda *_: ir.IntType(64)(codes_in(like.dtype))
-
-
-@intrinsic
 def item_type(typing: Any, array: Any) -> Any:
     """numpy's number for the type of its items."""
     return types.intp(array), lambda *_: ir.IntType(64)(np.dtype(str(array.dtype)).num)
-
-
-@intrinsic
-def is_coded(typing: Any, like: Any) -> Any:
-    return types.boolean(like), lambda *_: ir.IntType(1)(has_scales(like.dtype))
 
 
 @kernel

@@ -6,6 +6,7 @@ from splitserve.kernels.cpu.attention import attend, rope_and_store
 from splitserve.kernels.cpu.jit import Array, Pointer, entry_point, kernel
 from splitserve.kernels.cpu.linear import embed, linear, linear_tasks
 from splitserve.kernels.cpu.op import Kind, Op, floats, row_of
+from splitserve.kernels.cpu.quantized import round_row
 from splitserve.kernels.cpu.rowwise import add_rms_norm, copy, join, reorder, silu_mul
 from splitserve.kernels.cpu.simd import blocks, pointer
 from splitserve.kernels.cpu.states import previous_states, store_states
@@ -101,3 +102,5 @@ def _run_row(op: Op, kv: Pointer, batch: Batch, row: int, own: Pointer) -> None:
         store_states(op, batch, row)
     elif op.kind == Kind.PREVIOUS_STATES:
         previous_states(op, batch, row)
+    elif op.kind == Kind.ROUND:
+        round_row(op, row)

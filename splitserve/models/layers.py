@@ -11,7 +11,7 @@ from splitserve.kernels.interface import Kernels, Matrix, Norm, Rows
 from splitserve.kernels.quantized import Code, Quantized
 from splitserve.models.quantize import quantize
 from splitserve.models.spec import ModelSpec
-from splitserve.models.weights import Weights
+from splitserve.models.weights import EMBEDDING, Weights
 
 
 class Linear(NamedTuple):
@@ -71,7 +71,10 @@ class Loader:
 
     def table(self, module: str, rows: int | None = None) -> Matrix:
         """An embedding or an output head. Four bits would cost these far more than they save."""
-        weight = self.weights.matrix(module, rows or self.spec.vocabulary, self.spec.hidden)
+        shape = rows or self.spec.vocabulary, self.spec.hidden
+        weight = self.weights.matrix(module, *shape)
+        if module == EMBEDDING and isinstance(weight, Quantized):
+            weight = weight.widened().to(self.weights.dtype)
         return replace(self, code="int8" if self.code else None).matrix(weight)
 
     def matrix(self, weight: Tensor | Quantized) -> Matrix:
