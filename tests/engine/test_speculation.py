@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from splitserve.engine.drafting.economy import Clue, Cost, Guess, best_lengths
+from splitserve.engine.drafting.economy import Clue, Cost, Guess, Offer, best_lengths
 from splitserve.engine.drafting.lookups import Ngram
 from splitserve.engine.drafting.speculator import Speculator
 from tests.support.simulation import Simulation, expected_output
@@ -63,12 +63,13 @@ def test_good_guesses_are_used(drafter_cost, least):
 
 
 def test_drafts_shorten_under_load_and_only_where_rows_cost():
-    def length(streams, cost):
-        offers = dict.fromkeys(range(streams), ([0.8**n for n in range(1, 9)], Cost()))
-        return best_lengths(offers, streams, cost, 999)[0][0]
+    def length(streams, cost, keys=0):
+        offers = dict.fromkeys(range(streams), Offer([0.8**n for n in range(1, 9)], keys))
+        return best_lengths(offers, [keys] * streams, cost, 999)[0][0]
 
     assert [length(streams, CPU) for streams in (1, 4, 32)] == [4, 2, 0]
     assert length(32, GPU) == 8
+    assert length(1, CPU._replace(key=0.001), keys=20_000) == 1
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,21 @@ class Cost(NamedTuple):
 
     step: float = 0
     row: float = 0
+    key: float = 0  # for each earlier token that each row attends to
+    alone: float = 0  # A step of few rows waits for memory, which hides most of their work.
 
-    def of(self, rows: int) -> float:
-        return self.step + self.row * rows
+    def of(self, rows: int, keys: int = 0) -> float:
+        few = self.alone + self.row * (rows - 1) / 3
+        return max(few, self.step + self.row * rows) + self.key * keys
+
+    def of_row(self, keys: int) -> float:
+        return self.row + self.key * keys
+
+
+class Offer(NamedTuple):
+    chances: list[float]  # of each token of a draft
+    keys: int  # the length of its sequence
+    cost: Cost = Cost()  # of making each
 
 
 class Clue(NamedTuple):
@@ -65,27 +77,25 @@ class Odds:
 
 
 def best_lengths(
-    offers: Mapping[T, tuple[list[float], Cost]], streams: int, target: Cost, most_rows: int
+    offers: Mapping[T, Offer], streams: list[int], target: Cost, most_rows: int
 ) -> tuple[Counter[T], float]:
     """How much of each offer gives the most tokens a second, and how many times plain decoding's.
 
-    An offer is its tokens' chances, and the cost of making each.
+    `streams` are the lengths of all the step's sequences.
     """
-    rows = [
-        (chance / (target.row + cost.row), depth, chance, cost, owner)
-        for owner, (chances, cost) in offers.items()
-        for depth, chance in enumerate(chances, 1)
-    ]
+    rows = []
+    for owner, offer in offers.items():
+        seconds = target.of_row(offer.keys) + offer.cost.of_row(offer.keys)
+        rows += [(p / seconds, depth, p, owner) for depth, p in enumerate(offer.chances, 1)]
     rows.sort(key=lambda row: -row[0])
-    tokens, seconds, paid_depth = float(streams), target.of(streams), 0
-    plain = best = tokens / seconds
+    tokens, keys, drafting, paid_depth = float(len(streams)), sum(streams), 0.0, 0
+    plain = best = tokens / target.of(len(streams), keys)
     taken = 0
-    for count, (rate, depth, chance, cost, _) in enumerate(rows[:most_rows], 1):
-        if rate < best:
-            break
-        tokens, seconds = tokens + chance, seconds + target.row + cost.row
-        if cost.step and depth > paid_depth:  # One step of the drafter serves every stream.
-            seconds, paid_depth = seconds + cost.step, depth
-        if tokens / seconds > best:
-            best, taken = tokens / seconds, count
+    for count, (_, depth, chance, owner) in enumerate(rows[:most_rows], 1):
+        _, own_keys, cost = offers[owner]
+        tokens, keys, drafting = tokens + chance, keys + own_keys, drafting + cost.of_row(own_keys)
+        if cost.row and depth > paid_depth:  # One step of the drafter serves every stream.
+            drafting, paid_depth = drafting + cost.of(1) - cost.row, depth
+        if (rate := tokens / (target.of(len(streams) + count, keys) + drafting)) > best:
+            best, taken = rate, count
     return Counter(row[-1] for row in rows[:taken]), best / plain

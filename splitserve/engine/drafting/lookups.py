@@ -1,12 +1,13 @@
 """Drafters that need no model: what a grammar forces, and what the context has said before."""
 
-from collections.abc import Callable
+from collections import OrderedDict
 from functools import lru_cache
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from splitserve.engine.drafting.economy import Clue, Guess
 from splitserve.engine.sequence import Sequence
+from splitserve.tokenizer import Tokenizer
 
 
 class Lookup(Protocol):
@@ -15,27 +16,57 @@ class Lookup(Protocol):
     def guess(self, sequence: Sequence) -> Guess: ...
 
 
-_FORCED, _LAST_FORCED = Clue("forced", 0.85), Clue("last forced", 0.6)
-_MOST_FORCED_BYTES, _MOST_FORCED_TOKENS = 256, 24
+_MOST_FORCED_BYTES, _MOST_FORCED_TOKENS, _REMEMBERED = 256, 24, 1 << 14
+# By whether the model's choice is remembered. The last is often joined with what follows it.
+_WITHIN = Clue("forced", 0.8), Clue("forced before", 0.9)
+_AT_END = Clue("last forced", 0.5), Clue("last forced before", 0.6)
 
 
 class Forced:
-    """The text is certain, but the model may cut it into other tokens than the tokenizer does."""
+    """The text is certain, but its tokens are not: a model often cuts it unlike its tokenizer.
 
-    def __init__(self, encode: Callable[[str], list[int]]) -> None:
-        self._encode = lru_cache(1024)(encode)
+    Schemas come again and again, so the model's latest choice for each text is remembered.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._encode, self._bytes = (
+            lru_cache(1024)(tokenizer.encode_fragment),
+            tokenizer.token_bytes,
+        )
+        self._chosen: OrderedDict[tuple[bytes, bytes], int] = OrderedDict()  # by namespace and text
+        self._latest = WeakKeyDictionary[Sequence, tuple[int, bytes]]()
 
     def applies_to(self, sequence: Sequence) -> bool:
         return bool(sequence.steerer and sequence.steerer.has_grammar)
 
     def guess(self, sequence: Sequence) -> Guess:
         assert sequence.steerer
-        data = sequence.steerer.forced(len(sequence.tokens), sequence.tokens[-1])
-        text = data[:_MOST_FORCED_BYTES].decode(errors="replace").partition("\ufffd")[0]
-        if not (tokens := self._encode(text)[:_MOST_FORCED_TOKENS] if text else []):
-            return Guess([])
-        # The last is often joined with what follows it.
-        return Guess([_FORCED] * (len(tokens) - 1) + [_LAST_FORCED], tokens)
+        self._remember(sequence)
+        rest = sequence.steerer.forced(len(sequence.tokens), sequence.tokens[-1])[
+            :_MOST_FORCED_BYTES
+        ]
+        self._latest[sequence], guess = (len(sequence.tokens), rest), Guess([])
+        fresh: list[int] = []  # the tokenizer's tokens for the rest
+        while rest and len(guess.tokens) < _MOST_FORCED_TOKENS:
+            fresh = fresh or self._encode(rest.decode(errors="replace").partition("\ufffd")[0])
+            token = self._chosen.get((sequence.namespace, rest), fresh[0] if fresh else None)
+            if token is None:
+                break
+            known = (sequence.namespace, rest) in self._chosen
+            rest, fresh = rest[len(self._bytes(token)) :], fresh[1:] if fresh[:1] == [token] else []
+            guess.tokens.append(token)
+            guess.clues.append((_WITHIN if rest else _AT_END)[known])
+        return guess
+
+    def _remember(self, sequence: Sequence) -> None:
+        position, rest = self._latest.get(sequence, (0, b""))
+        while rest and position < len(sequence.tokens):
+            token, key = sequence.tokens[position], (sequence.namespace, rest)
+            self._chosen[key] = token
+            self._chosen.move_to_end(key)
+            position, rest = position + 1, rest[len(self._bytes(token)) :]
+        while len(self._chosen) > _REMEMBERED:
+            self._chosen.popitem(last=False)
 
 
 _LONGEST_MATCH = 16

@@ -69,7 +69,8 @@ class ModelDrafter:
         return Guess(clues, cost=self.cost)
 
     def seconds_behind(self, sequence: Sequence) -> float:
-        return self.cost.row * (len(sequence.tokens) - 1 - self._start(sequence))
+        start, end = self._start(sequence), len(sequence.tokens) - 1
+        return (end - start) * self.cost.of_row((start + end) // 2)
 
     def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
         starts = {sequence: self._start(sequence) for sequence in lengths}

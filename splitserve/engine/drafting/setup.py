@@ -28,14 +28,14 @@ _NGRAM_TOKENS, _MODEL_TOKENS = 15, 5
 _GREEDY = Params(1, 0.0, 1.0, 0, 0, frozenset())
 # A GPU's host cannot work ahead while there are drafts, so they must gain more than that loses.
 _LEAST_GPU_GAIN = 1.15
-_CPU_TRIAL_ROWS, _TRIALS, _TRIAL_SECONDS = 9, 5, 1.0
+_CPU_TRIAL_ROWS, _TRIAL_POSITION, _TRIALS, _TRIAL_SECONDS = 18, 2000, 5, 0.7
 
 
 def load_speculator(model: LoadedModel, tokenizer: Tokenizer | None) -> Speculator | None:
     config = model.config
     lookups: list[Lookup] = []
     if tokenizer and not config.disable_jump_forward:
-        lookups.append(Forced(tokenizer.encode_fragment))
+        lookups.append(Forced(tokenizer))
     if config.speculative_algorithm == "NGRAM":
         lookups.append(Ngram(config.speculative_num_steps or _NGRAM_TOKENS))
     try:
@@ -99,16 +99,18 @@ def _measure(model: LoadedModel, runner: Runner) -> Cost:
     """Writes to page 0. A GPU needs many rows to show what one costs."""
     limits, on_gpu = runner.limits, model.config.device == "cuda"
     wanted = max(2, limits.sequences) if on_gpu else _CPU_TRIAL_ROWS
-    rows = min(wanted, limits.outputs, limits.context)
+    many = min(wanted, limits.outputs, limits.context)
+    few = max(1, many // 3)
+    far = min(_TRIAL_POSITION, limits.context - few)
 
-    def seconds(count: int) -> float:
-        pages, began = [0] * -(-count // model.config.page_size), time.perf_counter()
-        runner.launch([Slice([0] * count, 0, pages, _GREEDY, drafted=count - 1)]).wait()
+    def seconds(rows: int, start: int) -> float:
+        pages, began = [0] * -(-(start + rows) // model.config.page_size), time.perf_counter()
+        runner.launch([Slice([0] * rows, start, pages, _GREEDY, drafted=rows - 1)]).wait()
         return time.perf_counter() - began
 
-    trials = [(seconds(1), seconds(rows))]
+    trials: list[list[float]] = []
     while len(trials) < _TRIALS and sum(map(sum, trials)) < _TRIAL_SECONDS:
-        trials.append((seconds(1), seconds(rows)))
-    one, many = map(min, zip(*trials, strict=True))
-    row = min(one, max(one / 1000, (many - one) / max(1, rows - 1)))
-    return Cost(one - row, row)
+        trials.append([seconds(*shape) for shape in ((1, 0), (few, 0), (many, 0), (few, far))])
+    alone, of_few, of_many, of_far = map(min, zip(*trials, strict=True))
+    row = min(alone, max(alone / 1000, (of_many - of_few) / max(1, many - few)))
+    return Cost(of_few - few * row, row, max(0, of_far - of_few) / max(1, few * far), alone)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
-from splitserve.engine.drafting.economy import Cost, Guess, Odds, best_lengths
+from splitserve.engine.drafting.economy import Cost, Guess, Odds, Offer, best_lengths
 from splitserve.engine.drafting.lookups import Lookup
 from splitserve.engine.drafting.model import ModelDrafter
 from splitserve.engine.sequence import Sequence
@@ -56,7 +56,7 @@ class Speculator:
     ) -> dict[Sequence, list[int]]:
         try:
             guesses = {each: guess for each in streams if (guess := self._guess(each))}
-            wanted = self._lengths(guesses, len(streams)) if guesses or self._model else {}
+            wanted = self._lengths(guesses, streams) if guesses or self._model else {}
             lengths = {each: room for each in wanted if (room := make_room(each, wanted[each]))}
             modelled = {each: n for each, n in lengths.items() if not guesses[each].tokens}
             if self._model and modelled:
@@ -82,25 +82,30 @@ class Speculator:
         del record.guess.clues[sequence.tokens_left - 1 :]
         return record.guess if record.guess.clues else None
 
-    def _lengths(self, guesses: dict[Sequence, Guess], streams: int) -> Counter[Sequence]:
+    def _lengths(
+        self, guesses: dict[Sequence, Guess], streams: list[Sequence]
+    ) -> Counter[Sequence]:
         if not (cost := self._cost):
             rows = [(depth, each) for each in guesses for depth in range(len(guesses[each].clues))]
             return Counter(each for _, each in sorted(rows, key=lambda r: r[0])[: self._most_rows])
         behind = self._affordable([each for each, guess in guesses.items() if not guess.tokens])
         offers = {
-            each: (self._records[each].odds.chances(guess.clues), guess.cost)
+            each: Offer(self._records[each].odds.chances(guess.clues), len(each.tokens), guess.cost)
             for each, guess in guesses.items()
             if guess.tokens or each in behind
         }
-        lengths, gain = best_lengths(offers, streams, cost, self._most_rows)
+        contexts = [len(each.tokens) for each in streams]
+        lengths, gain = best_lengths(offers, contexts, cost, self._most_rows)
         if gain < self._least_gain:
             lengths, gain = Counter(), 1
-        self._savings += cost.of(streams) * (_SAVED_SHARE + (gain - 1) / 2)
-        self._savings = min(self._savings, _MOST_SAVINGS * cost.of(streams))
+        step = cost.of(len(streams), sum(contexts))
+        saved = step * (_SAVED_SHARE + (gain - 1) / 2)
+        self._savings = min(self._savings + saved, _MOST_SAVINGS * step)
         if (
             self._model and behind and not lengths
         ):  # Only a trial can show that its odds are better.
-            tried, price = next(iter(behind)), self._model.cost.of(1) + cost.row
+            tried = next(iter(behind))
+            price = self._model.cost.of(1, len(tried.tokens)) + cost.of_row(len(tried.tokens))
             if behind[tried] + price <= self._savings:
                 lengths[tried], self._savings = 1, self._savings - price
         self._savings -= sum(behind.get(each, 0) for each in lengths)
