@@ -6,10 +6,12 @@ positions hidden from it get a weight of exactly zero, and lanes are fixed by ab
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from splitserve.kernels.cpu.bundles import MOST_QUERIES, Bundles
 from splitserve.kernels.cpu.jit import Array, Float32, Pointer, kernel
 from splitserve.kernels.cpu.op import Op, floats, row_of
 from splitserve.kernels.cpu.rowwise import rms_norm
@@ -24,15 +26,21 @@ from splitserve.kernels.cpu.simd import (
     sum_lanes,
 )
 from splitserve.kernels.cpu.storage import LANES, narrow
-from splitserve.kernels.cpu.tile import COLUMNS, PANELS, Panels, Strided, adjacent, multiply
+from splitserve.kernels.cpu.tile import (
+    COLUMNS,
+    PANELS,
+    Panels,
+    Strided,
+    adjacent,
+    multiply,
+    rows_from,
+)
 from splitserve.kernels.interface import Batch
-
-_TASK_QUERIES = 24  # Queries that share each load of keys and values.
 
 
 def scratch_size(group: int, head_dim: int, context: int) -> int:
     """The float32 values that one thread needs."""
-    return max(group, _TASK_QUERIES) * (2 * head_dim + context + 6 * COLUMNS)
+    return max(group, MOST_QUERIES) * (2 * head_dim + context + 6 * COLUMNS)
 
 
 class _Context(NamedTuple):
@@ -80,49 +88,72 @@ def rope_and_store(op: Op, kv: Pointer, batch: Batch, row: int, scratch: Pointer
 
 
 @kernel
-def attend(op: Op, kv: Pointer, batch: Batch, task: int, scratch: Pointer) -> None:
-    """A task is a KV head and a row. Every few rows of a sequence, one does the next few too."""
+def attend(op: Op, kv: Pointer, batch: Batch, bundles: Bundles, task: int, own: Pointer) -> None:
+    """A task is a bundle of rows at one KV head."""
     layer = op.attention
-    kv_head, first = divmod(task, len(batch.tokens))
-    sequence, group, width = batch.sequences[first], layer.heads // layer.kv_heads, layer.head_dim
-    most_rows = max(1, _TASK_QUERIES // group)
-    if (first - batch.row_starts[sequence]) % most_rows:
-        return
-    rows = min(most_rows, batch.row_starts[sequence + 1] - first)
-    count, position = rows * group, batch.positions[first]
-    context = _Context(
-        at(kv, kv_head * layer.head_stride),
-        batch.pages[batch.page_starts[sequence] :],
-        layer.page_stride,
-        layer.page_size,
-        width,
-        max(0, position + 1 - layer.window) // LANES * LANES,
-        position + rows,
-    )
-    stride = blocks(width, COLUMNS) * COLUMNS + LANES
-    queries, sums = Strided(scratch, stride), Strided(at(scratch, count * stride), stride)
+    bundle, kv_head = divmod(task, layer.kv_heads)
+    rows = bundles.rows[bundles.starts[bundle] : bundles.starts[bundle + 1]]
+    group, width, longest = layer.heads // layer.kv_heads, layer.head_dim, 0
+    for row in rows:
+        longest = max(longest, batch.positions[row] + 1)
+    count, stride = len(rows) * group, blocks(width, COLUMNS) * COLUMNS + LANES
+    queries, sums = Strided(own, stride), Strided(at(own, count * stride), stride)
     # An odd number of cache lines to a row keeps the rows in different cache sets.
-    scores = Strided(at(sums.data, count * stride), (context.end // LANES + PANELS + 1 | 1) * LANES)
+    scores = Strided(at(sums.data, count * stride), (longest // LANES + PANELS + 1 | 1) * LANES)
 
     scale = np.float32(1 / math.sqrt(width))
     for query in range(count):
-        head = at(row_of(op.x, first + query // group), (kv_head * group + query % group) * width)
+        head = at(row_of(op.x, rows[query // group]), (kv_head * group + query % group) * width)
         for dim in range(0, width, LANES):
             store(queries.data, query * stride + dim, load(head, dim) * scale)
             store(sums.data, query * stride + dim, splat(0.0))
-    _score(scores, queries, count, context, floats(op.bias))
+
+    # Both products take the shared positions for all queries, and then each sequence's own.
+    kv = at(kv, kv_head * layer.head_stride)
+    shared = bundles.shared[bundle] if longest <= layer.window else 0
+    common = _context(layer, kv, batch, rows[0], 0, shared)
+    if shared:
+        _score(scores, queries, count, common, floats(op.bias))
+    for first, end, context in _sequences(layer, kv, batch, rows, shared):
+        left, out = rows_from(queries, first), rows_from(scores, first)
+        _score(out, left, end - first, context, floats(op.bias))
+        for query in range(first, end):
+            hidden = batch.positions[rows[query // group]] + 1
+            seen = min(max(layer.first_key, hidden - layer.window), hidden - 1), hidden
+            weights, start = rows_from(scores, query).data, context.start - shared
+            # The query is spent, so its place keeps the softmax's denominator.
+            queries.data[query * stride] = _exponentiate(weights, (start, context.end), seen)
+    if shared:
+        _weigh_values(sums, scores, count, common)
+    for first, end, context in _sequences(layer, kv, batch, rows, shared):
+        _weigh_values(rows_from(sums, first), rows_from(scores, first), end - first, context)
+
     for query in range(count):
-        end = position + query // group + 1
-        own = at(scores.data, query * scores.stride)
-        # The query is spent, so its place keeps the softmax's denominator.
-        start = min(max(layer.first_key, end - layer.window), end - 1)
-        queries.data[query] = _exponentiate(own, context, start, end)
-    _weigh_values(sums, scores, count, context)
-    for query in range(count):
-        out = at(row_of(op.out, first + query // group), (kv_head * group + query % group) * width)
-        total, denominator = at(sums.data, query * stride), queries.data[query]
+        out = at(row_of(op.out, rows[query // group]), (kv_head * group + query % group) * width)
+        total, denominator = at(sums.data, query * stride), queries.data[query * stride]
         for dim in range(width):
             out[dim] = total[dim] / denominator
+
+
+@kernel
+def _context(layer: Any, kv: Pointer, batch: Batch, row: int, start: int, end: int) -> _Context:
+    pages = batch.pages[batch.page_starts[batch.sequences[row]] :]
+    return _Context(kv, pages, layer.page_stride, layer.page_size, layer.head_dim, start, end)
+
+
+@kernel
+def _sequences(
+    layer: Any, kv: Pointer, batch: Batch, rows: Array, shared: int
+) -> Iterator[tuple[int, int, _Context]]:
+    """For each sequence of a bundle: its first query, their end, and what only they attend to."""
+    group, first = layer.heads // layer.kv_heads, 0
+    for end in range(1, len(rows) + 1):
+        if end == len(rows) or batch.sequences[rows[end]] != batch.sequences[rows[first]]:
+            position = batch.positions[rows[first]]
+            start = max(shared, position + 1 - layer.window) // LANES * LANES
+            context = _context(layer, kv, batch, rows[first], start, position + end - first)
+            yield first * group, end * group, context
+            first = end
 
 
 @kernel
@@ -155,15 +186,15 @@ def _score(out: Strided, queries: Strided, count: int, context: _Context, zeros:
 
 
 @kernel
-def _exponentiate(scores: Pointer, context: _Context, start: int, end: int) -> Float32:
-    """Turn the scores from `start` to `end` into weights, zero the rest, and return their sum."""
-    padded_end = blocks(context.end, LANES) * LANES
-    for position in range(context.start, start):
+def _exponentiate(scores: Pointer, scored: tuple[int, int], seen: tuple[int, int]) -> Float32:
+    """Turn the scores of the positions seen into weights, zero the rest, and return their sum."""
+    start, padded_end = scored[0], blocks(scored[1], LANES) * LANES
+    for position in range(start, seen[0]):
         scores[position] = -np.inf
-    for position in range(end, padded_end):
+    for position in range(seen[1], padded_end):
         scores[position] = -np.inf
-    peak, total = largest(scores, context.start, padded_end), splat(0.0)
-    for position in range(context.start, padded_end, LANES):
+    peak, total = largest(scores, start, padded_end), splat(0.0)
+    for position in range(start, padded_end, LANES):
         weights = exp(load(scores, position) - peak)
         store(scores, position, weights)
         total = total + weights

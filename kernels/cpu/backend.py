@@ -9,6 +9,7 @@ from torch import Tensor
 from splitserve.cores import Cores
 from splitserve.kernels.cpu.arena import Arena
 from splitserve.kernels.cpu.attention import scratch_size
+from splitserve.kernels.cpu.bundles import Bundles
 from splitserve.kernels.cpu.jit import HAS_FMA
 from splitserve.kernels.cpu.linear import pack
 from splitserve.kernels.cpu.op import Kind
@@ -16,7 +17,7 @@ from splitserve.kernels.cpu.quantized import in_words, rounded_width, run_length
 from splitserve.kernels.cpu.recording import Buffer, Packed, Recording, States, whole_tiles
 from splitserve.kernels.cpu.sampling import sample_rows
 from splitserve.kernels.cpu.storage import LANES, STAND_INS
-from splitserve.kernels.cpu.tape import count_tasks, replay
+from splitserve.kernels.cpu.tape import plan_tasks, replay
 from splitserve.kernels.cpu.team import TASKS, Team, new_board
 from splitserve.kernels.cpu.tile import COLUMNS
 from splitserve.kernels.interface import (
@@ -75,10 +76,10 @@ class CpuKernels:
         def program(batch: Batch, previous: Tensor | None = None) -> Tensor:
             recording.limits.check(batch)
             batch, board = batch.with_carried(previous), new_board(len(tape))
-            count_tasks(board, tape, batch, team.size)
+            work = tape, batch, Bundles.room_for(batch)
+            plan_tasks(board, *work, team.size)
             team.run(
-                lambda member, seat: replay(board, seat, tape, batch, types, scratch[member]),
-                team.size,
+                lambda member, seat: replay(board, seat, *work, types, scratch[member]), team.size
             )
             rows = batch.output_rows if result.outputs_only else batch.tokens
             return result.memory[: len(rows), : result.width]

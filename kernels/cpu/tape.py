@@ -3,6 +3,7 @@
 from numba import literal_unroll
 
 from splitserve.kernels.cpu.attention import attend, rope_and_store
+from splitserve.kernels.cpu.bundles import Bundles, bundle_up
 from splitserve.kernels.cpu.jit import Array, Pointer, entry_point, kernel
 from splitserve.kernels.cpu.linear import embed, linear, linear_tasks
 from splitserve.kernels.cpu.op import Kind, Op, floats, row_of
@@ -23,13 +24,17 @@ def _row_count(op: Op, batch: Batch) -> int:
 
 
 @entry_point
-def count_tasks(board: Array, tape: Array, batch: Batch, threads: int) -> None:
+def plan_tasks(board: Array, tape: Array, batch: Batch, bundles: Bundles, threads: int) -> None:
+    attention_tasks = 0
     for stage, op in enumerate(tape):
         rows = _row_count(op, batch)
         if op.kind == Kind.LINEAR:
             board[stage, TASKS] = linear_tasks(op, rows, threads)
         elif op.kind == Kind.ATTEND:
-            board[stage, TASKS] = rows * op.attention.kv_heads
+            if not attention_tasks:  # A tape's layers have the same heads and pages.
+                layer = op.attention
+                attention_tasks = bundle_up(bundles, batch, layer, threads) * layer.kv_heads
+            board[stage, TASKS] = attention_tasks
         else:
             board[stage, TASKS] = blocks(rows, _ROWS_PER_TASK)
 
@@ -40,6 +45,7 @@ def replay(
     seat: Seat,
     tape: Array,
     batch: Batch,
+    bundles: Bundles,
     types: tuple[tuple[Array, ...], Array],
     scratch: Array,
 ) -> None:
@@ -52,7 +58,7 @@ def replay(
             if op.matrix.address:
                 _run_with_matrix(op, types[0], batch, task, tasks, own)
             elif op.kind == Kind.ATTEND:
-                attend(op, kv, batch, task, own)
+                attend(op, kv, batch, bundles, task, own)
             else:
                 for row in _rows_of(op, batch, task):
                     _run_row(op, kv, batch, row, own)

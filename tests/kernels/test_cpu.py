@@ -3,6 +3,7 @@
 import itertools
 import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,6 +11,10 @@ from splitserve.cores import Cores
 from splitserve.engine.runner import to_batch
 from splitserve.engine.sequence import Slice
 from splitserve.kernels.cpu.backend import CpuKernels
+from splitserve.kernels.cpu.bundles import Bundles
+from splitserve.kernels.cpu.op import OP, Kind
+from splitserve.kernels.cpu.tape import plan_tasks
+from splitserve.kernels.cpu.team import TASKS, new_board
 from splitserve.kernels.interface import Attention, Norm, PoolShape
 from splitserve.kernels.reference import ReferenceKernels
 from tests.support.kernels import LIMITS, ROWS, attention, cpu, on_rows, random
@@ -77,6 +82,42 @@ def test_attention_ignores_chunks_neighbours_and_page_size(group, head_dim, page
             for start in range(0, 150, chunk)
         ]
         assert torch.equal(torch.cat(parts), whole)
+
+
+@pytest.mark.parametrize(("group", "head_dim", "page_size", "window"), [*CASES, (2, 64, 8, 140)])
+def test_sharing_a_prefix_changes_no_bit(group, head_dim, page_size, window):
+    run = attention(cpu(1), group, head_dim, page_size, window, torch.float16)
+    shared = 0, 120 // page_size, 100 // page_size
+    for who, pages in enumerate(shared):
+        run((who, pages * page_size, 150), shared=shared)
+    for parts in (
+        [(0, 149, 150), (1, 130, 131), (2, 101, 102)],
+        [(2, 110, 113), (0, 135, 137), (1, 121, 124)],
+        [(1, 120, 137), (0, 129, 130), (2, 128, 130)],
+    ):
+        alone = torch.cat([run(part, shared=shared) for part in parts])
+        assert torch.equal(run(*parts, shared=shared), alone)
+
+
+def test_rows_are_bundled_with_those_that_share_most_of_their_context():
+    document, other = list(range(10)), list(range(20, 30))
+    tables = (
+        [*document, 40],
+        [*other, 41],
+        [*document[:7], 42, 43],
+        [*document[:2], 44],
+        [*other, 45],
+    )
+    batch = to_batch([Slice([0] * 2, 16 * len(own) - 5, own, None) for own in tables])
+    tape = np.zeros(1, OP)
+    tape["kind"], tape["attention"][["page_size", "heads", "kv_heads"]] = Kind.ATTEND, (16, 9, 3)
+    plan_tasks(board := new_board(1), tape, batch, bundles := Bundles.room_for(batch), 1)
+    assert board[0, TASKS] == 3 * 3
+    assert bundles.rows[:10].tolist() == [0, 1, 4, 5, 2, 3, 8, 9, 6, 7]
+    assert (bundles.starts[:4].tolist(), bundles.shared[:3].tolist()) == (
+        [0, 4, 8, 10],
+        [112, 160, 0],
+    )
 
 
 @pytest.mark.parametrize("kv_dtype", [torch.float16, torch.bfloat16, torch.float8_e4m3fn])

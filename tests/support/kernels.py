@@ -85,12 +85,14 @@ def attention(
     pool.fill_(math.nan)
     order = torch.randperm(shape.pages, generator=torch.Generator().manual_seed(0)).tolist()
 
-    def run(*parts):
+    def run(*parts, shared=(0, 0, 0)):
+        """A part is (sequence, start, end). `shared` has the pages each takes from sequence 0."""
+        tables = [order[::3][:count] + order[who::3][count:] for who, count in enumerate(shared)]
         slices = [
             Slice(
                 list(range(who + start, who + end)),
                 start,
-                order[who::3][: -(-end // page_size)],
+                tables[who][: -(-end // page_size)],
                 GREEDY,
             )
             for who, start, end in parts
