@@ -10,7 +10,7 @@ import xxhash
 
 from splitserve.errors import StartupError, first_line
 
-_FAMILIES = {
+FAMILIES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -113,9 +113,9 @@ def _check_architecture(folder: Path, model: str) -> None:
         raise StartupError(f"the model {model} has no config.json")
     config = read_json(folder / "config.json")
     family = str(config.get("model_type"))
-    declared = config.get("architectures") or [_FAMILIES.get(family, family)]
-    if _FAMILIES.get(family) not in declared:
+    declared = config.get("architectures") or [FAMILIES.get(family, family)]
+    if FAMILIES.get(family) not in declared:
         raise StartupError(
             f"the model {model} has the unsupported architecture {declared[0]} ({family});"
-            f" the supported ones are {', '.join(_FAMILIES.values())}"
+            f" the supported ones are {', '.join(FAMILIES.values())}"
         )

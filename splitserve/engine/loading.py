@@ -101,6 +101,11 @@ def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> Loade
 def open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights:
     dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.load_format == "dummy":
+        if spec.packing:
+            raise StartupError(
+                f"--load-format dummy cannot make {spec.packing.method} weights:"
+                " give it the unquantized model, with --quantization int8, int4 or fp8"
+            )
         device = f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu"
         return RandomWeights(dtype or torch.bfloat16, torch.device(device))
     return StoredWeights(checkpoint.weight_files(folder), dtype, spec.packing)

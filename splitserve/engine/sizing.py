@@ -9,6 +9,7 @@ from splitserve import checkpoint
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.host import memory_bytes
+from splitserve.models import heads
 from splitserve.models.decoder import pool_shape
 from splitserve.models.spec import ModelSpec, load_spec
 
@@ -40,10 +41,13 @@ def weight_bytes(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> i
 def drafter_bytes(
     config: WorkerConfig, dtype: torch.dtype, kv_dtype: torch.dtype
 ) -> tuple[int, int]:
-    """What a draft model will need: for its weights, and beside each page."""
+    """What a drafter will need when the pool is sized: for its weights, and beside each page."""
+    path = config.speculative_draft_model_path or ""
+    if config.speculative_algorithm in heads.ALGORITHMS and config.device != "cuda":
+        return checkpoint.fetch_head(path).stat().st_size, 0  # A GPU's is loaded by then.
     if config.speculative_algorithm != "STANDALONE":
         return 0, 0
-    spec = load_spec(checkpoint.fetch(config.speculative_draft_model_path or "", weights=False))
+    spec = load_spec(checkpoint.fetch(path, weights=False))
     page = math.prod(pool_shape(spec, 1, config.page_size)) * kv_dtype.itemsize
     return weight_bytes(config, spec, dtype), page
 

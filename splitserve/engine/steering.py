@@ -16,6 +16,7 @@ from splitserve.grammar.interface import Matcher, take_bit
 from splitserve.request import Params, Request
 
 _MOST_SECONDS, _SECONDS_FOR_EACH_MASK = 1.0, 0.01
+_QUICK_MASK_SECONDS, _MOST_LAG_SECONDS = 0.002, 0.02
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Steerer:
         assert request.params
         self._params, self._matcher, self.edits = request.params, matcher, Edits()
         self.patience = patience or Patience()
+        self._lag = 0.0  # the time that its grammar has lately taken, beyond that of quick masks
         self._prompt_length, self._output = len(request.prompt), list[int]()
         self._penalizes = _penalizes(self._params)
         self._bias = dict(self._params.logit_bias)
@@ -72,6 +74,11 @@ class Steerer:
     def has_grammar(self) -> bool:
         return self._matcher is not None
 
+    @property
+    def is_slow(self) -> bool:
+        """Then a draft's masks would hold up the batch, and use up the request's patience."""
+        return self._lag > _MOST_LAG_SECONDS
+
     def prepare(self, length: int, last_token: int, words: NDArray[np.int32]) -> bool:
         """Make the edits for the token after this one. Returns whether it also wrote a mask."""
         began = time.thread_time()
@@ -79,16 +86,21 @@ class Steerer:
         self.advance(length, last_token)
         if masks := self.has_grammar or self._too_short:
             self.write_mask(words)
-        self.patience.spend(time.thread_time() - began)
+        took = time.thread_time() - began
+        self._lag = max(0, self._lag + took - _QUICK_MASK_SECONDS)
+        self.patience.spend(took)
         return masks
 
     def forced(self, length: int, last_token: int) -> bytes:
         """What its grammar leaves no choice about. A fault here is met again by the step."""
+        began = time.thread_time()
         try:
             self.advance(length, last_token)
             return self._matcher.forced() if self._matcher else b""
         except SplitserveError:
             return b""
+        finally:
+            self._lag += time.thread_time() - began
 
     def advance(self, length: int, last_token: int) -> None:
         """The sequence has this length, and the steerer has seen all its tokens but this last.

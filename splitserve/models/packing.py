@@ -48,4 +48,6 @@ def read_packing(config: Mapping[str, Any] | None) -> Packing | None:
             require("type", weights.get("type"), "float")
             require("actorder", weights.get("actorder"), None, "weight", "static")
             block = weights.get("block_structure") or block
+    if block and not (isinstance(block, list) and all(type(n) is int and n > 0 for n in block)):
+        require("weight_block_size", block)
     return Packing("fp8", 8, block=tuple(block or ()))

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoConfig
 
+from splitserve.checkpoint import FAMILIES
 from splitserve.errors import StartupError, first_line
 from splitserve.models.packing import Packing, read_packing
 
@@ -100,6 +101,10 @@ def _windows(config: Any) -> tuple[int | None, ...]:
 
 
 def _refuse_unimplemented(config: Any) -> None:
+    if (family := config.model_type) not in FAMILIES:
+        raise StartupError(
+            f"the model's config has model_type={family!r}, which is not implemented"
+        )
     rope, settings = config.rope_parameters, config.to_dict()
     implemented: list[tuple[str, object, tuple[object, ...]]] = [
         ("hidden_act", config.hidden_act, ("silu", "swish")),

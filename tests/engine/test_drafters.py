@@ -1,17 +1,21 @@
 """Every drafter in a real engine, under sampling, penalties and grammars."""
 
+import itertools
 import shutil
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from splitserve.config import WorkerConfig
+from splitserve.engine import steering
 from splitserve.engine.drafting.setup import load_speculator
 from splitserve.engine.loading import load_model
 from splitserve.engine.runner import to_batch
 from splitserve.engine.sequence import Slice
+from splitserve.engine.sizing import drafter_bytes
 from splitserve.errors import StartupError
 from splitserve.request import Grammar, GrammarPart, Params, Request
 from splitserve.tokenizer import Tokenizer
@@ -59,6 +63,20 @@ def test_forced_text_is_drafted_by_default(deep, expected):
     answers, traces = run(deep)
     assert answers == expected
     assert [bool(trace.accepted) for trace in traces] == [False] * 5 + [True] * 2
+
+
+def test_nothing_is_drafted_under_a_grammar_that_is_slow(deep, expected, monkeypatch):
+    clock = itertools.count(step=0.008)  # Within a request's patience, for each mask.
+    monkeypatch.setattr(steering, "time", SimpleNamespace(thread_time=clock.__next__))
+    answers, traces = run(deep, **drafting("STANDALONE", deep))
+    assert answers == expected
+    assert all(trace.drafted <= 10 < len(answers[-1]) for trace in traces[-2:])
+
+
+def test_a_head_counts_towards_the_memory_limit(deep, heads):
+    config = WorkerConfig(str(deep), **drafting("MEDUSA", heads.folder / "MEDUSA"))
+    matrices = sum(each.numel() for each in heads.modules["MEDUSA"].parameters())
+    assert drafter_bytes(config, torch.bfloat16, torch.float16)[0] >= 2 * matrices
 
 
 def test_a_model_that_drafts_for_itself_is_always_accepted(deep, expected):
@@ -134,5 +152,7 @@ def test_a_drafter_that_does_not_fit_is_refused_by_name(deep, heads, smol, tmp_p
     assert "fc_norm.weight" in refusal("EAGLE", copy)
     edit_json(copy / "config.json", num_key_value_heads=3)
     assert "kv_heads is 3" in refusal("EAGLE", copy)
+    edit_json(copy / "config.json", model_type="gpt2")
+    assert "model_type='gpt2'" in refusal("EAGLE", copy)
     file.write_text("not a pickle")
     assert "cannot read" in refusal("EAGLE", copy)

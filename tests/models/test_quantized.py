@@ -92,6 +92,8 @@ def test_a_checkpoint_gives_transformers_logits_for_its_widened_weights(tmp_path
     assert (ours - reference_logprobs(wide, tokens)).abs().max() < 1e-3
     with pytest.raises(StartupError, match="already quantized"):
         load_model(WorkerConfig(str(packed), quantization="int8"))
+    with pytest.raises(StartupError, match="dummy cannot make"):
+        load_model(WorkerConfig(str(packed), load_format="dummy"))
 
 
 @pytest.mark.parametrize(
@@ -102,6 +104,7 @@ def test_a_checkpoint_gives_transformers_logits_for_its_widened_weights(tmp_path
         {"quant_method": "gptq", "bits": 3},
         {"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"},
         {"quant_method": "compressed-tensors", "format": "pack-quantized"},
+        {"quant_method": "fp8", "weight_block_size": 128},
     ],
 )
 def test_other_formats_are_refused_by_name(setting):

@@ -15,7 +15,8 @@ def generate(config, requests):
     """Each request's tokens. They run together."""
     tokenizer = Tokenizer(config.model)
     model = load_model(config, tokenizer.size)
-    policy, able = decode_policy(config, arrival_order), backends(tokenizer, model.spec.vocabulary)
+    policy = decode_policy(model.config, arrival_order)
+    able = backends(tokenizer, model.spec.vocabulary)
     engine = model.engine(policy, None, load_speculator(model, tokenizer))
 
     async def reply(request):

@@ -41,11 +41,9 @@ class Forced:
 
     def guess(self, sequence: Sequence) -> Guess:
         assert sequence.steerer
-        self._remember(sequence)
-        rest = sequence.steerer.forced(len(sequence.tokens), sequence.tokens[-1])[
-            :_MOST_FORCED_BYTES
-        ]
-        self._latest[sequence], guess = (len(sequence.tokens), rest), Guess([])
+        length, last = len(sequence.tokens), sequence.tokens[-1]
+        rest = self._follow(sequence) or sequence.steerer.forced(length, last)[:_MOST_FORCED_BYTES]
+        self._latest[sequence], guess = (length, rest), Guess([])
         fresh: list[int] = []  # the tokenizer's tokens for the rest
         while rest and len(guess.tokens) < _MOST_FORCED_TOKENS:
             fresh = fresh or self._encode(rest.decode(errors="replace").partition("\ufffd")[0])
@@ -58,7 +56,8 @@ class Forced:
             guess.clues.append((_WITHIN if rest else _AT_END)[known])
         return guess
 
-    def _remember(self, sequence: Sequence) -> None:
+    def _follow(self, sequence: Sequence) -> bytes:
+        """Remember how the model cut the latest forced text, and return what is left of it."""
         position, rest = self._latest.get(sequence, (0, b""))
         while rest and position < len(sequence.tokens):
             token, key = sequence.tokens[position], (sequence.namespace, rest)
@@ -67,6 +66,7 @@ class Forced:
             position, rest = position + 1, rest[len(self._bytes(token)) :]
         while len(self._chosen) > _REMEMBERED:
             self._chosen.popitem(last=False)
+        return rest
 
 
 _LONGEST_MATCH = 16

@@ -70,7 +70,7 @@ class Speculator:
 
     def _guess(self, sequence: Sequence) -> Guess | None:
         lookups = [each for each in self._lookups if each.applies_to(sequence)]
-        if not lookups and not self._model:
+        if not (lookups or self._model) or (sequence.steerer and sequence.steerer.is_slow):
             return None
         if not (record := self._records.get(sequence)):
             record = self._records[sequence] = _Record(Odds(16, self._odds), Guess([]))
