@@ -11,6 +11,7 @@ import grpc
 
 from splitserve import wire
 from splitserve.errors import SplitserveError
+from splitserve.gateway.pace import Pace
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.request import Request, Token
@@ -35,6 +36,8 @@ class Session:
     ) -> None:
         self._ids, self._on_break = itertools.count(), on_break
         self._inboxes: dict[int, _Inbox] = {}
+        self._held: list[tuple[_Inbox, int, Token | SplitserveError]] = []
+        self._pace = Pace(self._deliver)
         self._outbox: asyncio.Queue[pb.GenerateRequest | None] = asyncio.Queue()
         self._call = rpc.DecodeServiceStub(channel).Generate(self._requests(), metadata=metadata)
         # It outlives the request that opened it, whose id must not be on its log lines.
@@ -75,6 +78,7 @@ class Session:
         self._reader.cancel()
         self._call.cancel()
         self._outbox.put_nowait(None)
+        self._deliver()
         while self._inboxes:
             branch_id, inbox = self._inboxes.popitem()
             inbox.put_nowait((branch_id, WorkerLostError()))
@@ -82,6 +86,11 @@ class Session:
     def _cancel(self, branch_id: int) -> None:
         if self._inboxes.pop(branch_id, None):
             self._outbox.put_nowait(pb.GenerateRequest(cancel=pb.Cancel(id=branch_id)))
+
+    def _deliver(self) -> None:
+        for inbox, branch_id, event in self._held:
+            inbox.put_nowait((branch_id, event))
+        self._held.clear()
 
     async def _requests(self) -> AsyncIterator[pb.GenerateRequest]:
         while request := await self._outbox.get():
@@ -93,9 +102,10 @@ class Session:
                 for output in response.outputs:
                     if inbox := self._inboxes.get(output.id):
                         event = wire.decode_output(output)
-                        inbox.put_nowait((output.id, event))
+                        self._held.append((inbox, output.id, event))
                         if isinstance(event, SplitserveError) or event.finish:
                             del self._inboxes[output.id]
+                self._pace.ask()
         except grpc.aio.AioRpcError as error:
             logger.debug("a Generate stream broke: %s", error.details())
         except Exception:

@@ -17,6 +17,8 @@ class TextStream:
     def feed(self, data: bytes, *, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain. After a stop string, `stopped` is set."""
         text = self._held + self._decoder.decode(data, final=last)
+        if not self._stops:
+            return text
         # The stop string that ends first wins, so the result is the same however text is cut.
         found = [
             (at + len(stop), at)

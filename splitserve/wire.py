@@ -109,7 +109,7 @@ def decode_output(output: pb.Output) -> Token | SplitserveError:
         error = output.error
         return from_grpc_status(error.grpc_status, error.message, error.field or None)
     token: Any = output.token
-    scores = decode_scores(token.prompt_scores)
+    scores = decode_scores(token.prompt_scores) if token.prompt_scores else ()
     return Token(*_decode_score(token), token.finish or None, Trace.read(token.trace), scores)
 
 
@@ -127,6 +127,5 @@ def _top(top: tuple[tuple[int, float], ...]) -> dict[str, Any]:
 
 
 def _decode_score(score: Any) -> Score:
-    return Score(
-        score.id, score.logprob, tuple(zip(score.top_ids, score.top_logprobs, strict=True))
-    )
+    top = tuple(zip(score.top_ids, score.top_logprobs, strict=True)) if score.top_ids else ()
+    return Score(score.id, score.logprob, top)
