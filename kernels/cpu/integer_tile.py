@@ -63,11 +63,13 @@ class _Emitter:
         builder, run = self.builder, self.run
         sums = {(r, p): cgutils.alloca_once_value(builder, WORDS(0)) for r in rows for p in panels}
         each_turn = LANES if self.nibbles else LANES * STEPS
+        # One row is done too soon to fetch the next four panels meanwhile.
+        ahead = self.number(each_turn) if len(rows) == 1 else run.codes_stride
         with cgutils.for_range(builder, run.turns) as loop:
             codes = self._at(run.codes, loop.index, each_turn)
             starts = {panel: self._at(codes, run.codes_stride, panel) for panel in panels}
             for start in starts.values():
-                upcoming = self._at(start, run.codes_stride, PANELS)
+                upcoming = self._at(start, ahead, PANELS)
                 for line in range(1 if self.nibbles else 2):
                     emit_prefetch(builder, self._at(upcoming, self.number(line), _CACHE_LINE))
             pairs = self._at(run.pairs.data, loop.index, STEPS // 2)

@@ -11,10 +11,10 @@ from splitserve.kernels.cpu.op import Op, floats, row_of
 from splitserve.kernels.cpu.quantized import embed_int8, multiply_fp8, multiply_integers
 from splitserve.kernels.cpu.simd import at, blocks, lane, load
 from splitserve.kernels.cpu.storage import LANES
-from splitserve.kernels.cpu.tile import COLUMNS, PANELS, Panels, Strided, adjacent, multiply
+from splitserve.kernels.cpu.tile import COLUMNS, PANELS, TILE_ROWS, Strided, multiply, packed
 
 _BLOCK_ROWS = 96  # A block of activations stays in the second-level cache.
-_TASKS_PER_THREAD = 2
+_TASK_GROUPS = 64  # A task starts with nothing prefetched, so they are few and long.
 SCRATCH_SIZE = (_BLOCK_ROWS + 1) * COLUMNS
 
 
@@ -37,19 +37,25 @@ def _embed_floats(op: Op, weights: Pointer, row: int, token: int) -> None:
 
 @kernel
 def linear_tasks(op: Op, rows: int, threads: int) -> int:
-    column_runs = min(blocks(op.out.width, COLUMNS), threads * _TASKS_PER_THREAD)
+    groups = blocks(op.out.width, COLUMNS)
+    column_runs = min(groups, threads * blocks(groups, threads * _TASK_GROUPS))
     return blocks(rows, _BLOCK_ROWS) * column_runs
 
 
 @kernel
 def linear(op: Op, weights: Pointer, rows: int, task: int, tasks: int, scratch: Pointer) -> None:
-    """A task is a block of rows times a run of columns."""
+    """A task is a block of rows times a run of columns. To be even, runs may share a group."""
     row_blocks, groups = blocks(rows, _BLOCK_ROWS), blocks(op.out.width, COLUMNS)
     runs = tasks // row_blocks
     block, run = divmod(task, runs)
-    first, end = rows * block // row_blocks, rows * (block + 1) // row_blocks
-    left = Strided(row_of(op.x, first), op.x.stride)
-    for group in range(groups * run // runs, groups * (run + 1) // runs):
+    top = rows * block // row_blocks
+    height = rows * (block + 1) // row_blocks - top
+    tiles = blocks(height, TILE_ROWS)  # in each group
+    first_tile, end_tile = groups * tiles * run // runs, groups * tiles * (run + 1) // runs
+    for group in range(first_tile // tiles, blocks(end_tile, tiles)):
+        first = top + height * max(0, first_tile - group * tiles) // tiles
+        end = top + height * min(tiles, end_tile - group * tiles) // tiles
+        left = Strided(row_of(op.x, first), op.x.stride)
         column, panel = group * COLUMNS, group * PANELS
         out = Strided(at(row_of(op.out, first), column), op.out.stride)
         bias, start = (
@@ -104,6 +110,4 @@ def _multiply_plain(
     rows: int,
     __: Pointer,
 ) -> None:
-    size = op.matrix.panel_size
-    right = Panels(adjacent(start, size), LANES, LANES, adjacent(at(start, PANELS * size), size))
-    multiply(out, bias, left, right, rows, op.matrix.depth)
+    multiply(out, bias, left, packed(start, op.matrix.panel_size, rows), rows, op.matrix.depth)

@@ -15,10 +15,9 @@ from splitserve.kernels.cpu.storage import LANES
 from splitserve.kernels.cpu.tile import (
     COLUMNS,
     TILE_ROWS,
-    Panels,
     Strided,
-    adjacent,
     multiply,
+    packed,
     rows_from,
 )
 from splitserve.kernels.quantized import Quantized
@@ -138,8 +137,7 @@ def multiply_fp8(
     for column in range(0, COLUMNS, LANES):
         store(scratch, column, splat(0.0))
     for step in range(0, matrix.depth, matrix.group):
-        start, size = at(codes, step * LANES), matrix.panel_size
-        right = Panels(adjacent(start, size), LANES, LANES, adjacent(at(start, 4 * size), size))
+        right = packed(at(codes, step * LANES), matrix.panel_size, rows)
         part, depth = (
             Strided(at(left.data, step), left.stride),
             min(matrix.group, matrix.depth - step),

@@ -50,6 +50,13 @@ def adjacent(first: Pointer, distance: int) -> tuple[Pointer, ...]:
 
 
 @kernel
+def packed(start: Pointer, size: int, rows: int) -> Panels:
+    """Weights. One row reads all four panels at once, and so looks less far ahead in each."""
+    ahead = at(start, (16 if rows == 1 else 96) * LANES)
+    return Panels(adjacent(start, size), LANES, LANES, adjacent(ahead, size))
+
+
+@kernel
 def multiply(
     out: Strided, addend: Strided, left: Strided, right: Panels, rows: int, depth: int
 ) -> None:
