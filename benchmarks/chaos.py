@@ -230,7 +230,9 @@ def main() -> None:
             from tests.support.checkpoints import save_tiny
 
             model = save_tiny("llama", Path(scratch, "model"))
-        with Fleet(args.logs or Path(scratch), namespaces=args.namespaces) as fleet:
+        logs = args.logs or Path(scratch)
+        logs.mkdir(parents=True, exist_ok=True)
+        with Fleet(logs, namespaces=args.namespaces) as fleet:
             workers = [fleet.add(role) for role in ("prefill", "prefill", "decode", "decode")]
             for worker in workers:
                 worker.start(
