@@ -70,7 +70,8 @@ class Sandbox(Generic[A, R]):
 def _host(control: socket.socket, function: Callable[[A], R], allowance: Allowance) -> None:
     die_with_parent()
     os.closerange(3, control.fileno())
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):  # Terminals and systemd signal every process.
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the children.
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as caller, contextlib.suppress(OSError):

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import grpc
 import httpx
 import openai
+import psutil
 import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -307,7 +308,9 @@ def test_sigterm_lets_open_streams_finish_and_takes_no_more(fleet):
         wait_until(lambda: info(fleet)["requests_in_flight"] == 16, 20)
         wait_until(lambda: info(fleet)["workers"][1]["load"]["waiting"] > 7, 20)
         for role in ("gateway", "decode"):
-            fleet.roles[role].popen.terminate()
+            process = psutil.Process(fleet.roles[role].popen.pid)
+            for each in (process, *process.children(recursive=True)):  # as systemd does
+                each.terminate()
             wait_until(lambda role=role: probe(fleet.roles[role], "/ready").status_code == 503, 20)
             assert probe(fleet.roles[role], "/health").status_code == 200
         refusal = fleet.http.post("/v1/completions", json={"prompt": [5]})
