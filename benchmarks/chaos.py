@@ -28,6 +28,8 @@ from splitserve import checkpoint
 
 CLIENTS, KINDS = 8, 60
 MOST_GROWTH_BYTES = 16 << 20
+# How UCX ends a lender over TCP that finds, after a freeze, the reads of a worker that has died.
+UCX_ABORT = "Fatal: unexpected error: Endpoint timeout"
 WORKER_FLAGS = (
     "--max-total-tokens=640 --chunked-prefill-size=48 --transfer-timeout=2 --drain-timeout=0.2"
 )
@@ -94,7 +96,18 @@ class Chaos:
                 raise SystemExit(f"the fleet did not come to rest: {workers}")
             await asyncio.sleep(0.2)
 
+    def _restart_aborted(self, worker: Member) -> None:
+        """As Kubernetes would. Any other death that no fault explains ends the run."""
+        code, last_words = worker.process.returncode, worker.log.read_text()[-2000:]
+        if code != -signal.SIGABRT or not last_words.rstrip().endswith(UCX_ABORT):
+            raise SystemExit(f"{worker.log.stem} exited with {code}:\n{last_words}")
+        print(f"UCX aborted {worker.log.stem}, which is restarted")
+        worker.start()
+
     async def _report(self) -> list[Any]:
+        for worker in set(self._workers) - self._hurt:
+            if worker.process.poll() is not None:
+                self._restart_aborted(worker)
         try:
             return list((await self._http.get("/server_info")).json()["workers"])
         except httpx.ConnectError:
@@ -116,10 +129,9 @@ class Chaos:
             code = await asyncio.to_thread(
                 victim.stop, signal.SIGKILL if kind == "kill" else signal.SIGTERM
             )
-            if kind == "drain" and code:
-                self.problems.append(f"a draining {victim.role} worker exited with {code}")
             await lasting
-            victim.start()
+            if code == (-signal.SIGKILL if kind == "kill" else 0):
+                victim.start()  # Otherwise it died of something else, which `_report` judges.
         elif kind == "freeze":
             victim.process.send_signal(signal.SIGSTOP)
             await lasting
