@@ -294,6 +294,7 @@ def test_a_client_that_stops_reading_holds_nothing(fleet):
         head = f"{HEAD}Content-Length: {len(body)}\r\nConnection: close\r\n"
         stalled.sendall(f"{head}\r\n{body}".encode())
         wait_until(lambda: info(fleet)["requests_in_flight"], 20)
+        wait_until(lambda: not info(fleet)["requests_in_flight"])  # All its tokens take a while.
         wait_until_idle(fleet)
         assert stalled.makefile("rb").read().count(b'"finish_reason":"length"') == 5
 
