@@ -50,9 +50,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@touch $@
 
 # Without a GPU the tests only bind calls to FlashInfer's signatures, which needs no CUDA library.
+# Of SGLang they run only the frontend.
 $(TESTABLE): $(INSTALLED)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --constraint constraints.txt --no-deps flashinfer-python
+	$(BIN)/pip install --constraint constraints.txt --no-deps flashinfer-python sglang
 	@touch $@
 
 # Stubs refuse a runtime older than their generator, so it matches the lower bounds in pyproject.toml.

@@ -14,7 +14,7 @@ from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.grammar.interface import Compiled
 from splitserve.naming import page_names
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Request, Source, Token
+from splitserve.request import Grammar, Request, Retention, Source, Token
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class DecodeService:
     async def Generate(
         self, requests: AsyncIterator[pb.GenerateRequest], context: object
     ) -> AsyncIterator[pb.GenerateResponse]:
-        session = _Session(partial(_Job, self._engine, self._grammars))
+        session = _Session(partial(_Job, self._engine, self._grammars), self._engine.release)
         reader = asyncio.create_task(session.read(requests))
         try:
             while outputs := await session.take_outputs():
@@ -40,7 +40,7 @@ _Send = Callable[[int, Token | SplitserveError], None]
 
 
 class _Job:
-    """One Submit: branches over one prompt. Its task lasts until all have ended."""
+    """One Submit: branches over one prefix. Its task lasts until all have ended."""
 
     def __init__(
         self, engine: Engine, grammars: GrammarCompiler | None, submit: pb.Submit, send: _Send
@@ -62,8 +62,7 @@ class _Job:
                 logger.debug("decoding", extra={"facts": {"prompt_tokens": len(submit.prompt)}})
                 tracing.note({"prompt_tokens": len(submit.prompt), "branches": len(self._open)})
                 async with asyncio.timeout(seconds):
-                    sources = wire.decode_sources(submit.sources, context)
-                    await self._start(wire.decode_requests(submit), sources)
+                    await self._start(submit, wire.decode_sources(submit.sources, context))
                     await asyncio.Future()
         except TimeoutError:
             self._fail(DeadlineError("the request's deadline has passed"))
@@ -73,33 +72,41 @@ class _Job:
             logger.exception("a request could not start")
             self._fail(SplitserveError("the request could not start: see the decode worker's log"))
 
-    async def _start(self, branches: dict[int, Request], sources: list[Source]) -> None:
+    async def _start(self, submit: pb.Submit, sources: list[Source]) -> None:
+        branches, page_size = wire.decode_requests(submit), self._engine.scheduler.cache.page_size
         for request in branches.values():
             self._engine.check(request)
-        steerers, first = await self._steerers(branches), next(iter(branches.values()))
-        names = page_names(first.namespace, first.prompt, self._engine.scheduler.cache.page_size)
-        for branch in self._open:
-            rest = partial(self._listen, branch), sources, steerers.get(branch), names
-            self._open[branch] = self._engine.submit(branches[branch], *rest)
+        steerers = await self._steerers(branches)
+        names = page_names(submit.namespace, submit.prompt, page_size)
+        hint = Retention(**wire.fields_of(submit.retention))
+        for branch in (each for each in submit.branches if each.id in self._open):
+            self._open[branch.id] = self._engine.submit(
+                branches[branch.id],
+                partial(self._listen, branch.id),
+                sources,
+                steerers.get(branch.id),
+                names[: branch.shared_tokens // page_size],
+                hint if hint.program else None,
+            )
 
     async def _steerers(self, branches: dict[int, Request]) -> dict[int, Steerer]:
-        if not any(map(needs_steering, branches.values())):
+        steered = {branch: own for branch, own in branches.items() if needs_steering(own)}
+        if not steered:
             return {}
-        compiled: Compiled | None = None
-        if grammar := next(iter(branches.values())).grammar:
+        compiled: dict[Grammar, Compiled] = {}
+        for grammar in dict.fromkeys(own.grammar for own in steered.values() if own.grammar):
             if not self._grammars:
                 raise InvalidRequestError("structured output needs a model with a tokenizer")
-            compiled = await self._grammars.get(grammar)
+            compiled[grammar] = await self._grammars.get(grammar)
 
         patience = Patience()
 
-        def build() -> dict[int, Steerer]:
-            return {
-                branch: Steerer(request, compiled.new_matcher() if compiled else None, patience)
-                for branch, request in branches.items()
-            }
+        def build(request: Request) -> Steerer:
+            matcher = compiled[request.grammar].new_matcher() if request.grammar else None
+            return Steerer(request, matcher, patience)
 
-        return await asyncio.to_thread(build)  # A resumed request's output is replayed.
+        # A resumed request's output is replayed.
+        return await asyncio.to_thread(lambda: {at: build(own) for at, own in steered.items()})
 
     def _listen(self, branch: int, event: Event) -> None:
         assert not isinstance(event, Progress)
@@ -114,8 +121,10 @@ class _Job:
 class _Session:
     """One gateway's requests. If it reads slowly, their tokens wait here and no step does."""
 
-    def __init__(self, start: Callable[[pb.Submit, _Send], _Job]) -> None:
-        self._start = start
+    def __init__(
+        self, start: Callable[[pb.Submit, _Send], _Job], release: Callable[[str], None]
+    ) -> None:
+        self._start, self._release = start, release
         self._jobs: dict[int, _Job] = {}  # by branch
         self._outputs: list[pb.Output] = []
         self._news = asyncio.Event()
@@ -127,6 +136,8 @@ class _Session:
                 if request.HasField("submit"):
                     job = self._start(request.submit, self._send)
                     self._jobs |= {branch.id: job for branch in request.submit.branches}
+                elif request.HasField("release"):
+                    self._release(request.release.program)
                 else:
                     self._close(request.cancel.id)
         finally:

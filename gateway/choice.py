@@ -1,5 +1,6 @@
 """One choice's tokens to chunks: bytes, whole characters, stop strings, then the parser."""
 
+import asyncio
 import hashlib
 from array import array
 from collections.abc import Callable
@@ -20,6 +21,7 @@ class Plan:
     options: Options
     shape: ReplyShape
     echo: str | None
+    echo_from: int
     token_bytes: Callable[[int], bytes]
     must_match: bool  # whether the text has a grammar that a stop string would break
 
@@ -27,10 +29,8 @@ class Plan:
 class Choice:
     def __init__(self, plan: Plan, branch: int, index: int) -> None:
         self._plan, self._request, self._index = plan, plan.requests[branch], index
-        self._text, self._count = (
-            TextStream(plan.options.stop, keep_stop=plan.options.no_stop_trim),
-            0,
-        )
+        options, self._count = plan.options, 0
+        self._text = TextStream(options.stop, options.stop_regex, keep_stop=options.no_stop_trim)
         self._parser = ReplyParser(plan.shape, self._id_seed() if plan.shape.tool_names else b"")
 
     def read(self, arrived: list[Token]) -> Chunk:
@@ -44,14 +44,14 @@ class Choice:
             kept.append(scored(Score(token.id, token.logprob, token.top), self._plan.token_bytes))
             if reason := self._feed(token):
                 break
-        parsed, prompt_length = self._parser.take(), len(self._request.prompt)
+        parsed, counts = self._parser.take(), (len(self._request.prompt), self._count)
         return Chunk(
             choice=self._index,
             text="".join(parsed.text),
             reasoning="".join(parsed.reasoning),
             tool_calls=join_calls(parsed.calls),
             tokens=tuple(kept),
-            finish=Finish(reason, prompt_length, self._count, token.trace) if reason else None,
+            finish=Finish(reason, *counts, token.trace, self._text.matched) if reason else None,
         )
 
     def _feed(self, token: Token) -> FinishReason | None:
@@ -74,9 +74,30 @@ class Choice:
         return hashlib.sha256(seed + array("I", self._request.prompt).tobytes()).digest()
 
 
-def echo_of(plan: Plan, scores: tuple[Score, ...]) -> Echo:
+class PlanReader:
+    """A plan's choices. If the prompt is to be given back, nothing else comes before it."""
+
+    def __init__(self, plan: Plan, first: int) -> None:
+        self._plan, self._first = plan, first
+        self._choices = [Choice(plan, at, first + at) for at in range(len(plan.requests))]
+        self._echo_due = plan.echo is not None
+        self._waiting: list[Chunk] = []
+
+    async def read(self, number: int, tokens: list[Token]) -> tuple[list[Chunk], bool]:
+        """The chunks that can be sent, and whether this choice has finished."""
+        self._waiting.append(chunk := self._choices[number - self._first].read(tokens))
+        if self._echo_due and number == self._first:  # Only the first choice scores the prompt.
+            echo = await asyncio.to_thread(_echo, self._plan, tokens[0].prompt_scores)
+            numbers = range(number, number + len(self._choices))
+            self._waiting[:0] = [Chunk(choice=each, echo=echo) for each in numbers]
+            self._echo_due = False
+        ready, self._waiting = ([], self._waiting) if self._echo_due else (self._waiting, [])
+        return ready, chunk.finish is not None
+
+
+def _echo(plan: Plan, scores: tuple[Score, ...]) -> Echo:
     prompt = plan.requests[0].prompt
-    unscored = prompt[: len(prompt) - len(scores)]
+    unscored = prompt[plan.echo_from : len(prompt) - len(scores)]
     tokens = [ScoredToken(token, None, plan.token_bytes(token)) for token in unscored]
     return Echo(plan.echo or "", (*tokens, *(scored(each, plan.token_bytes) for each in scores)))
 

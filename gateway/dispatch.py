@@ -27,7 +27,7 @@ class Dispatcher:
         self._fleet, self._metrics = fleet, metrics
 
     async def generate(self, wanted: Mapping[int, Request], call: Call) -> AsyncGenerator[Arrived]:
-        """Run branches over one prompt, until the caller has removed each from `wanted`.
+        """Run branches over one prefix, until the caller has removed each from `wanted`.
 
         A request is a value, so after a lost worker it is submitted again with its output.
         """
@@ -88,13 +88,12 @@ class _Past:
         self._outputs = {branch: list(request.output) for branch, request in branches.items()}
         self._traces, self._began = dict.fromkeys(branches, Trace()), time.monotonic()
         self._earlier: dict[int, Trace] | None = None
-        first = next(iter(branches.values()))
-        self._prompt_length, self._max_length = len(first.prompt), first.max_length
+        self._requests = dict(branches)
 
     def room_needed(self, wanted: Mapping[int, Request], call: Call) -> int:
         if call.open_ended:
-            return self._prompt_length + max(len(self._outputs[branch]) for branch in wanted) + 1
-        return max(1, self._max_length - 1)
+            return max(map(self._length, wanted)) + 1
+        return max(1, *(request.max_length - 1 for request in wanted.values()))
 
     def resume(self, wanted: Mapping[int, Request]) -> dict[int, Request]:
         elapsed_ms = (time.monotonic() - self._began) * 1e3
@@ -113,8 +112,11 @@ class _Past:
             branch
             for branch, tokens in arrived.items()
             if tokens[-1].finish == "length"
-            and self._prompt_length + len(self._outputs[branch]) == room < self._max_length
+            and self._length(branch) == room < self._requests[branch].max_length
         ]
+
+    def _length(self, branch: int) -> int:
+        return len(self._requests[branch].prompt) + len(self._outputs[branch])
 
 
 def _unfinished(arrived: Arrived, branches: list[int]) -> Arrived:

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from splitserve.security import Cluster
 
 logger = logging.getLogger(__name__)
 _RESOLVE_SECONDS = 2.0
+_MOST_PROGRAMS = 1 << 16  # The retention of one that is forgotten ends with its time.
 
 
 class Size(NamedTuple):
@@ -38,6 +40,7 @@ class Fleet:
         self.links: dict[str, WorkerLink] = {}
         self._watching: dict[str, asyncio.Task[None]] = {}
         self._reported: set[frozenset[str]] = set()
+        self._programs: OrderedDict[str, set[str]] = OrderedDict()  # with their workers
         self.size = Size()
         self.stopped = False
 
@@ -67,6 +70,20 @@ class Fleet:
         await asyncio.gather(
             *(link.refresh() for link in self.links.values()), return_exceptions=True
         )
+
+    async def flush(self) -> int:
+        return sum(await asyncio.gather(*(self.links[each].flush() for each in self.infos())))
+
+    def note_program(self, program: str, address: str) -> None:
+        self._programs.setdefault(program, set()).add(address)
+        self._programs.move_to_end(program)
+        if len(self._programs) > _MOST_PROGRAMS:
+            self._programs.popitem(last=False)
+
+    def release(self, program: str) -> None:
+        for address in self._programs.pop(program, ()):
+            if (link := self.links.get(address)) and link.info:
+                link.session.release(program)
 
     async def watch(self) -> None:
         """Follow the names, and the workers behind them, until cancelled."""

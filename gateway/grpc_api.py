@@ -1,8 +1,9 @@
 """The gRPC front door, with the standard health and reflection services."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import grpc
@@ -11,18 +12,15 @@ from grpc_reflection.v1alpha import reflection
 
 from splitserve.errors import SplitserveError
 from splitserve.gateway.deadline import Deadline
-from splitserve.gateway.grpc_messages import (
-    read_ids,
-    read_options,
-    read_prompt,
-    read_prompts,
-    write_chunk,
-)
+from splitserve.gateway.grpc_messages import read_ids, read_prompt, read_work, write_chunk
+from splitserve.gateway.grpc_programs import Fork, read_turns
 from splitserve.gateway.http_guard import context_of
-from splitserve.gateway.pipeline import Pipeline
+from splitserve.gateway.pipeline import Pipeline, Work
+from splitserve.gateway.programs import ProgramPrompt
 from splitserve.gateway.threads import in_thread
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.proto.v1 import inference_pb2_grpc as rpc
+from splitserve.reply import Chunk
 from splitserve.tracing import REQUEST_ID
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
@@ -33,19 +31,20 @@ class InferenceService:
         self._pipeline, self._planner = pipeline, pipeline.planner
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
+        await self._stream(context, partial(read_work, request), write_chunk)
+
+    async def Fork(self, request: pb.ForkRequest, context: Any) -> None:
+        fork = Fork(request)
+        await self._stream(context, fork.read, fork.write)
+
+    async def Render(self, request: pb.RenderRequest, context: Any) -> pb.RenderResponse:
         async with _errors_as_status(context):
-            pipeline, traced = self._pipeline, context_of(dict(context.invocation_metadata()))
-            await context.send_initial_metadata([(REQUEST_ID, traced[REQUEST_ID])])
-            deadline = Deadline(pipeline.request_timeout, context.time_remaining())
-            with pipeline.metrics.refusals():
-                pipeline.capacity.check()
-                asked = await asyncio.to_thread(
-                    lambda: (read_prompts(request), read_options(request))
-                )
-            chunks = pipeline.generate(*asked, traced, deadline)
-            async with aclosing(chunks):
-                async for chunk in chunks:
-                    await context.write(write_chunk(chunk))
+            prompt = ProgramPrompt(await asyncio.to_thread(read_turns, request.turns))
+            return pb.RenderResponse(text=await in_thread([prompt], self._planner.render, prompt))
+
+    async def Release(self, request: pb.ReleaseRequest, context: Any) -> pb.ReleaseResponse:
+        self._pipeline.fleet.release(request.program)
+        return pb.ReleaseResponse()
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
@@ -71,6 +70,20 @@ class InferenceService:
                 vocabulary_size=self._planner.vocabulary,
                 end_token_ids=sorted(self._planner.defaults.end_tokens),
             )
+
+    async def _stream(
+        self, context: Any, read: Callable[[], Work], write: Callable[[Chunk], object]
+    ) -> None:
+        async with _errors_as_status(context):
+            pipeline, traced = self._pipeline, context_of(dict(context.invocation_metadata()))
+            await context.send_initial_metadata([(REQUEST_ID, traced[REQUEST_ID])])
+            deadline = Deadline(pipeline.request_timeout, context.time_remaining())
+            with pipeline.metrics.refusals():
+                pipeline.capacity.check()
+                work = await asyncio.to_thread(read)
+            async with aclosing(pipeline.generate(work, traced, deadline)) as chunks:
+                async for chunk in chunks:
+                    await context.write(write(chunk))
 
 
 async def serve(server: grpc.aio.Server, pipeline: Pipeline, drain_timeout: float) -> None:

@@ -9,7 +9,8 @@ from google.protobuf.message import Message
 from splitserve.gateway.checked import MAX_TOKEN_IDS, invalid, parse
 from splitserve.gateway.conversation import Conversation
 from splitserve.gateway.options import Options
-from splitserve.gateway.planner import Prompt
+from splitserve.gateway.pipeline import Work
+from splitserve.gateway.planner import Ask, Prompt
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Chunk, ScoredToken
 
@@ -19,10 +20,12 @@ def read_options(request: pb.GenerateRequest) -> Options:
     return parse(Options, _plain(request, without=("prompt", "prompts")))
 
 
-def read_prompts(request: pb.GenerateRequest) -> list[Prompt]:
+def read_work(request: pb.GenerateRequest) -> Work:
     if request.prompts and request.HasField("prompt"):
         raise invalid("prompts", "cannot be combined with prompt")
-    return list(map(read_prompt, request.prompts or [request.prompt]))
+    prompts = list(map(read_prompt, request.prompts or [request.prompt]))
+    options = read_options(request)
+    return Work([Ask(prompt, options) for prompt in prompts])
 
 
 def read_prompt(prompt: pb.Prompt) -> Prompt:

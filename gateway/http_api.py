@@ -1,24 +1,25 @@
-"""The HTTP front door: OpenAI's routes, and the probes."""
+"""The HTTP front door: OpenAI's routes, SGLang's, and the probes."""
 
-import asyncio
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import orjson
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
 
 from splitserve.errors import NotFoundError, SplitserveError
 from splitserve.gateway import http_bodies, http_operations
-from splitserve.gateway.checked import invalid, parse
+from splitserve.gateway.checked import Checked, invalid, parse
 from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.http_bodies import describe
+from splitserve.gateway.http_generation import Generation, json_response
+from splitserve.gateway.native_replies import NativeReply
+from splitserve.gateway.native_requests import GenerateBody
 from splitserve.gateway.openai_logprobs import Json
 from splitserve.gateway.openai_replies import ChatReply, Reply, TextReply, error_body
 from splitserve.gateway.openai_requests import (
@@ -28,13 +29,13 @@ from splitserve.gateway.openai_requests import (
     TokenizeChat,
     TokenizeText,
 )
-from splitserve.gateway.pipeline import Pipeline
+from splitserve.gateway.pipeline import Pipeline, Work
+from splitserve.gateway.planner import Ask
 from splitserve.gateway.threads import in_thread
-from splitserve.reply import Chunk, collect
 from splitserve.version import VERSION
 
 
-def create_app(pipeline: Pipeline) -> FastAPI:
+def create_app(pipeline: Pipeline, grpc_port: Callable[[], int]) -> FastAPI:
     quiet: Any = dict.fromkeys(("tracing", "metrics", "logs"), False)  # Its spans quote errors.
     app = FastAPI(
         title="splitserve", version=VERSION, docs_url=None, redoc_url=None, telemetry=quiet
@@ -49,18 +50,38 @@ def create_app(pipeline: Pipeline) -> FastAPI:
             message = f"the model {asked!r:.200} is not served here: use {name!r}"
             raise NotFoundError(message, "model")
 
-    async def complete(
-        request: Request, kind: type[ChatBody] | type[CompletionBody], reply_kind: type[Reply]
-    ) -> Response:
+    async def read(request: Request, kind: type[Checked]) -> tuple[Any, Deadline]:
         with pipeline.metrics.refusals():
             pipeline.capacity.check()  # Before any work is spent on the body.
             deadline = Deadline(pipeline.request_timeout, _timeout(request))
             async with deadline.enforced():
-                body: Any = await http_bodies.read(request, lambda fields: parse(kind, fields))
-            check_model(body.model)
-        chunks = pipeline.generate(body.prompts, body, request.scope["context"], deadline)
+                body = await http_bodies.read(request, partial(parse, kind))
+            check_model(getattr(body, "model", None))
+        return body, deadline
+
+    async def complete(request: Request, kind: type[Checked], reply_kind: type[Reply]) -> Response:
+        body, deadline = await read(request, kind)
+        work = Work([Ask(prompt, body) for prompt in body.prompts])
+        chunks = pipeline.generate(work, request.scope["context"], deadline)
         reply = reply_kind(name, body, planner.tokenizer.spelling)
-        return _Generation(chunks, reply, stream=body.stream)
+        return Generation(chunks, reply, stream=body.stream)
+
+    @app.post("/generate", openapi_extra=describe(GenerateBody))
+    async def generate(request: Request) -> Response:
+        body, deadline = await read(request, GenerateBody)
+        chunks = pipeline.generate(Work(body.asks), request.scope["context"], deadline)
+        return Generation(chunks, NativeReply(body), stream=body.stream)
+
+    @app.get("/model_info")
+    @app.get("/get_model_info", include_in_schema=False)
+    async def model_info() -> Json:
+        return {
+            "model_path": name,
+            "tokenizer_path": name,
+            "is_generation": True,
+            "max_model_len": fleet.max_length if fleet.ready else None,
+            "grpc_port": grpc_port(),
+        }
 
     @app.post("/v1/chat/completions", openapi_extra=describe(ChatBody))
     async def chat_completions(request: Request) -> Response:
@@ -82,7 +103,9 @@ def create_app(pipeline: Pipeline) -> FastAPI:
                 [body.prompt], planner.tokenize, body.prompt, body.add_special_tokens
             )
         limit = fleet.max_length if fleet.ready else None
-        return _json(orjson.dumps({"tokens": tokens, "count": len(tokens), "max_model_len": limit}))
+        return json_response(
+            orjson.dumps({"tokens": tokens, "count": len(tokens), "max_model_len": limit})
+        )
 
     @app.post("/detokenize", openapi_extra=describe(Detokenize))
     @app.post("/v1/detokenize", include_in_schema=False)
@@ -106,7 +129,7 @@ def create_app(pipeline: Pipeline) -> FastAPI:
 
     app.include_router(http_operations.create_router(pipeline))
     bodies = http_bodies.components(
-        ChatBody, CompletionBody, TokenizeText, TokenizeChat, Detokenize
+        ChatBody, CompletionBody, GenerateBody, TokenizeText, TokenizeChat, Detokenize
     )
     app.openapi()["components"]["schemas"] |= bodies
     return app
@@ -125,48 +148,6 @@ def _parse_tokenize(fields: object) -> TokenizeText | TokenizeChat:
     if isinstance(fields, dict) and fields.get("messages") is not None:
         return parse(TokenizeChat, fields)
     return parse(TokenizeText, fields)
-
-
-def _json(content: bytes) -> Response:
-    return Response(content, media_type="application/json")
-
-
-class _Generation(Response):
-    """Sends a completion, streamed or whole, and cancels it as soon as the client leaves."""
-
-    def __init__(self, chunks: AsyncGenerator[Chunk], reply: Reply, *, stream: bool) -> None:
-        super().__init__()
-        self._chunks, self._reply, self._stream = chunks, reply, stream
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.create_task(self._send(scope, receive, send))
-        leaving = asyncio.ensure_future(receive())  # The body has been read: this is a disconnect.
-        try:
-            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
-                sending.result()
-        finally:
-            sending.cancel()
-            leaving.cancel()
-
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._chunks) as chunks:
-            if self._stream:
-                # Headers wait for the first chunk, so that a worker's refusal is a real status.
-                events = self._reply.events(_prepended(await anext(chunks), chunks))
-                headers = {"cache-control": "no-cache", "x-accel-buffering": "no"}
-                stream = StreamingResponse(events, headers=headers, media_type="text/event-stream")
-                await stream.stream_response(send)
-            else:
-                every = [chunk async for chunk in chunks]
-                whole = await asyncio.to_thread(lambda: self._reply.whole(collect(every)))
-                await _json(whole)(scope, receive, send)
-
-
-async def _prepended(first: Chunk, rest: AsyncGenerator[Chunk]) -> AsyncGenerator[Chunk]:
-    yield first
-    async for chunk in rest:
-        yield chunk
 
 
 async def _error_response(request: Request, error: Exception) -> Response:

@@ -28,7 +28,13 @@ def create_router(pipeline: Pipeline) -> APIRouter:
             raise UnavailableError("draining" if capacity.draining else "no decode worker is ready")
         return {"status": "ready"}
 
+    @router.post("/flush_cache")
+    @router.get("/flush_cache", include_in_schema=False)
+    async def flush_cache() -> Json:
+        return {"flushed_pages": await fleet.flush()}
+
     @router.get("/server_info")
+    @router.get("/get_server_info", include_in_schema=False)
     async def server_info() -> Json:
         await fleet.refresh()
         links = sorted(fleet.links.values(), key=lambda link: (link.role == "decode", link.address))

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import grpc
 
 from splitserve import fingerprint
+from splitserve.errors import UnavailableError
 from splitserve.gateway.router import Router
 from splitserve.gateway.session import Session
 from splitserve.proto.worker.v1 import worker_pb2 as pb
@@ -20,6 +21,7 @@ logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.2
 _REFUSAL_SECONDS = 2.0  # A wrong key, certificate or model is not put right at once.
 _REFRESH_SECONDS = 1.0
+_FLUSH_SECONDS = 60.0  # It waits for a step.
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,16 @@ class WorkerLink:
             stub, metadata = rpc.WorkerServiceStub(self._channel), self._terms.cluster.metadata
             info = await stub.Info(pb.InfoRequest(), timeout=_REFRESH_SECONDS, metadata=metadata)
             self.info = self.info and info
+
+    async def flush(self) -> int:
+        """Returns how many pages were dropped."""
+        stub, metadata = rpc.WorkerServiceStub(self._channel), self._terms.cluster.metadata
+        try:
+            done = await stub.Flush(pb.FlushRequest(), timeout=_FLUSH_SECONDS, metadata=metadata)
+        except grpc.aio.AioRpcError as error:
+            message = f"the {self.role} worker at {self.address} was not flushed: {error.details()}"
+            raise UnavailableError(message) from None
+        return int(done.pages)
 
     async def _follow_until_lost(self) -> float:
         """Returns the pause before the next try."""

@@ -47,14 +47,15 @@ def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
 
 
 async def _run(config: GatewayConfig, pipeline: Pipeline, drain: asyncio.Event) -> None:
-    http = HttpServer(Guard(create_app(pipeline), config), config)
+    grpc_port: asyncio.Future[int] = asyncio.Future()  # known before HTTP is served
+    http = HttpServer(Guard(create_app(pipeline, grpc_port.result), config), config)
     checks = lambda: True, lambda: http.started and pipeline.ready
     async with (
         probes.serving(config, *checks, pipeline.metrics.registry),
         asyncio.TaskGroup() as tasks,
     ):
         watching = tasks.create_task(pipeline.fleet.watch())
-        opening = tasks.create_task(_open_doors(config, pipeline, http))
+        opening = tasks.create_task(_open_doors(config, pipeline, http, grpc_port))
         await drain.wait()
         pipeline.capacity.draining = True
         http.end_keep_alive()
@@ -67,13 +68,16 @@ async def _run(config: GatewayConfig, pipeline: Pipeline, drain: asyncio.Event) 
         opening.cancel()
 
 
-async def _open_doors(config: GatewayConfig, pipeline: Pipeline, http: HttpServer) -> None:
+async def _open_doors(
+    config: GatewayConfig, pipeline: Pipeline, http: HttpServer, bound: asyncio.Future[int]
+) -> None:
     tls = front_credentials(config.ssl_certfile, config.ssl_keyfile)
     await pipeline.fleet.settle(wait_for_all=config.wait_for_workers)
     guard = RequireKey(config.api_key, "the API key is missing or wrong")
     grpc_server, grpc_port = network.grpc_server(
         config.host, config.grpc_port, "--grpc-port", guard, tls
     )
+    bound.set_result(grpc_port)
     listener = network.bind(config.host, config.port, "--port")
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(grpc_api.serve(grpc_server, pipeline, config.drain_timeout))

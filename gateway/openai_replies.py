@@ -16,6 +16,8 @@ from splitserve.gateway.openai_requests import ChatBody, CompletionBody
 from splitserve.reply import Chunk, Completion, Finish, ToolCall
 from splitserve.request import Trace
 
+END_EVENT = b"data: [DONE]\n\n"
+
 
 class Reply:
     """What the two kinds of reply have in common."""
@@ -49,18 +51,18 @@ class Reply:
                 news = chunk.text or chunk.reasoning or chunk.tool_calls or chunk.echo
                 if not (news or chunk.finish or self._with_logprobs):
                     continue
-                event = head | {"choices": [self._choice(chunk, self._delta(chunk))]}
+                own = head | {"choices": [self._choice(chunk, self._delta(chunk))]}
                 self._begun.add(chunk.choice)
                 if chunk.finish:
                     finishes[chunk.choice] = chunk.finish
                 if len(finishes) == expected:
-                    event["trace"] = self._totals(finishes)["trace"]
-                yield _event(event)
+                    own["trace"] = self._totals(finishes)["trace"]
+                yield event(own)
             if with_usage:
-                yield _event(head | {"choices": []} | self._totals(finishes))
+                yield event(head | {"choices": []} | self._totals(finishes))
         except SplitserveError as error:
-            yield _event(error_body(error.http_status, str(error), error.field))
-        yield b"data: [DONE]\n\n"
+            yield event(error_body(error.http_status, str(error), error.field))
+        yield END_EVENT
 
     def _choice(self, part: Chunk | Completion, content: Json) -> Json:
         logprobs = self._logprobs(part) if self._with_logprobs else None
@@ -164,5 +166,5 @@ def _duration(trace: Trace) -> float:
     return trace.queue_ms + trace.prefill_ms + trace.transfer_ms + trace.decode_ms
 
 
-def _event(content: Json) -> bytes:
+def event(content: Json) -> bytes:
     return b"data: " + orjson.dumps(content) + b"\n\n"

@@ -6,9 +6,9 @@ from pydantic import Field, PlainValidator, model_validator
 
 from splitserve.gateway.checked import MAX_TOKEN_IDS, Checked, invalid
 from splitserve.gateway.conversation import Conversation, Function
-from splitserve.gateway.options import MAX_CHOICES, Options
+from splitserve.gateway.options import Options
 from splitserve.gateway.planner import Prompt
-from splitserve.request import MAX_TOP_LOGPROBS
+from splitserve.request import MAX_CHOICES, MAX_TOP_LOGPROBS
 
 # Fields that are not implemented, with the value that asks for nothing.
 _NEUTRAL: dict[str, object] = {
@@ -28,19 +28,19 @@ _IGNORED = {
     "metadata", "prediction", "prompt_cache_key", "prompt_cache_retention", "rid",
     "safety_identifier", "service_tier", "store", "user",
 }  # fmt: skip
-_Prompts = str | list[int] | list[str] | list[list[int]]
+Prompts = str | list[int] | list[str] | list[list[int]]
 
 
-def _are_ids(value: object) -> bool:
+def are_ids(value: object) -> bool:
     return isinstance(value, list) and set(map(type, value)) <= {int}
 
 
-def _prompts(prompt: Any) -> _Prompts:
-    if isinstance(prompt, str) or _are_ids(prompt):
+def check_prompts(prompt: Any) -> Prompts:
+    if isinstance(prompt, str) or are_ids(prompt):
         return prompt  # type: ignore[no-any-return]
     if isinstance(prompt, list) and len(prompt) > MAX_CHOICES:
         raise ValueError(f"must be token ids, or at most {MAX_CHOICES} prompts")
-    if isinstance(prompt, list) and all(isinstance(p, str) or _are_ids(p) for p in prompt):
+    if isinstance(prompt, list) and all(isinstance(p, str) or are_ids(p) for p in prompt):
         return prompt
     raise ValueError("must be a string or a list of token ids, or a list of either")
 
@@ -109,7 +109,7 @@ class ChatBody(Conversation, Body):
 
 
 class CompletionBody(Body):
-    prompt: Annotated[_Prompts, PlainValidator(_prompts, json_schema_input_type=_Prompts)]
+    prompt: Annotated[Prompts, PlainValidator(check_prompts, json_schema_input_type=Prompts)]
     max_tokens: int | None = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -120,7 +120,7 @@ class CompletionBody(Body):
     @property
     def prompts(self) -> list[Prompt]:
         given: Any = self.prompt
-        return given if isinstance(given, list) and given and not _are_ids(given[:1]) else [given]
+        return given if isinstance(given, list) and given and not are_ids(given[:1]) else [given]
 
     @property
     def scores_prompt(self) -> bool:

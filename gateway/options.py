@@ -3,16 +3,18 @@
 from typing import Annotated, Any, Literal, Self
 
 import orjson
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from splitserve.gateway import stop_patterns
 from splitserve.gateway.checked import MAX_DOCUMENT_BYTES, Checked, Document, invalid
 from splitserve.request import MAX_TOP_LOGPROBS, GrammarPart
 
 MAX_N = 128
-MAX_CHOICES = 2048  # over all of a request's prompts
 
 _Source = Annotated[str, Field(min_length=1, max_length=MAX_DOCUMENT_BYTES)]
 _Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
+_Pattern = Annotated[str, Field(max_length=256), AfterValidator(stop_patterns.check)]
+_Patterns = Annotated[list[_Pattern], Field(max_length=8, fail_fast=True)]
 _Bias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)]
 
 
@@ -64,6 +66,9 @@ class Options(Checked):
     logit_bias: Annotated[_Bias, BeforeValidator(_with_integer_keys)] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[_Stops, BeforeValidator(_as_list, json_schema_input_type=str | _Stops)] = []
+    stop_regex: Annotated[
+        _Patterns, BeforeValidator(_as_list, json_schema_input_type=str | _Patterns)
+    ] = []
     stop_token_ids: list[int] = Field([], max_length=256)
     ignore_eos: bool = False
     skip_special_tokens: bool = True

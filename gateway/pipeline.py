@@ -4,25 +4,42 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate
 
 from splitserve import tracing
 from splitserve.errors import DeadlineError
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.checked import invalid
-from splitserve.gateway.choice import Choice, Plan, echo_of
+from splitserve.gateway.choice import Plan, PlanReader
 from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.dispatch import Dispatcher
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.metrics import Metrics
-from splitserve.gateway.options import MAX_CHOICES, Options
-from splitserve.gateway.planner import Planner, Prompt
+from splitserve.gateway.planner import Ask, Planner
 from splitserve.gateway.route import Call
 from splitserve.gateway.threads import in_thread
 from splitserve.reply import Chunk
+from splitserve.request import MAX_CHOICES, Request, Retention, shared_length
 
 UNREAD_SECONDS = 300.0  # how long a finished reply waits for a client that has stopped reading
 
 _Outbox = asyncio.Queue[Chunk | Exception | None]
+_Emit = Callable[[Chunk], None]
+_Unit = dict[int, Plan]  # plans that go to one worker, by the number of their first choice
+
+
+@dataclass(frozen=True)
+class Work:
+    asks: Sequence[Ask]
+    together: bool = False  # The prompts have a prefix in common, and are routed as a unit.
+    retention: Retention | None = None
+    on_planned: Callable[[list[Plan]], object] = lambda plans: None
+
+    @property
+    def first_choices(self) -> list[int]:
+        """Choices are numbered through: prompt after prompt, `n` for each."""
+        return [0, *accumulate(ask.options.n for ask in self.asks[:-1])]
 
 
 @dataclass(frozen=True)
@@ -40,18 +57,14 @@ class Pipeline:
         return self.fleet.ready and not self.capacity.draining
 
     async def generate(
-        self,
-        prompts: Sequence[Prompt],
-        options: Options,
-        context: tracing.Context,
-        deadline: Deadline,
+        self, work: Work, context: tracing.Context, deadline: Deadline
     ) -> AsyncGenerator[Chunk]:
         """Whatever can be refused is raised before the first chunk. Closing this cancels it.
 
         The work runs on without its reader, so a slow one holds no worker and no place in a queue.
         """
         outbox = _Outbox()
-        work = asyncio.create_task(self._fill(outbox, prompts, options, context, deadline))
+        task = asyncio.create_task(self._fill(outbox, work, context, deadline))
         self.open_replies.add(outbox)
         try:
             while item := await outbox.get():
@@ -60,29 +73,24 @@ class Pipeline:
                 yield item
         finally:
             self.open_replies.discard(outbox)
-            work.cancel()
+            task.cancel()
 
     async def _fill(
-        self,
-        outbox: _Outbox,
-        prompts: Sequence[Prompt],
-        options: Options,
-        context: tracing.Context,
-        deadline: Deadline,
+        self, outbox: _Outbox, work: Work, context: tracing.Context, deadline: Deadline
     ) -> None:
         try:
             with (
                 tracing.span("gateway", context) as onward,
                 self.metrics.request(deadline) as observer,
             ):
+                firsts = set(work.first_choices)
 
                 def emit(chunk: Chunk) -> None:
-                    observer.see(chunk, first_of_prompt=chunk.choice % options.n == 0)
+                    observer.see(chunk, first_of_prompt=chunk.choice in firsts)
                     outbox.put_nowait(chunk)
 
-                call = Call(onward, deadline, open_ended=options.max_tokens is None)
                 async with deadline.enforced():
-                    await self._run_all(prompts, options, call, emit)
+                    await self._run_all(work, partial(Call, onward, deadline), emit)
             outbox.put_nowait(None)
         except Exception as error:
             outbox.put_nowait(error)
@@ -91,51 +99,52 @@ class Pipeline:
             outbox.get_nowait()
         outbox.put_nowait(DeadlineError(f"the reply was not read for {UNREAD_SECONDS:g} s"))
 
-    async def _run_all(
-        self, prompts: Sequence[Prompt], options: Options, call: Call, emit: Callable[[Chunk], None]
-    ) -> None:
-        if len(prompts) * options.n > MAX_CHOICES:
+    async def _run_all(self, work: Work, new_call: Callable[..., Call], emit: _Emit) -> None:
+        asks, count = work.asks, sum(ask.options.n for ask in work.asks)
+        if count > MAX_CHOICES:
             raise invalid("prompt", f"the prompts times n are more than {MAX_CHOICES}")
-        with self.capacity.holding(len(prompts) * options.n), ExitStack() as held:
+        with self.capacity.holding(count), ExitStack() as held:
             self.capacity.check_tokens(1)
-            limit = self.fleet.max_length
-            plans = await in_thread(prompts, self.planner.plan_all, prompts, options, limit)
-            lengths = [len(plan.requests[0].prompt) for plan in plans]
+            prompts, limit = [ask.prompt for ask in asks], self.fleet.max_length
+            plans = await in_thread(prompts, self.planner.plan_all, asks, limit)
+            work.on_planned(plans)
+            numbered = list(zip(work.first_choices, plans, strict=True))
+            units = [dict(numbered)] if work.together else [dict([each]) for each in numbered]
+            lengths = [_distinct_tokens(unit) for unit in units]
             self.capacity.check_tokens(sum(lengths))
-            queued = [held.enter_context(ExitStack()) for _ in plans]
+            queued = [held.enter_context(ExitStack()) for _ in units]
             for own, length in zip(queued, lengths, strict=True):
                 own.enter_context(self.capacity.queueing(length))
             try:
                 async with asyncio.TaskGroup() as tasks:
-                    for index, plan in enumerate(plans):
-                        tasks.create_task(self._run(plan, index, call, queued[index].close, emit))
+                    for unit, own in zip(units, queued, strict=True):
+                        open_ended = all(plan.options.max_tokens is None for plan in unit.values())
+                        call = new_call(open_ended, work.retention)
+                        tasks.create_task(self._run(unit, call, own.close, emit))
                         await asyncio.sleep(0)  # Others' tokens pass between a long list's prompts.
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
     async def _run(
-        self,
-        plan: Plan,
-        index: int,
-        call: Call,
-        on_start: Callable[[], None],
-        emit: Callable[[Chunk], None],
+        self, unit: _Unit, call: Call, on_start: Callable[[], None], emit: _Emit
     ) -> None:
-        wanted = dict(enumerate(plan.requests))
-        numbers = range(index * len(wanted), (index + 1) * len(wanted))
-        choices = [Choice(plan, branch, number) for branch, number in enumerate(numbers)]
-        ready: list[Chunk] = []
-        echo_due = plan.echo is not None
+        wanted: dict[int, Request] = {}
+        readers: dict[int, PlanReader] = {}
+        for first, plan in unit.items():
+            own = dict(enumerate(plan.requests, first))
+            wanted |= own
+            readers |= dict.fromkeys(own, PlanReader(plan, first))
         async with aclosing(Dispatcher(self.fleet, self.metrics).generate(wanted, call)) as stream:
             async for arrived in stream:
                 on_start()
-                for branch, tokens in arrived.items():
-                    ready.append(choices[branch].read(tokens))
-                    if ready[-1].finish:
-                        del wanted[branch]
-                if echo_due and 0 in arrived:  # Only the first branch scores the prompt.
-                    echo = await asyncio.to_thread(echo_of, plan, arrived[0][0].prompt_scores)
-                    ready[:0] = [Chunk(choice=number, echo=echo) for number in numbers]
-                    echo_due = False
-                while ready and not echo_due:
-                    emit(ready.pop(0))
+                for number, tokens in arrived.items():
+                    ready, finished = await readers[number].read(number, tokens)
+                    if finished:
+                        del wanted[number]
+                    for chunk in ready:
+                        emit(chunk)
+
+
+def _distinct_tokens(unit: _Unit) -> int:
+    first, *others = (plan.requests[0].prompt for plan in unit.values())
+    return len(first) + sum(len(other) - shared_length(first, other) for other in others)

@@ -2,25 +2,33 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from splitserve import naming
 from splitserve.errors import InvalidRequestError
+from splitserve.gateway import programs
 from splitserve.gateway.checked import invalid
 from splitserve.gateway.choice import Plan
 from splitserve.gateway.constraints import build_grammar, is_constrained
 from splitserve.gateway.conversation import Conversation
 from splitserve.gateway.defaults import Defaults
 from splitserve.gateway.options import Options
+from splitserve.gateway.programs import ProgramPrompt
 from splitserve.gateway.reply_parser import ReplyShape
 from splitserve.gateway.template import ChatTemplate
-from splitserve.request import GrammarBackend, Request, Scoring
+from splitserve.request import GrammarBackend, Request, Scoring, shared_length
 from splitserve.tokenizer import IdsOnly, Tokenizer
 
-Prompt: TypeAlias = str | Conversation | list[int]
+Prompt: TypeAlias = str | Conversation | ProgramPrompt | list[int]
 
 _MAX_CHARACTERS = 8 << 20  # Tokenizing takes over a hundred bytes of memory for each.
-_MOST_BIASES, _MOST_ECHOED = 1 << 17, 1 << 22
+_MOST_BIASES, _MOST_ECHOED, _MOST_TOKENS = 1 << 17, 1 << 22, 1 << 25
+
+
+class Ask(NamedTuple):
+    prompt: Prompt
+    options: Options
+    echo_from: int = 0  # the first token to give back
 
 
 @dataclass(frozen=True)
@@ -32,65 +40,95 @@ class Planner:
     grammar_backend: GrammarBackend
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
-        return self._encode(prompt, self._text(prompt), add_special_tokens)
+        return self._encode(prompt, self.render(prompt), add_special_tokens)
 
     def detokenize(self, tokens: list[int], skip_special_tokens: bool) -> str:
         self._check_ids(tokens, "tokens")
         return self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
 
-    def plan_all(self, prompts: Sequence[Prompt], options: Options, limit: int) -> list[Plan]:
-        if len(prompts) * options.n * len(options.logit_bias) > _MOST_BIASES:
+    def render(self, prompt: Prompt) -> str:
+        if isinstance(prompt, Conversation):
+            return self.template.render(prompt)
+        if isinstance(prompt, ProgramPrompt):
+            return programs.render(prompt.turns, self.template)
+        return prompt if isinstance(prompt, str) else ""
+
+    def plan_all(self, asks: Sequence[Ask], limit: int) -> list[Plan]:
+        if sum(ask.options.n * len(ask.options.logit_bias) for ask in asks) > _MOST_BIASES:
             raise invalid(
                 "logit_bias", f"its entries times the choices are more than {_MOST_BIASES}"
             )
-        plans = [self.plan(prompt, options, limit) for prompt in prompts]
-        echoed = options.echo * options.n * sum(len(plan.requests[0].prompt) for plan in plans)
-        if echoed * (1 + options.top_logprobs) > _MOST_ECHOED:
-            raise invalid(
-                "echo", f"the reply would have more than {_MOST_ECHOED} tokens and logprobs"
+        plans, tokens, echoed = [], 0, 0
+        for ask in asks:
+            plans.append(plan := self.plan(ask, limit))
+            length, options = len(plan.requests[0].prompt), ask.options
+            tokens += length
+            echoed += (
+                options.echo * options.n * (length - plan.echo_from) * (1 + options.top_logprobs)
             )
+            if tokens > _MOST_TOKENS:
+                raise invalid("prompt", f"the prompts have more than {_MOST_TOKENS} tokens")
+            if echoed > _MOST_ECHOED:
+                raise invalid(
+                    "echo", f"the reply would have more than {_MOST_ECHOED} tokens and logprobs"
+                )
         return plans
 
-    def plan(self, prompt: Prompt, options: Options, limit: int) -> Plan:
+    def plan(self, ask: Ask, limit: int) -> Plan:
         """`limit` is the most tokens of a prompt and its completion."""
-        text, chat = self._text(prompt), prompt if isinstance(prompt, Conversation) else None
-        # Tokenizing megabytes takes seconds, so refuse what cannot fit by its size alone.
-        if len(text) > limit * self.tokenizer.longest_token:
-            raise _too_long(f"{len(text)} characters", limit, _field(prompt))
-        tokens = tuple(self._encode(prompt, text))
+        prompt, options = ask.prompt, ask.options
+        text, chat = self.render(prompt), prompt if isinstance(prompt, Conversation) else None
+        tokens, echo_from = self._tokens(ask, text, limit)
         max_tokens = _max_tokens(len(tokens), options.max_tokens, limit, _field(prompt))
         constrained, namespace = is_constrained(options, chat), naming.namespace(options.cache_salt)
         shape = self._shape(chat, text, options) if chat else ReplyShape()
         grammar = build_grammar(options, chat, shape, self.grammar_backend) if constrained else None
         choices = self.defaults.resolve(options, max(1, max_tokens), constrained=constrained)
         requests = [Request(tokens, namespace, params, grammar=grammar) for params in choices]
-        if options.scores_prompt and len(tokens) > 1:
-            requests[0] = replace(requests[0], scoring=Scoring(0, tokens[1:], options.top_logprobs))
-        if options.echo and isinstance(prompt, list):
-            text = self.tokenizer.decode(prompt, skip_special_tokens=False)
+        if options.scores_prompt and len(tokens) > (first := max(1, echo_from)):
+            scoring = Scoring(first - 1, tokens[first:], options.top_logprobs)
+            requests[0] = replace(requests[0], scoring=scoring)
+        if options.echo and (echo_from or not isinstance(prompt, str | Conversation)):
+            text = self.tokenizer.decode(list(tokens[echo_from:]), skip_special_tokens=False)
         skip = options.skip_special_tokens
         token_bytes = self.tokenizer.token_bytes if skip else self.tokenizer.spelling
         must_match = bool(options.constraints or (chat and chat.must_call))
         echo = text if options.echo else None
-        return Plan(requests, options, shape, echo, token_bytes, must_match)
+        return Plan(requests, options, shape, echo, echo_from, token_bytes, must_match)
 
-    def _text(self, prompt: Prompt) -> str:
-        if isinstance(prompt, Conversation):
-            return self.template.render(prompt)
-        return prompt if isinstance(prompt, str) else ""
+    def _tokens(self, ask: Ask, text: str, limit: int) -> tuple[tuple[int, ...], int]:
+        """The tokens to run, and the first of them to give back."""
+        prompt = ask.prompt
+        choice = prompt.choice if isinstance(prompt, ProgramPrompt) else None
+        whole = text + (choice or "")
+        # Tokenizing megabytes takes seconds, so refuse what cannot fit by its size alone.
+        if len(whole) > limit * self.tokenizer.longest_token:
+            raise _too_long(f"{len(whole)} characters", limit, _field(prompt))
+        tokens = self._encode(prompt, whole)
+        if not isinstance(prompt, ProgramPrompt) or choice is None:
+            return tuple(tokens), min(ask.echo_from, len(tokens))
+        # A choice may join the token before it, as "yes" does a space. Then that is scored too.
+        start = shared_length(self._encode(prompt, text), tokens)
+        if start == len(tokens):
+            raise invalid("choice", f"{choice!r:.100} adds no token to the text")
+        return (tuple(tokens[start:]), 0) if prompt.unconditional else (tuple(tokens), start)
 
     def _encode(self, prompt: Prompt, text: str, add_special_tokens: bool = True) -> list[int]:
         if len(text) > _MAX_CHARACTERS:
             raise invalid(_field(prompt), f"has more than {_MAX_CHARACTERS} characters")
         if isinstance(prompt, list):
             tokens = prompt
+        elif isinstance(prompt, ProgramPrompt):
+            self._check_ids(prompt.known, "known_token_ids")
+            anew = self.tokenizer.encode(text, add_special_tokens=not prompt.has_roles)
+            tokens = programs.keep_known(prompt.known, anew, self.tokenizer)
         else:  # A template writes the special tokens itself.
             add_special_tokens &= isinstance(prompt, str)
             tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
         self._check_ids(tokens, _field(prompt))
         return tokens
 
-    def _check_ids(self, tokens: list[int], field: str) -> None:
+    def _check_ids(self, tokens: Sequence[int], field: str) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
             raise invalid(field, f"has a token id outside 0 to {self.vocabulary - 1}")
 

@@ -11,7 +11,7 @@ from splitserve.gateway.link import WorkerLink
 from splitserve.gateway.session import Arrived
 from splitserve.naming import page_names
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Request, Source
+from splitserve.request import Request, Retention, Source
 from splitserve.tracing import Context
 
 _SOURCES = 2
@@ -24,6 +24,7 @@ class Call:
     context: Context
     deadline: Deadline
     open_ended: bool  # Its `max_tokens` is ours, so it can begin on a worker that holds fewer.
+    retention: Retention | None = None
 
 
 class Route:
@@ -35,7 +36,8 @@ class Route:
         names = page_names(request.namespace, request.prompt, page_size)
         (place,) = router.rank(_addresses(decoders), names, page_size)
         link = self.link = fleet.links[place.address]
-        partners = fleet.usable("prefill", max(1, len(request.prompt) - 1), link.numerics)
+        longest = max(len(branch.prompt) for branch in branches.values())
+        partners = fleet.usable("prefill", max(1, longest - 1), link.numerics)
         prefills = router.rank(_addresses(partners), names, page_size, _SOURCES)
         # Decode workers hold the answers, which a conversation's next turn has in its prompt.
         equals = _addresses(fleet.usable("decode", 1, link.numerics))
@@ -51,6 +53,9 @@ class Route:
             context=call.context,
             timeout_seconds=call.deadline.remaining,
         )
+        if call.retention:
+            self._submit.retention.MergeFrom(pb.Retention(**call.retention._asdict()))
+            fleet.note_program(call.retention.program, link.address)
         self._decoding = router.book(place, names, page_size, len(branches))
         needed = prefills[:1] if place.pages < len(names) else []
         self._prefilling = [router.book(each, names, page_size, 1) for each in needed]

@@ -74,6 +74,9 @@ class Session:
             for own_id in live:
                 self._cancel(own_id)
 
+    def release(self, program: str) -> None:
+        self._outbox.put_nowait(pb.GenerateRequest(release=pb.Retention(program=program)))
+
     def end(self) -> None:
         self._reader.cancel()
         self._call.cancel()

@@ -1,6 +1,7 @@
 """An LLM server that splits prefill from decode. These names are its whole Python API."""
 
 from splitserve.client import ChatOptions, Client, GenerateOptions, Message, ModelInfo
+from splitserve.embedded import Engine
 from splitserve.errors import (
     AuthenticationError,
     DeadlineError,
@@ -8,10 +9,40 @@ from splitserve.errors import (
     NotFoundError,
     OverloadedError,
     SplitserveError,
+    StartupError,
     UnavailableError,
 )
+from splitserve.lang.backend import flush_cache, get_server_info, set_default_backend
+from splitserve.lang.choices import (
+    greedy_token_selection,
+    token_length_normalized,
+    unconditional_likelihood_normalized,
+)
+from splitserve.lang.expressions import (
+    assistant,
+    assistant_begin,
+    assistant_end,
+    gen,
+    gen_int,
+    gen_string,
+    image,
+    select,
+    system,
+    system_begin,
+    system_end,
+    user,
+    user_begin,
+    user_end,
+    video,
+)
+from splitserve.lang.function import Function, function
+from splitserve.lang.gateway_backend import RuntimeEndpoint
+from splitserve.lang.openai_backend import OpenAI
+from splitserve.lang.state import ProgramState, ProgramStateGroup
 from splitserve.reply import Candidate, Chunk, Completion, Echo, Finish, ScoredToken, ToolCall
 from splitserve.request import Trace
+
+Runtime = Engine  # its name in SGLang's programs
 
 __all__ = [
     "AuthenticationError",
@@ -22,16 +53,46 @@ __all__ = [
     "Completion",
     "DeadlineError",
     "Echo",
+    "Engine",
     "Finish",
+    "Function",
     "GenerateOptions",
     "InvalidRequestError",
     "Message",
     "ModelInfo",
     "NotFoundError",
+    "OpenAI",
     "OverloadedError",
+    "ProgramState",
+    "ProgramStateGroup",
+    "Runtime",
+    "RuntimeEndpoint",
     "ScoredToken",
     "SplitserveError",
+    "StartupError",
     "ToolCall",
     "Trace",
     "UnavailableError",
+    "assistant",
+    "assistant_begin",
+    "assistant_end",
+    "flush_cache",
+    "function",
+    "gen",
+    "gen_int",
+    "gen_string",
+    "get_server_info",
+    "greedy_token_selection",
+    "image",
+    "select",
+    "set_default_backend",
+    "system",
+    "system_begin",
+    "system_end",
+    "token_length_normalized",
+    "unconditional_likelihood_normalized",
+    "user",
+    "user_begin",
+    "user_end",
+    "video",
 ]

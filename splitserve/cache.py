@@ -4,10 +4,13 @@ A page's name covers its whole prefix, so the radix tree needs no links. It is a
 to pages, in which a page's parent is the previous name in the chain. Whoever holds a named page
 holds its ancestors too, and releases them after it. A parent is therefore never less recently
 used than its children, and the least recently used page is always a leaf.
+
+Retained pages have a queue of their own, which is evicted last. Chains are retained from their
+start, so the same holds there.
 """
 
 from bisect import bisect_left
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -35,6 +38,8 @@ class RadixCache:
         self._reuse, self._on_discard = reuse, on_discard
         self._free = list(reversed(range(pages)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._cached_last: OrderedDict[int, None] = OrderedDict()  # likewise, if retained
+        self._retainers: Counter[bytes] = Counter()
         self._references: dict[int, int] = {}
         self._quarantined: set[int] = set()
         self._page_named: dict[bytes, int] = {}
@@ -47,7 +52,12 @@ class RadixCache:
     def counts(self) -> PageCounts:
         quarantined = len(self._quarantined)
         held = len(self._references) - quarantined
-        return PageCounts(len(self._free), len(self._cached), held, quarantined, self.total)
+        cached = len(self._cached) + len(self._cached_last)
+        return PageCounts(len(self._free), cached, held, quarantined, self.total)
+
+    @property
+    def retained(self) -> int:
+        return len(self._retainers)
 
     def names(self) -> list[bytes]:
         return list(self._page_named)
@@ -65,8 +75,8 @@ class RadixCache:
 
     def available(self, after_holding: Iterable[int] = ()) -> int:
         """How many pages `allocate` can give."""
-        taken = sum(page in self._cached for page in after_holding)
-        return len(self._free) + len(self._cached) - taken
+        taken = sum(page not in self._references for page in after_holding)
+        return self.total - len(self._references) - taken
 
     def producer(self, name: bytes) -> object | None:
         """Who is computing or filling a page that is not present yet."""
@@ -79,11 +89,7 @@ class RadixCache:
         if count > self.available():
             raise ValueError(f"{count} pages wanted, {self.available()} available")
         while len(self._free) < count:
-            page, _ = self._cached.popitem(last=False)
-            name = self._name_of.pop(page)
-            del self._page_named[name]
-            self._changes[name] = False
-            self._discard(page)
+            self._evict()
         pages = [self._free.pop() for _ in range(count)]
         self.hold(pages)
         return pages
@@ -91,6 +97,7 @@ class RadixCache:
     def hold(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._cached.pop(page, None)
+            self._cached_last.pop(page, None)
             self._references[page] = self._references.get(page, 0) + 1
 
     def release(self, pages: Sequence[int]) -> None:
@@ -100,8 +107,8 @@ class RadixCache:
             if self._references[page]:
                 continue
             del self._references[page]
-            if page in self._name_of:
-                self._cached[page] = None
+            if name := self._name_of.get(page):
+                (self._cached_last if name in self._retainers else self._cached)[page] = None
             else:
                 self._discard(page)
 
@@ -132,6 +139,27 @@ class RadixCache:
             if self._pending.get(name) is producer:
                 del self._pending[name]
 
+    def retain(self, names: Iterable[bytes]) -> None:
+        """Have these pages, which the caller holds, evicted last once they are released."""
+        self._retainers.update(names)
+
+    def end_retention(self, names: Sequence[bytes]) -> None:
+        """Parents come before their children."""
+        for name in reversed(names):
+            self._retainers[name] -= 1
+            if self._retainers[name]:
+                continue
+            del self._retainers[name]
+            if name in self._page_named and (page := self._page_named[name]) in self._cached_last:
+                self._cached[page] = self._cached_last.pop(page)
+
+    def flush(self) -> int:
+        """Evict every page that is not in use, and return how many there were."""
+        count = self.counts().cached
+        for _ in range(count):
+            self._evict()
+        return count
+
     def quarantine(self, pages: Sequence[int]) -> None:
         self.hold(pages)
         self._quarantined.update(pages)
@@ -144,6 +172,13 @@ class RadixCache:
         """The names that have come (True) or gone since the last call."""
         changes, self._changes = self._changes, {}
         return changes
+
+    def _evict(self) -> None:
+        page, _ = (self._cached or self._cached_last).popitem(last=False)
+        name = self._name_of.pop(page)
+        del self._page_named[name]
+        self._changes[name] = False
+        self._discard(page)
 
     def _discard(self, page: int) -> None:
         self._on_discard(page)

@@ -1,21 +1,14 @@
 """A typed client for a gateway's gRPC API."""
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
 from typing import Any, Required, Self, TypeAlias, TypedDict, Unpack
 
-import grpc
-
-from splitserve import network
 from splitserve.client_messages import read_chunk, write_prompt, write_request
-from splitserve.errors import from_grpc_status
+from splitserve.connection import Connection, Tls
 from splitserve.proto.v1 import inference_pb2 as pb
-from splitserve.proto.v1 import inference_pb2_grpc as rpc
 from splitserve.reply import Chunk, Completion, collect
-from splitserve.security import bearer
 
 
 class Message(TypedDict, total=False):
@@ -59,6 +52,7 @@ class GenerateOptions(ChatOptions, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_regex: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     skip_special_tokens: bool | None
@@ -88,18 +82,11 @@ class Client:
         address: str = "127.0.0.1:30001",
         *,
         api_key: str | None = None,
-        tls: bool | str | PathLike[str] = False,
+        tls: Tls = False,
         timeout: float | None = None,
     ) -> None:
         """`tls` is true, or the file of an authority to trust. `timeout` is for each call."""
-        self._address = address
-        self._call: dict[str, Any] = {"metadata": bearer(api_key), "timeout": timeout}
-        if tls is False:
-            self._channel = grpc.insecure_channel(address, network.CHANNEL_OPTIONS)
-        else:
-            trusted = grpc.ssl_channel_credentials(None if tls is True else Path(tls).read_bytes())
-            self._channel = grpc.secure_channel(address, trusted, network.CHANNEL_OPTIONS)
-        self._stub = rpc.InferenceServiceStub(self._channel)
+        self._connection = Connection(address, api_key, tls, timeout)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
         if "n" in options:
@@ -122,23 +109,20 @@ class Client:
 
     def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
         request = pb.TokenizeRequest(prompt=write_prompt(prompt, options))
-        with self._errors():
-            return list(self._stub.Tokenize(request, **self._call).token_ids)
+        return list(self._connection.call("Tokenize", request).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         ids = write_prompt(token_ids, {}).tokens.ids
         request = pb.DetokenizeRequest(token_ids=ids, skip_special_tokens=skip_special_tokens)
-        with self._errors():
-            return str(self._stub.Detokenize(request, **self._call).text)
+        return str(self._connection.call("Detokenize", request).text)
 
     def model_info(self) -> ModelInfo:
-        with self._errors():
-            info = self._stub.GetModelInfo(pb.GetModelInfoRequest(), **self._call)
+        info = self._connection.call("GetModelInfo", pb.GetModelInfoRequest())
         ends = tuple(info.end_token_ids)
         return ModelInfo(info.name, info.max_length_tokens, info.vocabulary_size, ends)
 
     def close(self) -> None:
-        self._channel.close()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -147,19 +131,6 @@ class Client:
         self.close()
 
     def _stream(self, request: pb.GenerateRequest) -> Generator[Chunk]:
-        call = self._stub.Generate(request, **self._call)
-        try:
-            with self._errors():
-                yield from map(read_chunk, call)
-        finally:
-            call.cancel()
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except grpc.RpcError as error:
-            message = error.details() or error.code().name
-            if error.code() is grpc.StatusCode.UNAVAILABLE:
-                message = f"{self._address} is unavailable: {message}"
-            raise from_grpc_status(error.code().name, message) from None
+        call = self._connection.call("Generate", request)
+        with closing(self._connection.responses(call)) as responses:
+            yield from map(read_chunk, responses)

@@ -13,6 +13,7 @@ from splitserve.request import Trace
 _CHAT_FIELDS = {field.name for field in pb.Messages.DESCRIPTOR.fields}
 # A protobuf Struct would lose the order of a schema's properties, so these travel as text.
 _JSON_FIELDS = {"json_schema", "chat_template_kwargs", "parameters", "arguments"}
+_LISTS = {"stop", "stop_regex"}  # One string stands for a list of one.
 
 
 def write_request(prompts: list[Any], options: Mapping[str, Any]) -> pb.GenerateRequest:
@@ -21,7 +22,7 @@ def write_request(prompts: list[Any], options: Mapping[str, Any]) -> pb.Generate
         raise InvalidRequestError("choices: must not be empty", "choices")  # It would not be sent.
     for name, value in options.items():
         if name not in _CHAT_FIELDS:
-            _set(request, name, [value] if name == "stop" and isinstance(value, str) else value)
+            _set(request, name, [value] if name in _LISTS and isinstance(value, str) else value)
     return request
 
 
@@ -56,7 +57,8 @@ def read_chunk(response: pb.GenerateResponse) -> Chunk:
     if response.HasField("finish"):
         end = response.finish
         reason: Any = pb.FinishReason.Name(end.reason).removeprefix("FINISH_REASON_").lower()
-        finish = Finish(reason, end.prompt_tokens, end.completion_tokens, Trace.read(end.trace))
+        counts = end.prompt_tokens, end.completion_tokens
+        finish = Finish(reason, *counts, Trace.read(end.trace), end.matched_stop or None)
     return Chunk(
         choice=response.choice,
         echo=echo,

@@ -66,6 +66,11 @@ def from_grpc_status(status: str, message: str, field: str | None = None) -> Spl
     return kinds.get(status, SplitserveError)(message, field)
 
 
+def from_http_status(status: int, message: str) -> SplitserveError:
+    kinds = {kind.http_status: kind for kind in SplitserveError.__subclasses__()}
+    return kinds.get(status, SplitserveError)(message)
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut to fit in a line of ours."""
     lines = str(error).strip().splitlines()

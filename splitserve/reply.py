@@ -16,6 +16,7 @@ class Finish:
     prompt_tokens: int
     completion_tokens: int
     trace: Trace
+    matched_stop: str | None = None  # the text at which a stop string or a stop_regex ended it
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
 """A request and the tokens that answer it, as plain values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 2048  # over all of a request's prompts
 
 GrammarBackend: TypeAlias = Literal["auto", "xgrammar", "llguidance"]
 
@@ -88,6 +89,13 @@ class Source:
     context: Mapping[str, str] = field(default_factory=dict)  # for its logs and spans
 
 
+class Retention(NamedTuple):
+    """A hint that a program will come back for its pages."""
+
+    program: str
+    seconds: float
+
+
 class Score(NamedTuple):
     """A token's logprob under the model's own distribution, and the likeliest tokens there."""
 
@@ -124,3 +132,12 @@ class Token:
     finish: Literal["stop", "length"] | None
     trace: Trace  # up to this token, since a stop string can end a request at any of them
     prompt_scores: tuple[Score, ...] = ()  # on the first token, if the request has a `scoring`
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Of the prefix that they have in common."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:  # Slices are compared far faster than their items.
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low

@@ -16,35 +16,42 @@ from splitserve.request import (
     Source,
     Token,
     Trace,
+    shared_length,
 )
 
 
 def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
-    """The branches, by id, have one prompt, namespace and grammar."""
+    """The branches, by id, have one namespace. What they have in common is sent once."""
     first = next(iter(branches.values()))
+    grammars = list(dict.fromkeys(own.grammar for own in branches.values() if own.grammar))
     submit = pb.Submit(prompt=first.prompt, namespace=first.namespace)
-    if grammar := first.grammar:
-        submit.grammar.CopyFrom(pb.Grammar(**asdict(grammar)))
+    submit.grammars.extend(pb.Grammar(**asdict(grammar)) for grammar in grammars)
     for branch_id, request in branches.items():
         assert request.params
         fields: Any = {**vars(request.params), "logit_bias": dict(request.params.logit_bias)}
-        params, scoring = pb.Params(**fields), encode_scoring(request.scoring)
-        submit.branches.add(id=branch_id, output=request.output, params=params, scoring=scoring)
+        prompt = request.prompt
+        shared = len(prompt) if prompt is first.prompt else shared_length(prompt, first.prompt)
+        submit.branches.add(
+            id=branch_id,
+            output=request.output,
+            params=pb.Params(**fields),
+            scoring=encode_scoring(request.scoring),
+            shared_tokens=shared,
+            suffix=prompt[shared:],
+            grammar=grammars.index(request.grammar) if request.grammar else None,
+        )
     return submit
 
 
 def decode_requests(submit: pb.Submit) -> dict[int, Request]:
-    prompt, grammar = tuple(submit.prompt), None
-    if submit.HasField("grammar"):
-        parts = tuple(GrammarPart(**fields_of(part)) for part in submit.grammar.parts)
-        grammar = Grammar(**fields_of(submit.grammar, parts=parts))
+    prompt, grammars = tuple(submit.prompt), list(map(_decode_grammar, submit.grammars))
     return {
         branch.id: Request(
-            prompt,
+            prompt[: branch.shared_tokens] + tuple(branch.suffix),
             submit.namespace,
             _decode_params(branch.params),
             tuple(branch.output),
-            grammar,
+            grammars[branch.grammar] if branch.HasField("grammar") else None,
             decode_scoring(branch.scoring),
         )
         for branch in submit.branches
@@ -115,6 +122,11 @@ def decode_output(output: pb.Output) -> Token | SplitserveError:
 
 def fields_of(message: Any, **instead: object) -> dict[str, Any]:
     return {f.name: getattr(message, f.name) for f in message.DESCRIPTOR.fields} | instead
+
+
+def _decode_grammar(grammar: pb.Grammar) -> Grammar:
+    parts = tuple(GrammarPart(**fields_of(part)) for part in grammar.parts)
+    return Grammar(**fields_of(grammar, parts=parts))
 
 
 def _decode_params(params: pb.Params) -> Params:

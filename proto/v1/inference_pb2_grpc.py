@@ -54,6 +54,21 @@ class InferenceServiceStub(object):
                 request_serializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.Fork = channel.unary_stream(
+                '/splitserve.v1.InferenceService/Fork',
+                request_serializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.ForkRequest.SerializeToString,
+                response_deserializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.ForkResponse.FromString,
+                _registered_method=True)
+        self.Render = channel.unary_unary(
+                '/splitserve.v1.InferenceService/Render',
+                request_serializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.RenderRequest.SerializeToString,
+                response_deserializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.RenderResponse.FromString,
+                _registered_method=True)
+        self.Release = channel.unary_unary(
+                '/splitserve.v1.InferenceService/Release',
+                request_serializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.ReleaseRequest.SerializeToString,
+                response_deserializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.ReleaseResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -85,6 +100,27 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Fork(self, request, context):
+        """Runs a program's calls over one prefix, which is computed once and moved once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Render(self, request, context):
+        """Gives the text that the model sees for a program's turns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Release(self, request, context):
+        """Ends a program's retention before its time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -107,6 +143,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GetModelInfo,
                     request_deserializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'Fork': grpc.unary_stream_rpc_method_handler(
+                    servicer.Fork,
+                    request_deserializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.ForkRequest.FromString,
+                    response_serializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.ForkResponse.SerializeToString,
+            ),
+            'Render': grpc.unary_unary_rpc_method_handler(
+                    servicer.Render,
+                    request_deserializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.RenderRequest.FromString,
+                    response_serializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.RenderResponse.SerializeToString,
+            ),
+            'Release': grpc.unary_unary_rpc_method_handler(
+                    servicer.Release,
+                    request_deserializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.ReleaseRequest.FromString,
+                    response_serializer=splitserve_dot_proto_dot_v1_dot_inference__pb2.ReleaseResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -217,6 +268,87 @@ class InferenceService(object):
             '/splitserve.v1.InferenceService/GetModelInfo',
             splitserve_dot_proto_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             splitserve_dot_proto_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Fork(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitserve.v1.InferenceService/Fork',
+            splitserve_dot_proto_dot_v1_dot_inference__pb2.ForkRequest.SerializeToString,
+            splitserve_dot_proto_dot_v1_dot_inference__pb2.ForkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Render(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.InferenceService/Render',
+            splitserve_dot_proto_dot_v1_dot_inference__pb2.RenderRequest.SerializeToString,
+            splitserve_dot_proto_dot_v1_dot_inference__pb2.RenderResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Release(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.InferenceService/Release',
+            splitserve_dot_proto_dot_v1_dot_inference__pb2.ReleaseRequest.SerializeToString,
+            splitserve_dot_proto_dot_v1_dot_inference__pb2.ReleaseResponse.FromString,
             options,
             channel_credentials,
             insecure,

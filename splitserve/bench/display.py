@@ -1,8 +1,7 @@
-"""The progress bar, on standard error, and the tables, on standard output."""
+"""The tables, on standard output."""
 
 import sys
 
-from rich import progress
 from rich.console import Console
 from rich.table import Table
 
@@ -19,19 +18,6 @@ LABELS = {
     for name in ("first_token", "per_token", "gap", "request")
     for rank in (50, 99)
 }
-
-
-def progress_bar() -> progress.Progress:
-    return progress.Progress(
-        progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
-        progress.TimeElapsedColumn(),
-        console=Console(stderr=True),
-        disable=not sys.stderr.isatty(),
-        transient=True,
-        refresh_per_second=2,  # Drawing takes time from the streams.
-    )
 
 
 def show(workload: str, rows: dict[str, Json]) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from splitserve.bench import display, driver, figures
+from splitserve import progress
+from splitserve.bench import driver, figures
 from splitserve.bench.load import Json, Load
 from splitserve.bench.target import Target
 
@@ -18,7 +19,7 @@ async def take_turns(
 ) -> None:
     """Calls `record` with the comparison so far, whenever every server has had a round."""
     summaries: dict[str, list[Json]] = {target.name: [] for target in targets}
-    with display.progress_bar() as bar:
+    with progress.bar(transient=True) as bar:
         task = bar.add_task(load.name, total=load.requests * rounds * len(targets))
         for turn in range(rounds):
             for target in targets:

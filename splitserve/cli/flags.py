@@ -1,6 +1,7 @@
 """The command line's flags. Where SGLang has a flag for the same thing, its spelling works."""
 
 import argparse
+from pathlib import Path
 from typing import NoReturn
 
 from splitserve.cli import bench_flags, fleet_flags, speed_flags
@@ -17,6 +18,15 @@ _TYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message} (see {self.prog} --help)")
+
+
+def parse() -> argparse.Namespace:
+    parser = build_parser()
+    args, unknown = parser.parse_known_args()
+    args.serve_flags = unknown
+    if args.serve_flags and args.command != "batch":
+        parser.error(f"unrecognized arguments: {' '.join(args.serve_flags)}")
+    return args
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -82,6 +92,14 @@ def build_parser() -> argparse.ArgumentParser:
     top.add_argument("--interval", type=number(float, 0.1, 3600), default=1.0, metavar="SECONDS")
     top.add_argument("--admin-api-key", metavar="KEY", help="default: SPLITSERVE_ADMIN_API_KEY")
     fleet_flags.add_for_client(top)
+
+    batch = command("batch", "run a file in OpenAI's batch format; other flags go to serve")
+    batch.add_argument("input", type=Path)
+    batch.add_argument("output", type=Path, help="if it exists, the batch resumes")
+    batch.add_argument("--model", "--model-path", help="default: that of the first request")
+    batch.add_argument("--url", help="use this running server instead of starting one")
+    batch.add_argument("--concurrency", type=COUNT, default=256, metavar="N", help="default: 256")
+    fleet_flags.add_for_client(batch)
 
     bench_flags.add_flags(command("bench", "measure OpenAI-compatible servers side by side"))
     return parser

@@ -3,15 +3,15 @@
 import argparse
 import os
 
-from splitserve import logs
-from splitserve.cli import flags, supervision
+from splitserve import logs, supervision
+from splitserve.cli import flags
 from splitserve.errors import SplitserveError, StartupError
 
 
 def main() -> None:
     supervision.die_with_supervisor()
     try:
-        args = flags.build_parser().parse_args()
+        args = flags.parse()
         _set_up_logging(args)
         _run(args)
     except* (StartupError, SplitserveError) as errors:
@@ -41,6 +41,10 @@ def _run(args: argparse.Namespace) -> None:
         from splitserve.cli.bench import bench
 
         bench(args)
+    elif args.command == "batch":
+        from splitserve.cli.batch import batch
+
+        batch(args)
     else:
         from splitserve.cli.roles import run_role
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 import psutil
 
 from splitserve.cli.settings import to_environment, to_flags
-from splitserve.cli.supervision import child_environment
 from splitserve.config import RoleConfig
 from splitserve.errors import StartupError
+from splitserve.supervision import child_environment
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
@@ -22,6 +22,8 @@ _STOP_SECONDS = 3.0
 _FROZEN_SECONDS = 20.0
 _STABLE_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 30.0
+# The supervisor has shown the download. Its children find the files in the cache.
+_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_OFFLINE": "1"}
 
 
 @dataclass
@@ -53,7 +55,7 @@ class _Process:
                 *more_flags,
             ],
             stdin=subprocess.DEVNULL,
-            env=child_environment(theirs) | to_environment(child.config),
+            env=child_environment(theirs) | _QUIET | to_environment(child.config),
             pass_fds=[theirs],
             start_new_session=True,
         )

@@ -1,22 +1,17 @@
 """`splitserve top`: the fleet, as one gateway sees it."""
 
 import argparse
-import json
-import ssl
 import sys
 import time
-import urllib.error
-import urllib.request
 from typing import Any
 
 from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from splitserve import network
+from splitserve import http_client, network
 from splitserve.cli import settings
-from splitserve.errors import StartupError
-from splitserve.security import bearer
+from splitserve.errors import AuthenticationError, SplitserveError, StartupError
 
 _COLUMNS = (
     "worker",
@@ -43,7 +38,7 @@ def top(args: argparse.Namespace) -> None:
             time.sleep(args.interval)
             try:
                 now = _fetch(args)
-            except StartupError as error:
+            except (StartupError, SplitserveError) as error:
                 if not sys.stdout.isatty():
                     raise
                 live.update(str(error), refresh=True)
@@ -59,18 +54,9 @@ def _fetch(args: argparse.Namespace) -> Any:
     url = f"{'https' if args.tls else 'http'}://{network.address(args.host, args.port)}/server_info"
     key = settings.secret(args, "admin_api_key") or settings.secret(args, "api_key")
     try:
-        context = ssl.create_default_context(cafile=None if args.tls is True else args.tls or None)
-        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
-        request = urllib.request.Request(url, headers=dict(bearer(key)))
-        with urllib.request.build_opener(*handlers).open(request, timeout=5) as reply:
-            return json.load(reply)
-    except urllib.error.HTTPError as error:
-        hint = ": give --admin-api-key, or --api-key" if error.code == 401 else ""
-        raise StartupError(f"{url} answers {error.code}{hint}") from error
-    except (OSError, ValueError) as error:
-        raise StartupError(
-            f"no gateway answers at {url}: {getattr(error, 'reason', error)}"
-        ) from error
+        return http_client.fetch(url, key, args.tls, seconds=5)
+    except AuthenticationError as error:
+        raise StartupError(f"{url} answers 401: give --admin-api-key, or --api-key") from error
 
 
 def _table(before: Any, now: Any, seconds: float) -> Table:

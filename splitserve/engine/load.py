@@ -12,6 +12,7 @@ class Load:
     waiting: int
     running: int
     backlog_tokens: int  # of prompts, still to be computed or fetched
+    retained_pages: int
 
 
 @dataclass
@@ -35,4 +36,4 @@ def measure(live: Collection[Sequence], cache: RadixCache) -> Load:
             key = sequence.names[depth] if depth < len(sequence.names) else sequence
             backlogs[key] = max(lacking, backlogs.get(key, 0))
     running = sum(sequence.stage is Stage.RUNNING for sequence in live)
-    return Load(len(live) - running, running, sum(backlogs.values()))
+    return Load(len(live) - running, running, sum(backlogs.values()), cache.retained)

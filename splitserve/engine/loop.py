@@ -20,7 +20,7 @@ from splitserve.engine.steering import Steerer
 from splitserve.engine.step import Step
 from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError, first_line
 from splitserve.kernels.interface import MAX_STEPS_IN_FLIGHT
-from splitserve.request import Request, Source
+from splitserve.request import Request, Retention, Source
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -50,9 +50,11 @@ class Engine:
         sources: Iterable[Source] = (),
         steerer: Steerer | None = None,
         names: Iterable[bytes] = (),
+        retention: Retention | None = None,
     ) -> Sequence:
-        """The request has passed `check`. Branches over one prompt share its pages' `names`."""
+        """The request has passed `check`. Branches over one prefix share its pages' `names`."""
         sequence = self._new_sequence(request, listener, [*sources], steerer, [*names])
+        sequence.retention = retention
         self.post(self.scheduler.add, sequence)
         return sequence
 
@@ -95,6 +97,9 @@ class Engine:
         self._live.discard(sequence)
         if sequence.stage is not Stage.DONE:
             self.post(self.scheduler.cancel, sequence)
+
+    def release(self, program: str) -> None:
+        self.post(self.scheduler.roster.retainer.release, program)
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Run a function on the engine's thread between two steps, in the order of posting."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from splitserve.cache import RadixCache
 from splitserve.engine.fill import Fill, Filler
 from splitserve.engine.load import Totals
+from splitserve.engine.retention import Retainer
 from splitserve.engine.sequence import Event, Listener, Sequence, Stage
 from splitserve.engine.step import Step
 from splitserve.errors import SplitserveError
@@ -24,6 +25,7 @@ class Roster:
         self.open_fills: set[Fill] = set()  # includes cancelled ones, which still hold pages
         self.events: list[tuple[Listener, Event]] = []  # for the engine to take
         self.totals = Totals()
+        self.retainer = Retainer(cache)
 
     @property
     def running(self) -> list[Sequence]:
@@ -128,6 +130,9 @@ class Roster:
         if stage is Stage.WAITING:
             self.waiting.remove(sequence)
         elif stage is not Stage.DONE:
+            if sequence.retention:
+                chain = sequence.names[: min(sequence.published, self.cache.depth(sequence.names))]
+                self.retainer.keep(sequence.retention, chain, self.clock())
             self._vacate(sequence)
 
     def _announce(self, sequence: Sequence) -> None:

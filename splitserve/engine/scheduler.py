@@ -63,6 +63,7 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step. At most one other may be in flight."""
         self.fills.stop_abandoned()
+        self.roster.retainer.expire(self.roster.clock())
         if self.roster.in_flight and self._waits_for_drafts():
             return None
         if not self._admission.grow() and self.roster.in_flight:

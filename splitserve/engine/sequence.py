@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias
 from splitserve.engine.meter import Meter
 from splitserve.errors import SplitserveError
 from splitserve.naming import page_names
-from splitserve.request import Params, Request, Score, Scoring, Source, Token
+from splitserve.request import Params, Request, Retention, Score, Scoring, Source, Token
 
 if TYPE_CHECKING:
     from splitserve.engine.steering import Steerer
@@ -94,6 +94,7 @@ class Sequence:
         self.meter = Meter(len(request.prompt), now)
         self.stage = Stage.WAITING
         self.abandoned = False  # cancelled, though its fill may go on for the sake of others
+        self.retention: Retention | None = None
         self.prompt_length = len(request.prompt)
         self.tokens = [*request.prompt, *request.output]
         self.names = list(names)

@@ -1,4 +1,4 @@
-"""The Worker service: what gateways and probes learn of a worker. It never waits for the engine."""
+"""The Worker service: what gateways and probes learn of a worker, without waiting for a step."""
 
 import asyncio
 import itertools
@@ -62,6 +62,9 @@ class Status:
 
     async def Info(self, request: pb.InfoRequest, context: object) -> pb.InfoResponse:
         return self.info()
+
+    async def Flush(self, request: pb.FlushRequest, context: object) -> pb.FlushResponse:
+        return pb.FlushResponse(pages=await self._engine.call(self._engine.scheduler.cache.flush))
 
     async def Watch(self, request: object, context: object) -> AsyncIterator[pb.WatchResponse]:
         watcher = _Watcher(2 * self._engine.pages.total)

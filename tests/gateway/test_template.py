@@ -6,7 +6,7 @@ from splitserve.gateway.checked import parse
 from splitserve.gateway.conversation import Conversation
 from splitserve.gateway.defaults import Defaults
 from splitserve.gateway.options import Options
-from splitserve.gateway.planner import Planner
+from splitserve.gateway.planner import Ask, Planner
 from splitserve.gateway.template import ChatTemplate
 from splitserve.tokenizer import Tokenizer
 from tests.support import templates
@@ -117,7 +117,8 @@ def test_a_broken_template_stops_the_start(load, source, cause):
 def test_the_prompt_says_whether_a_thought_has_begun(load, tiny, tokenizer, fields, thinking):
     planner = Planner(301, tokenizer, load(templates.HERMES), Defaults(tiny, 2, 301), "auto")
     assert (
-        planner.plan(chat(**fields), parse(Options, {"regex": "a"}), 512).shape.thinking == thinking
+        planner.plan(Ask(chat(**fields), parse(Options, {"regex": "a"})), 512).shape.thinking
+        == thinking
     )
 
 

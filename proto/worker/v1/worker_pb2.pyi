@@ -45,14 +45,16 @@ class InfoResponse(_message.Message):
     def __init__(self, role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length_tokens: _Optional[int] = ..., page_size_tokens: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., max_running_requests: _Optional[int] = ..., draining: bool = ..., stuck: bool = ..., load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., transfers: _Optional[_Union[Transfers, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("waiting", "running", "backlog_tokens")
+    __slots__ = ("waiting", "running", "backlog_tokens", "retained_pages")
     WAITING_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RETAINED_PAGES_FIELD_NUMBER: _ClassVar[int]
     waiting: int
     running: int
     backlog_tokens: int
-    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ...) -> None: ...
+    retained_pages: int
+    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., retained_pages: _Optional[int] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("cache_tokens", "peer_tokens", "computed_tokens", "generated_tokens", "preemptions", "drafted_tokens", "accepted_tokens")
@@ -102,6 +104,16 @@ class WatchResponse(_message.Message):
     removed: _containers.RepeatedScalarFieldContainer[bytes]
     def __init__(self, number: _Optional[int] = ..., info: _Optional[_Union[InfoResponse, _Mapping]] = ..., snapshot: bool = ..., added: _Optional[_Iterable[bytes]] = ..., removed: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
+class FlushRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class FlushResponse(_message.Message):
+    __slots__ = ("pages",)
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    pages: int
+    def __init__(self, pages: _Optional[int] = ...) -> None: ...
+
 class PageCounts(_message.Message):
     __slots__ = ("free", "cached", "held", "quarantined", "total")
     FREE_FIELD_NUMBER: _ClassVar[int]
@@ -117,15 +129,17 @@ class PageCounts(_message.Message):
     def __init__(self, free: _Optional[int] = ..., cached: _Optional[int] = ..., held: _Optional[int] = ..., quarantined: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("submit", "cancel")
+    __slots__ = ("submit", "cancel", "release")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
     submit: Submit
     cancel: Cancel
-    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ...) -> None: ...
+    release: Retention
+    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Retention, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt", "namespace", "branches", "grammar", "sources", "timeout_seconds", "context")
+    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -136,18 +150,28 @@ class Submit(_message.Message):
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     BRANCHES_FIELD_NUMBER: _ClassVar[int]
-    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    GRAMMARS_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    RETENTION_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     branches: _containers.RepeatedCompositeFieldContainer[Branch]
-    grammar: Grammar
+    grammars: _containers.RepeatedCompositeFieldContainer[Grammar]
     sources: _containers.RepeatedCompositeFieldContainer[Source]
     timeout_seconds: float
     context: _containers.ScalarMap[str, str]
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammar: _Optional[_Union[Grammar, _Mapping]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    retention: Retention
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ...) -> None: ...
+
+class Retention(_message.Message):
+    __slots__ = ("program", "seconds")
+    PROGRAM_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    program: str
+    seconds: float
+    def __init__(self, program: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Source(_message.Message):
     __slots__ = ("address", "cached_tokens", "lenders")
@@ -160,16 +184,22 @@ class Source(_message.Message):
     def __init__(self, address: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
 
 class Branch(_message.Message):
-    __slots__ = ("id", "output", "params", "scoring")
+    __slots__ = ("id", "output", "params", "scoring", "shared_tokens", "suffix", "grammar")
     ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
+    SHARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SUFFIX_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     id: int
     output: _containers.RepeatedScalarFieldContainer[int]
     params: Params
     scoring: Scoring
-    def __init__(self, id: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
+    shared_tokens: int
+    suffix: _containers.RepeatedScalarFieldContainer[int]
+    grammar: int
+    def __init__(self, id: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., shared_tokens: _Optional[int] = ..., suffix: _Optional[_Iterable[int]] = ..., grammar: _Optional[int] = ...) -> None: ...
 
 class Params(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "end_tokens", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "top_logprobs")

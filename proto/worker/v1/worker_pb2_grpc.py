@@ -45,6 +45,11 @@ class WorkerServiceStub(object):
                 request_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
                 response_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchResponse.FromString,
                 _registered_method=True)
+        self.Flush = channel.unary_unary(
+                '/splitserve.worker.v1.WorkerService/Flush',
+                request_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.FlushRequest.SerializeToString,
+                response_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.FlushResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -65,6 +70,13 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Flush(self, request, context):
+        """Drops the cached pages that no request is using.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchRequest.FromString,
                     response_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchResponse.SerializeToString,
+            ),
+            'Flush': grpc.unary_unary_rpc_method_handler(
+                    servicer.Flush,
+                    request_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.FlushRequest.FromString,
+                    response_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.FlushResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class WorkerService(object):
             '/splitserve.worker.v1.WorkerService/Watch',
             splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchRequest.SerializeToString,
             splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.WatchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Flush(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.worker.v1.WorkerService/Flush',
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.FlushRequest.SerializeToString,
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.FlushResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,4 +1,4 @@
-"""How a process that `serve` started stays tied to it."""
+"""How a process that `serve` or an `Engine` started stays tied to it."""
 
 import os
 import sys
@@ -9,13 +9,7 @@ _VARIABLE = "SPLITSERVE_SUPERVISOR"
 
 
 def child_environment(failure_fd: int) -> dict[str, str]:
-    # The supervisor has shown the download. Its children find the files in the cache.
-    quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_OFFLINE": "1"}
-    return {
-        **os.environ,
-        **quiet,
-        _VARIABLE: f"{os.getpid()} {failure_fd}",
-    }
+    return {**os.environ, _VARIABLE: f"{os.getpid()} {failure_fd}"}
 
 
 def die_with_supervisor() -> None:

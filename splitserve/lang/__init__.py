@@ -1,0 +1,1 @@
+"""The program language: SGLang's frontend, with a runtime that knows its structure."""

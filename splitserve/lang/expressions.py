@@ -1,0 +1,196 @@
+"""What a program adds to its state: text, roles, and calls of the model."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias, TypedDict
+
+from splitserve.lang.choices import ChoiceMethod, token_length_normalized
+
+# A number ends with the space or the newline that the model would write after it.
+_PATTERNS = {
+    "int": r"[-+]?[0-9]+[ \n]*",
+    "float": r"[-+]?[0-9]*\.?[0-9]+[ \n]*",
+    "bool": "(True|False)",
+    "str": r'"[^"\\\n]*"',
+}
+
+
+class SamplingOptions(TypedDict, total=False):
+    """For one `gen`, or for all of a run. None means absent."""
+
+    max_tokens: int | None
+    max_new_tokens: int | None  # the same
+    min_tokens: int | None
+    n: int | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    stop_regex: str | Sequence[str] | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    frequency_penalty: float | None
+    presence_penalty: float | None
+    repetition_penalty: float | None
+    ignore_eos: bool | None
+    seed: int | None
+    return_logprob: bool | None
+    logprob_start_len: int | None
+    top_logprobs_num: int | None
+    return_text_in_logprobs: bool | None
+
+
+@dataclass(frozen=True)
+class Gen:
+    name: str | None
+    options: Mapping[str, Any]  # with `regex` or `json_schema`, if it has one
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Select:
+    name: str | None
+    choices: tuple[str, ...]
+    method: ChoiceMethod
+
+
+@dataclass(frozen=True)
+class RoleEdge:
+    role: str
+    begins: bool
+
+
+Part: TypeAlias = str | RoleEdge | Gen | Select
+
+
+@dataclass(frozen=True)
+class Expr:
+    parts: tuple[Part, ...] = ()
+
+    def __add__(self, other: "Expr | str") -> "Expr":
+        return Expr(self.parts + parts_of(other))
+
+    def __radd__(self, other: str) -> "Expr":
+        return Expr(parts_of(other) + self.parts)
+
+    def __format__(self, spec: str) -> NoReturn:
+        raise TypeError("an expression cannot go into an f-string: join it to the text with +")
+
+
+def parts_of(value: object) -> tuple[Part, ...]:
+    if isinstance(value, Expr):
+        return value.parts
+    if isinstance(value, str):
+        return (value,)
+    raise TypeError(f"a program takes text and expressions, not {type(value).__name__}")
+
+
+def sampling(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are set, each under one name and in one form."""
+    for name in given.keys() - SamplingOptions.__annotations__.keys():
+        raise TypeError(f"{name!r} is not a sampling option")
+    options = {name: value for name, value in given.items() if value is not None}
+    if "max_new_tokens" in options:
+        options.setdefault("max_tokens", options.pop("max_new_tokens"))
+    for name in options.keys() & {"stop", "stop_regex"}:
+        options[name] = [options[name]] if isinstance(options[name], str) else list(options[name])
+    return options
+
+
+def gen(
+    name: str | None = None,
+    max_tokens: int | None = None,
+    *,
+    regex: str | None = None,
+    json_schema: Any = None,
+    schema: Any = None,
+    dtype: type | str | None = None,
+    choices: Sequence[str] | None = None,
+    choices_method: ChoiceMethod | None = None,
+    **options: Any,
+) -> Expr:
+    """`options` are `SamplingOptions`. A schema is a dict, its JSON, or a pydantic model."""
+    forms = {"regex": regex, "json_schema": json_schema, "schema": schema, "dtype": dtype}
+    given = [form for form, value in (forms | {"choices": choices}).items() if value is not None]
+    if len(given) > 1:
+        raise ValueError(f"gen: {given[0]} cannot be combined with {given[1]}")
+    chosen = sampling({"max_tokens": max_tokens, **options})
+    if choices is not None:
+        method = choices_method or token_length_normalized
+        return select(name, choices, chosen.get("temperature", 0), method)
+    if dtype is not None:
+        return _typed(name, getattr(dtype, "__name__", dtype), chosen)
+    if regex is not None:
+        chosen["regex"] = regex
+    elif given:
+        chosen["json_schema"] = _schema_text(forms[given[0]])
+    return Expr((Gen(name, chosen),))
+
+
+def gen_int(name: str | None = None, max_tokens: int | None = None, **options: Any) -> Expr:
+    return gen(name, max_tokens, dtype=int, **options)
+
+
+def gen_string(name: str | None = None, max_tokens: int | None = None, **options: Any) -> Expr:
+    """The value has its double quotes."""
+    return gen(name, max_tokens, dtype=str, **options)
+
+
+def select(
+    name: str | None = None,
+    choices: Sequence[str] | None = None,
+    temperature: float = 0.0,
+    choices_method: ChoiceMethod = token_length_normalized,
+) -> Expr:
+    """Add the choice that the model finds likeliest."""
+    listed = () if choices is None or isinstance(choices, str) else tuple(choices)
+    if not listed or not all(isinstance(choice, str) and choice for choice in listed):
+        raise ValueError("select: choices must be a list of strings, none of them empty")
+    if temperature > 1e-5:
+        raise ValueError("select: temperature must be 0, as it takes the likeliest choice")
+    if not isinstance(choices_method, ChoiceMethod):
+        raise TypeError("select: choices_method must be one of splitserve's three")
+    return Expr((Select(name, listed, choices_method),))
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+
+    def __call__(self, content: Expr | str = "") -> Expr:
+        return self.begin() + content + self.end()
+
+    def begin(self) -> Expr:
+        return Expr((RoleEdge(self.name, begins=True),))
+
+    def end(self) -> Expr:
+        return Expr((RoleEdge(self.name, begins=False),))
+
+
+system, user, assistant = Role("system"), Role("user"), Role("assistant")
+system_begin, user_begin, assistant_begin = system.begin, user.begin, assistant.begin
+system_end, user_end, assistant_end = system.end, user.end, assistant.end
+
+
+def image(*source: object) -> NoReturn:
+    raise NotImplementedError("image and video: splitserve's input is text only")
+
+
+video = image
+
+
+def _typed(name: str | None, dtype: object, options: dict[str, Any]) -> Expr:
+    if not isinstance(dtype, str) or dtype not in _PATTERNS:
+        raise ValueError(f"gen: dtype must be one of {', '.join(_PATTERNS)}")
+    stops = [" ", "\n"] if dtype in ("int", "float") else []
+    own = {"regex": _PATTERNS[dtype], "stop": options.get("stop", []) + stops}
+    return Expr((Gen(name, options | own, dtype),))
+
+
+def _schema_text(schema: Any) -> str:
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    if not isinstance(schema, str | dict):
+        raise TypeError("gen: a schema is a dict, its JSON, or a pydantic model")
+    return schema if isinstance(schema, str) else json.dumps(schema)

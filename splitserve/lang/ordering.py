@@ -1,0 +1,27 @@
+"""The order in which to run a batch, so that each prefix is used while it is in the cache."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from splitserve.request import shared_length
+
+
+def for_reuse(rows: Sequence[Mapping[str, Any]]) -> list[int]:
+    """Indices, with rows that have long values in common next to each other.
+
+    Where an argument goes in the prompt is not known before the program runs. The one in which
+    rows share the most text has the most to gain, so it is sorted by first.
+    """
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = [[_text(row.get(name)) for row in rows] for name in names]
+    columns.sort(key=_shared_characters, reverse=True)
+    return sorted(range(len(rows)), key=lambda index: [column[index] for column in columns])
+
+
+def _text(value: object) -> str:
+    return value if isinstance(value, str) else repr(value)
+
+
+def _shared_characters(column: list[str]) -> int:
+    return sum(shared_length(*pair) for pair in pairwise(sorted(column)))
