@@ -1,0 +1,98 @@
+import asyncio
+import sys
+import threading
+
+import psutil
+import pytest
+
+import splitserve as sgl
+from splitserve import embedded
+from tests.support.checkpoints import save_tiny
+from tests.support.prompts import answer
+from tests.support.servers import Process, is_gone, wait_until
+
+SHORT = {"max_tokens": 6, "seed": 3, "ignore_eos": True}
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    """Two workers of each role. The thread that starts it ends, as a notebook's may."""
+    model = save_tiny("llama", tmp_path_factory.mktemp("long"), max_position_embeddings=2048)
+    made, before = [], set(psutil.Process().children(recursive=True))
+    thread = threading.Thread(target=lambda: made.append(sgl.Engine(model, prefill=2, decode=2)))
+    thread.start()
+    thread.join()
+    children = set(psutil.Process().children(recursive=True)) - before
+    with made[0] as engine:
+        yield engine
+    assert len(children) >= 6
+    wait_until(lambda: all(map(is_gone, children)), 10)
+    with pytest.raises(sgl.SplitserveError, match="closed"):
+        engine.generate("a")
+
+
+def test_a_sixteen_way_fork_computes_and_moves_a_cold_document_once(engine):
+    def totals():
+        workers = engine.get_server_info()["workers"]
+        assert len(workers) == 4
+        return [sum(w["totals"][n] for w in workers) for n in ("computed_tokens", "peer_tokens")]
+
+    @sgl.function
+    def program(s):
+        s += " the a" * 503 + "z"  # With the start token, 63 whole pages.
+        forks = s.fork(16)
+        forks += lambda index: chr(97 + index) * 30 + sgl.gen("x", 2)
+        forks.join()
+
+    before = totals()
+    metas = program.run(backend=engine, ignore_eos=True).get_meta_info("x")
+    assert [meta["prompt_tokens"] for meta in metas] == [1008 + 30] * 16
+    once = [1008 + 16 * 30, 1008 + 16 * 29]  # A decode worker runs each prompt's last token.
+    assert [sum(m["trace"][name] for m in metas) for name in ("computed", "transferred")] == once
+    assert [now - then for now, then in zip(totals(), before, strict=True)] == once
+
+
+def test_every_form_gives_the_same_answers(engine, monkeypatch):
+    prompts = ["the c", "the a", [5, 6], HELLO, "the b"]
+    alone = [engine.generate(prompt, **SHORT) for prompt in prompts]
+    monkeypatch.setattr(embedded, "MAX_CHOICES", 4)  # So that the list takes several requests.
+    many = engine.generate(prompts, n=2, **SHORT)
+    assert [each.choice for each in many] == list(range(10))
+    assert list(map(answer, many[::2])) == list(map(answer, alone))
+    assert answer(engine.chat(HELLO, **SHORT)) == answer(engine.chat([HELLO], **SHORT)[0])
+    assert "".join(chunk.text for chunk in engine.stream("the c", **SHORT)) == alone[0].text
+    assert engine.generate([]) == []
+
+    async def scenario():
+        both = engine.generate_async(prompts, **SHORT), engine.chat_async(HELLO, **SHORT)
+        listed, chat = await asyncio.gather(*both)
+        assert list(map(answer, [*listed, chat])) == list(map(answer, [*alone, alone[3]]))
+        assert (
+            "".join([c.text async for c in engine.stream_async("the c", **SHORT)]) == alone[0].text
+        )
+        with pytest.raises(sgl.InvalidRequestError, match="top_p"):
+            await engine.generate_async("a", top_p=2)
+
+    asyncio.run(scenario())
+
+
+def test_others_on_the_machine_cannot_use_it(engine):
+    with pytest.raises(sgl.AuthenticationError):
+        sgl.RuntimeEndpoint(engine.url)
+
+
+def test_a_failure_to_start_is_an_error_with_its_cause(tiny, tmp_path):
+    failures = {"config.json": (tmp_path, {}), "--colour": (tiny, {"colour": 1})}
+    for cause, (model, flags) in (failures | {"--port": (tiny, {"port": 1})}).items():
+        with pytest.raises(sgl.StartupError, match=cause):
+            sgl.Engine(model, **flags)
+
+
+def test_a_killed_script_leaves_no_process(tiny):
+    code = "import splitserve, sys; splitserve.Engine(sys.argv[1])"
+    with Process("-c", code, tiny, command=[sys.executable]) as script:
+        parent = psutil.Process(script.popen.pid)
+        wait_until(lambda: len(parent.children(recursive=True)) >= 3)
+        children = parent.children(recursive=True)
+    wait_until(lambda: all(map(is_gone, children)), 20)

@@ -1,0 +1,296 @@
+"""The language, against a gateway with a prefill worker in the path."""
+
+import asyncio
+import functools
+import json
+from statistics import fmean
+
+import pydantic
+import pytest
+import torch
+import transformers
+
+import splitserve as sgl
+from benchmarks import programs
+from tests.support.prompts import prose
+from tests.support.servers import wait_until
+
+FOREVER = {"max_tokens": 4000, "ignore_eos": True}
+
+
+@pytest.fixture
+def backend(split):
+    with programs.Recorder(split.url) as recorder:
+        sgl.set_default_backend(recorder)
+        yield recorder
+
+
+def run(*additions, **options):
+    @sgl.function
+    def program(s):
+        for each in additions:
+            s += each
+
+    return program.run(**{"temperature": 0} | options)
+
+
+def test_roles_use_the_models_template_and_match_the_chat_api(backend, split, smol):
+    @sgl.function
+    def chat(s, question):
+        s += sgl.system("Be brief.")
+        with s.user():
+            s += question
+        s += sgl.assistant(sgl.gen("answer", 12))
+        s.user("Why?")
+        s += sgl.assistant_begin() + "Because" + sgl.gen("why", 3) + sgl.assistant_end()
+
+    state = chat.run("Name a fruit.", temperature=0)
+    messages = state.messages()
+    assert [each["role"] for each in messages] == ["system", *["user", "assistant"] * 2]
+    assert messages[4]["content"] == "Because" + state["why"]
+    assert state["answer"] == split.client.generate(messages[:2], max_tokens=12, temperature=0).text
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
+    assert state.text() == tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+def test_constraints_and_stops(backend):
+    class Pet(pydantic.BaseModel):
+        legs: int = pydantic.Field(ge=0, le=8)
+
+    state = run(
+        "A cat: " + sgl.gen("model", schema=Pet),
+        "\nA bird: " + sgl.gen("dict", schema=Pet.model_json_schema()),
+        "\nAn ant: " + sgl.gen("text", json_schema=json.dumps(Pet.model_json_schema())),
+        "\nDays in a week: " + sgl.gen_int("days", 4),
+        "\nCode: " + sgl.gen("code", regex=r"[A-C]{2}\d"),
+        "\nName: " + sgl.gen_string("name", 30),
+        "\nThe sky is " + sgl.gen("sky", choices=["loud", "blue"]),
+        ".\n1, 2, 3, 4," + sgl.gen("count", 30, stop=" 7"),
+        " 7," + sgl.gen("more", 30, stop_regex=r" \d\d"),
+    )
+    for name in ("model", "dict", "text"):
+        Pet.model_validate_json(state[name])
+    assert int(state["days"]) and state["code"][0] in "ABC" and len(state["code"]) == 3
+    assert state.get_meta_info("days")["finish_reason"]["type"] == "stop"
+    assert state["name"][0] == state["name"][-1] == '"'
+    assert (state["sky"], state["count"], state["more"]) == ("blue", " 5, 6,", " 8, 9,")
+    assert state.get_meta_info("more")["finish_reason"] == {"type": "stop", "matched": " 10"}
+
+
+def test_meta_info_and_several_samples(backend, split):
+    logprobs = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
+    state = run("One two three" + sgl.gen("x", 3, **logprobs), sgl.gen("y", 4, n=3, temperature=2))
+    expected = split.client.generate("One two three", max_tokens=3, temperature=0, echo=True)
+    meta = state.get_meta_info("x")
+    assert (meta["prompt_tokens"], meta["completion_tokens"]) == (3, 3)
+    assert [each[0] for each in meta["output_token_logprobs"]] == list(expected.logprobs)
+    assert [each[0] for each in meta["input_token_logprobs"]] == [
+        token.logprob for token in expected.echo.tokens
+    ]
+    assert [len(each) for each in meta["output_top_logprobs"]] == [2] * 3
+    assert len(set(state["y"])) == 3
+    assert state.text() == "One two three" + state["x"] + state["y"][0]
+
+
+CASES = [
+    ("The capital of France is", [" London", " Paris", " a city on the Seine"]),
+    ("Question: is ice hot? Answer: ", ["yes", "no", "10 degrees"]),
+    ("She went to the", [" supermarket to buy some food", " zoo", " the"]),
+    ("The first president was", [" George Washington", " a", " Donald Duck"]),
+    ("import num", ["py as np", "bers", "b"]),
+]
+
+
+def test_select_picks_what_transformers_picks(backend, smol):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
+    model = transformers.AutoModelForCausalLM.from_pretrained(smol, dtype=torch.float32)
+
+    @functools.cache
+    @torch.no_grad()
+    def logprobs(*tokens):
+        rows = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+        return [0, *(row[token].item() for row, token in zip(rows, tokens[1:], strict=False))]
+
+    def merits(context, choice):
+        before, whole = tokenizer.encode(context), tokenizer.encode(context + choice)
+        start = next(i for i, token in enumerate(whole) if before[i : i + 1] != [token])
+        given, alone = logprobs(*whole)[start:], logprobs(*whole[start:])
+        return fmean(given), (given + [fmean(given)] * 20)[:20], fmean(given) - fmean(alone)
+
+    methods = (
+        sgl.token_length_normalized,
+        sgl.greedy_token_selection,
+        sgl.unconditional_likelihood_normalized,
+    )
+    picks = set()
+    for context, choices in CASES:
+        table = {choice: merits(context, choice) for choice in choices}
+        states = [run(context, sgl.select("x", choices, choices_method=each)) for each in methods]
+        for column, state in enumerate(states):
+            assert state["x"] == max(choices, key=lambda choice: table[choice][column])
+        means = states[0].get_meta_info("x")["normalized_prompt_logprobs"]
+        assert means == pytest.approx([table[choice][0] for choice in choices], abs=0.02)
+        picks.add(len({state["x"] for state in states}))
+    assert max(picks) > 1  # The methods do not always agree.
+    assert len(backend.requests) == len(CASES) * len(methods)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_fork_is_one_request_and_each_branch_has_its_own_answer(backend, split, stream):
+    prefix = prose("fork", 40)
+    calls = [{"regex": "[a-z ]{9}"}, {"max_tokens": 5}, {"regex": r"\d{3}"}]
+
+    @sgl.function
+    def program(s):
+        s += prefix
+        s["kept"] = 1
+        forks = s.fork(4)
+        for index, options in enumerate(calls):
+            forks[index] += f" {index}:" + sgl.gen("x", **options)
+        forks[3] += sgl.select("x", [" river", " zzz"])
+        forks.join()
+        return forks[2]["kept"]
+
+    state = program.run(temperature=0, stream=stream)
+    alone = [
+        split.client.generate(f"{prefix} {index}:", temperature=0, **options).text
+        for index, options in enumerate(calls)
+    ]
+    assert (state["x"], state["kept"], state.ret_value) == ([*alone, " river"], 1, 1)
+    assert [len(branches) for branches in backend.requests] == [5]
+
+
+def test_a_seed_repeats_a_run_whose_branches_differ(backend):
+    @sgl.function
+    def program(s):
+        s += "Once"
+        forks = s.fork(3)
+        with s.var_scope("all"):
+            forks += sgl.gen("x", 6)
+            forks.join("concate_and_append")
+        assert s["all"] == "".join(fork["x"] for fork in forks) == s.text().removeprefix("Once")
+        return [fork["x"] for fork in forks]
+
+    first, again, other = (program.run(seed=seed).ret_value for seed in (1, 1, 2))
+    assert first == again != other
+    assert len(set(first)) == 3
+
+
+def test_generated_text_keeps_its_tokens(backend, split):
+    """At this temperature a model writes tokens that a tokenizer would not."""
+    state = run(
+        "Noise:", sgl.gen("a", 60, temperature=9, regex="[a-z]{400}"), " and", sgl.gen("b", 1)
+    )
+    state.sync()
+    (first,), (second,) = (branches.values() for branches in backend.requests)
+    written = first.prompt + first.output
+    assert split.client.tokenize("Noise:" + state["a"]) != written
+    assert second.prompt[: len(written)] == written
+    assert split.client.detokenize(second.prompt) == f"Noise:{state['a']} and"
+    assert second.cached == (len(written) - 1) // 16 * 16
+
+
+def test_an_error_surfaces_at_the_read_and_cancels_the_other_branches(backend, split):
+    @sgl.function
+    def program(s):
+        s += "Go" + sgl.gen("before", 2)
+        slow, failing = s.fork(2)
+        slow += sgl.gen("slow", **FOREVER)
+        failing += sgl.gen("fine", 2) + sgl.gen("bad", regex="(")
+        return slow
+
+    state = program.run()
+    assert isinstance(state.error(), sgl.InvalidRequestError)
+    assert state["before"]
+    for read in (state.text, lambda: state["slow"], lambda: list(state.text_iter())):
+        with pytest.raises(sgl.InvalidRequestError, match="regex"):
+            read()
+    wait_until(lambda: not split.metric("splitserve_requests_in_flight"), 10)
+    assert len(backend.requests[1][0].output) < 4000
+
+
+def test_calls_do_not_block_and_can_be_cancelled(backend, split):
+    state = run("Go", sgl.gen("x", **FOREVER))
+    assert next(state.text_iter("x"))
+    state.cancel()
+    with pytest.raises(sgl.SplitserveError, match="cancelled"):
+        state["x"]
+    wait_until(lambda: not split.metric("splitserve_requests_in_flight"), 10)
+
+
+def test_streams_add_up_to_the_text(backend):
+    additions = sgl.user("Count."), sgl.assistant(sgl.gen("x", 12)), sgl.user("Thanks.")
+    state = run(*additions, stream=True, ignore_eos=True)
+    pieces = list(state.text_iter("x"))
+    assert len(pieces) > 1 and "".join(pieces) == state["x"]
+    state = run(*additions, stream=True)
+    assert "".join(state.text_iter()) == state.text()
+
+
+def test_the_asyncio_form(backend, split):
+    @sgl.function
+    async def program(s, word, **options):
+        s += word + sgl.gen("x", **{"max_tokens": 4} | options.get("more", {}))
+        s += (await s.get_async("x")).upper()
+
+    async def scenario():
+        states = await program.run_batch_async([("One",), {"word": "Two"}], temperature=0)
+        state = await program.run_async("One", temperature=0, stream=True)
+        pieces = [each async for each in state.text_async_iter("x", return_meta_data=True)]
+        assert "".join(text for text, _ in pieces) == states[0]["x"]
+        assert pieces[-1][1]["completion_tokens"] == 4
+        assert (await state).text() == program.run("One", temperature=0).text()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(program.run_async("Three", more=FOREVER), 0.3)
+        return states[1]
+
+    state = asyncio.run(scenario())
+    assert state.text() == "Two" + state["x"] + state["x"].upper()
+    wait_until(lambda: not split.metric("splitserve_requests_in_flight"), 10)
+
+
+def test_a_batch_is_ordered_for_reuse_and_a_failed_row_stops_no_other(backend, capsys):
+    started = []
+
+    @sgl.function
+    def program(s, number, document):
+        started.append(document[:20])
+        s += document + str(1 // number) + sgl.gen("x", 1)
+
+    rows = [{"number": n, "document": prose(n % 2, 30)} for n in range(6)]
+    states = program.run_batch(rows, num_threads=1, progress_bar=True)
+    assert started == sorted(started) and len(set(started)) == 2
+    assert isinstance(states[0].error(), ZeroDivisionError)
+    for row, state in list(zip(rows, states, strict=True))[1:]:
+        assert state.text() == f"{row['document']}{1 // row['number']}{state['x']}"
+    assert "6/6" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seconds", [60, 0, 0.01])
+def test_a_prefix_outlives_a_slow_tool_call(cramped, seconds):
+    def retained():
+        return cramped.workers("decode")[0]["load"]["retained_pages"]
+
+    @sgl.function
+    def program(s):
+        s += prose(seconds, 100) + sgl.gen("call", 2)
+        s.sync()
+        if seconds < 1:
+            wait_until(lambda: not retained(), 10)
+        for start in range(1000, 1600, 200):  # Others go through both pools meanwhile.
+            cramped.client.generate(range(start, start + 200), max_tokens=1)
+        s += " Result: 7" + sgl.gen("answer", 1)
+
+    with sgl.RuntimeEndpoint(cramped.url) as backend:
+        state = program.run(backend=backend, retention_seconds=seconds, ignore_eos=True)
+    assert state.get_meta_info("answer")["cached_tokens"] == (96 if seconds > 1 else 0)
+    wait_until(lambda: not retained(), 10)
+
+
+def test_the_examples_hit_the_cache_as_often_as_is_possible(split):
+    assert len(programs.EXAMPLES) == 5
+    for name in programs.EXAMPLES:
+        result, _, recorder = programs.run(name, split.url)
+        total, cached, best = recorder.tokens(16)
+        assert result and all(result), name
+        assert 0.98 * best <= cached <= 1.02 * best and best > total / 2, name
