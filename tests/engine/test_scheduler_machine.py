@@ -10,7 +10,7 @@ from splitserve.engine.policy import arrival_order
 from splitserve.engine.sequence import Progress, Stage
 from splitserve.errors import SplitserveError, UnavailableError
 from splitserve.prefill.policy import longest_prefix_first
-from splitserve.request import Source, Token
+from splitserve.request import Retention, Source, Token
 from tests.support.simulation import PAGE, Simulation, expected_output, expected_scores
 
 STEMS = [[], [0] * 4, [0] * 9, [1, 2] * 4]
@@ -40,10 +40,17 @@ class Machine(RuleBasedStateMachine):
         sources=st.sampled_from([(), ("a",), ("a", "b"), (Source("c", 8),), (Source("c", 4), "a")]),
         salt=st.sampled_from([None, None, "other"]),
         scored_from=st.sampled_from([None, None, 0, 5]),
+        program=st.sampled_from([None, None, "a", "b"]),
     )
-    def submit(self, prompt, max_tokens, sources, salt, scored_from):
+    def submit(self, prompt, max_tokens, sources, salt, scored_from, program):
         lenders = [each for each in sources if isinstance(each, Source)]
-        self.sim.submit(prompt, max_tokens, sources if max_tokens else lenders, salt, scored_from)
+        sources = sources if max_tokens else lenders
+        sequence = self.sim.submit(prompt, max_tokens, sources, salt, scored_from)
+        sequence.retention = program and Retention(program, 0.005)
+
+    @rule(action=st.sampled_from(["a", "b", "flush"]))
+    def release_or_flush(self, action):
+        self.sim.cache.flush() if action == "flush" else self.sim.roster.retainer.release(action)
 
     @rule(prompt=prompts)
     def lend(self, prompt):
@@ -108,6 +115,7 @@ class Machine(RuleBasedStateMachine):
     def pages_add_up(self):
         counts = self.sim.cache.counts()
         assert counts.free + counts.cached + counts.held + counts.quarantined == counts.total
+        assert self.sim.cache.retained <= counts.total // 2
         assert counts.quarantined == sum(map(len, self.stalled))
         assert self.sim.roster.pages_in_use or not counts.held
 

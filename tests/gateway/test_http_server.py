@@ -34,6 +34,8 @@ async def asking(folder=None, unread_seconds=60):
     serving = asyncio.create_task(server.serve_until_cancelled(listener, unread_seconds))
     await until(lambda: server.started)
     with client:
+        # Or the kernel may let it grow to hold all the rest of a reply.
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 20)
         await asyncio.to_thread(client.connect, address)
         client.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
         await until(lambda: server.server_state.total_requests)

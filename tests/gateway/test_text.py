@@ -1,13 +1,17 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.errors import InvalidRequestError
+from splitserve.gateway import stop_patterns
 from splitserve.gateway.text import TextStream
 from splitserve.tokenizer import Tokenizer
 
 
-def pieces(parts, *stops):
-    stream, result = TextStream(stops), []
+def pieces(parts, *stops, patterns=()):
+    stream, result = TextStream(stops, patterns), []
     for index, part in enumerate(parts):
         result.append(stream.feed(part, last=index == len(parts) - 1))
         if stream.stopped:
@@ -21,6 +25,21 @@ def test_a_stop_string_never_leaks():
 
 def test_held_text_is_released_when_it_cannot_be_a_stop():
     assert pieces([b"E", b"N", b"E", b"N"], "END") == ["", "", "EN", "EN"]
+
+
+@given(st.text("ab\n", max_size=12), st.sampled_from(["ab+a", "(?m)^b", "(?<=a)b\n", "a{3}|bb"]))
+def test_a_stop_pattern_never_leaks(text, pattern):
+    found = re.search(pattern, text)
+    result = pieces([each.encode() for each in text], patterns=[pattern])
+    assert "".join(result) == text[: found.start() if found else None]
+
+
+def test_a_stop_pattern_cannot_hold_up_the_gateway():
+    for pattern in ("a*", "(a{999}){999}", "("):
+        with pytest.raises(ValueError):
+            stop_patterns.check(pattern)
+    with pytest.raises(InvalidRequestError, match="too long"):
+        pieces([b"a"] * 200, patterns=[r"(a|aa)+\1b(?!c)"])
 
 
 def test_characters_arrive_whole():
