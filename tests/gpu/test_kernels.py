@@ -33,11 +33,18 @@ def ragged(run):
     return *prompts, run((0, 67, 68), (1, 1, 2), (2, 15, 16)), run((2, 16, 17))
 
 
-@pytest.mark.parametrize("backend", ["triton", "flashinfer"])
+GROUPS = [(1, None), (3, 40), (4, None), (7, 20)]
+ATTENTIONS = [
+    *(("triton", head_dim, *group) for head_dim in (64, 128) for group in GROUPS),
+    # FlashInfer's tables depend on the group and the window. A head's size is only passed on.
+    *(("flashinfer", 64, *group) for group in GROUPS),
+    ("flashinfer", 128, 3, 40),
+]
+
+
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("head_dim", [64, 128])
-@pytest.mark.parametrize(("group", "window"), [(1, None), (3, 40), (4, None), (7, 20)])
-def test_rope_and_attention(group, window, head_dim, dtype, backend):
+@pytest.mark.parametrize(("backend", "head_dim", "group", "window"), ATTENTIONS)
+def test_rope_and_attention(backend, head_dim, group, window, dtype):
     if ON_GPU and backend == "flashinfer" and (head_dim, dtype) != (64, torch.float16):
         pytest.skip("FlashInfer takes a minute to compile each variant")
     shape = group, head_dim, 16, window, dtype, dtype

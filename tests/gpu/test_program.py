@@ -1,7 +1,7 @@
 """Graph padding, buffer reuse and carried tokens. Without a GPU, only the capture is left out."""
 
 import math
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -45,6 +45,16 @@ def steps(run, pages):
     return logits
 
 
+def checked(run):
+    run([Slice([9] * 15, 0, [1], None)])
+    return run([Slice([4, 5, 6], 15, [1, 2], GREEDY, drafted=2), Slice([7], 0, [3], GREEDY)])
+
+
+@cache
+def eagerly(work, *args):
+    return work(build("triton", graphs=False)[0], *args)
+
+
 def test_graph_sizes_end_at_the_limit():
     assert [graph_sizes(most) for most in (1, 3, 8)] == [[1], [1, 2, 3], [1, 2, 4, 8]]
 
@@ -53,18 +63,14 @@ def test_graph_sizes_end_at_the_limit():
 @pytest.mark.parametrize("backend", ["triton", "flashinfer"])
 def test_graphs_match_eager_and_padding_stores_nothing(backend):
     run, pool = build(backend, graphs=True)
-    expected = steps(build("triton", graphs=False)[0], [1, 2, 3, 4])
+    expected = eagerly(steps, (1, 2, 3, 4))
     torch.testing.assert_close(steps(run, [1, 2, 3, 4]), expected, atol=2e-2, rtol=0)
     assert pool[0].isnan().all()
 
 
 @pytest.mark.parametrize("backend", ["triton", "flashinfer"])
 def test_drafts_are_checked_by_a_graph(backend):
-    def checked(run):
-        run([Slice([9] * 15, 0, [1], None)])
-        return run([Slice([4, 5, 6], 15, [1, 2], GREEDY, drafted=2), Slice([7], 0, [3], GREEDY)])
-
-    expected = checked(build("triton", graphs=False)[0])
+    expected = eagerly(checked)
     torch.testing.assert_close(checked(build(backend, graphs=True)[0]), expected, atol=2e-2, rtol=0)
 
 
@@ -80,7 +86,7 @@ def test_a_carried_token_is_taken_from_the_step_before():
 def test_pages_beyond_32_bit_offsets(backend):
     pages = 2**32 // math.prod(pool_shape(SPEC, 1, 16)) + 8  # 8 GiB
     run, pool = build(backend, graphs=True, pages=pages)
-    expected = steps(build("triton", graphs=False)[0], [1, 2, 3, 4])
+    expected = eagerly(steps, (1, 2, 3, 4))
     far = [1, pages // 2, pages - 2, pages - 1]
     torch.testing.assert_close(steps(run, far), expected, atol=2e-2, rtol=0)
     assert not pool[pages - 1, :, :, :, 0].isnan().any()
