@@ -6,29 +6,33 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.support.servers import Server
 
 ROOT = Path(__file__).parents[2]
 PIP = sys.executable, "-m", "pip", "--quiet"
+OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_serves(source, tiny, tmp_path):
+def install(requirement, site):
+    """Its files, by name."""
+    command = [*PIP, "install", *OFFLINE, "--no-compile", "--target", site, requirement]
+    subprocess.run(command, check=True)
+    files = {
+        path.relative_to(site): path.read_bytes() for path in site.rglob("*") if path.is_file()
+    }
+    # These two say where it came from.
+    return {at: data for at, data in files.items() if at.name not in ("RECORD", "direct_url.json")}
+
+
+def test_a_wheel_and_a_clone_install_the_same_files_and_they_serve(tiny, tmp_path):
     leave_out = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "tests")
     copy = shutil.copytree(ROOT, tmp_path / "copy", symlinks=True, ignore=leave_out)
-    offline = "--no-deps", "--no-build-isolation", "--no-index"
-    if source == "wheel":
-        subprocess.run([*PIP, "wheel", *offline, "--wheel-dir", tmp_path, copy], check=True)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        git = "git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com"
-        for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "A copy"]):
-            subprocess.run([*git, *command], check=True)
-        requirement = f"git+{copy.as_uri()}"
-    site = tmp_path / "site"
-    subprocess.run([*PIP, "install", *offline, "--target", site, requirement], check=True)
+    git = "git", "-C", copy, "-c", "user.name=test", "-c", "user.email=test@example.com"
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "A copy"]):
+        subprocess.run([*git, *command], check=True)
+    subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, copy], check=True)
+    (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
+    assert install(wheel, site) == install(f"git+{copy.as_uri()}", tmp_path / "from_git")
     shutil.rmtree(copy)
 
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
