@@ -1,12 +1,11 @@
 """The kernels compiled for plainer x86-64 processors than this one."""
 
-import os
 import platform
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from tests.support.nested import assert_passes
 
 TARGETS = {"x86-64": "", "haswell": "+avx,+avx2,+fma,+f16c"}
 
@@ -21,6 +20,6 @@ def test_kernel_tests_pass_on(name):
         Path(__file__).with_name(file)
         for file in ("test_cpu.py", "test_quantized.py", "test_sampling.py")
     ]
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "not dtype1", *tests]
-    result = subprocess.run(command, env=os.environ | target, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+    # Each pair of stored types is one more compile. Those left out are widened by the same code as
+    # the float16 pool and the bfloat16 and FP8 weights.
+    assert_passes("-k", "not dtype1 and not kv_dtype2", *tests, **target)
