@@ -1,3 +1,4 @@
+import gc
 import os
 from types import SimpleNamespace
 
@@ -13,18 +14,37 @@ if not torch.cuda.is_available():
     # Triton reads this when it is imported, which transformers may do before tests/gpu does.
     os.environ["TRITON_INTERPRET"] = "1"
 
+# The cores are always busy, so a second thread would only spin while it waits for the first.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+SLOW_FOLDERS = "e2e", "helm", "gpu", "kernels"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would leave the files of one long test for last.
+    gc.set_threshold(20_000)  # Imports and compilers make many objects and little garbage.
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One process has the servers that are shared. Otherwise a file stays together, in order."""
+    """One process has the servers that are shared. Otherwise a file stays together, in order.
+
+    Quick files come last, so that both processes end together.
+    """
     sharing = {item.path for item in items if {"split", "plain"} & {*item.fixturenames}}
+    items.sort(key=lambda it: (it.path not in sharing, it.path.parent.name not in SLOW_FOLDERS))
     for item in items:
         item.add_marker(
             pytest.mark.xdist_group("servers" if item.path in sharing else item.path.name)
         )
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
