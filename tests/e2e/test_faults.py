@@ -72,7 +72,7 @@ def busy_decoder(server):
 @pytest.fixture(scope="module")
 def fragile(smol):
     flags = "--decode 2 --chunked-prefill-size 32 --transfer-timeout 2 --worker-timeout 3"
-    with Server(smol, *flags.split(), "--drain-timeout", 1) as server:
+    with Server(smol, *flags.split(), "--drain-timeout", 0.05) as server:
         yield server
 
 
