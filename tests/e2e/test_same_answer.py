@@ -68,7 +68,8 @@ def test_the_seed_matters(split):
     assert generate(seed=1).token_ids != generate(seed=2).token_ids
 
 
-@pytest.mark.parametrize("family", ["smol", *list(FAMILIES)[1:]])
+# SmolLM is a Llama, and so is llama3 but for its table of rope angles, which tests/models checks.
+@pytest.mark.parametrize("family", ["smol", *(name for name in FAMILIES if "llama" not in name)])
 def test_split_logprobs_match_transformers(family, smol, tmp_path):
     folder = smol if family == "smol" else save_tiny(family, tmp_path)
     with Server(folder, "--kv-cache-dtype", "float32", "--chunked-prefill-size", 40) as server:
