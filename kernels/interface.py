@@ -5,7 +5,7 @@ A model's forward pass is written once, against `Kernels`. `Kernels.compile` tur
 So a forward pass holds no tensor code of its own, and never looks inside `Rows` or `Inputs`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -21,6 +21,10 @@ Rows: TypeAlias = Any
 """Activations, one row for each token, in the back end's own form."""
 Matrix: TypeAlias = Any
 """A weight matrix in the back end's own layout."""
+Stack: TypeAlias = Any
+"""Matrices of one shape and type, one for each group: a layer's experts, or slots for adapters."""
+Groups: TypeAlias = Any
+"""The groups that each row belongs to, and its weight in each. A row in a group is a member."""
 Inputs: TypeAlias = Any
 """A `Batch` in the back end's own form."""
 
@@ -38,6 +42,7 @@ class Batch(NamedTuple):
     # Rows whose token the step before has sampled, and which of its samples each one takes.
     carried_rows: NDArray[np.int32]
     carried_from: NDArray[np.int32]
+    adapters: NDArray[np.int32]  # [row]: the slot of its adapter, or -1
 
     def with_carried(self, previous: torch.Tensor | None) -> "Batch":
         """For a back end whose samples are on the host."""
@@ -178,7 +183,18 @@ class Attention:
     first_key: int = 0  # earlier positions are seen only by their own queries
 
 
+@dataclass(frozen=True)
+class Routing:
+    """A row's weights are the softmax of its logits. It goes to the largest, or first of equals."""
+
+    top: int
+    normalize: bool  # whether the chosen weights are scaled to add up to 1
+    held: range  # the experts whose matrices are here. They are the groups, counted from 0.
+
+
 Forward: TypeAlias = Callable[[Inputs], Rows]
+Exchange: TypeAlias = Callable[[torch.Tensor, torch.Tensor], None]
+"""Talks to other ranks: reads the first tensor and fills the second. Rows may have gaps between."""
 
 
 class Program(Protocol):
@@ -197,6 +213,12 @@ class Kernels(Protocol):
     def matrix(self, weight: torch.Tensor | Quantized) -> Matrix:
         """Take in an `[out, in]` weight."""
 
+    def stack(self, weights: Iterable[torch.Tensor | Quantized], count: int) -> Stack:
+        """Take in `count` weights, one at a time. None has an `order`."""
+
+    def replace(self, stack: Stack, index: int, weight: torch.Tensor) -> None:
+        """Overwrite one matrix of floats, in place, for the steps that are started after this."""
+
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         """Take in a norm's weight, a bias or a rope table."""
 
@@ -205,8 +227,8 @@ class Kernels(Protocol):
 
     def compile(self, forward: Forward, limits: Limits) -> Program: ...
 
-    def embed(self, table: Matrix, inputs: Inputs) -> Rows:
-        """The table is of floats, or int8."""
+    def embed(self, table: Matrix, inputs: Inputs, first: int = 0) -> Rows:
+        """The table is of floats, or int8. It begins at token `first`, and others get zeros."""
 
     def linear(self, x: Rows, weight: Matrix, bias: torch.Tensor | None = None) -> Rows: ...
 
@@ -223,6 +245,23 @@ class Kernels(Protocol):
         """SiLU of each row's first half, times its second half."""
 
     def output_rows(self, x: Rows, inputs: Inputs) -> Rows: ...
+
+    def top_groups(self, logits: Rows, routing: Routing) -> Groups: ...
+
+    def adapter_groups(self, slots: int, inputs: Inputs, *, outputs_only: bool) -> Groups:
+        """Each row, or each output row, is in the group of its adapter's slot, with weight 1."""
+
+    def spread(self, x: Rows, groups: Groups) -> Rows:
+        """A row for each member. Only `grouped_linear`, `silu_mul` and `combine` take such rows."""
+
+    def grouped_linear(self, members: Rows, stack: Stack, groups: Groups) -> Rows:
+        """Each member times its group's matrix."""
+
+    def combine(self, members: Rows, groups: Groups, onto: Rows | None = None) -> Rows:
+        """Add each row's members by weight, in the order of their groups. May overwrite `onto`."""
+
+    def exchange(self, function: Exchange, x: Rows | None, width: int, inputs: Inputs) -> Rows:
+        """As many rows as `x` has, or else the batch. Without `x` the function gets no columns."""
 
     def join(self, left: Rows | None, right: Rows) -> Rows:
         """A copy, with their columns side by side."""

@@ -1,7 +1,7 @@
 """Every kernel in plain torch and float32: the definition that the fast back ends must match."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,12 +9,14 @@ from torch import Tensor
 from splitserve.kernels.interface import (
     Attention,
     Batch,
+    Exchange,
     Finished,
     Forward,
     Limits,
     Norm,
     PoolShape,
     Program,
+    Routing,
     Samples,
     Sampling,
     Steering,
@@ -23,11 +25,22 @@ from splitserve.kernels.quantized import Quantized
 from splitserve.kernels.ranking import with_top_logprobs
 
 
+class _Groups(NamedTuple):
+    weights: Tensor  # [row, group]
+    members: Tensor  # [row, group]: whether the row is in the group
+
+
 class ReferenceKernels:
     variant = "reference"
 
     def matrix(self, weight: Tensor | Quantized) -> Tensor:
         return weight.float() if isinstance(weight, Tensor) else weight.widened()
+
+    def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> Tensor:
+        return torch.stack(list(map(self.matrix, weights)))
+
+    def replace(self, stack: Tensor, index: int, weight: Tensor) -> None:
+        stack[index] = weight
 
     def constant(self, values: Tensor) -> Tensor:
         return values.float()
@@ -38,8 +51,10 @@ class ReferenceKernels:
     def compile(self, forward: Forward, limits: Limits) -> Program:
         return lambda batch, previous=None: forward(batch.with_carried(previous))
 
-    def embed(self, table: Tensor, inputs: Batch) -> Tensor:
-        return table[torch.from_numpy(inputs.tokens)]
+    def embed(self, table: Tensor, inputs: Batch, first: int = 0) -> Tensor:
+        rows = torch.from_numpy(inputs.tokens) - first
+        held = (rows >= 0) & (rows < len(table))
+        return table[rows * held].where(held[:, None], 0)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(x, weight, bias)
@@ -83,6 +98,34 @@ class ReferenceKernels:
 
     def output_rows(self, x: Tensor, inputs: Batch) -> Tensor:
         return x[torch.from_numpy(inputs.output_rows)]
+
+    def top_groups(self, logits: Tensor, routing: Routing) -> _Groups:
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.top]
+        members = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
+        weights = logits.softmax(dim=1) * members
+        weights /= weights.sum(dim=1, keepdim=True) if routing.normalize else 1
+        return _Groups(weights[:, routing.held], members[:, routing.held])
+
+    def adapter_groups(self, slots: int, inputs: Batch, *, outputs_only: bool) -> _Groups:
+        members = torch.from_numpy(inputs.adapters)[:, None] == torch.arange(slots)
+        members = self.output_rows(members, inputs) if outputs_only else members
+        return _Groups(members.float(), members)
+
+    def spread(self, x: Tensor, groups: _Groups) -> Tensor:
+        return x[groups.members.nonzero()[:, 0]]
+
+    def grouped_linear(self, members: Tensor, stack: Tensor, groups: _Groups) -> Tensor:
+        return torch.einsum("mi,moi->mo", members, stack[groups.members.nonzero()[:, 1]])
+
+    def combine(self, members: Tensor, groups: _Groups, onto: Tensor | None = None) -> Tensor:
+        onto = members.new_zeros(len(groups.members), members.shape[1]) if onto is None else onto
+        weighted = members * groups.weights[groups.members][:, None]
+        return onto.index_add(0, groups.members.nonzero()[:, 0], weighted)
+
+    def exchange(self, function: Exchange, x: Tensor | None, width: int, inputs: Batch) -> Tensor:
+        x = torch.empty(len(inputs.tokens), 0) if x is None else x
+        function(x, out := x.new_empty(len(x), width))
+        return out
 
     def join(self, left: Tensor | None, right: Tensor) -> Tensor:
         return right if left is None else torch.cat((left, right), dim=1)

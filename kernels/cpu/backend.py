@@ -1,5 +1,6 @@
 """The CPU back end. Its kernel methods compute nothing: they record ops on a tape."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,15 @@ from splitserve.kernels.cpu.jit import HAS_FMA
 from splitserve.kernels.cpu.linear import pack
 from splitserve.kernels.cpu.op import Kind
 from splitserve.kernels.cpu.quantized import in_words, rounded_width, run_length
-from splitserve.kernels.cpu.recording import Buffer, Packed, Recording, States, whole_tiles
+from splitserve.kernels.cpu.recording import (
+    Buffer,
+    Grouping,
+    Packed,
+    Recording,
+    States,
+    viewer,
+    whole_tiles,
+)
 from splitserve.kernels.cpu.sampling import sample_rows
 from splitserve.kernels.cpu.storage import LANES, STAND_INS
 from splitserve.kernels.cpu.tape import plan_tasks, replay
@@ -23,12 +32,14 @@ from splitserve.kernels.cpu.tile import COLUMNS
 from splitserve.kernels.interface import (
     Attention,
     Batch,
+    Exchange,
     Finished,
     Forward,
     Limits,
     Norm,
     PoolShape,
     Program,
+    Routing,
     Samples,
     Sampling,
     Steering,
@@ -48,15 +59,19 @@ class CpuKernels:
         self._sampling_scratch = np.empty((0, 0), np.float32)
 
     def matrix(self, weight: Tensor | Quantized) -> Packed:
-        width, depth = weight.shape
-        if whole_tiles(width) > len(self._zeros):
-            self._zeros = self._arena.zeros((whole_tiles(width),))
-        if isinstance(weight, Tensor):
-            return Packed(self._panels(weight), width, depth, np.dtype(_stand_in(weight)), depth)
-        panels, scaling = self._panels(in_words(weight)), (weight.zeros, weight.scales)
-        run = 0 if weight.code == "fp8" else run_length(weight.group, depth)
-        rest = weight.group, tuple(map(self._panels, scaling)), weight.order, run
-        return Packed(panels, width, depth, np.dtype(STAND_INS[weight.code]), *rest)
+        return self.stack([weight], 1)
+
+    def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> Packed:
+        for index, weight in enumerate(weights):
+            parts = [weight] if isinstance(weight, Tensor) else _coded_parts(weight)
+            if not index:
+                stack = self._blank(weight, parts, count)
+            for part, panels in zip(parts, (stack.panels, *stack.scaling), strict=True):
+                pack(part, panels.chunk(count)[index])
+        return stack
+
+    def replace(self, stack: Packed, index: int, weight: Tensor) -> None:
+        pack(weight, stack.panels.split(whole_tiles(stack.width) // LANES)[index])
 
     def constant(self, values: Tensor) -> Tensor:
         return self._arena.zeros(values.shape).copy_(values)
@@ -68,26 +83,32 @@ class CpuKernels:
         recording = self._recording = Recording(limits, self._arena)
         result = forward(None)
         del self._recording
-        tape, team = np.stack(recording.ops), self._team
+        recording.end_segment()
+        team, result_of = self._team, viewer(result)
         scratch = self._arena.zeros((team.size, whole_tiles(recording.scratch_size))).numpy()
         matrices = tuple(np.empty(0, each) for each in sorted(recording.matrix_types, key=str))
         types: Any = matrices, np.empty(0, recording.kv_type)
 
-        def program(batch: Batch, previous: Tensor | None = None) -> Tensor:
-            recording.limits.check(batch)
-            batch, board = batch.with_carried(previous), new_board(len(tape))
-            work = tape, batch, Bundles.room_for(batch)
-            plan_tasks(board, *work, team.size)
+        def run(*work: Any) -> None:
+            plan_tasks(board := new_board(len(work[0])), *work, team.size)
             team.run(
                 lambda member, seat: replay(board, seat, *work, types, scratch[member]), team.size
             )
-            rows = batch.output_rows if result.outputs_only else batch.tokens
-            return result.memory[: len(rows), : result.width]
+
+        def program(batch: Batch, previous: Tensor | None = None) -> Tensor:
+            recording.limits.check(batch)
+            batch, bundles = batch.with_carried(previous), Bundles.room_for(batch)
+            for tape, then in recording.segments:
+                if len(tape):
+                    run(tape, batch, bundles)
+                then(batch)
+            return result_of(batch)
 
         return program
 
-    def embed(self, table: Packed, inputs: None) -> Buffer:
-        return self._recording.add(Kind.EMBED, table.depth, False, matrix=table)
+    def embed(self, table: Packed, inputs: None, first: int = 0) -> Buffer:
+        tokens = first, table.width
+        return self._recording.add(Kind.EMBED, table.depth, False, matrix=table, tokens=tokens)
 
     def linear(self, x: Buffer, weight: Packed, bias: Tensor | None = None) -> Buffer:
         if weight.order is not None:
@@ -118,6 +139,34 @@ class CpuKernels:
     def output_rows(self, x: Buffer, inputs: None) -> Buffer:
         return self._recording.add(Kind.OUTPUT_ROWS, x.width, True, x=x)
 
+    def top_groups(self, logits: Buffer, routing: Routing) -> Grouping:
+        recording = self._recording
+        recording.scratch_size = max(recording.scratch_size, 2 * logits.width + LANES)
+        return self._grouped(Kind.CHOOSE_TOP, routing, logits.outputs_only, logits)
+
+    def adapter_groups(self, slots: int, inputs: None, *, outputs_only: bool) -> Grouping:
+        return self._grouped(Kind.CHOOSE_ADAPTER, Routing(1, False, range(slots)), outputs_only)
+
+    def spread(self, x: Buffer, groups: Grouping) -> Buffer:
+        return self._recording.add(Kind.SPREAD, x.width, x.outputs_only, groups, x=x)
+
+    def grouped_linear(self, members: Buffer, stack: Packed, groups: Grouping) -> Buffer:
+        return self.linear(members, stack)
+
+    def combine(self, members: Buffer, groups: Grouping, onto: Buffer | None = None) -> Buffer:
+        width, operands = 0 if onto else members.width, {"x": members, "residual": onto}
+        add = self._recording.add
+        total = add(Kind.COMBINE, width, groups.outputs_only, None, groups=groups, **operands)
+        return onto or total
+
+    def exchange(self, function: Exchange, x: Buffer | None, width: int, inputs: None) -> Buffer:
+        recording = self._recording
+        x = x or recording.buffer(0, False)
+        out = recording.buffer(width, x.outputs_only)
+        given, taken = viewer(x), viewer(out)
+        recording.end_segment(lambda batch: function(given(batch), taken(batch)))
+        return out
+
     def join(self, left: Buffer | None, right: Buffer) -> Buffer:
         width = right.width + (left.width if left else 0)
         return self._record(Kind.JOIN, right, width, residual=left)
@@ -147,13 +196,34 @@ class CpuKernels:
             return samples
         return with_top_logprobs(samples, logits, torch.from_numpy(ranked))
 
-    def _panels(self, values: Tensor) -> Tensor:
-        shape = whole_tiles(len(values)) // LANES, values.shape[1], LANES
-        pack(values, panels := self._arena.zeros(shape, values.dtype))
-        return panels
+    def _blank(self, weight: Tensor | Quantized, parts: list[Tensor], count: int) -> Packed:
+        width, depth = weight.shape
+        if whole_tiles(width) > len(self._zeros):
+            self._zeros = self._arena.zeros((whole_tiles(width),))
+        each = whole_tiles(width) // LANES
+        panels, *scaling = (
+            self._arena.zeros((count * each, part.shape[1], LANES), part.dtype) for part in parts
+        )
+        if isinstance(weight, Tensor):
+            return Packed(panels, width, depth, np.dtype(_stand_in(weight)), depth)
+        run = 0 if weight.code == "fp8" else run_length(weight.group, depth)
+        rest = weight.group, tuple(scaling), weight.order, run
+        return Packed(panels, width, depth, np.dtype(STAND_INS[weight.code]), *rest)
+
+    def _grouped(
+        self, kind: Kind, routing: Routing, outputs_only: bool, logits: Buffer | None = None
+    ) -> Grouping:
+        groups = self._recording.grouping(routing, outputs_only)
+        self._recording.add(kind, 0, outputs_only, x=logits, groups=groups)
+        self._recording.add(Kind.SORT_MEMBERS, 0, outputs_only, groups=groups)
+        return groups
 
     def _record(self, kind: Kind, x: Buffer, width: int, **operands: Any) -> Buffer:
-        return self._recording.add(kind, width, x.outputs_only, x=x, **operands)
+        return self._recording.add(kind, width, x.outputs_only, x.members_of, x=x, **operands)
+
+
+def _coded_parts(weight: Quantized) -> list[Tensor]:
+    return [in_words(weight), weight.zeros, weight.scales]
 
 
 def _stand_in(tensor: Tensor) -> type:

@@ -7,14 +7,14 @@ from numba import types
 from numba.extending import overload
 
 from splitserve.kernels.cpu.jit import Pointer, kernel
-from splitserve.kernels.cpu.op import Op, floats, row_of
+from splitserve.kernels.cpu.op import Op, floats, integers, row_of
 from splitserve.kernels.cpu.quantized import embed_int8, multiply_fp8, multiply_integers
 from splitserve.kernels.cpu.simd import at, blocks, lane, load
 from splitserve.kernels.cpu.storage import LANES
 from splitserve.kernels.cpu.tile import COLUMNS, PANELS, TILE_ROWS, Strided, multiply, packed
 
 _BLOCK_ROWS = 96  # A block of activations stays in the second-level cache.
-_TASK_GROUPS = 64  # A task starts with nothing prefetched, so they are few and long.
+_TASK_STRIPS = 64  # A task starts with nothing prefetched, so they are few and long.
 SCRATCH_SIZE = (_BLOCK_ROWS + 1) * COLUMNS
 
 
@@ -37,32 +37,47 @@ def _embed_floats(op: Op, weights: Pointer, row: int, token: int) -> None:
 
 @kernel
 def linear_tasks(op: Op, rows: int, threads: int) -> int:
-    groups = blocks(op.out.width, COLUMNS)
-    column_runs = min(groups, threads * blocks(groups, threads * _TASK_GROUPS))
-    return blocks(rows, _BLOCK_ROWS) * column_runs
+    """A task is a block of rows, or a group's members, times a run of columns."""
+    strips = blocks(op.out.width, COLUMNS)
+    column_runs = min(strips, threads * blocks(strips, threads * _TASK_STRIPS))
+    return (op.groups.count if op.of_members and rows else blocks(rows, _BLOCK_ROWS)) * column_runs
 
 
 @kernel
 def linear(op: Op, weights: Pointer, rows: int, task: int, tasks: int, scratch: Pointer) -> None:
-    """A task is a block of rows times a run of columns. To be even, runs may share a group."""
-    row_blocks, groups = blocks(rows, _BLOCK_ROWS), blocks(op.out.width, COLUMNS)
-    runs = tasks // row_blocks
-    block, run = divmod(task, runs)
-    top = rows * block // row_blocks
-    height = rows * (block + 1) // row_blocks - top
-    tiles = blocks(height, TILE_ROWS)  # in each group
-    first_tile, end_tile = groups * tiles * run // runs, groups * tiles * (run + 1) // runs
-    for group in range(first_tile // tiles, blocks(end_tile, tiles)):
-        first = top + height * max(0, first_tile - group * tiles) // tiles
-        end = top + height * min(tiles, end_tile - group * tiles) // tiles
+    parts = op.groups.count if op.of_members else blocks(rows, _BLOCK_ROWS)
+    runs = tasks // parts
+    part, run = divmod(task, runs)
+    top, end, first_strip = rows * part // parts, rows * (part + 1) // parts, 0
+    if op.of_members:  # A stack is its matrices side by side, each padded to whole strips.
+        starts = integers(op.groups.starts)
+        top, end, first_strip = starts[part], starts[part + 1], part * blocks(op.out.width, COLUMNS)
+    for start in range(top, end, _BLOCK_ROWS):
+        _block(op, weights, first_strip, start, min(_BLOCK_ROWS, end - start), run, runs, scratch)
+
+
+@kernel
+def _block(
+    op: Op,
+    weights: Pointer,
+    first_strip: int,
+    top: int,
+    height: int,
+    run: int,
+    runs: int,
+    scratch: Pointer,
+) -> None:
+    """A strip is a tile's width of columns. To be even, runs may share one."""
+    strips, tiles = blocks(op.out.width, COLUMNS), blocks(height, TILE_ROWS)
+    first_tile, end_tile = strips * tiles * run // runs, strips * tiles * (run + 1) // runs
+    for strip in range(first_tile // tiles, blocks(end_tile, tiles)):
+        first = top + height * max(0, first_tile - strip * tiles) // tiles
+        end = top + height * min(tiles, end_tile - strip * tiles) // tiles
         left = Strided(row_of(op.x, first), op.x.stride)
-        column, panel = group * COLUMNS, group * PANELS
+        column, panel = strip * COLUMNS, (first_strip + strip) * PANELS
         out = Strided(at(row_of(op.out, first), column), op.out.stride)
-        bias, start = (
-            Strided(at(floats(op.bias), column), 0),
-            at(weights, panel * op.matrix.panel_size),
-        )
-        _multiply(op, out, bias, left, start, panel, end - first, scratch)
+        bias, start = Strided(at(floats(op.bias), column), 0), panel * op.matrix.panel_size
+        _multiply(op, out, bias, left, at(weights, start), panel, end - first, scratch)
 
 
 # These are chosen by the weights' type as they are compiled.

@@ -22,6 +22,11 @@ class Kind(IntEnum):
     STORE_STATES = 9
     PREVIOUS_STATES = 10
     ROUND = 11
+    CHOOSE_TOP = 12
+    CHOOSE_ADAPTER = 13
+    SORT_MEMBERS = 14
+    SPREAD = 15
+    COMBINE = 16
 
 
 def _numbers(names: str) -> np.dtype[Any]:
@@ -33,6 +38,9 @@ _ROWS = _numbers("address width stride")
 _NORM = np.dtype([("weight", "i8"), ("eps", "f4")], align=True)
 _MATRIX = _numbers("address item_type panel_size depth group zeros scales")
 _STATES = _numbers("address page_stride part_stride page_size columns")
+# For each of a row's `top` choices: its group or -1, its weight, and its place among the members.
+# Then each member's row, and where each group's members start.
+_GROUPS = _numbers("count top first normalize chosen weights places rows starts")
 _ATTENTION = _numbers(
     "kv page_stride head_stride page_size heads kv_heads head_dim window first_key rope"
 )
@@ -40,6 +48,9 @@ OP = np.dtype(
     [
         ("kind", "i8"),
         ("outputs_only", "i8"),  # whether it runs over the batch's output rows, or all its rows
+        ("of_members", "i8"),  # whether its rows are instead the members of those
+        ("groups", _GROUPS),
+        ("tokens", _numbers("first count")),  # that an embedding has
         ("x", _ROWS),
         ("residual", _ROWS),
         ("out", _ROWS),
@@ -60,6 +71,11 @@ Op: TypeAlias = Any
 @kernel
 def floats(address: int) -> Pointer:
     return pointer(address, np.float32)
+
+
+@kernel
+def integers(address: int) -> Pointer:
+    return pointer(address, np.int32)
 
 
 @kernel

@@ -2,10 +2,13 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from splitserve.kernels.cpu.arena import Arena
@@ -13,7 +16,7 @@ from splitserve.kernels.cpu.linear import SCRATCH_SIZE
 from splitserve.kernels.cpu.op import OP, Kind
 from splitserve.kernels.cpu.storage import LANES
 from splitserve.kernels.cpu.tile import COLUMNS
-from splitserve.kernels.interface import Attention, Limits, Norm
+from splitserve.kernels.interface import Attention, Batch, Limits, Norm, Routing
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,29 @@ class States:
 
 
 @dataclass(frozen=True, eq=False)
+class Grouping:
+    """Where the rows' groups will be listed."""
+
+    routing: Routing
+    outputs_only: bool
+    tables: Tensor  # int32: a row for each of the five addresses of an op's `groups`
+
+
+@dataclass(frozen=True, eq=False)
 class Buffer:
     """Where an op will leave its rows."""
 
     memory: Tensor
     width: int
     outputs_only: bool
+    members_of: Grouping | None = None
+
+
+class Segment(NamedTuple):
+    """Ops that run in one call, and what Python does after them."""
+
+    tape: NDArray[Any]
+    then: Callable[[Batch], None]
 
 
 class Recording:
@@ -47,41 +67,66 @@ class Recording:
 
     def __init__(self, limits: Limits, arena: Arena) -> None:
         self.limits, self._arena = limits, arena
-        self.ops: list[Any] = []
-        self.operands: list[object] = []
+        self.segments: list[Segment] = []
         self.matrix_types: set[np.dtype[Any]] = set()
         self.kv_type: type = np.int16
         self.scratch_size = SCRATCH_SIZE
+        self._ops: list[Any] = []
+        self._operands: list[object] = []
         self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
-    def add(self, kind: Kind, width: int, outputs_only: bool, **operands: Any) -> Buffer:
-        out = self._buffer(width, outputs_only)
+    def add(
+        self,
+        kind: Kind,
+        width: int,
+        outputs_only: bool,
+        members_of: Grouping | None = None,
+        **operands: Any,
+    ) -> Buffer:
+        out = self.buffer(width, outputs_only, members_of)
         op = np.zeros((), OP)
-        op["kind"], op["outputs_only"] = kind, outputs_only
-        for name, operand in {**operands, "out": out}.items():
+        op["kind"], op["outputs_only"], op["of_members"] = kind, outputs_only, bool(members_of)
+        for name, operand in {"groups": members_of, **operands, "out": out}.items():
             if operand is not None:
                 op[name] = _encode(operand)
-                self.operands.append(operand.memory if isinstance(operand, Buffer) else operand)
+                self._operands.append(operand.memory if isinstance(operand, Buffer) else operand)
             if isinstance(operand, Packed):
                 self.matrix_types.add(operand.stand_in)
-        self.ops.append(op)
+        self._ops.append(op)
         return out
 
-    def _buffer(self, width: int, outputs_only: bool) -> Buffer:
-        rows = self.limits.outputs if outputs_only else self.limits.rows
-        shape = rows, whole_tiles(width) + LANES
-        spare = self._spare[shape]
-        buffer = Buffer(spare.pop() if spare else self._arena.zeros(shape), width, outputs_only)
+    def end_segment(self, then: Callable[[Batch], None] = lambda batch: None) -> None:
+        self.segments.append(Segment(np.array(self._ops, OP), then))
+        self._ops = []
+
+    def grouping(self, routing: Routing, outputs_only: bool) -> Grouping:
+        length = max(self._rows(outputs_only) * routing.top, len(routing.held) + 1)
+        return Grouping(routing, outputs_only, self._arena.zeros((5, length), torch.int32))
+
+    def buffer(self, width: int, outputs_only: bool, members_of: Grouping | None = None) -> Buffer:
+        rows = self._rows(outputs_only) * (members_of.routing.top if members_of else 1)
+        spare = self._spare[shape := (rows, whole_tiles(width) + LANES)]
+        memory = spare.pop() if spare else self._arena.zeros(shape)
+        buffer = Buffer(memory, width, outputs_only, members_of)
         # Once the forward pass drops a value no later op can read it, so its memory is reused.
-        weakref.finalize(buffer, spare.append, buffer.memory)
+        weakref.finalize(buffer, spare.append, memory)
         return buffer
+
+    def _rows(self, outputs_only: bool) -> int:
+        return self.limits.outputs if outputs_only else self.limits.rows
+
+
+def viewer(buffer: Buffer) -> Callable[[Batch], Tensor]:
+    """A batch's rows of it. This does not keep the buffer from being reused by later ops."""
+    columns, outputs_only = buffer.memory[:, : buffer.width], buffer.outputs_only
+    return lambda batch: columns[: len(batch.output_rows if outputs_only else batch.tokens)]
 
 
 def whole_tiles(width: int) -> int:
     return -(-width // COLUMNS) * COLUMNS
 
 
-def _encode(operand: Buffer | Norm | Attention | Packed | States | Tensor | int) -> object:
+def _encode(operand: Any) -> object:
     """An operand as the fields of an `OP`."""
     match operand:
         case Buffer(memory, width):
@@ -98,7 +143,9 @@ def _encode(operand: Buffer | Norm | Attention | Packed | States | Tensor | int)
             return panels.data_ptr(), stand_in.num, size, depth, group, *addresses
         case States(slots):
             return slots.data_ptr(), *slots.stride()[:2], *slots.shape[2:]
-        case int():
+        case Grouping(Routing(top, normalize, held), _, tables):
+            return len(held), top, held.start, normalize, *(each.data_ptr() for each in tables)
+        case int() | tuple():
             return operand
         case _:
             return operand.data_ptr()

@@ -17,6 +17,12 @@ def copy(out: Pointer, x: Pointer, width: int) -> None:
 
 
 @kernel
+def clear(out: Pointer, width: int) -> None:
+    for column in range(width):
+        out[column] = 0
+
+
+@kernel
 def join(op: Op, row: int) -> None:
     out = row_of(op.out, row)
     copy(out, row_of(op.residual, row), op.residual.width)

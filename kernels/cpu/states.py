@@ -6,6 +6,7 @@ import numpy as np
 
 from splitserve.kernels.cpu.jit import Pointer, kernel
 from splitserve.kernels.cpu.op import Op, row_of
+from splitserve.kernels.cpu.rowwise import clear
 from splitserve.kernels.cpu.simd import at, load, pointer, store
 from splitserve.kernels.cpu.storage import LANES, narrow
 from splitserve.kernels.interface import Batch
@@ -31,8 +32,7 @@ def store_states(op: Op, batch: Batch, row: int) -> None:
 def previous_states(op: Op, batch: Batch, row: int) -> None:
     out, position = row_of(op.out, row), batch.positions[row]
     if not position:
-        for column in range(op.out.width):
-            out[column] = 0
+        clear(out, op.out.width)
         return
     slot = _slot(op.states, batch, row, position - 1)
     for start in range(0, op.out.width, op.states.columns):

@@ -4,11 +4,19 @@ from numba import literal_unroll
 
 from splitserve.kernels.cpu.attention import attend, rope_and_store
 from splitserve.kernels.cpu.bundles import Bundles, bundle_up
+from splitserve.kernels.cpu.groups import (
+    choose_adapter,
+    choose_top,
+    combine,
+    member_count,
+    sort_members,
+    spread,
+)
 from splitserve.kernels.cpu.jit import Array, Pointer, entry_point, kernel
 from splitserve.kernels.cpu.linear import embed, linear, linear_tasks
 from splitserve.kernels.cpu.op import Kind, Op, floats, row_of
 from splitserve.kernels.cpu.quantized import round_row
-from splitserve.kernels.cpu.rowwise import add_rms_norm, copy, join, reorder, silu_mul
+from splitserve.kernels.cpu.rowwise import add_rms_norm, clear, copy, join, reorder, silu_mul
 from splitserve.kernels.cpu.simd import blocks, pointer
 from splitserve.kernels.cpu.states import previous_states, store_states
 from splitserve.kernels.cpu.storage import item_type
@@ -35,8 +43,11 @@ def plan_tasks(board: Array, tape: Array, batch: Batch, bundles: Bundles, thread
                 layer = op.attention
                 attention_tasks = bundle_up(bundles, batch, layer, threads) * layer.kv_heads
             board[stage, TASKS] = attention_tasks
-        else:
-            board[stage, TASKS] = blocks(rows, _ROWS_PER_TASK)
+        elif op.kind == Kind.SORT_MEMBERS:
+            board[stage, TASKS] = 1
+        else:  # How many members there are is known only once they have been sorted.
+            most = rows * op.groups.top if op.of_members else rows
+            board[stage, TASKS] = blocks(most, _ROWS_PER_TASK)
 
 
 @entry_point
@@ -59,6 +70,8 @@ def replay(
                 _run_with_matrix(op, types[0], batch, task, tasks, own)
             elif op.kind == Kind.ATTEND:
                 attend(op, kv, batch, bundles, task, own)
+            elif op.kind == Kind.SORT_MEMBERS:
+                sort_members(op, _row_count(op, batch))
             else:
                 for row in _rows_of(op, batch, task):
                     _run_row(op, kv, batch, row, own)
@@ -69,7 +82,8 @@ def replay(
 
 @kernel
 def _rows_of(op: Op, batch: Batch, task: int) -> range:
-    return range(task * _ROWS_PER_TASK, min(_row_count(op, batch), (task + 1) * _ROWS_PER_TASK))
+    rows = member_count(op) if op.of_members else _row_count(op, batch)
+    return range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK))
 
 
 @kernel
@@ -87,7 +101,10 @@ def _run_typed(op: Op, weights: Pointer, batch: Batch, task: int, tasks: int, ow
         linear(op, weights, _row_count(op, batch), task, tasks, own)
     else:
         for row in _rows_of(op, batch, task):
-            embed(op, weights, row, batch.tokens[row])
+            if 0 <= (token := batch.tokens[row] - op.tokens.first) < op.tokens.count:
+                embed(op, weights, row, token)
+            else:
+                clear(row_of(op.out, row), op.out.width)
 
 
 @kernel
@@ -110,3 +127,11 @@ def _run_row(op: Op, kv: Pointer, batch: Batch, row: int, own: Pointer) -> None:
         previous_states(op, batch, row)
     elif op.kind == Kind.ROUND:
         round_row(op, row)
+    elif op.kind == Kind.CHOOSE_TOP:
+        choose_top(op, row, own)
+    elif op.kind == Kind.CHOOSE_ADAPTER:
+        choose_adapter(op, batch, row)
+    elif op.kind == Kind.SPREAD:
+        spread(op, row)
+    elif op.kind == Kind.COMBINE:
+        combine(op, row)

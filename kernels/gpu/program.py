@@ -53,9 +53,8 @@ class GpuProgram:
     def capture_graphs(self) -> None:
         """Largest first, so that the smaller ones fit in its memory. Writes to page 0."""
         sizes = graph_sizes(self._limits.sequences)
-        one = Batch(
-            *(np.array(x, np.int32) for x in ([0], [0], [0], [0, 1], [0, 1], [0], [0], [], []))
-        )
+        columns: list[list[int]] = [[0], [0], [0], [0, 1], [0, 1], [0], [0], [], [], [-1]]
+        one = Batch(*(np.array(column, np.int32) for column in columns))
         with self._device.current():
             for size in reversed(sizes):
                 staged = self._stager.stage(one, size)

@@ -58,6 +58,7 @@ class Staged:
     output_rows: torch.Tensor
     carried_rows: torch.Tensor
     carried_from: torch.Tensor
+    adapters: torch.Tensor
     live_rows: torch.Tensor  # one number: the rows after these are padding, and store nothing
     last_page_lengths: torch.Tensor
     pages: torch.Tensor
@@ -73,7 +74,9 @@ class BatchStager:
         by_sequence = limits.sequences + 1, torch.int32
         self._stager = Stager(
             device,
-            **dict.fromkeys(("tokens", "positions", "sequences", "output_rows"), by_row),
+            **dict.fromkeys(
+                ("tokens", "positions", "sequences", "output_rows", "adapters"), by_row
+            ),
             **dict.fromkeys(("row_starts", "page_starts", "last_page_lengths"), by_sequence),
             **dict.fromkeys(("carried_rows", "carried_from", "live_rows"), by_sequence),
             pages=(self.max_pages, torch.int32),
@@ -119,4 +122,5 @@ def _padded(batch: Batch, rows: int) -> Batch:
         page_starts=np.concatenate((batch.page_starts, more_starts)),
         pages=np.concatenate((batch.pages, zeros)),
         output_rows=every[:-1],
+        adapters=np.concatenate((batch.adapters, zeros - 1)),
     )

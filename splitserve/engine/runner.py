@@ -145,7 +145,13 @@ class Runner:
         return int(self._fence.wait().tokens[part.carry])
 
 
+def adapters_of(slices: Collection[Slice]) -> list[str]:
+    return list(dict.fromkeys(part.adapter for part in slices if part.adapter))
+
+
 def to_batch(slices: Collection[Slice]) -> Batch:
+    """In place of slots, its `adapters` are places in `adapters_of` the slices."""
+    adapters = {name: index for index, name in enumerate(["", *adapters_of(slices)], -1)}
     row_starts = [0, *accumulate(len(part.tokens) for part in slices)]
     placed = list(zip(row_starts, slices, strict=False))
     carried = [(row, part.carry) for row, part in placed if part.carry is not None]
@@ -159,6 +165,7 @@ def to_batch(slices: Collection[Slice]) -> Batch:
         [row + at - part.start for row, part in placed for at in part.output_positions],
         [row for row, _ in carried],
         [source for _, source in carried],
+        chain.from_iterable([adapters[part.adapter]] * len(part.tokens) for part in slices),
     )
     return Batch(*(np.fromiter(column, np.int32) for column in columns))
 

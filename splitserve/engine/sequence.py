@@ -43,6 +43,7 @@ class Slice:
     steerer: "Steerer | None" = None  # only with `sample`
     scoring: Scoring | None = None
     drafted: int = 0  # Its last tokens are guesses, and one is sampled in the place of each.
+    adapter: str = ""
 
     @property
     def end(self) -> int:

@@ -59,6 +59,50 @@ def quantized_products(kernels, rows):
     return on_rows(kernels, quantize(random(ROWS, 200), "int8"), products, rows)
 
 
+def expert_outputs(kernels, rows, routing, code=None, dtype=torch.bfloat16):
+    """Seven experts. Two always have equal logits, and one is never chosen."""
+    table = torch.cat((random(ROWS, 71), torch.ones(ROWS, 1)), dim=1).to(dtype)
+    gate = random(7, 72, seed=1) / 8
+    gate[4], gate[5, -1] = gate[1], -30
+
+    def stack(width, depth):
+        weights = ((random(width, depth, seed=n + 2) / 8).to(dtype) for n in routing.held)
+        coded = (quantize(each, code) if code else each for each in weights)
+        return kernels.stack(coded, len(routing.held))
+
+    router, gate_up, down = kernels.matrix(gate.to(dtype)), stack(2 * 40, 72), stack(72, 40)
+
+    def experts(x):
+        groups = kernels.top_groups(kernels.linear(x, router), routing)
+        inner = kernels.grouped_linear(kernels.spread(x, groups), gate_up, groups)
+        return kernels.combine(
+            kernels.grouped_linear(kernels.silu_mul(inner), down, groups), groups
+        )
+
+    return on_rows(kernels, table, experts, rows)
+
+
+def adapted_outputs(kernels, adapters, outputs_only, dtype=torch.bfloat16):
+    """A sequence of five rows for each adapter's name. Its table is only tokens 2 to 4."""
+    table = kernels.matrix(random(3, 24).to(dtype))
+    stack = kernels.stack([torch.ones(24, 24, dtype=dtype)] * 3, 3)
+
+    def forward(inputs):
+        x = kernels.embed(table, inputs, first=2)
+        x = kernels.output_rows(x, inputs) if outputs_only else x
+        groups = kernels.adapter_groups(3, inputs, outputs_only=outputs_only)
+        y = kernels.combine(
+            kernels.grouped_linear(kernels.spread(x, groups), stack, groups), groups, x
+        )
+        return kernels.exchange(lambda given, out: out.copy_(given[:, 4:] * 2), y, 20, inputs)
+
+    program = kernels.compile(forward, LIMITS)
+    for slot in (0, 1):
+        kernels.replace(stack, slot, (random(24, 24, seed=slot + 1) / 5).to(dtype))
+    slices = [Slice([1, 2, 5, 4, 3], 0, [], GREEDY, adapter=name) for name in adapters]
+    return program(to_batch(slices)).to("cpu", torch.float32, copy=True)
+
+
 def cpu(threads):
     return CpuKernels(Cores(range(threads)))
 
