@@ -1,6 +1,7 @@
 """A weight matrix of few bits, in the one form that every method and back end shares."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 import torch
@@ -29,6 +30,23 @@ class Quantized:
         groups = torch.arange(self.shape[1], device=codes.device) // self.group
         weight = (codes.float() - self.zeros[:, groups]) * self.scales[:, groups]
         return weight if self.order is None else weight[:, self.order.argsort()]
+
+    def block(self, rows: slice, columns: slice) -> "Quantized":
+        """If the columns begin inside a group, the groups are split until they do not."""
+        own = replace(
+            self, codes=self.codes[rows], zeros=self.zeros[rows], scales=self.scales[rows]
+        )
+        if (columns.start, columns.stop) == (0, self.shape[1]):
+            return own
+        if self.order is not None:
+            raise ValueError("with desc_act its groups are scattered over all columns")
+        if columns.start % 8 or (self.code == "int4" and columns.stop % 8):
+            raise ValueError(f"columns {columns.start} to {columns.stop} are not whole words")
+        inside_one = columns.start // self.group == (columns.stop - 1) // self.group
+        group = self.group if inside_one else math.gcd(self.group, columns.start)
+        cells = torch.arange(columns.start, columns.stop, group) // self.group
+        scaling = own.zeros[:, cells], own.scales[:, cells]
+        return Quantized(self.code, own.codes[:, columns], *scaling, group)
 
     def stored(self) -> Tensor:
         """The codes as back ends keep them: with int4 eight to a word, lowest first."""

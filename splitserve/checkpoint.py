@@ -13,8 +13,10 @@ from splitserve.errors import StartupError, first_line
 FAMILIES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 _HEAD_FILES = (
@@ -42,6 +44,10 @@ def fetch_head(model: str) -> Path:
         if (folder / name).is_file():
             return folder / name
     raise StartupError(f"the head {model} has none of {', '.join(_HEAD_FILES)}")
+
+
+def fetch_adapter(path: str) -> Path:
+    return _local(path) or _download(path, ["adapter_config.json", "adapter_model.safetensors"])
 
 
 def read_json(path: Path) -> dict[str, Any]:

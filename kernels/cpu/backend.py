@@ -108,7 +108,7 @@ class CpuKernels:
 
     def embed(self, table: Packed, inputs: None, first: int = 0) -> Buffer:
         tokens = first, table.width
-        return self._recording.add(Kind.EMBED, table.depth, False, matrix=table, tokens=tokens)
+        return self._recording.add(Kind.EMBED, table.depth, False, matrix=table, vocabulary=tokens)
 
     def linear(self, x: Buffer, weight: Packed, bias: Tensor | None = None) -> Buffer:
         if weight.order is not None:

@@ -50,7 +50,7 @@ OP = np.dtype(
         ("outputs_only", "i8"),  # whether it runs over the batch's output rows, or all its rows
         ("of_members", "i8"),  # whether its rows are instead the members of those
         ("groups", _GROUPS),
-        ("tokens", _numbers("first count")),  # that an embedding has
+        ("vocabulary", _numbers("first count")),  # that an embedding has
         ("x", _ROWS),
         ("residual", _ROWS),
         ("out", _ROWS),

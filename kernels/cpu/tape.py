@@ -101,7 +101,8 @@ def _run_typed(op: Op, weights: Pointer, batch: Batch, task: int, tasks: int, ow
         linear(op, weights, _row_count(op, batch), task, tasks, own)
     else:
         for row in _rows_of(op, batch, task):
-            if 0 <= (token := batch.tokens[row] - op.tokens.first) < op.tokens.count:
+            token = batch.tokens[row] - op.vocabulary.first
+            if 0 <= token < op.vocabulary.count:
                 embed(op, weights, row, token)
             else:
                 clear(row_of(op.out, row), op.out.width)

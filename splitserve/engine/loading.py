@@ -32,6 +32,7 @@ from splitserve.kernels.interface import Kernels, Limits
 from splitserve.kernels.quantized import Code
 from splitserve.models import heads
 from splitserve.models.decoder import Decoder, pool_shape
+from splitserve.models.loader import Loader
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.models.weights import RandomWeights, StoredWeights, Weights
 from splitserve.request import Params, Request, Scoring
@@ -153,7 +154,7 @@ def _build(
     if config.device != "cuda":
         used = reserved + weight_bytes(config, spec, weights.dtype)
         pages = pool_pages(config, host_budget(config, used, context), page_bytes)
-    decoder = Decoder(spec, weights, kernels, context, weight_code(config, spec))
+    decoder = Decoder(Loader(spec, weights, kernels, weight_code(config, spec)), context)
     head, head_name = _load_head(config, decoder, weights.dtype)
 
     def runner_on(pool: torch.Tensor) -> Runner:

@@ -20,7 +20,9 @@ from splitserve import checkpoint
 from splitserve.errors import StartupError
 from splitserve.kernels.interface import Attention, Inputs, Norm, Rows
 from splitserve.models.decoder import Decoder, Observer
-from splitserve.models.layers import Linear, Loader
+from splitserve.models.layers import Linear
+from splitserve.models.loader import Loader
+from splitserve.models.projections import whole
 from splitserve.models.rope import rope_table
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.models.weights import StoredWeights
@@ -100,7 +102,7 @@ class _Medusa:
         x = k.previous_states(_states(pool, spec.layers, spec), spec.hidden, inputs)
         self.observe(pool, x, inputs)
         for block in blocks:
-            _, x = k.add_rms_norm(k.silu_mul(k.linear(x, *block)), x, self._any_norm)
+            _, x = k.add_rms_norm(k.silu_mul(block(k, x)), x, self._any_norm)
         return k.linear(k.output_rows(x, inputs), head)
 
 
@@ -143,15 +145,16 @@ class _OneLayer:
         layer, kv = self._layer, pool[:, :, self._target.spec.layers]
         norms = layer.query_norm, layer.key_norm
         attention = Attention(kv, self._loader.spec.heads, self._rope, None, *norms, first_key=1)
-        return self._k.rope_and_store(self._k.linear(x, *layer.qkv), attention, inputs), attention
+        return self._k.rope_and_store(layer.qkv(self._k, x), attention, inputs), attention
 
     def _run(
         self, x: Rows, residual: Rows, pool: Tensor, inputs: Inputs, norm: Norm
     ) -> tuple[Rows, Rows]:
         """The layer's output, normed and not."""
-        k = self._k
+        k, layer = self._k, self._layer
         x = k.attend(*self._store(x, pool, inputs), inputs)
-        normed, state = k.add_rms_norm(*self._layer.after_attention(k, x, residual), norm)
+        x, residual = k.add_rms_norm(layer.output(k, x), residual, layer.mlp_norm)
+        normed, state = k.add_rms_norm(layer.mlp(k, x), residual, norm)
         k.store_states(state, self._states(pool), inputs)
         return normed, state
 
@@ -163,7 +166,7 @@ class _Eagle(_OneLayer):
         prefix = "model." if "model.fc.weight" in weights.names else ""
         super().__init__(folder, weights, target, f"{prefix}layers.0", inputs=1)
         hidden, biased = target.spec.hidden, f"{prefix}fc.bias" in weights.names
-        self._fuse = self._loader.linear(prefix, 2 * hidden, biased, fc=hidden)
+        self._fuse = self._loader.linear((whole(f"{prefix}fc", hidden, 2 * hidden),), biased)
         self.taps = (target.spec.layers,)
 
     def observe(self, pool: Tensor, states: Rows, inputs: Inputs) -> None:
@@ -175,7 +178,7 @@ class _Eagle(_OneLayer):
         return [self._forward] * most
 
     def _input(self, pool: Tensor, inputs: Inputs) -> Rows:
-        return self._k.linear(self._k.join(*self._token_and_state(pool, inputs)), *self._fuse)
+        return self._fuse(self._k, self._k.join(*self._token_and_state(pool, inputs)))
 
     def _forward(self, pool: Tensor, inputs: Inputs) -> Rows:
         x = self._input(pool, inputs)
@@ -196,7 +199,7 @@ class _Eagle3(_OneLayer):
         self.taps = tuple(sorted({tap for tap in taps if 0 <= tap < spec.layers}))
         if len(self.taps) != len(taps):
             raise StartupError(f"it needs the inputs of layers {taps}, of {spec.layers}")
-        self._fuse = loader.linear("", len(taps) * spec.hidden, False, fc=spec.hidden)
+        self._fuse = loader.linear((whole("fc", spec.hidden, len(taps) * spec.hidden),), False)
         self._norms = [
             loader.norm(f"midlayer.{name}") for name in ("input_layernorm", "hidden_norm")
         ]
@@ -208,7 +211,7 @@ class _Eagle3(_OneLayer):
         self._head = loader.table("lm_head", None if offsets is None else len(offsets))
 
     def observe(self, pool: Tensor, states: Rows, inputs: Inputs) -> None:
-        self._k.store_states(self._k.linear(states, *self._fuse), self._states(pool), inputs)
+        self._k.store_states(self._fuse(self._k, states), self._states(pool), inputs)
         self._store(self._input(pool, inputs)[0], pool, inputs)
 
     def forwards(self, most: int) -> list[Draft]:

@@ -1,7 +1,8 @@
 """A checkpoint's config, reduced to what the decoder needs."""
 
 import hashlib
-from dataclasses import dataclass
+import json
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,17 @@ class Llama3Scaling:
     low_freq_factor: float
     high_freq_factor: float
     original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    count: int
+    top: int
+    inner: int
+    normalize: bool
+    layers: tuple[int, ...]  # The others have a dense MLP.
+    block: str  # its name in a layer
+    modules: tuple[str, ...]  # the names of an expert's gate, up and down projections
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class ModelSpec:
     qk_norm: bool
     tied_embeddings: bool
     packing: Packing | None = None
+    experts: ExpertSpec | None = None
 
     @property
     def layers(self) -> int:
@@ -47,12 +60,19 @@ class ModelSpec:
     @property
     def parameters(self) -> int:
         """In matrices, which is nearly all."""
-        layer = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        sparse = self.experts.count * self.experts.inner if self.experts else 0
+        inner = sum(sparse if self.is_sparse(n) else self.intermediate for n in range(self.layers))
         tables = self.vocabulary * (1 if self.tied_embeddings else 2)
-        return self.hidden * (self.layers * layer + tables)
+        return self.hidden * (self.layers * attention + 3 * inner + tables)
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.experts is not None and layer in self.experts.layers
 
     def digest(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:16]
+        """Stored pages are filed under it, so a new field that is None or False changes nothing."""
+        used = {name: value for name, value in asdict(self).items() if value}
+        return hashlib.sha256(json.dumps(used, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def load_spec(folder: Path) -> ModelSpec:
@@ -63,7 +83,7 @@ def load_spec(folder: Path) -> ModelSpec:
         raise StartupError(f"cannot use {folder / 'config.json'}: {detail}") from error
     _refuse_unimplemented(config)
     family, rope = config.model_type, config.rope_parameters
-    attention_bias = family in ("llama", "qwen3") and config.attention_bias
+    attention_bias = family in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return ModelSpec(
         vocabulary=config.vocab_size,
@@ -80,10 +100,29 @@ def load_spec(folder: Path) -> ModelSpec:
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family == "qwen3",
+        qk_norm=family in ("qwen3", "qwen3_moe"),
         tied_embeddings=config.tie_word_embeddings,
         packing=read_packing(config.to_dict().get("quantization_config")),
+        experts=_experts(config),
     )
+
+
+def _experts(config: Any) -> ExpertSpec | None:
+    layers = range(config.num_hidden_layers)
+    if config.model_type == "mixtral":
+        sizes = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
+        experts = ExpertSpec(*sizes, True, tuple(layers), "block_sparse_moe", ("w1", "w3", "w2"))
+    elif config.model_type == "qwen3_moe" and config.num_experts:
+        dense, step = config.mlp_only_layers or (), config.decoder_sparse_step
+        sparse = tuple(n for n in layers if n not in dense and (n + 1) % step == 0)
+        sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+        modules = "gate_proj", "up_proj", "down_proj"
+        experts = ExpertSpec(*sizes, config.norm_topk_prob, sparse, "mlp", modules)
+    else:
+        return None
+    if not 0 < experts.top <= experts.count:
+        raise StartupError(f"the model's num_experts_per_tok is not from 1 to {experts.count}")
+    return experts
 
 
 def _llama3_scaling(rope: dict[str, Any]) -> Llama3Scaling | None:
@@ -93,10 +132,10 @@ def _llama3_scaling(rope: dict[str, Any]) -> Llama3Scaling | None:
 
 
 def _windows(config: Any) -> tuple[int | None, ...]:
-    if config.model_type.startswith("qwen"):
+    if config.model_type in ("qwen2", "qwen3"):
         sliding = [kind == "sliding_attention" for kind in config.layer_types]
     else:
-        sliding = [config.model_type == "mistral"] * config.num_hidden_layers
+        sliding = [config.model_type != "llama"] * config.num_hidden_layers
     return tuple(config.sliding_window if slides else None for slides in sliding)
 
 

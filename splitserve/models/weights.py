@@ -16,6 +16,7 @@ from splitserve.errors import StartupError, first_line
 from splitserve.kernels.quantized import Quantized
 from splitserve.models.packed import unpack
 from splitserve.models.packing import Packing
+from splitserve.models.projections import Projection
 
 _STORED_TYPES = torch.bfloat16, torch.float16, torch.float32
 EMBEDDING = "model.embed_tokens"
@@ -28,7 +29,7 @@ class Weights(Protocol):
 
     def read(self, name: str, *shape: int) -> Tensor: ...
 
-    def matrix(self, module: str, width: int, depth: int) -> Tensor | Quantized: ...
+    def matrix(self, part: Projection) -> Tensor | Quantized: ...
 
 
 class RandomWeights:
@@ -47,8 +48,8 @@ class RandomWeights:
         tensor = torch.empty(shape, dtype=self.dtype, device=self._device)
         return tensor.normal_(mean, spread, generator=generator)
 
-    def matrix(self, module: str, width: int, depth: int) -> Tensor:
-        return self.read(f"{module}.weight", width, depth)
+    def matrix(self, part: Projection) -> Tensor:
+        return self.read(f"{part.module}.weight", part.width, part.depth)[_block(part)]
 
 
 class StoredWeights:
@@ -82,17 +83,24 @@ class StoredWeights:
         _check_shape(name, tensor.shape, shape)
         return tensor.to(self.dtype) if len(shape) == 2 else tensor
 
-    def matrix(self, module: str, width: int, depth: int) -> Tensor | Quantized:
+    def matrix(self, part: Projection) -> Tensor | Quantized:
+        """Of a matrix of floats, only the block is read from its file."""
+        module, width, depth, _, _ = part
         try:
             matrix = self._packing and unpack(
-                self._packing, lambda part: self.stored(f"{module}.{part}"), width, depth
+                self._packing, lambda name: self.stored(f"{module}.{name}"), width, depth
             )
         except (ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
             raise StartupError(f"cannot unpack {module}: {first_line(error)}") from error
         if not matrix:
-            return self.read(f"{module}.weight", width, depth)
+            floats = self._floats(f"{module}.weight")
+            _check_shape(f"{module}.weight", floats.shape, (width, depth))
+            return floats[_block(part)].to(self.dtype)
         _check_shape(module, matrix.shape, (width, depth))
-        return matrix
+        try:
+            return matrix.block(*_block(part))
+        except ValueError as error:
+            raise StartupError(f"--tp-size cannot split {module}: {error}") from error
 
     def _floats(self, name: str) -> Tensor:
         if (tensor := self.stored(name)) is None:
@@ -100,6 +108,10 @@ class StoredWeights:
         if tensor.dtype not in _STORED_TYPES:
             raise StartupError(f"{name} is stored as {tensor.dtype}, which is not implemented")
         return tensor
+
+
+def _block(part: Projection) -> tuple[slice, slice]:
+    return slice(part.rows.start, part.rows.stop), slice(part.columns.start, part.columns.stop)
 
 
 def _readers(path: Path) -> dict[str, Callable[[], Tensor]]:

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.checkpoints import FAMILIES, logprob_error, real_ids, save_tiny
+from tests.support.checkpoints import logprob_error, real_ids, save_tiny
 from tests.support.prompts import answer, prose
 from tests.support.servers import Server, at_once
 
@@ -69,7 +69,7 @@ def test_the_seed_matters(split):
 
 
 # SmolLM is a Llama, and so is llama3 but for its table of rope angles, which tests/models checks.
-@pytest.mark.parametrize("family", ["smol", *(name for name in FAMILIES if "llama" not in name)])
+@pytest.mark.parametrize("family", ["smol", "mistral", "qwen2", "qwen3"])
 def test_split_logprobs_match_transformers(family, smol, tmp_path):
     folder = smol if family == "smol" else save_tiny(family, tmp_path)
     with Server(folder, "--kv-cache-dtype", "float32", "--chunked-prefill-size", 40) as server:

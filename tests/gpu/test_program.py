@@ -11,6 +11,7 @@ from splitserve.engine.sequence import Slice
 from splitserve.kernels.gpu.program import graph_sizes
 from splitserve.kernels.interface import Limits
 from splitserve.models.decoder import Decoder, pool_shape
+from splitserve.models.loader import Loader
 from splitserve.models.spec import ModelSpec
 from splitserve.models.weights import RandomWeights
 from tests.support.gpu import gpu, needs_gpu
@@ -21,7 +22,7 @@ SPEC = ModelSpec(300, 128, 96, 4, 2, 64, 64, 1e-5, 1e4, None, (None, 5), *[False
 
 def build(backend, graphs, pages=8):
     kernels = gpu(backend)
-    decoder = Decoder(SPEC, RandomWeights(torch.float16, torch.device("cpu")), kernels, 64)
+    decoder = Decoder(Loader(SPEC, RandomWeights(torch.float16, torch.device("cpu")), kernels), 64)
     pool = kernels.pool(pool_shape(SPEC, pages, 16), torch.float16)
     program = kernels.compile(partial(decoder.forward, pool), Limits(64, 4, 64))
     if graphs:

@@ -13,6 +13,7 @@ from splitserve.engine.loading import load_model
 from splitserve.errors import StartupError
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.models.packing import read_packing
+from splitserve.models.projections import whole
 from splitserve.models.quantize import quantize
 from splitserve.models.weights import StoredWeights
 from tests.support.checkpoints import edit_json, logprobs_with, reference_logprobs, save_tiny
@@ -30,10 +31,10 @@ def test_a_layer_is_read_as_the_library_that_packed_it_reads_it(module, method, 
     packing = read_packing({"quant_method": method, "bits": bits})
     weights = StoredWeights([PACKED], torch.float16, packing)
     assert torch.equal(
-        weights.matrix(module, 32, 64).widened().half(), weights.stored(f"{module}.widened")
+        weights.matrix(whole(module, 32, 64)).widened().half(), weights.stored(f"{module}.widened")
     )
     with pytest.raises(StartupError, match=module):
-        weights.matrix(module, 32, 128)
+        weights.matrix(whole(module, 32, 128))
 
 
 def fp8(scale_name, rows, columns):

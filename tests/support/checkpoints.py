@@ -11,6 +11,7 @@ from splitserve.engine.runner import to_batch
 from splitserve.engine.sequence import Slice
 from splitserve.kernels.interface import Limits
 from splitserve.models.decoder import Decoder, pool_shape
+from splitserve.models.loader import Loader
 from splitserve.models.spec import load_spec
 from splitserve.models.weights import StoredWeights
 
@@ -41,6 +42,12 @@ FAMILIES = {
     "mistral": ("mistral", {"sliding_window": 21, "head_dim": 16}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 80}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+        | {"mlp_only_layers": [1], "head_dim": 16, "attention_bias": True},
+    ),
 }
 
 
@@ -81,16 +88,22 @@ def logprobs_with(kernels, folder, tokens, kv_dtype=torch.float32, code=None):
     """Ours, for every position and every token of the vocabulary."""
     spec, length = load_spec(folder), len(tokens)
     weights = StoredWeights(checkpoint.weight_files(folder), packing=spec.packing)
-    model = Decoder(spec, weights, kernels, length, code)
+    model = Decoder(Loader(spec, weights, kernels, code), length)
     pool = kernels.pool(pool_shape(spec, length // 16 + 1, 16), kv_dtype)
     program = kernels.compile(partial(model.forward, pool), Limits(length, length, length))
     batch = to_batch([Slice(tokens, 0, list(reversed(range(len(pool)))), None)])
     return program(batch._replace(output_rows=batch.positions)).log_softmax(dim=-1)
 
 
+def reference_model(folder):
+    """transformers' grouped product for experts cannot take odd widths."""
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(folder, dtype=torch.float32, experts_implementation="eager")
+
+
 def reference_logprobs(folder, tokens, normalize=True):
     """transformers in float32: row i is the distribution of the token after `tokens[i]`."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = reference_model(folder)
     with torch.no_grad():
         logits = model(torch.tensor([tokens])).logits[0]
     return logits.log_softmax(dim=-1) if normalize else logits

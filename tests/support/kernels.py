@@ -61,8 +61,8 @@ def quantized_products(kernels, rows):
 
 def expert_outputs(kernels, rows, routing, code=None, dtype=torch.bfloat16):
     """Seven experts. Two always have equal logits, and one is never chosen."""
-    table = torch.cat((random(ROWS, 71), torch.ones(ROWS, 1)), dim=1).to(dtype)
-    gate = random(7, 72, seed=1) / 8
+    table = torch.cat(((random(ROWS, 71) * 4).round() / 4, torch.ones(ROWS, 1)), dim=1).to(dtype)
+    gate = (random(7, 72, seed=1) * 4).round() / 32  # So that every sum is exact.
     gate[4], gate[5, -1] = gate[1], -30
 
     def stack(width, depth):

@@ -19,6 +19,7 @@ from splitserve.engine.sequence import Slice
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.interface import Forward, Kernels
 from splitserve.models.decoder import Decoder, pool_shape
+from splitserve.models.loader import Loader
 from splitserve.models.spec import load_spec
 from splitserve.request import Params
 from splitserve.tokenizer import Tokenizer
@@ -68,7 +69,7 @@ def _drafter(model: LoadedModel, tokenizer: Tokenizer | None, steps: int) -> Mod
     spec = load_spec(folder)
     weights = open_weights(config, folder, spec)
     kernels = choose_kernels(config, spec, weights.dtype)
-    decoder = Decoder(spec, weights, kernels, model.context, weight_code(config, spec))
+    decoder = Decoder(Loader(spec, weights, kernels, weight_code(config, spec)), model.context)
     kv_dtype = weights.dtype if config.kv_cache_dtype == "auto" and uses_triton(config) else None
     shape = pool_shape(spec, len(model.pool), config.page_size)
     forward = partial(decoder.forward, kernels.pool(shape, kv_dtype or model.pool.dtype))
