@@ -14,6 +14,8 @@ def decode_policy(config: WorkerConfig, order: Order) -> Policy:
     """Prompts computed here, colocated or after a failed fill, must not stall others' streams."""
     return Policy(
         order=order,
+        stages=config.pp_size,
+        max_adapters=config.max_loras_per_batch,
         max_running=config.max_running_requests,
         prompt_budget=config.chunked_prefill_size,
         prompt_budget_beside_streams=max(1, config.chunked_prefill_size // _SHARE_BESIDE_STREAMS),

@@ -6,8 +6,9 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, closing
 from dataclasses import replace
+from functools import partial
 
-from splitserve.errors import UnavailableError
+from splitserve.errors import NotFoundError, UnavailableError
 from splitserve.gateway.fleet import Fleet
 from splitserve.gateway.link import WorkerLink
 from splitserve.gateway.metrics import Metrics
@@ -35,21 +36,23 @@ class Dispatcher:
         numerics = ""  # Only an equal worker continues with the same tokens.
         avoided: WorkerLink | None = None
         alive_at = 0.0  # After two losses, more may have died with them and not yet be missed.
+        usable = partial(self._fleet.usable, "decode", adapter=next(iter(wanted.values())).adapter)
         while wanted:
             self._check_patience(waits, losses, in_a_row)
-            decoders = self._fleet.usable("decode", past.room_needed(wanted, call), numerics)
+            decoders = usable(past.room_needed(wanted, call), numerics)
             decoders = [link for link in decoders if link.heard_at > alive_at]
             try:
                 if not decoders:
+                    self._check_adapter(next(iter(wanted.values())).adapter)
                     raise UnavailableError("no decode worker is ready")
                 choice = [link for link in decoders if link is not avoided] or decoders
                 with closing(Route(self._fleet, past.resume(wanted), choice, call)) as route:
-                    avoided, its_numerics = route.link, route.link.numerics
+                    avoided, its_numerics = route.link, route.link.exact_numerics
                     async with aclosing(route.stream(wanted)) as stream:
                         async for arrived in stream:
                             numerics, in_a_row, waits = its_numerics, 0, 0
                             outgrown = past.note(arrived, route.room)
-                            if outgrown and self._fleet.usable("decode", route.room + 1, numerics):
+                            if outgrown and usable(route.room + 1, numerics):
                                 yield _unfinished(arrived, outgrown)
                                 break
                             yield arrived
@@ -72,6 +75,10 @@ class Dispatcher:
             raise UnavailableError(
                 f"no decode worker took the request in {_RESTART_WAIT_SECONDS:g} s"
             )
+
+    def _check_adapter(self, digest: str) -> None:
+        if digest and all(own.digest != digest for own in self._fleet.adapters.current().values()):
+            raise NotFoundError("the request's adapter has been unloaded", "model")
 
     def _note_failover(self, cause: str, link: WorkerLink | None) -> None:
         if link and not self._fleet.stopped:
@@ -140,4 +147,5 @@ def _joined(earlier: Trace, later: Trace) -> Trace:
     """Times and movement add up. The prompt keeps its first account."""
     sums = {name: round(value + getattr(later, name), 3) for name, value in vars(earlier).items()}
     first = earlier if earlier.computed else later
-    return replace(Trace(**sums), cached=first.cached, computed=first.computed)
+    account = {name: own for name, own in vars(first).items() if name.startswith("cached")}
+    return replace(Trace(**sums), computed=first.computed, **account)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from splitserve import fingerprint
 from splitserve.config import GatewayConfig
 from splitserve.errors import UnavailableError
+from splitserve.gateway.adapters import Adapters
 from splitserve.gateway.discovery import Name
 from splitserve.gateway.link import Terms, WorkerLink
 from splitserve.gateway.router import Router
@@ -38,6 +39,7 @@ class Fleet:
             identity, Cluster(config), self.router, config.worker_timeout, self._measure
         )
         self.links: dict[str, WorkerLink] = {}
+        self.adapters = Adapters(self.links)
         self._watching: dict[str, asyncio.Task[None]] = {}
         self._reported: set[frozenset[str]] = set()
         self._programs: OrderedDict[str, set[str]] = OrderedDict()  # with their workers
@@ -57,12 +59,15 @@ class Fleet:
     def infos(self) -> dict[str, pb.InfoResponse]:
         return {address: link.info for address, link in self.links.items() if link.info}
 
-    def usable(self, role: str, length: int = 1, numerics: str = "") -> list[WorkerLink]:
+    def usable(
+        self, role: str, length: int = 1, numerics: str = "", adapter: str = ""
+    ) -> list[WorkerLink]:
         """The workers of a role that take new work, and can hold this many tokens."""
         return [
             link
             for link in self.links.values()
-            if link.role == role and link.room >= length and numerics in ("", link.numerics)
+            if link.role == role and link.room >= length and link.serves(adapter)
+            if numerics in ("", link.numerics, link.exact_numerics)
         ]
 
     async def refresh(self) -> None:
@@ -89,6 +94,7 @@ class Fleet:
         """Follow the names, and the workers behind them, until cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.adapters.spread_forever())
                 for name in self._names:
                     tasks.create_task(self._follow(name, tasks))
                 while True:

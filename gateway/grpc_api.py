@@ -69,6 +69,7 @@ class InferenceService:
                 max_length_tokens=self._pipeline.fleet.max_length,
                 vocabulary_size=self._planner.vocabulary,
                 end_token_ids=sorted(self._planner.defaults.end_tokens),
+                adapters=sorted(self._pipeline.fleet.adapters.current()),
             )
 
     async def _stream(

@@ -34,8 +34,9 @@ class Fork:
         if len(ProgramPrompt(prefix)) * len(request.branches) > _MOST_CHARACTERS:
             raise invalid("branches", "there are too many for a prefix of this size")
         asks = [_read_branch(branch, prefix, known) for branch in request.branches]
-        if len({ask.options.cache_salt for ask in asks}) > 1:
-            raise invalid("cache_salt", "must be the same in all branches")
+        for field in ("cache_salt", "model"):
+            if len({getattr(ask.options, field) for ask in asks}) > 1:
+                raise invalid(field, "must be the same in all branches")
         work = Work(asks, True, _read_retention(request), self._note)
         self._first_choices = work.first_choices
         return work

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from splitserve.errors import NotFoundError, SplitserveError
+from splitserve.errors import SplitserveError
 from splitserve.gateway import http_bodies, http_operations
 from splitserve.gateway.checked import Checked, invalid, parse
 from splitserve.gateway.deadline import Deadline
@@ -45,25 +45,21 @@ def create_app(pipeline: Pipeline, grpc_port: Callable[[], int]) -> FastAPI:
     fleet, planner = pipeline.fleet, pipeline.planner
     name, started = pipeline.model_name, int(time.time())
 
-    def check_model(asked: str | None) -> None:
-        if asked not in (None, "", "default", name):
-            message = f"the model {asked!r:.200} is not served here: use {name!r}"
-            raise NotFoundError(message, "model")
-
     async def read(request: Request, kind: type[Checked]) -> tuple[Any, Deadline]:
         with pipeline.metrics.refusals():
             pipeline.capacity.check()  # Before any work is spent on the body.
             deadline = Deadline(pipeline.request_timeout, _timeout(request))
             async with deadline.enforced():
                 body = await http_bodies.read(request, partial(parse, kind))
-            check_model(getattr(body, "model", None))
         return body, deadline
 
     async def complete(request: Request, kind: type[Checked], reply_kind: type[Reply]) -> Response:
         body, deadline = await read(request, kind)
+        with pipeline.metrics.refusals():
+            served = body.model if pipeline.adapter_for(body.model) else name
         work = Work([Ask(prompt, body) for prompt in body.prompts])
         chunks = pipeline.generate(work, request.scope["context"], deadline)
-        reply = reply_kind(name, body, planner.tokenizer.spelling)
+        reply = reply_kind(served, body, planner.tokenizer.spelling)
         return Generation(chunks, reply, stream=body.stream)
 
     @app.post("/generate", openapi_extra=describe(GenerateBody))
@@ -95,7 +91,7 @@ def create_app(pipeline: Pipeline, grpc_port: Callable[[], int]) -> FastAPI:
     @app.post("/v1/tokenize", include_in_schema=False)
     async def tokenize(request: Request) -> Response:
         body = await http_bodies.read(request, _parse_tokenize)
-        check_model(body.model)
+        pipeline.adapter_for(body.model)
         if isinstance(body, TokenizeChat):
             tokens = await in_thread([body], planner.tokenize, body)
         else:
@@ -111,7 +107,7 @@ def create_app(pipeline: Pipeline, grpc_port: Callable[[], int]) -> FastAPI:
     @app.post("/v1/detokenize", include_in_schema=False)
     async def detokenize(request: Request) -> Json:
         body = await http_bodies.read(request, partial(parse, Detokenize))
-        check_model(body.model)
+        pipeline.adapter_for(body.model)
         text = await in_thread(
             [body.tokens], planner.detokenize, body.tokens, body.skip_special_tokens
         )
@@ -119,17 +115,27 @@ def create_app(pipeline: Pipeline, grpc_port: Callable[[], int]) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [await model(name)]}
+        return {
+            "object": "list",
+            "data": [await model(each) for each in (name, *sorted(fleet.adapters.current()))],
+        }
 
     @app.get("/v1/models/{asked:path}")
     async def model(asked: str) -> Json:
-        check_model(asked)
         card = {"id": name, "object": "model", "created": started, "owned_by": "splitserve"}
+        if pipeline.adapter_for(asked):
+            card |= {"id": asked, "parent": name}
         return {**card, "max_model_len": fleet.max_length if fleet.ready else None}
 
     app.include_router(http_operations.create_router(pipeline))
     bodies = http_bodies.components(
-        ChatBody, CompletionBody, GenerateBody, TokenizeText, TokenizeChat, Detokenize
+        ChatBody,
+        CompletionBody,
+        GenerateBody,
+        TokenizeText,
+        TokenizeChat,
+        Detokenize,
+        *http_operations.BODIES,
     )
     app.openapi()["components"]["schemas"] |= bodies
     return app

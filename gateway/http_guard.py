@@ -14,7 +14,14 @@ from splitserve.gateway.openai_replies import error_body
 from splitserve.security import is_authorized
 
 _OPEN = "/health", "/ready"
-_ADMINISTRATIVE = "/server_info", "/get_server_info", "/flush_cache", "/metrics"
+_ADMINISTRATIVE = (
+    "/server_info",
+    "/get_server_info",
+    "/flush_cache",
+    "/metrics",
+    "/load_lora_adapter",
+    "/unload_lora_adapter",
+)
 _SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 

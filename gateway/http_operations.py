@@ -1,9 +1,15 @@
 """The HTTP routes for those who run the server."""
 
-from fastapi import APIRouter, Response
+from functools import partial
+
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
+from pydantic import Field
 
 from splitserve.errors import UnavailableError
+from splitserve.gateway import http_bodies
+from splitserve.gateway.checked import Checked, invalid, parse
+from splitserve.gateway.http_bodies import describe
 from splitserve.gateway.link import WorkerLink
 from splitserve.gateway.openai_logprobs import Json
 from splitserve.gateway.pipeline import Pipeline
@@ -11,6 +17,21 @@ from splitserve.probes import METRICS_TYPE
 from splitserve.version import VERSION
 from splitserve.wire import fields_of
 from splitserve.worker_metrics import WorkerMetrics
+
+
+class UnloadAdapter(Checked):
+    lora_name: str = Field(min_length=1, max_length=256)
+
+
+class LoadAdapter(UnloadAdapter):
+    lora_path: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
+
+    @classmethod
+    def is_inert(cls, name: str, value: object) -> bool:
+        return name == "pinned"  # Every adapter stays loaded.
+
+
+BODIES = LoadAdapter, UnloadAdapter
 
 
 def create_router(pipeline: Pipeline) -> APIRouter:
@@ -32,6 +53,22 @@ def create_router(pipeline: Pipeline) -> APIRouter:
     @router.get("/flush_cache", include_in_schema=False)
     async def flush_cache() -> Json:
         return {"flushed_pages": await fleet.flush()}
+
+    def adapters_after(problems: dict[str, str]) -> Json:
+        paths = {name: entry.path for name, entry in fleet.adapters.current().items()}
+        return {"success": True, "loaded_adapters": paths, "problems": problems}
+
+    @router.post("/load_lora_adapter", openapi_extra=describe(LoadAdapter))
+    async def load_lora_adapter(request: Request) -> Json:
+        body = await http_bodies.read(request, partial(parse, LoadAdapter))
+        if body.lora_name in ("default", pipeline.model_name):
+            raise invalid("lora_name", "this name stands for the model itself")
+        return adapters_after(await fleet.adapters.load(body.lora_name, body.lora_path))
+
+    @router.post("/unload_lora_adapter", openapi_extra=describe(UnloadAdapter))
+    async def unload_lora_adapter(request: Request) -> Json:
+        body = await http_bodies.read(request, partial(parse, UnloadAdapter))
+        return adapters_after(await fleet.adapters.unload(body.lora_name))
 
     @router.get("/server_info")
     @router.get("/get_server_info", include_in_schema=False)
@@ -64,4 +101,5 @@ def _describe(link: WorkerLink) -> Json:
         name: fields_of(getattr(info, name)) for name in ("pages", "load", "totals", "transfers")
     }
     own = {"pid": info.pid, "draining": info.draining, "max_length": info.max_length_tokens}
-    return description | own | groups
+    adapters = {each.name: each.problem or each.digest for each in info.adapters if each.path}
+    return description | {"adapters": adapters} | own | groups

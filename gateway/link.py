@@ -1,16 +1,18 @@
 """The gateway's connection to one worker."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
 from splitserve import fingerprint
-from splitserve.errors import UnavailableError
+from splitserve.errors import UnavailableError, from_grpc_status
 from splitserve.gateway.router import Router
 from splitserve.gateway.session import Session
 from splitserve.proto.worker.v1 import worker_pb2 as pb
@@ -21,7 +23,7 @@ logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.2
 _REFUSAL_SECONDS = 2.0  # A wrong key, certificate or model is not put right at once.
 _REFRESH_SECONDS = 1.0
-_FLUSH_SECONDS = 60.0  # It waits for a step.
+_ORDER_SECONDS = 600.0  # An adapter may have to be downloaded.
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class WorkerLink:
         self.info: pb.InfoResponse | None = None  # None while the worker cannot be used
         self.room = 0  # the longest request that it takes now
         self.numerics = ""  # equal for workers with equal fingerprints
+        self.exact_numerics = ""  # and equal parallel sizes
         self.problem = ""
         self.heard_at = 0.0  # on the monotonic clock
         self.tried = asyncio.Event()
@@ -54,6 +57,13 @@ class WorkerLink:
     @property
     def state(self) -> str:
         return "down" if not self.info else "draining" if self.info.draining else "up"
+
+    @property
+    def named_adapters(self) -> dict[str, pb.Adapter]:
+        return {entry.name: entry for entry in self.info.adapters} if self.info else {}
+
+    def serves(self, adapter: str) -> bool:
+        return not adapter or (self.info is not None and adapter in self.info.adapter_digests)
 
     @property
     def session(self) -> Session:
@@ -82,13 +92,27 @@ class WorkerLink:
 
     async def flush(self) -> int:
         """Returns how many pages were dropped."""
-        stub, metadata = rpc.WorkerServiceStub(self._channel), self._terms.cluster.metadata
+        return int((await self._order("Flush", pb.FlushRequest())).pages)
+
+    async def set_adapter(self, entry: pb.Adapter) -> pb.Adapter:
+        order = pb.SetAdapterRequest(adapter=entry)
+        standing: pb.Adapter = (await self._order("SetAdapter", order)).adapter
+        with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
+            await self.refresh()
+        return standing
+
+    async def _order(self, method: str, request: object) -> Any:
+        worker, metadata = f"the {self.role} worker at {self.address}", self._terms.cluster.metadata
         try:
-            done = await stub.Flush(pb.FlushRequest(), timeout=_FLUSH_SECONDS, metadata=metadata)
+            call = getattr(rpc.WorkerServiceStub(self._channel), method)
+            return await call(request, timeout=_ORDER_SECONDS, metadata=metadata)
         except grpc.aio.AioRpcError as error:
-            message = f"the {self.role} worker at {self.address} was not flushed: {error.details()}"
-            raise UnavailableError(message) from None
-        return int(done.pages)
+            raise from_grpc_status(error.code().name, f"{worker}: {error.details()}") from None
+        except (grpc.aio.UsageError, asyncio.CancelledError):
+            # Closing a channel cancels its calls, though nobody has cancelled this task.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise UnavailableError(f"{worker} was lost") from None
 
     async def _follow_until_lost(self) -> float:
         """Returns the pause before the next try."""
@@ -138,6 +162,7 @@ class WorkerLink:
                 raise _UnusableError(f"it does not match this gateway: {mismatch}")
             router.reset(self.address, self.role)
             self.numerics = repr(sorted(info.fingerprint.items()))
+            self.exact_numerics = f"{self.numerics} {info.parallel}"
         if self.problem:
             logger.info("using the %s worker at %s", self.role, self.address)
         sequences = info.load.waiting + info.load.running

@@ -55,6 +55,8 @@ class GenerateBody(Checked):
     top_logprobs_num: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     return_text_in_logprobs: bool = False
     cache_salt: str | None = Field(None, max_length=1024)
+    # An adapter's name: one for all prompts, or one for each.
+    lora_path: str | Annotated[list[str | None], Field(max_length=MAX_CHOICES)] | None = None
 
     @classmethod
     def is_inert(cls, name: str, value: object) -> bool:
@@ -86,6 +88,11 @@ class GenerateBody(Checked):
             common["cache_salt"] = self.cache_salt
         options = [each.model_copy(update=common) for each in self.sampling_params]
         options *= len(prompts) // len(options)
+        if (names := self.lora_path) is not None:
+            listed = [names] * len(prompts) if isinstance(names, str) else names
+            options = [
+                o.model_copy(update={"model": n}) for o, n in zip(options, listed, strict=True)
+            ]
         return [Ask(*each, logprobs.echo_from or 0) for each in zip(prompts, options, strict=True)]
 
     @model_validator(mode="after")
@@ -97,4 +104,6 @@ class GenerateBody(Checked):
             raise invalid(field, "must be text in text, and token ids in input_ids")
         if len(self.sampling_params) not in (1, len(self.prompts)):
             raise invalid("sampling_params", "must be one object, or one for each prompt")
+        if isinstance(self.lora_path, list) and len(self.lora_path) != len(self.prompts):
+            raise invalid("lora_path", "must be one name, or one for each prompt")
         return self

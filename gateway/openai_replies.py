@@ -79,6 +79,8 @@ class Reply:
         traces = [finish.trace for finish in finishes.values()]
         cached = sum(finish.trace.cached for finish in firsts)
         counts = {"cached": cached, "computed": prompt - cached}
+        for name in ("cached_host", "cached_storage"):
+            counts[name] = sum(getattr(finish.trace, name) for finish in firsts)
         for name in ("transferred", "drafted", "accepted"):
             counts[name] = sum(getattr(trace, name) for trace in traces)
         usage = {

@@ -57,7 +57,8 @@ class StreamOptions(Checked):
         return name == "include_obfuscation" or (name, value) == ("continuous_usage_stats", False)
 
 
-class Body(ForModel, Options):
+class Body(Options):
+    lora_path: str | None = None  # SGLang's way to name an adapter
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     include_stop_str_in_output: bool = False
@@ -70,6 +71,7 @@ class Body(ForModel, Options):
     @model_validator(mode="after")
     def _prefer_other_names(self) -> Self:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
+        self.model = self.lora_path or self.model
         self.no_stop_trim |= self.include_stop_str_in_output
         return self
 

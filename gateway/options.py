@@ -53,6 +53,7 @@ class ResponseFormat(Checked):
 
 
 class Options(Checked):
+    model: str | None = None
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import accumulate
 
 from splitserve import tracing
-from splitserve.errors import DeadlineError
+from splitserve.errors import DeadlineError, NotFoundError
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.checked import invalid
 from splitserve.gateway.choice import Plan, PlanReader
@@ -56,6 +56,18 @@ class Pipeline:
     def ready(self) -> bool:
         return self.fleet.ready and not self.capacity.draining
 
+    def adapter_for(self, model: str | None) -> str:
+        """The digest of the adapter that a name stands for. The model itself has none."""
+        if not model or model in ("default", self.model_name):
+            return ""
+        adapters = self.fleet.adapters.current()
+        # SGLang writes an adapter as MODEL:NAME.
+        if entry := adapters.get(model) or adapters.get(model.removeprefix(f"{self.model_name}:")):
+            return entry.digest
+        others = " or an adapter that /v1/models lists" if adapters else ""
+        message = f"the model {model!r:.200} is not served here: use {self.model_name!r}{others}"
+        raise NotFoundError(message, "model")
+
     async def generate(
         self, work: Work, context: tracing.Context, deadline: Deadline
     ) -> AsyncGenerator[Chunk]:
@@ -100,7 +112,9 @@ class Pipeline:
         outbox.put_nowait(DeadlineError(f"the reply was not read for {UNREAD_SECONDS:g} s"))
 
     async def _run_all(self, work: Work, new_call: Callable[..., Call], emit: _Emit) -> None:
-        asks, count = work.asks, sum(ask.options.n for ask in work.asks)
+        digests = {name: self.adapter_for(name) for name in {a.options.model for a in work.asks}}
+        asks = [ask._replace(adapter=digests[ask.options.model]) for ask in work.asks]
+        count = sum(ask.options.n for ask in asks)
         if count > MAX_CHOICES:
             raise invalid("prompt", f"the prompts times n are more than {MAX_CHOICES}")
         with self.capacity.holding(count), ExitStack() as held:

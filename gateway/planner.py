@@ -29,6 +29,7 @@ class Ask(NamedTuple):
     prompt: Prompt
     options: Options
     echo_from: int = 0  # the first token to give back
+    adapter: str = ""  # the digest of the one that its options name
 
 
 @dataclass(frozen=True)
@@ -80,11 +81,17 @@ class Planner:
         text, chat = self.render(prompt), prompt if isinstance(prompt, Conversation) else None
         tokens, echo_from = self._tokens(ask, text, limit)
         max_tokens = _max_tokens(len(tokens), options.max_tokens, limit, _field(prompt))
-        constrained, namespace = is_constrained(options, chat), naming.namespace(options.cache_salt)
+        constrained, namespace = (
+            is_constrained(options, chat),
+            naming.namespace(options.cache_salt, ask.adapter),
+        )
         shape = self._shape(chat, text, options) if chat else ReplyShape()
         grammar = build_grammar(options, chat, shape, self.grammar_backend) if constrained else None
         choices = self.defaults.resolve(options, max(1, max_tokens), constrained=constrained)
-        requests = [Request(tokens, namespace, params, grammar=grammar) for params in choices]
+        requests = [
+            Request(tokens, namespace, params, (), grammar, adapter=ask.adapter)
+            for params in choices
+        ]
         if options.scores_prompt and len(tokens) > (first := max(1, echo_from)):
             scoring = Scoring(first - 1, tokens[first:], options.top_logprobs)
             requests[0] = replace(requests[0], scoring=scoring)

@@ -37,7 +37,7 @@ class Route:
         (place,) = router.rank(_addresses(decoders), names, page_size)
         link = self.link = fleet.links[place.address]
         longest = max(len(branch.prompt) for branch in branches.values())
-        partners = fleet.usable("prefill", max(1, longest - 1), link.numerics)
+        partners = fleet.usable("prefill", max(1, longest - 1), link.numerics, request.adapter)
         prefills = router.rank(_addresses(partners), names, page_size, _SOURCES)
         # Decode workers hold the answers, which a conversation's next turn has in its prompt.
         equals = _addresses(fleet.usable("decode", 1, link.numerics))

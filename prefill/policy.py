@@ -18,6 +18,8 @@ def prefill_policy(config: WorkerConfig, order: Order) -> Policy:
     """A prompt gets all its pages when it is admitted and never grows, so none is preempted."""
     return Policy(
         order=order,
+        stages=config.pp_size,
+        max_adapters=config.max_loras_per_batch,
         max_running=config.max_running_requests,
         prompt_budget=config.chunked_prefill_size,
         prompt_budget_beside_streams=config.chunked_prefill_size,

@@ -13,6 +13,8 @@ def start_prompt(engine: Engine, order: pb.Open, listener: Listener, context: Co
     if order.cached_only:
         return lend_cached(engine, order, listener, context)
     scoring = wire.decode_scoring(order.scoring)
-    request = Request(tuple(order.tokens), order.namespace, params=None, scoring=scoring)
+    request = Request(
+        tuple(order.tokens), order.namespace, None, scoring=scoring, adapter=order.adapter
+    )
     engine.check(request)
     return engine.submit(request, listener, wire.decode_sources(order.lenders, context))

@@ -45,6 +45,7 @@ class RadixCache:
         self._page_named: dict[bytes, int] = {}
         self._name_of: dict[int, bytes] = {}
         self._pending: dict[bytes, object] = {}
+        self._times_emptied = [0] * pages
         self._changes: dict[bytes, bool] = {}
 
     # These change nothing.
@@ -77,6 +78,16 @@ class RadixCache:
         """How many pages `allocate` can give."""
         taken = sum(page not in self._references for page in after_holding)
         return self.total - len(self._references) - taken
+
+    def locate(self, name: bytes) -> tuple[int, int] | None:
+        """A page, and how often it has been emptied. Any thread may ask.
+
+        If the answer is the same before and after a copy of the page, the copy is whole.
+        """
+        if (page := self._page_named.get(name)) is None:
+            return None
+        times = self._times_emptied[page]
+        return (page, times) if self._page_named.get(name) == page else None
 
     def producer(self, name: bytes) -> object | None:
         """Who is computing or filling a page that is not present yet."""
@@ -181,5 +192,6 @@ class RadixCache:
         self._discard(page)
 
     def _discard(self, page: int) -> None:
+        self._times_emptied[page] += 1
         self._on_discard(page)
         self._free.append(page)

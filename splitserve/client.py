@@ -40,6 +40,7 @@ class ChatOptions(TypedDict, total=False):
 class GenerateOptions(ChatOptions, total=False):
     """An option that is absent or None takes the model's default."""
 
+    model: str | None  # an adapter's name
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None
@@ -72,6 +73,7 @@ class ModelInfo:
     max_length: int
     vocabulary_size: int
     end_token_ids: tuple[int, ...]
+    adapters: tuple[str, ...] = ()
 
 
 class Client:
@@ -119,7 +121,9 @@ class Client:
     def model_info(self) -> ModelInfo:
         info = self._connection.call("GetModelInfo", pb.GetModelInfoRequest())
         ends = tuple(info.end_token_ids)
-        return ModelInfo(info.name, info.max_length_tokens, info.vocabulary_size, ends)
+        return ModelInfo(
+            info.name, info.max_length_tokens, info.vocabulary_size, ends, tuple(info.adapters)
+        )
 
     def close(self) -> None:
         self._connection.close()

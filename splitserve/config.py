@@ -52,6 +52,31 @@ class WorkerConfig(RoleConfig):
     watchdog_timeout: float = 60.0
     allow_unauthenticated: bool = False
     poison_freed_pages: bool = False
+    tp_size: int = 1
+    pp_size: int = 1
+    ep_size: int = 1
+    nnodes: int = 1
+    node_rank: int = 0
+    dist_init_addr: str | None = None
+    rank: int = 0  # from the machine's first rank, which starts the others
+    enable_lora: bool = False
+    lora_paths: tuple[str, ...] = ()  # each as NAME=PATH
+    max_lora_rank: int = 64
+    max_loras_per_batch: int = 4
+    max_loaded_loras: int = 64
+    enable_hierarchical_cache: bool = False
+    hicache_ratio: float = 2.0
+    hicache_size: float | None = None
+    hicache_storage: str | None = field(default=None, repr=False)
+    hicache_storage_size: float = 10.0
+
+    @property
+    def ranks(self) -> int:
+        return self.tp_size * self.pp_size
+
+    @property
+    def serves_adapters(self) -> bool:
+        return self.enable_lora or bool(self.lora_paths)
 
     @property
     def score_budget(self) -> int:

@@ -6,9 +6,10 @@ from array import array
 from collections.abc import Sequence
 
 
-def namespace(cache_salt: str | None) -> bytes:
-    """Requests share pages only within a namespace."""
-    return _hash(json.dumps({"salt": cache_salt}).encode())
+def namespace(cache_salt: str | None, adapter: str = "") -> bytes:
+    """Requests share pages only within a namespace. `adapter` is a digest of its content."""
+    fields = {"salt": cache_salt} | ({"adapter": adapter} if adapter else {})
+    return _hash(json.dumps(fields).encode())
 
 
 def page_names(parent: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:

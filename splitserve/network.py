@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 
 import grpc
+import psutil
 
 from splitserve.errors import StartupError
 
@@ -21,6 +22,28 @@ CHANNEL_OPTIONS = [
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def split(joined: str) -> tuple[str, int]:
+    host, _, port = joined.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def address_toward(host: str) -> str | None:
+    """Our own, on the route to a host. Connecting a UDP socket sends nothing."""
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    except OSError:
+        return None
+
+
+def interface_of(host: str) -> str | None:
+    wanted = {each[4][0] for each in socket.getaddrinfo(host, None)}
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if wanted & {a.address for a in own}), None)
 
 
 def reachable(host: str) -> str:

@@ -73,6 +73,7 @@ class Request:
     output: tuple[int, ...] = ()
     grammar: Grammar | None = None
     scoring: Scoring | None = None
+    adapter: str = ""  # the digest of its content
 
     @property
     def max_length(self) -> int:
@@ -117,6 +118,8 @@ class Trace:
     decode_ms: float = 0
     drafted: int = 0  # guesses that were checked
     accepted: int = 0  # those that were right
+    cached_host: int = 0  # of the cached, those that were loaded from host memory
+    cached_storage: int = 0  # and from storage
 
     @classmethod
     def read(cls, message: object) -> "Trace":

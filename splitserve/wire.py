@@ -21,10 +21,10 @@ from splitserve.request import (
 
 
 def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
-    """The branches, by id, have one namespace. What they have in common is sent once."""
+    """The branches, by id, have one namespace and adapter. What they share is sent once."""
     first = next(iter(branches.values()))
     grammars = list(dict.fromkeys(own.grammar for own in branches.values() if own.grammar))
-    submit = pb.Submit(prompt=first.prompt, namespace=first.namespace)
+    submit = pb.Submit(prompt=first.prompt, namespace=first.namespace, adapter=first.adapter)
     submit.grammars.extend(pb.Grammar(**asdict(grammar)) for grammar in grammars)
     for branch_id, request in branches.items():
         assert request.params
@@ -53,6 +53,7 @@ def decode_requests(submit: pb.Submit) -> dict[int, Request]:
             tuple(branch.output),
             grammars[branch.grammar] if branch.HasField("grammar") else None,
             decode_scoring(branch.scoring),
+            submit.adapter,
         )
         for branch in submit.branches
     }

@@ -36,7 +36,7 @@ _FAMILIES = {
         "Prompt tokens, by where their keys and values came from.",
         "totals.{}_tokens",
         "source",
-        ("cache", "peer", "computed"),
+        ("cache", "peer", "host", "storage", "computed"),
     ),
     "generated_tokens": _Family("counter", "Tokens sampled.", "totals.generated_tokens"),
     "drafted_tokens": _Family("counter", "Guesses that were checked.", "totals.drafted_tokens"),

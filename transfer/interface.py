@@ -1,7 +1,6 @@
 """Which network devices NIXL may use. It has no authentication, so it never gets them all."""
 
 import os
-import socket
 from pathlib import Path
 
 import psutil
@@ -21,15 +20,9 @@ def choose(host: str, asked: str | None) -> str:
         return chosen
     if network.is_loopback(host):
         return "lo"
-    if found := _default_route() if host in ("0.0.0.0", "::") else _owner_of(host):
+    if found := _default_route() if host in ("0.0.0.0", "::") else network.interface_of(host):
         return found
     raise StartupError(f"no one interface has the address {host}: give --transfer-interface")
-
-
-def _owner_of(host: str) -> str | None:
-    wanted = {each[4][0] for each in socket.getaddrinfo(host, None)}
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if wanted & {a.address for a in own}), None)
 
 
 def _default_route() -> str | None:

@@ -66,6 +66,7 @@ class _Announcer:
             end_tokens=progress.end,
             cached_tokens=progress.cached,
             queue_seconds=progress.queue_seconds,
+            tier_tokens=progress.tier_tokens,
             scores=wire.encode_scores(scores),
         )
 

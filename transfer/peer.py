@@ -11,7 +11,8 @@ import grpc
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.security import Cluster
-from splitserve.transfer.transport import TransferError, Transport
+from splitserve.transfer.pools import Pools
+from splitserve.transfer.transport import TransferError
 
 logger = logging.getLogger(__name__)
 _MEASURE_SECONDS = 1.0
@@ -50,10 +51,8 @@ class Lease:
 class Peer:
     """An address. The process behind it is known by its boot id, and may be replaced."""
 
-    def __init__(
-        self, address: str, transport: Transport, timeout: float, cluster: Cluster
-    ) -> None:
-        self._transport, self._timeout, self._metadata = transport, timeout, cluster.metadata
+    def __init__(self, address: str, pools: Pools, timeout: float, cluster: Cluster) -> None:
+        self._pools, self._timeout, self._metadata = pools, timeout, cluster.metadata
         self._channel = cluster.channel(address)
         self._stub = rpc.PrefillServiceStub(self._channel)
         self._pool: pb.Pool | None = None
@@ -80,7 +79,7 @@ class Peer:
     async def close(self) -> None:
         await self._channel.close()
         if self._pool:
-            await self._transport.disconnect(self._pool)
+            await self._pools.disconnect(self._pool)
 
     def unpair(self, pool: pb.Pool) -> None:
         """After a failed read NIXL may have dropped the peer, so the next lease pairs anew."""
@@ -92,10 +91,10 @@ class Peer:
         async with self._pairing:
             if self._pool != pool:
                 if self._pool:
-                    await self._transport.disconnect(self._pool)
+                    await self._pools.disconnect(self._pool)
                     self._pool = None
                 try:
-                    await self._transport.connect(pool)
+                    await self._pools.connect(pool)
                 except TransferError as error:
                     return error
                 self._pool = pool
@@ -107,7 +106,7 @@ class Peer:
     async def _measure(self, pool: pb.Pool) -> None:
         with suppress(TransferError):  # The first fill will meet the same fault, and report it.
             report_bandwidth(
-                self._address, await self._transport.measure(pool), pool.HasField("gpu")
+                self._address, await self._pools.measure(pool), pool.shards[0].HasField("gpu")
             )
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 
 from splitserve import logs, tracing, wire
@@ -12,7 +13,8 @@ from splitserve.engine.loop import Engine
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.security import Cluster
 from splitserve.transfer.peer import DeclinedError, Lease, Peer
-from splitserve.transfer.transport import TransferError, Transport
+from splitserve.transfer.pools import Pools
+from splitserve.transfer.transport import TransferError
 
 logger = logging.getLogger(__name__)
 _UNUSED_PEER_SECONDS = 600
@@ -24,10 +26,10 @@ class Puller:
     engine: Engine  # Set once the engine, which needs its filler first, exists.
 
     def __init__(
-        self, transport: Transport, fingerprint: dict[str, str], timeout: float, cluster: Cluster
+        self, pools: Pools, fingerprint: dict[str, str], timeout: float, cluster: Cluster
     ) -> None:
-        self._transport, self._fingerprint, self._timeout = transport, fingerprint, timeout
-        self._cluster, self.totals = cluster, transport.totals
+        self._pools, self._fingerprint, self._timeout = pools, fingerprint, timeout
+        self._cluster, self.totals = cluster, pools.totals
         self._last_used: dict[str, float] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._loop = asyncio.get_running_loop()
@@ -49,7 +51,7 @@ class Puller:
     def _peer(self, address: str) -> Peer:
         if address not in self._peers:
             self._close_unused()  # A new address often replaces one that will never come back.
-            self._peers[address] = Peer(address, self._transport, self._timeout, self._cluster)
+            self._peers[address] = Peer(address, self._pools, self._timeout, self._cluster)
         self._last_used[address] = time.monotonic()
         return self._peers[address]
 
@@ -79,7 +81,7 @@ class Puller:
             chunk = await _next_chunk(lease)
             cached = chunk.end_tokens if order.cached_only else chunk.cached_tokens
             ours = await self.engine.call(fills.reserve, fill, cached)
-            queued = 0.0
+            queued, from_tiers = 0.0, _within(chunk.tier_tokens, cached - fill.start)
             while ours:
                 began, count = time.monotonic(), len(chunk.pages)
                 await self._read(peer, lease, list(chunk.pages), ours[:count])
@@ -89,7 +91,9 @@ class Puller:
                     queue_seconds=chunk.queue_seconds - queued,
                     transfer_seconds=time.monotonic() - began,
                     scores=wire.decode_scores(chunk.scores),
+                    tier_tokens=from_tiers,
                 )
+                from_tiers = {}
                 self.engine.post(fills.deliver, fill, delivery)
                 ours, queued = [] if order.cached_only else ours[count:], chunk.queue_seconds
                 if ours:
@@ -110,6 +114,7 @@ class Puller:
             cached_only=fill.source.cached_tokens is not None,
             lenders=wire.encode_sources(lenders),
             context=fill.source.context,
+            adapter=fill.sequence.adapter,
         )
 
     async def _read(self, peer: Peer, lease: Lease, theirs: list[int], ours: list[int]) -> None:
@@ -126,7 +131,7 @@ class Puller:
     ) -> None:
         if self._stalled_reads[pool.boot_id]:
             raise TransferError("an earlier read from it has not ended")
-        read = asyncio.create_task(self._transport.read(pool, theirs, ours))
+        read = asyncio.create_task(self._pools.read(pool, theirs, ours))
         await asyncio.wait([read], timeout=self._timeout)
         if not read.done():
             self._quarantine(read, pool.boot_id, ours)
@@ -145,6 +150,12 @@ class Puller:
         self._stalled_reads[boot_id] += 1
         self.engine.post(self.engine.scheduler.cache.quarantine, pages)
         read.add_done_callback(lift)
+
+
+def _within(tier_tokens: Mapping[str, int], most: int) -> dict[str, int]:
+    """A source may have loaded pages that we already had."""
+    host = min(tier_tokens.get("host", 0), max(0, most))
+    return {"host": host, "storage": min(tier_tokens.get("storage", 0), max(0, most - host))}
 
 
 async def _next_chunk(lease: Lease) -> pb.PrefillResponse:

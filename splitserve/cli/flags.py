@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import NoReturn
 
-from splitserve.cli import bench_flags, fleet_flags, speed_flags
+from splitserve.cli import bench_flags, fleet_flags, scale_flags, speed_flags
 from splitserve.cli.values import COUNT, PORT, address, number
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
@@ -53,6 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--decode", type=COUNT, default=1, metavar="N", help="decode workers (default: 1)"
     )
     _add_worker_flags(serve)
+    scale_flags.add_for_serve(serve)
 
     gateway = command("gateway", "run a gateway in front of workers that run elsewhere")
     _add_gateway_flags(gateway)
@@ -219,4 +220,5 @@ def _add_worker_flags(parser: argparse.ArgumentParser) -> None:
     add("--shared-cores", help=argparse.SUPPRESS)
     add("--poison-freed-pages", action="store_true", help="fill freed pages with NaN, to test")
     speed_flags.add_for_worker(parser)
+    scale_flags.add_for_worker(parser)
     fleet_flags.add_for_worker(parser)

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import uvloop
@@ -16,6 +17,7 @@ import uvloop
 from splitserve import tracing
 from splitserve.cli import settings
 from splitserve.cli.doors import check_doors
+from splitserve.cli.ranks import start_ranks
 from splitserve.config import GatewayConfig, WorkerConfig
 
 _Role: TypeAlias = Callable[[asyncio.Event], Awaitable[None]]
@@ -30,7 +32,9 @@ def run_role(args: argparse.Namespace) -> None:
     # A container's first process ignores a signal that it does not handle.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     gateway = args.command == "gateway"
-    config = settings.gateway_config(args) if gateway else settings.worker_config(args)
+    config = (
+        settings.gateway_config(args) if gateway else settings.worker_config(args, args.command)
+    )
     check_doors(config)
     role = _gateway(config) if isinstance(config, GatewayConfig) else _worker(args.command, config)
     # A full collection over torch's and transformers' objects would stall every stream.
@@ -49,6 +53,13 @@ def _gateway(config: GatewayConfig) -> _Role:
 
 
 def _worker(role: str, config: WorkerConfig) -> _Role:
+    config = start_ranks(role, config)
+    if config.rank:
+        from splitserve.engine.loading import load_model
+        from splitserve.worker.follower import serve_follower
+
+        return partial(serve_follower, load_model(config))
+
     from splitserve.engine.policy import arrival_order
     from splitserve.prefill.policy import longest_prefix_first
 

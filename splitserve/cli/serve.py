@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -24,15 +25,24 @@ def serve(args: argparse.Namespace) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))
     gateway = settings.gateway_config(args)
-    check_doors(gateway)
+    roles = (["prefill"] * args.prefill + ["decode"] * args.decode) * args.dp_size
+    configs = [settings.worker_config(args, role) for role in roles]
     with ExitStack() as held:
-        port = _reserve(held, args.host, gateway.port, "--port")
-        grpc_port = _reserve(held, args.host, gateway.grpc_port, "--grpc-port")
+        if not args.node_rank:
+            check_doors(gateway)
+            port = _reserve(held, args.host, gateway.port, "--port")
+            grpc_port = _reserve(held, args.host, gateway.grpc_port, "--grpc-port")
         model = str(checkpoint.fetch(args.model, weights=args.load_format != "dummy"))
-        workers = list(_workers(args, model, held))
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # The download has been shown.
+        placed = _placed([replace(config, model=model) for config in configs], args, held)
+        workers = [Child(role, own, {own.port}) for role, own in zip(roles, placed, strict=True)]
+        if args.node_rank:  # The gateway, and each worker's first rank, are on the first machine.
+            supervise(workers, lambda: print(f"node {args.node_rank} is ready", flush=True))
+            return
 
         def addresses(role: str) -> tuple[str, ...]:
-            return tuple(network.address(w.host, w.port) for own, w in workers if own == role)
+            own = (worker.config for worker in workers if worker.role == role)
+            return tuple(network.address(network.reachable(w.host), w.port) for w in own)
 
         gateway = replace(
             gateway,
@@ -43,31 +53,45 @@ def serve(args: argparse.Namespace) -> None:
             prefill_workers=addresses("prefill"),
             decode_workers=addresses("decode"),
         )
-        children = [Child("gateway", gateway, {port, grpc_port}, ("--wait-for-workers",))]
-        children += [Child(role, config, {config.port}) for role, config in workers]
-        supervise(children, on_ready=lambda: print(_greeting(gateway), flush=True))
+        front = Child("gateway", gateway, {port, grpc_port}, ("--wait-for-workers",))
+        supervise([front, *workers], on_ready=lambda: print(_greeting(gateway), flush=True))
 
 
-def _workers(
-    args: argparse.Namespace, model: str, held: ExitStack
-) -> Iterator[tuple[str, WorkerConfig]]:
-    """Each worker's role and settings, with its port and its share of the machine."""
-    roles, core_total = ["prefill"] * args.prefill + ["decode"] * args.decode, core_count()
+def _placed(
+    configs: list[WorkerConfig], args: argparse.Namespace, held: ExitStack
+) -> Iterator[WorkerConfig]:
+    """Each worker's settings, with its ports and its share of the machine."""
+    core_total, gpus = core_count(), _gpus(configs)
     table = f"/proc/{os.getpid()}/fd/{held.enter_context(cores.new_table(core_total)).fileno()}"
-    common = replace(settings.worker_config(args), model=model, host=_WORKER_HOST, probe_port=None)
-    # Workers take the GPUs in turn, and those on the same device share its memory.
-    gpus = range(common.base_gpu_id, gpu_count()) if common.device == "cuda" else range(1)
-    places = [gpus[index % len(gpus)] for index in range(len(roles))]
-    for role, gpu, owned in zip(
-        roles, places, cores.share_out(core_total, len(roles)), strict=True
-    ):
-        port, share = _reserve(held, _WORKER_HOST, 0, "--port"), 1 / places.count(gpu)
+    users = Counter(gpu for own in gpus for gpu in own)
+    for index, owned in enumerate(cores.share_out(core_total, len(configs))):
+        config = configs[index]
+        host = _WORKER_HOST if config.nnodes == 1 else args.host
         config = replace(
-            common, port=port, base_gpu_id=gpu, memory_share=args.memory_share or share
+            config,
+            host=host,
+            port=_reserve(held, host, 0, "--port"),
+            probe_port=None,
+            base_gpu_id=gpus[index].start,
+            memory_share=args.memory_share or 1 / max(map(users.__getitem__, gpus[index])),
         )
+        if config.dist_init_addr:
+            leader, first_port = network.split(config.dist_init_addr)
+            config = replace(config, dist_init_addr=network.address(leader, first_port + index))
         if not config.threads:
             config = replace(config, threads=len(owned), shared_cores=f"{owned.start}:{table}")
-        yield role, config
+        yield config
+
+
+def _gpus(configs: list[WorkerConfig]) -> list[range]:
+    """Workers take the GPUs in turn, and share those that come round again. A CPU counts as one."""
+    if configs[0].device != "cuda":
+        return [range(1)] * len(configs)
+    places, first, at = [], configs[0].base_gpu_id, configs[0].base_gpu_id
+    for count in (config.ranks // config.nnodes for config in configs):
+        at = at if at + count <= gpu_count() else first
+        places.append(range(at, at := at + count))
+    return places
 
 
 def _reserve(held: ExitStack, host: str, port: int, flag: str) -> int:

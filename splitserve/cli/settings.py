@@ -6,27 +6,38 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from splitserve import host
+from splitserve.cli import scale_flags
 from splitserve.cli.speed_flags import draft_steps
 from splitserve.config import GPU_DEFAULTS, GatewayConfig, RoleConfig, WorkerConfig
 from splitserve.errors import StartupError
 
 # Anyone on a machine can read its command lines, so these are passed on in the environment.
-_SECRETS = "api_key", "admin_api_key", "cluster_token"
+_KEYS = "api_key", "admin_api_key", "cluster_token"
+_SECRETS = *_KEYS, "hicache_storage"
 
 
-def worker_config(args: argparse.Namespace) -> WorkerConfig:
+def worker_config(args: argparse.Namespace, role: str = "decode") -> WorkerConfig:
     gpus = 0 if args.device == "cpu" else host.gpu_count()
     if args.device == "cuda" and not gpus:
         raise StartupError("--device cuda: torch finds no NVIDIA GPU, or was built without CUDA")
-    if gpus and (args.base_gpu_id or 0) >= gpus:
-        raise StartupError(f"--base-gpu-id {args.base_gpu_id}: there are only {gpus} GPUs")
     given = _given(
         WorkerConfig,
         args,
         device="cuda" if gpus else "cpu",
         speculative_num_steps=draft_steps(args),
+        hicache_storage=args.hicache_storage
+        or os.environ.get(_variable("hicache_storage"))
+        or None,
+        **scale_flags.sizes(args, role),
     )
-    return WorkerConfig(**(GPU_DEFAULTS | given if gpus else given))
+    config = WorkerConfig(**(GPU_DEFAULTS | given if gpus else given))
+    scale_flags.check(config)
+    needed = 1 if config.rank else config.ranks // config.nnodes
+    if gpus and config.base_gpu_id + needed > gpus:
+        raise StartupError(
+            f"{needed} ranks from --base-gpu-id {config.base_gpu_id}: there are only {gpus} GPUs"
+        )
+    return config
 
 
 def gateway_config(args: argparse.Namespace) -> GatewayConfig:
@@ -69,7 +80,7 @@ def to_environment(config: RoleConfig) -> dict[str, str]:
 
 def _given(kind: type[RoleConfig], args: argparse.Namespace, **instead: object) -> dict[str, Any]:
     values = {
-        name: secret(args, name) if name in _SECRETS else getattr(args, name, None)
+        name: secret(args, name) if name in _KEYS else getattr(args, name, None)
         for name in (field.name for field in fields(kind))
     }
     return {

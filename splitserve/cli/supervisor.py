@@ -22,8 +22,6 @@ _STOP_SECONDS = 3.0
 _FROZEN_SECONDS = 20.0
 _STABLE_SECONDS = 30.0
 _LONGEST_PAUSE_SECONDS = 30.0
-# The supervisor has shown the download. Its children find the files in the cache.
-_QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_OFFLINE": "1"}
 
 
 @dataclass
@@ -37,7 +35,7 @@ class Child:
     pause: float = 0.0  # before the next restart; it grows while the process keeps dying
 
 
-class _Process:
+class Process:
     def __init__(self, child: Child, *more_flags: str) -> None:
         self.child, self.started = child, time.monotonic()
         self._frozen_polls = 0
@@ -55,7 +53,7 @@ class _Process:
                 *more_flags,
             ],
             stdin=subprocess.DEVNULL,
-            env=child_environment(theirs) | _QUIET | to_environment(child.config),
+            env=child_environment(theirs) | to_environment(child.config),
             pass_fds=[theirs],
             start_new_session=True,
         )
@@ -102,10 +100,10 @@ class _Process:
 
 def supervise(children: list[Child], on_ready: Callable[[], None]) -> None:
     """Run until signalled. A death is an error before all are ready, and then a restart."""
-    running: list[_Process] = []
+    running: list[Process] = []
     try:
         for child in children:
-            running.append(_Process(child, *child.first_start_flags))
+            running.append(Process(child, *child.first_start_flags))
         while not all(process.is_ready() for process in running):
             for process in _dead(running):
                 raise StartupError(process.cause_of_death())
@@ -123,7 +121,7 @@ def supervise(children: list[Child], on_ready: Callable[[], None]) -> None:
         _stop(running)
 
 
-def _restart_until(signals: list[int], running: list[_Process]) -> None:
+def _restart_until(signals: list[int], running: list[Process]) -> None:
     due: list[tuple[float, Child]] = []
     while not signals:
         time.sleep(_POLL_SECONDS)
@@ -138,15 +136,15 @@ def _restart_until(signals: list[int], running: list[_Process]) -> None:
             running.remove(process)
             due.append((now + child.pause, child))
             child.pause = min(2 * child.pause + 0.25, _LONGEST_PAUSE_SECONDS)
-        running += [_Process(child) for moment, child in due if moment <= now]
+        running += [Process(child) for moment, child in due if moment <= now]
         due = [(moment, child) for moment, child in due if moment > now]
 
 
-def _dead(running: list[_Process]) -> list[_Process]:
+def _dead(running: list[Process]) -> list[Process]:
     return [process for process in running if process.popen.poll() is not None]
 
 
-def _signal_and_wait(processes: list[_Process], number: int, seconds: float) -> None:
+def _signal_and_wait(processes: list[Process], number: int, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     for process in processes:
         process.popen.send_signal(number)
@@ -156,7 +154,7 @@ def _signal_and_wait(processes: list[_Process], number: int, seconds: float) -> 
         time.sleep(_POLL_SECONDS / 5)
 
 
-def _stop(running: list[_Process]) -> None:
+def _stop(running: list[Process]) -> None:
     try:
         _signal_and_wait(running, signal.SIGINT, _STOP_SECONDS)
     finally:

@@ -44,6 +44,8 @@ class Admission:
                 return
             if roster.awaited_by(sequence):
                 continue
+            if not self._has_slot(sequence):
+                return  # Those behind it wait too, or the adapters in use would never make way.
             prefix = self._cache.match(sequence.reusable_names)
             if self._fits(sequence, prefix, roster.admitted):
                 roster.admit(sequence, prefix, policy.min_fill_tokens)
@@ -56,6 +58,12 @@ class Admission:
     def can_reserve(self, sequence: Sequence) -> bool:
         """Admission left room for a fill, but the running sequences may have grown into it."""
         return self._fits(sequence, sequence.pages, self._roster.running)
+
+    def _has_slot(self, sequence: Sequence) -> bool:
+        if not sequence.adapter:
+            return True
+        in_use = {each.adapter for each in self._roster.admitted if each.adapter}
+        return len(in_use | {sequence.adapter}) <= self._policy.max_adapters
 
     def _fits(self, sequence: Sequence, prefix: list[int], others: list[Sequence]) -> bool:
         """Whether there is room for all the rest of its tokens, without squeezing the others."""

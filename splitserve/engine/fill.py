@@ -1,10 +1,15 @@
 """The interface through which a sequence gets pages from somewhere else."""
 
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from splitserve.engine.sequence import Sequence
 from splitserve.request import Score, Scoring, Source
+
+TIERS = Source("the tiers", cached_tokens=sys.maxsize)
+"""This worker's own host memory and storage. How much they have is found out by loading it."""
 
 
 @dataclass(eq=False)
@@ -29,6 +34,7 @@ class Delivery:
     queue_seconds: float  # spent in the source's queue since the last delivery
     transfer_seconds: float
     scores: tuple[Score, ...] = ()  # those that were ordered, at this delivery's positions
+    tier_tokens: Mapping[str, int] = field(default_factory=dict)  # loaded here, or by the source
 
 
 class Filler(Protocol):

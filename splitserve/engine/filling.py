@@ -4,7 +4,7 @@ A fill may have been cancelled by the time that a call about it arrives.
 """
 
 from splitserve.engine.admission import Admission
-from splitserve.engine.fill import Delivery, Fill
+from splitserve.engine.fill import TIERS, Delivery, Fill
 from splitserve.engine.roster import Roster
 
 
@@ -35,14 +35,22 @@ class Filling:
         if not self._is_wanted(fill):
             return
         sequence.scores += delivery.scores
-        meter.transferred += delivery.end - sequence.computed
+        if fill.source is not TIERS:
+            meter.transferred += delivery.end - sequence.computed
+        meter.tier_tokens.update(delivery.tier_tokens)
         meter.charge("queue", delivery.queue_seconds)
         meter.charge("transfer", delivery.transfer_seconds)
         count = self._cache.pages_for(delivery.end) - sequence.published
         self._cache.release(fill.undelivered[:count])
         del fill.undelivered[:count]
         arrived = self._roster.advance(sequence, delivery.end, cached_end=delivery.end)
-        self._roster.totals.peer_tokens += arrived
+        totals = self._roster.totals
+        if fill.source is not TIERS:
+            totals.peer_tokens += arrived
+        elif "host" in delivery.tier_tokens:
+            totals.host_tokens += arrived
+        else:
+            totals.storage_tokens += arrived
         if delivery.end == len(fill.tokens):
             self._roster.run(sequence)
 

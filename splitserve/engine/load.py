@@ -24,6 +24,8 @@ class Totals:
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    host_tokens: int = 0
+    storage_tokens: int = 0
 
 
 def measure(live: Collection[Sequence], cache: RadixCache) -> Load:

@@ -1,5 +1,6 @@
 """From a worker's settings to a warm model with its pool."""
 
+import contextlib
 import math
 import time
 from dataclasses import dataclass, replace
@@ -15,11 +16,14 @@ from splitserve.config import WorkerConfig
 from splitserve.engine.backends import choose_kernels, choose_kv_dtype, uses_triton
 from splitserve.engine.fill import Filler
 from splitserve.engine.loop import Engine
+from splitserve.engine.parallel.steps import Leader
+from splitserve.engine.parallel.world import World
 from splitserve.engine.policy import Policy
-from splitserve.engine.runner import Runner, Vocabulary
+from splitserve.engine.runner import Launcher, Runner, Vocabulary
 from splitserve.engine.scheduler import Drafting, Scheduler
 from splitserve.engine.sequence import Slice
 from splitserve.engine.sizing import (
+    adapter_bytes,
     drafter_bytes,
     gpu_budget,
     host_budget,
@@ -28,11 +32,13 @@ from splitserve.engine.sizing import (
 )
 from splitserve.engine.steering import Steerer
 from splitserve.errors import StartupError, first_line
-from splitserve.kernels.interface import Kernels, Limits
+from splitserve.kernels.interface import Limits
 from splitserve.kernels.quantized import Code
 from splitserve.models import heads
+from splitserve.models.adapter_slots import AdapterSlots
 from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.loader import Loader
+from splitserve.models.shard import Shard
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.models.weights import RandomWeights, StoredWeights, Weights
 from splitserve.request import Params, Request, Scoring
@@ -40,6 +46,12 @@ from splitserve.request import Params, Request, Scoring
 if TYPE_CHECKING:
     from splitserve.kernels.gpu.program import GpuProgram
 
+_CPU_TRIAL_TOKENS = 64
+_ALIKE_IN_RANKS = (
+    "tp_size", "pp_size", "ep_size", "context_length", "max_running_requests", "deterministic",
+    "chunked_prefill_size", "disable_cuda_graph", "serves_adapters", "max_loras_per_batch",
+    "enable_hierarchical_cache",
+)  # fmt: skip
 _ANY_SAMPLING = Params(1, 1.0, 1.0, 0, 0, frozenset(), min_tokens=1, top_logprobs=1)
 
 
@@ -48,10 +60,28 @@ class LoadedModel:
     config: WorkerConfig
     spec: ModelSpec
     context: int
-    runner: Runner
+    runner: Runner  # of this rank
+    launcher: Launcher  # of all ranks
     pool: torch.Tensor
     head: heads.Head | None
     fingerprint: dict[str, str]
+    shard: Shard
+    world: World | None
+
+    def compute_seconds_per_page(self) -> float:
+        """At the start of a prompt, where it is least. Writes to page 0."""
+        size = self.config.page_size
+        length = min(self.config.chunked_prefill_size, self.context)
+        if self.config.device != "cuda":
+            length = min(length, _CPU_TRIAL_TOKENS)
+
+        def seconds() -> float:
+            began = time.perf_counter()
+            self.launcher.launch([Slice([0] * length, 0, [0] * -(-length // size), None)]).wait()
+            return time.perf_counter() - began
+
+        # Stages work on several chunks at once.
+        return min(seconds(), seconds()) / length * size / self.shard.pp
 
     def engine(
         self, policy: Policy, filler: Filler | None = None, drafting: Drafting | None = None
@@ -65,7 +95,7 @@ class LoadedModel:
         )
         scheduler = Scheduler(cache, policy, filler, time.monotonic, drafting)
         max_length = min(self.context, len(pool) * config.page_size)
-        return Engine(scheduler, self.runner, max_length, self.spec.vocabulary)
+        return Engine(scheduler, self.launcher, max_length, self.spec.vocabulary)
 
 
 def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> LoadedModel:
@@ -78,25 +108,46 @@ def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> Loade
         raise StartupError(f"--context-length {context} exceeds the model's {spec.context} tokens")
     if config.chunked_prefill_size == -1:
         config = replace(config, chunked_prefill_size=context)
+    shard = Shard(config.rank, config.tp_size, config.pp_size, config.ep_size)
+    shard.check(spec)
+    world = World(config, shard, spec.vocabulary) if config.ranks > 1 else None
     weights = open_weights(config, folder, spec)
-    vocabulary = Vocabulary(
-        spec.vocabulary, min(spec.vocabulary, tokenizer_size or spec.vocabulary)
-    )
-    try:
-        kernels = choose_kernels(config, spec, weights.dtype)
-        model = _build(config, spec, weights, kernels, context, vocabulary)
-    except torch.OutOfMemoryError as error:
-        raise StartupError(f"too little memory on the GPU: {first_line(error)[:200]}") from error
+    real_ids = min(spec.vocabulary, tokenizer_size or spec.vocabulary)
+    with world.fatal_on_error() if world else contextlib.nullcontext():
+        try:
+            kernels = choose_kernels(config, spec, weights.dtype)
+            loader = Loader(spec, weights, kernels, weight_code(config, spec), shard)
+            identity = _identity(config, folder, loader, world)
+            model = _build(config, loader, context, Vocabulary(spec.vocabulary, real_ids), world)
+        except torch.OutOfMemoryError as error:
+            message = f"too little memory on the GPU: {first_line(error)[:200]}"
+            raise StartupError(message) from error
+    return replace(model, fingerprint=identity | model.fingerprint)
+
+
+def _identity(
+    config: WorkerConfig, folder: Path, loader: Loader, world: World | None
+) -> dict[str, str]:
+    """Each machine's first rank reads the weights for their digest, and all ranks must agree."""
+    spec, weights = loader.spec, loader.weights
     identity = {
         **fingerprint.of_model(folder, spec.digest()),
-        "weights": weights.digest(),
         "dtype": str(weights.dtype),
         "quantization": str(None if spec.packing else config.quantization),
-        "kv_cache_dtype": str(model.pool.dtype),
+        "kv_cache_dtype": str(choose_kv_dtype(config, weights.dtype)),
         "page_size": str(config.page_size),
-        "kernels": kernels.variant,
+        "kernels": loader.kernels.variant,
     }
-    return replace(model, fingerprint=identity | model.fingerprint)
+    if config.rank % (config.ranks // config.nnodes) == 0:
+        identity["weights"] = weights.digest()
+    if not world:
+        return identity
+    flags = {f"--{name.replace('_', '-')}": str(getattr(config, name)) for name in _ALIKE_IN_RANKS}
+    first, *others = world.share(identity | flags)
+    for rank, other in enumerate(others, 1):
+        if mismatch := fingerprint.difference(other, first):
+            raise StartupError(f"rank {rank} does not match rank 0: {mismatch}")
+    return identity | {"weights": first["weights"]}
 
 
 def open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights:
@@ -123,7 +174,8 @@ def warm_up(config: WorkerConfig, runner: Runner) -> Runner:
     """Compile all its kernels, so that no request waits."""
     for steerer in (None, _any_steerer()):
         runner.launch([Slice([0], 0, [0], _ANY_SAMPLING, steerer=steerer)]).wait()
-    if uses_triton(config) and not config.disable_cuda_graph:
+    # A stage's sends and receives are not captured.
+    if uses_triton(config) and not config.disable_cuda_graph and config.pp_size == 1:
         cast("GpuProgram", runner.program).capture_graphs()
     return runner
 
@@ -136,37 +188,44 @@ def _check_quantization(config: WorkerConfig, spec: ModelSpec) -> None:
 
 
 def _build(
-    config: WorkerConfig,
-    spec: ModelSpec,
-    weights: Weights,
-    kernels: Kernels,
-    context: int,
-    vocabulary: Vocabulary,
+    config: WorkerConfig, loader: Loader, context: int, vocabulary: Vocabulary, world: World | None
 ) -> LoadedModel:
-    kv_dtype, sequences = choose_kv_dtype(config, weights.dtype), config.max_running_requests
-    layers = spec.layers + heads.extra_layers(config.speculative_algorithm, spec, kv_dtype)
-    one_page = pool_shape(spec, 1, config.page_size)._replace(layers=layers)
+    """Every rank runs this, and so they take its trial steps together."""
+    spec, dtype, kernels = loader.spec, loader.weights.dtype, loader.kernels
+    kv_dtype, sequences = choose_kv_dtype(config, dtype), config.max_running_requests
+    one_page = pool_shape(spec, 1, config.page_size, loader.shard)
+    more_layers = heads.extra_layers(config.speculative_algorithm, spec, kv_dtype)
+    one_page = one_page._replace(layers=one_page.layers + more_layers)
     limits = Limits(
         config.chunked_prefill_size + sequences, sequences, context, config.score_budget
     )
-    reserved, page_bytes = drafter_bytes(config, weights.dtype, kv_dtype)
+    reserved, page_bytes = (0, 0) if config.rank else drafter_bytes(config, dtype, kv_dtype)
     page_bytes += math.prod(one_page) * kv_dtype.itemsize
     if config.device != "cuda":
-        used = reserved + weight_bytes(config, spec, weights.dtype)
-        pages = pool_pages(config, host_budget(config, used, context), page_bytes)
-    decoder = Decoder(Loader(spec, weights, kernels, weight_code(config, spec)), context)
-    head, head_name = _load_head(config, decoder, weights.dtype)
+        own = weight_bytes(config, spec, dtype) + adapter_bytes(config, spec, dtype)
+        budget = host_budget(config, reserved + own // config.ranks, context)
+        pages = pool_pages(config, budget, page_bytes)
+    slots = None
+    if config.serves_adapters:
+        slots = AdapterSlots(spec, kernels, dtype, config.max_loras_per_batch, config.max_lora_rank)
+    decoder = Decoder(replace(loader, slots=slots), context, world)
+    head, head_name = _load_head(config, decoder, dtype)
 
     def runner_on(pool: torch.Tensor) -> Runner:
-        return Runner(kernels, partial(decoder.forward, pool, observer=head), limits, vocabulary)
+        forward = partial(decoder.forward, pool, observer=head)
+        return Runner(kernels, forward, limits, vocabulary, slots)
 
     if config.device == "cuda":
         trial = runner_on(kernels.pool(one_page, kv_dtype))
         trial.launch(_largest_step(limits, config.page_size)).wait()
         pages = pool_pages(config, gpu_budget(config, reserved), page_bytes)
+    pages = min(world.share(pages)) if world else pages
     pool = kernels.pool(one_page._replace(pages=pages), kv_dtype)
     runner = warm_up(config, runner_on(pool))
-    return LoadedModel(config, spec, context, runner, pool, head, {"drafting_head": head_name})
+    launcher, identity = Leader(runner, world) if world else runner, {"drafting_head": head_name}
+    return LoadedModel(
+        config, spec, context, runner, launcher, pool, head, identity, loader.shard, world
+    )
 
 
 def _load_head(

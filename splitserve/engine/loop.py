@@ -13,13 +13,12 @@ from typing import TypeVar
 
 from splitserve.cache import PageCounts
 from splitserve.engine.load import Load, measure
-from splitserve.engine.runner import Launch, Runner
+from splitserve.engine.runner import Launcher, Pending
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Event, Listener, Sequence, Stage
 from splitserve.engine.steering import Steerer
 from splitserve.engine.step import Step
 from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError, first_line
-from splitserve.kernels.interface import MAX_STEPS_IN_FLIGHT
 from splitserve.request import Request, Retention, Source
 
 logger = logging.getLogger(__name__)
@@ -31,16 +30,18 @@ class Engine:
     """Its methods, and the listeners given to it, run on the event loop that calls `run`."""
 
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, max_length: int, vocabulary: int
+        self, scheduler: Scheduler, runner: Launcher, max_length: int, vocabulary: int
     ) -> None:
         self.scheduler, self._runner = scheduler, runner
         self.max_length, self._vocabulary = max_length, vocabulary
         # Replaced whole, so that probes read it without waiting for a step.
         self.pages: PageCounts = scheduler.cache.counts()
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._launches: deque[Launch] = deque()  # one for each step in flight
+        self._launches: deque[Pending] = deque()  # one for each step in flight
         self._stopping = self.draining = self.stuck = False
         self._live: set[Sequence] = set()  # with some that have ended since it was last read
+        self.first_sources: list[Source] = []  # tried before a request's own
+        self.adapters: set[str] = set()  # the digests of those that a new request may use
         self.cache_listeners: list[Callable[[dict[bytes, bool]], None]] = []
 
     def submit(
@@ -53,7 +54,10 @@ class Engine:
         retention: Retention | None = None,
     ) -> Sequence:
         """The request has passed `check`. Branches over one prefix share its pages' `names`."""
-        sequence = self._new_sequence(request, listener, [*sources], steerer, [*names])
+        if request.adapter and request.adapter not in self.adapters:
+            raise UnavailableError("the worker does not have the request's adapter")
+        sources = [*self.first_sources, *sources]
+        sequence = self._new_sequence(request, listener, sources, steerer, [*names])
         sequence.retention = retention
         self.post(self.scheduler.add, sequence)
         return sequence
@@ -99,7 +103,7 @@ class Engine:
             self.post(self.scheduler.cancel, sequence)
 
     def release(self, program: str) -> None:
-        self.post(self.scheduler.roster.retainer.release, program)
+        self.post(self.scheduler.roster.release_program, program)
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Run a function on the engine's thread between two steps, in the order of posting."""
@@ -145,9 +149,7 @@ class Engine:
             busy = bool(self._launches)
             # While the device runs a step the next is scheduled, so wait only if we must.
             while self._launches and (
-                not step
-                or len(self._launches) == MAX_STEPS_IN_FLIGHT
-                or self._launches[0].fence.passed()
+                not step or len(self._launches) == self._runner.depth or self._launches[0].passed()
             ):
                 self._commit()
             self._report(outside)

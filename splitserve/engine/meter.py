@@ -1,5 +1,6 @@
 """Keeps the accounts behind a request's trace."""
 
+from collections import Counter
 from typing import Literal, TypeAlias
 
 from splitserve.request import Trace
@@ -13,6 +14,7 @@ class Meter:
     def __init__(self, prompt_length: int, now: float) -> None:
         self._prompt_length = self._first_miss = prompt_length
         self._counted = self.cached = self.transferred = self.drafted = self.accepted = 0
+        self.tier_tokens: Counter[str] = Counter()
         self._seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "transfer": 0, "decode": 0}
         self._phase: Phase = "queue"
         self._since = now
@@ -44,4 +46,8 @@ class Meter:
     def trace(self) -> Trace:
         queue, prefill, transfer, decode = (round(s * 1e6) / 1e3 for s in self._seconds.values())
         tokens = self.cached, self._counted - self.cached, self.transferred
-        return Trace(*tokens, queue, prefill, transfer, decode, self.drafted, self.accepted)
+        host = min(
+            self.tier_tokens["host"], self.cached
+        )  # A preemption may have loaded some twice.
+        tiers = host, min(self.tier_tokens["storage"], self.cached - host)
+        return Trace(*tokens, queue, prefill, transfer, decode, self.drafted, self.accepted, *tiers)

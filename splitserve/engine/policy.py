@@ -23,6 +23,8 @@ class Policy:
     score_budget: int  # prompt tokens scored in one step, each of which takes a row of logits
     headroom_tokens: int  # admission leaves room for each sequence to generate this many more
     min_fill_tokens: int  # fewer missing tokens than this are computed in place
+    stages: int = 1  # of a pipeline, each of which needs a step of its own to be busy
+    max_adapters: int = 0  # among the admitted sequences
 
     def ranked(self, sequences: list[Sequence], now: float) -> list[Sequence]:
         return sorted(sequences, key=lambda each: self.order(each, now))

@@ -25,6 +25,8 @@ class Roster:
         self.open_fills: set[Fill] = set()  # includes cancelled ones, which still hold pages
         self.events: list[tuple[Listener, Event]] = []  # for the engine to take
         self.totals = Totals()
+        # Is told of a namespace's pages when they get their names, and when they have been used.
+        self.note_pages: Callable[[bytes, list[bytes]], None] | None = None
         self.retainer = Retainer(cache)
 
     @property
@@ -40,6 +42,10 @@ class Roster:
         """Whether a step or a cancelled fill may hold pages that it will soon let go."""
         cancelled = self.open_fills.difference(self.fill_of.values())
         return bool(self.in_flight) or any(fill.undelivered for fill in cancelled)
+
+    def adapters_in_use(self) -> set[str]:
+        stepping = (sequence for step in self.in_flight for sequence in step.slices)
+        return {each.adapter for each in (*self.waiting, *self.admitted, *stepping)}
 
     def pages_short(self, sequence: Sequence) -> int:
         return max(0, self.cache.pages_for(sequence.length) - len(sequence.pages))
@@ -102,6 +108,7 @@ class Roster:
             sequence.pages[index] = self.cache.publish(own, sequence.names[index])
             if sequence.pages[index] != own:
                 self._release([own])
+        self._note(sequence, sequence.published, end // self.cache.page_size)
         sequence.published = end // self.cache.page_size
         self._announce(sequence)
         return new
@@ -118,6 +125,13 @@ class Roster:
         if sequence.abandoned:
             self.finish(sequence)
 
+    def release_program(self, program: str) -> None:
+        """A program that is cancelled says so before its sequences have ended."""
+        self.retainer.release(program)
+        for sequence in (*self.waiting, *self.admitted):
+            if sequence.retention and sequence.retention.program == program:
+                sequence.retention = None
+
     def fail(self, sequence: Sequence, error: SplitserveError) -> None:
         if sequence.stage is not Stage.DONE:
             self.tell(sequence, error)
@@ -130,10 +144,15 @@ class Roster:
         if stage is Stage.WAITING:
             self.waiting.remove(sequence)
         elif stage is not Stage.DONE:
+            self._note(sequence, 0, sequence.published)
             if sequence.retention:
                 chain = sequence.names[: min(sequence.published, self.cache.depth(sequence.names))]
                 self.retainer.keep(sequence.retention, chain, self.clock())
             self._vacate(sequence)
+
+    def _note(self, sequence: Sequence, start: int, end: int) -> None:
+        if self.note_pages and start < end:
+            self.note_pages(sequence.namespace, sequence.names[start:end])
 
     def _announce(self, sequence: Sequence) -> None:
         """Not while it is filling: a fill that fails gives up the sequence's pages."""

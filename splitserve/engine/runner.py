@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain, count
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from splitserve.engine.steering import Edits
 from splitserve.errors import SplitserveError, first_line
 from splitserve.grammar.interface import mask_words
 from splitserve.kernels.interface import (
+    MAX_STEPS_IN_FLIGHT,
     NO_SAMPLES,
     NO_STEERING,
     Batch,
@@ -25,6 +26,7 @@ from splitserve.kernels.interface import (
     Sampling,
     Steering,
 )
+from splitserve.models.adapter_slots import AdapterSlots
 from splitserve.request import Score
 
 logger = logging.getLogger(__name__)
@@ -43,6 +45,23 @@ class _Draw(NamedTuple):
     top_logprobs: int
 
 
+class Pending(Protocol):
+    def passed(self) -> bool: ...
+
+    def wait(self) -> list[Score | SplitserveError]:
+        """An output for each position that asked."""
+
+
+class Launcher(Protocol):
+    """What the engine runs its steps on."""
+
+    depth: int  # how many may be in flight
+
+    def launch(self, slices: Collection[Slice]) -> Pending: ...
+
+    def drain(self) -> None: ...
+
+
 @dataclass(frozen=True)
 class Launch:
     """A step that has been started."""
@@ -50,6 +69,9 @@ class Launch:
     fence: Fence
     top_logprobs: list[int]  # for each output
     failures: dict[int, SplitserveError]  # by output
+
+    def passed(self) -> bool:
+        return self.fence.passed()
 
     def wait(self) -> list[Score | SplitserveError]:
         samples = self.fence.wait()
@@ -70,9 +92,17 @@ class Vocabulary(NamedTuple):
 
 
 class Runner:
+    depth = MAX_STEPS_IN_FLIGHT
+
     def __init__(
-        self, kernels: Kernels, forward: Forward, limits: Limits, vocabulary: Vocabulary
+        self,
+        kernels: Kernels,
+        forward: Forward,
+        limits: Limits,
+        vocabulary: Vocabulary,
+        slots: AdapterSlots | None = None,
     ) -> None:
+        self.slots = slots
         self.kernels, self.limits, self.vocabulary = kernels, limits, vocabulary
         self._samples = NO_SAMPLES
         self._fence: Fence | None = None
@@ -81,8 +111,9 @@ class Runner:
 
     def launch(self, slices: Collection[Slice]) -> Launch:
         """Start a step. It may use the samples of the one before, which the host has not seen."""
-        logits = self._by_token(self.program(to_batch(slices), self._samples.tokens))
-        draws = [draw for part in slices for draw in self._draws(part)]
+        logits = self.forward(to_batch(slices), adapters_of(slices), self._samples.tokens)
+        logits, has_logits = self._by_token(logits), logits.shape[1]  # Only rank 0 has any.
+        draws = [draw for part in slices if has_logits for draw in self._draws(part)]
         # After the forward pass has been started, so that a GPU works while masks are made.
         steering, failures = self._steer(slices)
         self._samples = (
@@ -90,6 +121,14 @@ class Runner:
         )
         self._fence = self.kernels.fence(self._samples)
         return Launch(self._fence, [draw.top_logprobs for draw in draws], failures)
+
+    def forward(
+        self, batch: Batch, adapters: list[str], previous: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        if adapters:
+            assert self.slots
+            batch = batch._replace(adapters=self.slots.place(adapters)[batch.adapters])
+        return self.program(batch, previous)
 
     def drain(self) -> None:
         """Wait for whatever a launch that failed had already queued."""

@@ -61,7 +61,7 @@ class Scheduler:
             self.roster.finish(sequence)
 
     def schedule(self) -> Step | None:
-        """The next step. At most one other may be in flight."""
+        """The next step. Without a pipeline, at most one other may be in flight."""
         self.fills.stop_abandoned()
         self.roster.retainer.expire(self.roster.clock())
         if self.roster.in_flight and self._waits_for_drafts():
@@ -119,9 +119,14 @@ class Scheduler:
         streams = [each for each in running if each.decoding]
         prompts = policy.ranked([each for each in running if not each.decoding], now)
         carries = self.roster.in_flight[-1].sample_indices() if self.roster.in_flight else {}
-        for sequence in streams:
-            if sequence.scheduled < sequence.length and not self.roster.pages_short(sequence):
-                yield sequence, sequence.take_slice(1, now, carries.get(sequence))
+        ready = [s for s in streams if s.scheduled < s.length and not self.roster.pages_short(s)]
+        if (
+            policy.stages > 1
+        ):  # The first stage cannot take a token that the last has yet to sample.
+            share = -(-len(streams) // policy.stages)
+            ready = [each for each in ready if each.scheduled < len(each.tokens)][:share]
+        for sequence in ready:
+            yield sequence, sequence.take_slice(1, now, carries.get(sequence))
         budget = policy.prompt_budget_beside_streams if streams else policy.prompt_budget
         scores = policy.score_budget
         for sequence in prompts:

@@ -69,6 +69,7 @@ class Progress:
     cached: int
     queue_seconds: float
     scores: tuple[Score, ...]  # those that it asked for, at positions before `end`
+    tier_tokens: dict[str, int]
 
 
 Event: TypeAlias = Token | Progress | SplitserveError
@@ -91,7 +92,7 @@ class Sequence:
         """`names` are those of its first pages, as far as the caller knows them."""
         self.params, self.namespace, self.listener = request.params, request.namespace, listener
         self.sources = sources  # where a fill may still come from, in order of preference
-        self.arrived = now
+        self.arrived, self.adapter = now, request.adapter
         self.meter = Meter(len(request.prompt), now)
         self.stage = Stage.WAITING
         self.abandoned = False  # cancelled, though its fill may go on for the sake of others
@@ -171,7 +172,7 @@ class Sequence:
         sample, steerer = (self.params, self.steerer) if end >= len(self.tokens) else (None, None)
         tokens = self.tokens[start:end] if carry is None else [0]
         pages, scoring = self.pages_before(end), self.unscored(start, end)
-        return Slice(tokens, start, pages, sample, carry, steerer, scoring)
+        return Slice(tokens, start, pages, sample, carry, steerer, scoring, adapter=self.adapter)
 
     def with_draft(self, part: Slice, draft: list[int]) -> Slice:
         """It stays scheduled only up to its own tokens: what else holds is known at the commit."""
@@ -195,7 +196,9 @@ class Sequence:
         queued = self.meter.trace().queue_ms / 1e3
         scores = self.scores[: max(0, end - self._scoring.start)] if self._scoring else ()
         pages = tuple(self.pages_before(end))
-        return Progress(end, pages, self.meter.cached, queued, tuple(scores))
+        return Progress(
+            end, pages, self.meter.cached, queued, tuple(scores), dict(self.meter.tier_tokens)
+        )
 
     @property
     def _next_to_score(self) -> int | None:

@@ -1,7 +1,7 @@
 """How many pages a worker's pool gets."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -10,6 +10,7 @@ from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.host import memory_bytes
 from splitserve.models import heads
+from splitserve.models.adapter_slots import adaptable
 from splitserve.models.decoder import pool_shape
 from splitserve.models.spec import ModelSpec, load_spec
 
@@ -36,6 +37,14 @@ def weight_bytes(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> i
     elif config.quantization:
         bits, table_bits = 5 if config.quantization == "int4" else 9, 9
     return ((spec.parameters - tables) * bits + tables * table_bits) // 8
+
+
+def adapter_bytes(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> int:
+    """Of the slots. Three projections that are joined take three times the rank between them."""
+    if not config.serves_adapters:
+        return 0
+    each = sum(part.depth + 3 * part.width for part in adaptable(spec)) * config.max_lora_rank
+    return each * config.max_loras_per_batch * dtype.itemsize
 
 
 def drafter_bytes(
@@ -70,6 +79,11 @@ def gpu_budget(config: WorkerConfig, reserved: int = 0) -> Budget:
 
 
 def pool_pages(config: WorkerConfig, budget: Budget, page_bytes: int) -> int:
+    if config.enable_hierarchical_cache and config.device != "cuda":  # It is the same memory.
+        budget = replace(
+            budget, used=budget.used + int((config.hicache_size or 0) * 1e9) // config.ranks
+        )
+        page_bytes = int(page_bytes * (1 if config.hicache_size else 1 + config.hicache_ratio))
     affordable = int(budget.allowed - budget.used) // page_bytes
     if config.max_total_tokens:
         pages = config.max_total_tokens // config.page_size

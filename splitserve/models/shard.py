@@ -45,6 +45,11 @@ class Shard:
     def stage(self) -> int:
         return self.pp - 1 - self.rank // self.tp
 
+    @property
+    def numerics(self) -> str:
+        """What it does to the order of sums. Stages change nothing."""
+        return f"tp={self.tp} ep={self.ep}"
+
     def layers(self, spec: ModelSpec) -> range:
         return _part(spec.layers, self.stage, self.pp)
 

@@ -1,4 +1,4 @@
-"""A worker from ready to drained."""
+"""A worker from ready to drained. With several ranks, this is the first."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,20 @@ import grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from splitserve import network, probes
+from splitserve.engine.fill import TIERS
 from splitserve.engine.loading import LoadedModel
 from splitserve.engine.policy import Policy
 from splitserve.engine.scheduler import Drafting
+from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.security import Cluster
+from splitserve.transfer.crew import Crew
 from splitserve.transfer.lender import Lender, Starter
+from splitserve.transfer.pools import Pools
 from splitserve.transfer.puller import Puller
-from splitserve.transfer.transport import Transport
+from splitserve.transfer.tiers.courier import Courier
+from splitserve.worker.adapters import Adapters
+from splitserve.worker.rank import Rank
 from splitserve.worker.status import Status
 from splitserve.worker_metrics import WorkerMetrics
 
@@ -36,15 +42,21 @@ class Worker:
         start: Starter,
         drafting: Drafting | None = None,
     ) -> None:
-        config = self._config = model.config
-        self._cluster = Cluster(config)
-        transport = Transport(model.pool, config.host, config.transfer_interface)
-        puller = Puller(transport, model.fingerprint, config.transfer_timeout, self._cluster)
-        self.engine = puller.engine = model.engine(policy, puller, drafting)
-        self._status = Status(role, config, model.fingerprint, self.engine, puller)
-        # Between two messages a reader may wait for its own step, and then for a whole read.
-        lease_seconds = 3 * config.transfer_timeout
-        self._lender = Lender(self.engine, transport.local, model.fingerprint, lease_seconds, start)
+        config, rank = model.config, Rank(model)
+        self._model, self._start, self._cluster = model, start, Cluster(config)
+        crew = self._crew = Crew(rank, model.world.followers if model.world else (), self._cluster)
+        puller = Puller(Pools(crew), model.fingerprint, config.transfer_timeout, self._cluster)
+        self._courier = None
+        if config.enable_hierarchical_cache:
+            self._courier = Courier(crew, puller, model.compute_seconds_per_page())
+        engine = self.engine = puller.engine = model.engine(
+            policy, self._courier or puller, drafting
+        )
+        if self._courier:
+            self._courier.engine, engine.first_sources = engine, [TIERS]
+            engine.scheduler.roster.note_pages = self._courier.note_pages
+        self._adapters = Adapters(config, engine, crew)
+        self._status = Status(role, model, engine, puller.totals, self._adapters, crew)
 
     async def serve(
         self, drain: asyncio.Event, *add_services: Callable[[grpc.aio.Server], None]
@@ -52,10 +64,11 @@ class Worker:
         """Answer calls until drained or cancelled."""
         # The engine's thread needs the GIL back after each kernel call. The default wait is 5 ms.
         sys.setswitchinterval(0.0005)
-        config, engine, status = self._config, self.engine, self._status
+        config, engine, status = self._model.config, self.engine, self._status
+        lender = await self._prepare()
         server, port = self._cluster.server(config.host, config.port)
         rpc.add_WorkerServiceServicer_to_server(status, server)
-        rpc.add_PrefillServiceServicer_to_server(self._lender, server)
+        rpc.add_PrefillServiceServicer_to_server(lender, server)
         for add_service in add_services:
             add_service(server)
         registry = CollectorRegistry()
@@ -69,7 +82,10 @@ class Worker:
                 logger.info(
                     "ready on %s, with a pool of %d tokens", address, tokens * config.page_size
                 )
-                running = tasks.create_task(engine.run()), tasks.create_task(status.guard_engine())
+                jobs = [engine.run(), status.guard_engine(), self._guard_ranks()]
+                jobs.append(self._adapters.free_unused_forever())
+                jobs += [self._courier.save_forever()] if self._courier else []
+                running = list(map(tasks.create_task, jobs))
                 await drain.wait()
                 await self._drain()
                 for task in running:
@@ -77,13 +93,29 @@ class Worker:
         finally:
             await server.stop(grace=None)
 
+    async def _prepare(self) -> Lender:
+        model, shards = self._model, await self._crew.assemble()
+        await self._adapters.load_given()
+        if self._courier:
+            await self._courier.finish_saving()  # By then each store has been measured.
+        pool = pb.Pool(boot_id=shards[0].agent_name, pages=len(model.pool), shards=shards)
+        # Between two messages a reader may wait for its own step, and then for a whole read.
+        lease_seconds = 3 * model.config.transfer_timeout
+        return Lender(self.engine, pool, model.fingerprint, lease_seconds, self._start)
+
+    async def _guard_ranks(self) -> None:
+        if world := self._model.world:
+            world.leave(f"rank {await self._crew.until_one_is_lost()} does not answer")
+
     async def _drain(self) -> None:
         """Take no new work, let the rest finish, and at the limit send it to other workers."""
         self.engine.draining = True
         logger.info("draining %d requests", len(self.engine.live()))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._config.drain_timeout):
+            async with asyncio.timeout(self._model.config.drain_timeout):
                 while self.engine.live():
                     await asyncio.sleep(0.05)
+                if self._courier:
+                    await self._courier.finish_saving()
         self.engine.turn_away_all()
         await asyncio.sleep(_FLUSH_SECONDS)

@@ -5,11 +5,17 @@ import itertools
 import logging
 import os
 from collections.abc import AsyncIterator
+from typing import Any
 
-from splitserve.config import WorkerConfig
+import grpc
+
+from splitserve.engine.loading import LoadedModel
 from splitserve.engine.loop import Engine
+from splitserve.errors import SplitserveError
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.transfer.puller import Puller
+from splitserve.transfer.crew import Crew
+from splitserve.transfer.pools import TransferTotals
+from splitserve.worker.adapters import Adapters
 
 logger = logging.getLogger(__name__)
 _UPDATE_SECONDS = 0.1
@@ -35,20 +41,26 @@ class Status:
     def __init__(
         self,
         role: str,
-        config: WorkerConfig,
-        fingerprint: dict[str, str],
+        model: LoadedModel,
         engine: Engine,
-        puller: Puller,
+        transfers: TransferTotals,
+        adapters: Adapters,
+        crew: Crew,
     ) -> None:
-        self._role, self._config, self._fingerprint = role, config, fingerprint
-        self._engine, self._puller = engine, puller
+        self._role, self._model, self._config = role, model, model.config
+        self._engine, self._transfers, self._adapters, self._crew = (
+            engine,
+            transfers,
+            adapters,
+            crew,
+        )
 
     def info(self) -> pb.InfoResponse:
         engine = self._engine
         return pb.InfoResponse(
             role=self._role,
             pid=os.getpid(),
-            fingerprint=self._fingerprint,
+            fingerprint=self._model.fingerprint,
             max_length_tokens=engine.max_length,
             max_running_requests=self._config.max_running_requests,
             page_size_tokens=self._config.page_size,
@@ -57,14 +69,29 @@ class Status:
             pages=vars(engine.pages),
             load=vars(engine.load()),
             totals=vars(engine.scheduler.roster.totals),
-            transfers=vars(self._puller.totals),
+            transfers=vars(self._transfers),
+            parallel=self._model.shard.numerics,
+            adapters=self._adapters.named.values(),
+            adapter_digests=sorted(engine.adapters),
         )
 
     async def Info(self, request: pb.InfoRequest, context: object) -> pb.InfoResponse:
         return self.info()
 
     async def Flush(self, request: pb.FlushRequest, context: object) -> pb.FlushResponse:
-        return pb.FlushResponse(pages=await self._engine.call(self._engine.scheduler.cache.flush))
+        pages = await self._engine.call(self._engine.scheduler.cache.flush)
+        if self._config.enable_hierarchical_cache:
+            await self._crew.ask("Tiers", pb.TiersRequest(clear_host=True))
+        return pb.FlushResponse(pages=pages)
+
+    async def SetAdapter(
+        self, request: pb.SetAdapterRequest, context: Any
+    ) -> pb.SetAdapterResponse:
+        try:  # Shielded, so that the ranks agree even if the caller leaves.
+            entry = await asyncio.shield(self._adapters.set(request.adapter))
+        except SplitserveError as error:
+            await context.abort(grpc.StatusCode[error.grpc_status], str(error))
+        return pb.SetAdapterResponse(adapter=entry)
 
     async def Watch(self, request: object, context: object) -> AsyncIterator[pb.WatchResponse]:
         watcher = _Watcher(2 * self._engine.pages.total)

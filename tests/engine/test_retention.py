@@ -38,3 +38,12 @@ def test_retention_ends_with_a_release_or_its_time_which_is_capped():
         sim.step()
         counts.append(sim.cache.retained)
     assert counts == [4, 2, 2, 0]
+
+
+def test_a_call_that_ends_after_its_programs_release_retains_nothing():
+    sim = Simulation(12)
+    sim.submit([1] * 2 * PAGE, 4).retention = Retention("a", 60)
+    sim.step()
+    sim.roster.release_program("a")
+    sim.run()
+    assert not sim.cache.retained

@@ -20,7 +20,7 @@ from tests.support.servers import until
 def test_a_stuck_engine_is_reported_and_then_ends_its_process(tiny, monkeypatch):
     model, exits = load_model(WorkerConfig(str(tiny), watchdog_timeout=0.2)), []
     engine = model.engine(decode_policy(model.config, arrival_order))
-    status, go_on = Status("decode", model.config, {}, engine, None), threading.Event()
+    status, go_on = Status("decode", model, engine, None, None, None), threading.Event()
     monkeypatch.setattr("splitserve.worker.status._TICK_SECONDS", 0.02)
     monkeypatch.setattr("splitserve.worker.status.os._exit", exits.append)
 

@@ -13,8 +13,10 @@ from splitserve.engine.loading import load_model
 from splitserve.engine.policy import arrival_order
 from splitserve.request import Params, Request, Source
 from splitserve.security import Cluster
+from splitserve.transfer.crew import Crew
+from splitserve.transfer.pools import Pools
 from splitserve.transfer.puller import Puller
-from splitserve.transfer.transport import Transport
+from splitserve.worker.rank import Rank
 from tests.support.servers import Process
 
 
@@ -31,7 +33,7 @@ class Decode:
     def __init__(self, folder, source, timeout):
         config = WorkerConfig(str(folder), max_total_tokens=512, poison_freed_pages=True)
         self.model, self.source = load_model(config), source
-        self.transport = Transport(self.model.pool, config.host)
+        self.transport = Pools(Crew(Rank(self.model), (), Cluster(config)))
         puller = Puller(self.transport, self.model.fingerprint, timeout, Cluster(config))
         self.engine = puller.engine = self.model.engine(
             decode_policy(config, arrival_order), puller

@@ -14,7 +14,7 @@ from splitserve.engine.drafting.lookups import Forced, Lookup, Ngram
 from splitserve.engine.drafting.model import ModelDrafter, OwnPool
 from splitserve.engine.drafting.speculator import Speculator
 from splitserve.engine.loading import LoadedModel, open_weights, warm_up, weight_code
-from splitserve.engine.runner import Runner
+from splitserve.engine.runner import Launcher, Runner
 from splitserve.engine.sequence import Slice
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.interface import Forward, Kernels
@@ -35,7 +35,8 @@ _CPU_TRIAL_ROWS, _TRIAL_POSITION, _TRIALS, _TRIAL_SECONDS = 18, 2000, 5, 0.7
 def load_speculator(model: LoadedModel, tokenizer: Tokenizer | None) -> Speculator | None:
     config = model.config
     lookups: list[Lookup] = []
-    if tokenizer and not config.disable_jump_forward:
+    # A draft would leave a pipeline with one step in flight.
+    if tokenizer and not config.disable_jump_forward and config.pp_size == 1:
         lookups.append(Forced(tokenizer))
     if config.speculative_algorithm == "NGRAM":
         lookups.append(Ngram(config.speculative_num_steps or _NGRAM_TOKENS))
@@ -45,7 +46,7 @@ def load_speculator(model: LoadedModel, tokenizer: Tokenizer | None) -> Speculat
         raise StartupError(f"too little memory for the drafter: {first_line(error)}") from error
     if not lookups and not drafter:
         return None
-    cost = None if config.disable_adaptive_speculation else _measure(model, model.runner)
+    cost = None if config.disable_adaptive_speculation else _measure(model, model.launcher)
     logger.debug("a step costs %s, and the drafter's %s", cost, drafter and drafter.cost)
     least_gain = _LEAST_GPU_GAIN if uses_triton(config) else 1.0
     return Speculator(lookups, drafter, config.score_budget, cost, least_gain)
@@ -96,9 +97,9 @@ def _check_tokens(folder: Path, tokenizer: Tokenizer | None) -> None:
             raise StartupError("--speculative-draft-model-path has another tokenizer than --model")
 
 
-def _measure(model: LoadedModel, runner: Runner) -> Cost:
+def _measure(model: LoadedModel, runner: Launcher) -> Cost:
     """Writes to page 0. A GPU needs many rows to show what one costs."""
-    limits, on_gpu = runner.limits, model.config.device == "cuda"
+    limits, on_gpu = model.runner.limits, model.config.device == "cuda"
     wanted = max(2, limits.sequences) if on_gpu else _CPU_TRIAL_ROWS
     many = min(wanted, limits.outputs, limits.context)
     few = max(1, many // 3)

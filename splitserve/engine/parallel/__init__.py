@@ -1,0 +1,1 @@
+"""A worker of several ranks. Rank 0 schedules, and the others follow."""

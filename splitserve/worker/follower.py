@@ -1,0 +1,26 @@
+"""A rank other than the first. It lives exactly as long as that one."""
+
+import asyncio
+import threading
+
+from prometheus_client import CollectorRegistry
+
+from splitserve import probes
+from splitserve.engine.loading import LoadedModel
+from splitserve.engine.parallel.steps import follow
+from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
+from splitserve.security import Cluster
+from splitserve.worker.rank import Rank
+
+
+async def serve_follower(model: LoadedModel, drain: asyncio.Event) -> None:
+    """Draining is up to rank 0, which needs this one until it has finished."""
+    config, world, rank = model.config, model.world, Rank(model)
+    assert world and world.reservation
+    threading.Thread(target=follow, args=(model.runner, world), name="engine", daemon=True).start()
+    server, _ = Cluster(config).server(config.host, world.reservation.getsockname()[1])
+    rpc.add_RankServiceServicer_to_server(rank, server)
+    await server.start()
+    async with probes.serving(config, lambda: True, lambda: True, CollectorRegistry()):
+        await rank.leader_gone.wait()
+    world.leave("rank 0 has hung up")

@@ -1,0 +1,131 @@
+"""The Rank service: what each rank does beside its steps, when rank 0 asks."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from splitserve import checkpoint
+from splitserve.engine.loading import LoadedModel
+from splitserve.errors import InvalidRequestError, SplitserveError, StartupError
+from splitserve.models.peft import read_adapter
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.transfer.tiers.record import Records
+from splitserve.transfer.tiers.shelves import Shelves
+from splitserve.transfer.tiers.storage import open_store
+from splitserve.transfer.transport import Transport
+
+logger = logging.getLogger(__name__)
+
+
+def _call(method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
+    """Rank 0 calls its own service with no context, and gets the error itself."""
+
+    @functools.wraps(method)
+    async def answer(self: Any, request: Any, context: Any = None) -> Any:
+        try:
+            return await method(self, request)
+        except SplitserveError as error:
+            if context is None:
+                raise
+            await context.abort(grpc.StatusCode[error.grpc_status], str(error))
+
+    return answer
+
+
+class Rank:
+    def __init__(self, model: LoadedModel) -> None:
+        config, shard, spec = model.config, model.shard, model.spec
+        self._slots, starts = model.runner.slots, (shard.kv_heads(spec)[0], shard.layers(spec)[0])
+        self._transport = Transport(model.pool, config.host, config.transfer_interface, starts)
+        self.shard, self._turn = self._transport.shard, shard.index
+        self.leader_gone = asyncio.Event()
+        if config.enable_hierarchical_cache:
+            self.shelves = _shelves(model, self.shard)
+
+    async def Attend(self, request: object, context: Any) -> AsyncIterator[pb.AttendResponse]:
+        try:
+            yield pb.AttendResponse(shard=self.shard)
+            await asyncio.Future()
+        finally:
+            self.leader_gone.set()
+
+    @_call
+    async def Connect(self, request: pb.ConnectRequest) -> pb.ConnectResponse:
+        await self._transport.connect(request.peer, self._turn)
+        return pb.ConnectResponse()
+
+    @_call
+    async def Disconnect(self, request: pb.DisconnectRequest) -> pb.DisconnectResponse:
+        await self._transport.disconnect(request.boot_id)
+        return pb.DisconnectResponse()
+
+    @_call
+    async def Read(self, request: pb.ReadRequest) -> pb.ReadResponse:
+        size = await self._transport.read(request.boot_id, request.theirs, request.ours)
+        return pb.ReadResponse(bytes=size)
+
+    @_call
+    async def Measure(self, request: pb.MeasureRequest) -> pb.MeasureResponse:
+        return pb.MeasureResponse(bytes_per_second=await self._transport.measure(request.boot_id))
+
+    @_call
+    async def Load(self, request: pb.LoadRequest) -> pb.LoadResponse:
+        wanted = request.namespace, request.names, request.pages
+        return pb.LoadResponse(
+            pages=await self.shelves.load(request.tier, *wanted, request.rival_seconds)
+        )
+
+    @_call
+    async def Stage(self, request: pb.StageRequest) -> pb.StageResponse:
+        await self.shelves.stage(request.names, request.pages)
+        return pb.StageResponse()
+
+    @_call
+    async def Keep(self, request: pb.KeepRequest) -> pb.KeepResponse:
+        self.shelves.keep(request.namespace, list(request.names))
+        return pb.KeepResponse()
+
+    @_call
+    async def Tiers(self, request: pb.TiersRequest) -> pb.TiersResponse:
+        if request.clear_host:
+            self.shelves.host.clear()
+        if storage := self.shelves.storage:
+            await storage.ready()
+        return pb.TiersResponse(writing=bool(storage and storage.busy))
+
+    @_call
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest) -> pb.LoadAdapterResponse:
+        try:
+            return pb.LoadAdapterResponse(digest=await asyncio.to_thread(self._load, request.path))
+        except StartupError as error:
+            raise InvalidRequestError(f"cannot use the adapter {request.path}: {error}") from error
+
+    @_call
+    async def KeepAdapters(self, request: pb.KeepAdaptersRequest) -> pb.KeepAdaptersResponse:
+        for digest in self._slots.loaded.keys() - set(request.digests) if self._slots else ():
+            del self._slots.loaded[digest]  # type: ignore[union-attr]
+        return pb.KeepAdaptersResponse()
+
+    def _load(self, path: str) -> str:
+        if not self._slots:
+            raise StartupError("the worker was started without --enable-lora")
+        self._slots.load(adapter := read_adapter(checkpoint.fetch_adapter(path)))
+        return adapter.digest
+
+
+def _shelves(model: LoadedModel, shard: pb.Shard) -> Shelves:
+    config, pool, page_bytes = model.config, model.pool, model.pool[0].nbytes
+    own_bytes = (config.hicache_size or 0) * 1e9 / config.ranks
+    host_pages = int(own_bytes // page_bytes if own_bytes else config.hicache_ratio * len(pool))
+    # How workers talk to each other has no bearing on what a page holds.
+    fingerprint = {name: own for name, own in model.fingerprint.items() if name != "protocol"} | {
+        "parallel": model.shard.numerics,
+        "heads": f"{shard.first_head}+{shard.heads}",
+        "layers": f"{shard.first_layer}+{shard.layers}",
+    }
+    store = open_store(config.hicache_storage, int(config.hicache_storage_size * 1e9))
+    return Shelves(pool, max(1, host_pages), store, Records(fingerprint, page_bytes))

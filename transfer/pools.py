@@ -1,0 +1,45 @@
+"""A worker's pool as a whole. Each rank reads its own part from the peer's ranks that have it."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.transfer.crew import Crew
+from splitserve.transfer.transport import TransferError
+
+
+@dataclass
+class TransferTotals:
+    bytes: int = 0
+    seconds: float = 0
+    failures: int = 0
+    bytes_per_second: float = 0  # at the latest pairing
+
+
+class Pools:
+    def __init__(self, crew: Crew) -> None:
+        self._crew, self.totals = crew, TransferTotals()
+
+    async def connect(self, peer: pb.Pool) -> None:
+        await self._crew.ask("Connect", pb.ConnectRequest(peer=peer))
+
+    async def disconnect(self, peer: pb.Pool) -> None:
+        await self._crew.ask("Disconnect", pb.DisconnectRequest(boot_id=peer.boot_id))
+
+    async def read(self, peer: pb.Pool, theirs: Sequence[int], ours: Sequence[int]) -> None:
+        """Copy pages into our pool. Do not cancel this: shield it, and keep the pages held."""
+        if len(theirs) != len(ours) or max(theirs) >= peer.pages:
+            raise TransferError("the peer announced pages that it cannot have")
+        began, order = (
+            time.perf_counter(),
+            pb.ReadRequest(boot_id=peer.boot_id, theirs=theirs, ours=ours),
+        )
+        self.totals.bytes += sum(each.bytes for each in await self._crew.ask("Read", order))
+        self.totals.seconds += time.perf_counter() - began
+
+    async def measure(self, peer: pb.Pool) -> float:
+        """Bytes per second, on the slowest rank's link."""
+        rates = await self._crew.ask("Measure", pb.MeasureRequest(boot_id=peer.boot_id))
+        self.totals.bytes_per_second = float(min(each.bytes_per_second for each in rates))
+        return self.totals.bytes_per_second
