@@ -1,6 +1,7 @@
 """How the kernels are compiled and cached, and what the target processor offers."""
 
 import contextlib
+import copy
 import fcntl
 import functools
 import hashlib
@@ -14,6 +15,8 @@ from typing import IO, Any, TypeAlias
 
 import numba
 from numba.core import caching
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.core.registry import cpu_target
 
 # Types that exist only inside compiled code.
@@ -36,7 +39,32 @@ _LONGEST_WAIT_SECONDS = 60
 
 def kernel(function: Callable[..., Any]) -> Any:
     """A function that only other compiled functions call."""
-    return numba.njit(**_OPTIONS, no_cpython_wrapper=True)(function)
+    return numba.njit(**_OPTIONS, no_cpython_wrapper=True, pipeline_class=_ForLinking)(function)
+
+
+class _ForLinking(Compiler):
+    """Only an entry point is optimized as a whole and turned into machine code.
+
+    numba would do both for a kernel, and again for each level of its callers.
+    """
+
+    def __init__(self, typing: Any, target: Any, _: Any, *rest: Any) -> None:
+        super().__init__(typing, target, _Unfinished(target.codegen(), "kernel"), *rest)
+
+
+class _Unfinished(JITCodeLibrary):
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    @property
+    def codegen(self) -> Any:
+        """numba would store an address in the machine code, for Python objects that none uses."""
+        codegen = copy.copy(self._codegen)
+        codegen.set_env = lambda *_: None
+        return codegen
 
 
 def entry_point(function: Callable[..., Any]) -> Any:
