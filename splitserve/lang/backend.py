@@ -17,6 +17,7 @@ class Call:
     turns: Turns
     step: Gen | Select  # with the run's defaults filled in
     memory: Any  # from the result of the call before it, or None
+    forked: bool = False  # It is a branch's first, so other branches have the same memory.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Session:
     speculated_tokens: int | None
     cache_salt: str | None
     name: str = field(default_factory=lambda: secrets.token_hex(16))
+    has_work: bool = True
     cancelled: threading.Event = field(default_factory=threading.Event)
     _stops: set[Callable[[], object]] = field(default_factory=set)
 

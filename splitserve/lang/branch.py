@@ -116,10 +116,11 @@ class Branch:
     def begin_call(self) -> Call:
         step = self.steps[0]
         assert not isinstance(step, Change)
+        call = Call(self.context.turns, step, self.context.memory, bool(self.siblings))
         self.output, self.siblings = Output(), []
         if step.name is not None:
             self.first_outputs.setdefault(step.name, self.output)
-        return Call(self.context.turns, step, self.context.memory)
+        return call
 
     def receive(self, event: Progress | Result) -> None:
         output = self.output

@@ -1,11 +1,12 @@
 """The back end for any server that speaks OpenAI's API."""
 
 import json
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+
+import regex
 
 from splitserve import transcript
 from splitserve.errors import (
@@ -25,7 +26,12 @@ _STANDARD = {
     "max_tokens", "n", "stop", "temperature", "top_p", "frequency_penalty", "presence_penalty",
     "seed", "response_format",
 }  # fmt: skip
-_NEUTRAL = {"top_k": -1, "min_p": 0, "ignore_eos": False, "min_tokens": 0, "return_logprob": False}
+# Options that ask for nothing are not sent, as a server may not know them.
+_NEUTRAL = {
+    "top_k": -1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": False, "min_tokens": 0,
+    "stop": [], "stop_regex": [], "stop_token_ids": [], "return_logprob": False,
+    "logprob_start_len": -1, "top_logprobs_num": 0, "return_text_in_logprobs": False,
+}  # fmt: skip
 _STOPPED: dict[str, Any] = {"finish_reason": {"type": "stop"}}
 
 
@@ -43,13 +49,13 @@ class OpenAI(Backend):
 
     def run(self, calls: list[Call], session: Session) -> Iterator[tuple[int, Progress | Result]]:
         (call,) = calls
+        if call.forked:  # With one tail for all, the branches would not be samples of their own.
+            call = replace(call, memory=None)
         with self._errors():
             if isinstance(call.step, Select):
                 yield 0, replace(self._select(call.turns, call.step), memory=call.memory)
-            elif result := self._speculated(call, call.step, session):
-                yield 0, result
             else:
-                yield from ((0, each) for each in self._generate(call.turns, call.step, session))
+                yield from ((0, each) for each in self._answer(call, call.step, session))
 
     def render(self, turns: Turns) -> str:
         """The server's own template cannot be seen, so this is a plain one."""
@@ -66,7 +72,7 @@ class OpenAI(Backend):
         with self._stream(turns, options, session) as chunks:
             for chunk in chunks:
                 if session.cancelled.is_set():
-                    return
+                    raise SplitserveError("the program was cancelled")
                 for choice in chunk.choices:
                     piece = choice.delta.content if hasattr(choice, "delta") else choice.text
                     texts[choice.index] += piece or ""
@@ -107,29 +113,41 @@ class OpenAI(Backend):
             **prompt,
         )
 
-    def _speculated(self, call: Call, step: Gen, session: Session) -> Result | None:
+    def _answer(self, call: Call, step: Gen, session: Session) -> Iterator[Progress | Result]:
         """From what an earlier call wrote past its stop, or else by writing past this one's."""
-        if not session.speculated_tokens or not can_speculate(step):
-            return None
-        if call.memory and (value := call.memory.reuse(call.turns, step)) is not None:
-            return Result([value], [_STOPPED | {"speculated": True}], call.memory)
-        if not step.options.get("stop"):
-            return None
-        most = max(session.speculated_tokens, step.options["max_tokens"])
+        memory = call.memory
+        if session.speculated_tokens and can_speculate(step):
+            if memory and (value := memory.reuse(call.turns, step)) is not None:
+                yield Result([value], [_STOPPED | {"speculated": True}], memory)
+                return
+            if step.options.get("stop"):
+                memory, result = self._speculate(call, step, session)
+                if result:
+                    yield result
+                    return
+        for event in self._generate(call.turns, step, session):
+            yield replace(event, memory=memory) if isinstance(event, Result) else event
+
+    def _speculate(
+        self, call: Call, step: Gen, session: Session
+    ) -> tuple[Speculation, Result | None]:
+        most = max(session.speculated_tokens or 0, step.options["max_tokens"])
         options = {name: own for name, own in step.options.items() if name != "stop"}
         # Few chat servers continue a reply, so it is begun anew in the hope that it begins alike.
         turns = call.turns
-        if self._is_chat(turns) and turns[-1].role and not call.memory:
+        tried = call.memory and call.memory.turns[:-1] == turns[:-1]
+        if self._is_chat(turns) and turns[-1].role and not tried:
             turns = (*turns[:-1], turns[-1]._replace(text=""))
-        for event in self._generate(turns, Gen(None, options | {"max_tokens": most}), session):
-            if isinstance(event, Result):
-                text, meta = event.values[0], event.metas[0]
-                density = len(text) / max(1, meta.get("completion_tokens", most))
-                complete = meta["finish_reason"]["type"] == "stop"
-                memory = Speculation(transcript.with_text(turns, text), step, density, complete)
-                if (value := memory.reuse(call.turns, step)) is not None:
-                    return Result([value], [meta | _STOPPED], memory)
-        return None
+        *_, written = self._generate(turns, Gen(None, options | {"max_tokens": most}), session)
+        assert isinstance(written, Result)
+        text, meta = written.values[0], written.metas[0]
+        density = len(text) / max(1, meta.get("completion_tokens", most))
+        complete = meta["finish_reason"]["type"] == "stop"
+        memory = Speculation(transcript.with_text(turns, text), step, density, complete)
+        if (value := memory.reuse(call.turns, step)) is not None:
+            return memory, Result([value], [meta | _STOPPED], memory)
+        as_asked = turns == call.turns and most == step.options["max_tokens"]  # It met no stop.
+        return memory, replace(written, memory=memory) if as_asked else None
 
     def _select(self, turns: Turns, step: Select) -> Result:
         if self._is_chat(turns):
@@ -182,16 +200,17 @@ def _check(text: str, meta: dict[str, Any], options: dict[str, Any]) -> None:
     """Some servers ignore a field that they do not know."""
     if "finish_reason" not in meta:
         raise UnavailableError("the server's reply broke off")
-    if meta["finish_reason"]["type"] != "stop":
-        return
+    stops = any(map(options.get, ("stop", "stop_regex", "stop_token_ids")))
+    whole = meta["finish_reason"]["type"] == "stop" and not stops  # or it may have been cut short
+    start = text if whole else text.rstrip("\ufffd")
     try:
-        if "json_schema" in options:
+        if "json_schema" in options and whole:
             json.loads(text)
-        elif "regex" in options and not re.fullmatch(options["regex"], text):
+        elif "regex" in options and not regex.fullmatch(options["regex"], start, partial=not whole):
             raise ValueError
     except ValueError:
         field = "regex" if "regex" in options else "json_schema"
         message = f"{field}: this server does not enforce it, and wrote {text!r:.200}"
         raise InvalidRequestError(message, field) from None
-    except re.error:  # The server's dialect may have what Python's lacks.
+    except regex.error:  # The server's dialect may have what Python's lacks.
         return

@@ -1,10 +1,12 @@
 """Programs over OpenAI's API, with the gateway as the endpoint."""
 
+import contextlib
 import json
 
 import pytest
 
 import splitserve as sgl
+from splitserve.lang.openai_backend import _check
 from tests.e2e.test_programs import CASES, run
 
 PRIMER = "".join(f"Number: {n}\nNext: {n + 1}\nEnd\n" for n in (1, 3, 5))
@@ -43,6 +45,47 @@ def test_speculation_reuses_the_tail_only_if_it_matches(api, split, label, reque
     expected, before = sgl.function(program).run(backend=api, temperature=0).text(), count()
     state = sgl.function(num_api_spec_tokens=20)(program).run(backend=api, temperature=0)
     assert (state.text(), count() - before) == (expected, requests)
+
+
+def test_speculation_gives_each_branch_a_sample_of_its_own(api):
+    @sgl.function(num_api_spec_tokens=12)
+    def program(s):
+        s += PRIMER + "Number:" + sgl.gen("a", 5, stop="\n") + "\nNext:"
+        forks = s.fork(2)
+        forks += sgl.gen("b", 5, stop="\n")
+        forks.join()
+
+    metas = program.run(backend=api, temperature=0).get_meta_info("b")
+    assert not any("speculated" in meta for meta in metas)
+
+
+def test_speculation_in_a_chat_asks_for_each_whole_reply(api, monkeypatch):
+    sent, stream = [], api._stream
+    monkeypatch.setattr(api, "_stream", lambda *args: sent.append(args[0][-1]) or stream(*args))
+
+    @sgl.function(num_api_spec_tokens=12)
+    def program(s):
+        for _ in range(2):
+            s += sgl.user("Again.") + sgl.assistant("Name: Ann\nJob: cook")
+        for _ in range(2):
+            s += sgl.user("Again.")
+            s += sgl.assistant(
+                "Name:" + sgl.gen("a", 5, stop="\n") + "\nJob:" + sgl.gen("b", 5, stop="\n")
+            )
+        s += sgl.user("Tell a story.") + sgl.assistant(sgl.gen("c", 12, stop="@"))
+
+    state = program.run(backend=api, temperature=0, return_text_in_logprobs=False)
+    assert state["c"] and state["a"] == " Ann"
+    assert sent == [("assistant", "")] * 3
+
+
+@pytest.mark.parametrize(
+    ("text", "reason", "stop", "enforced"),
+    [("12", "stop", ["-"], True), ("12", "length", [], True), ("Sure", "length", [], False)],
+)
+def test_a_reply_that_is_cut_short_must_begin_like_its_regex(text, reason, stop, enforced):
+    with contextlib.nullcontext() if enforced else pytest.raises(sgl.InvalidRequestError):
+        _check(text, {"finish_reason": {"type": reason}}, {"regex": r"\d+-\d+", "stop": stop})
 
 
 def test_what_it_cannot_do_is_refused_by_name(api, split):
