@@ -13,8 +13,10 @@ _SPARE_SECONDS, _SECONDS_PER_TOKEN = 0.1, 0.0005
 
 
 def check(source: str) -> str:
-    counts = regex.findall(r"\{\s*(\d+)", source)
-    if math.prod(max(1, int(count)) for count in counts) > _MOST_REPEATS:
+    # The repeats of one character or class add up. Those of anything else may be nested.
+    single = sum(map(int, regex.findall(r"(?<=[\w\]])\{\s*(\d+)", source)))
+    nested = map(int, regex.findall(r"(?<![\w\]])\{\s*(\d+)", source))
+    if math.prod(max(1, count) for count in (single, *nested)) > _MOST_REPEATS:
         raise ValueError(f"its counted repeats multiply to more than {_MOST_REPEATS}")
     try:
         matches_nothing = regex.compile(source).fullmatch("", timeout=_SPARE_SECONDS)

@@ -35,7 +35,8 @@ def test_a_stop_pattern_never_leaks(text, pattern):
 
 
 def test_a_stop_pattern_cannot_hold_up_the_gateway():
-    for pattern in ("a*", "(a{999}){999}", "("):
+    assert stop_patterns.check(r"\d{4}-\d{2}-\d{2}|[0-9a-f]{32}|\w{64}")
+    for pattern in ("a*", "(a{999}){999}", "(?x)(a{999}) {999}", "a{9999}b{9999}", "("):
         with pytest.raises(ValueError):
             stop_patterns.check(pattern)
     with pytest.raises(InvalidRequestError, match="too long"):
