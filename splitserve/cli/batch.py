@@ -37,7 +37,7 @@ def batch(args: argparse.Namespace) -> None:
         due = [item for item in items if not item.problem and item.id not in results.answers]
         if due:
             with (
-                _server(args, due) as (url, key),
+                _server(args, items) as (url, key),
                 progress.counting("requests", len(items), len(items) - len(due)) as advance,
             ):
                 asyncio.run(_Sender(url, results, advance).send_all(due, key, args))
@@ -51,8 +51,9 @@ def _server(args: argparse.Namespace, items: list[Item]) -> Iterator[tuple[str, 
     if args.url:
         yield args.url.rstrip("/").removesuffix("/v1"), settings.secret(args, "api_key")
         return
-    if not (model := args.model or items[0].body.get("model")):
-        raise StartupError("the first request names no model: give --model or --url")
+    named = (item.body["model"] for item in items if item.body.get("model"))
+    if not (model := args.model or next(named, None)):
+        raise StartupError("no request names a model: give --model or --url")
     server = LocalServer([f"--model={model}", *args.serve_flags])
     try:
         yield server.url, server.api_key

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from splitserve.cli.batch_files import read_items
 from tests.support.servers import COMMAND, Process, wait_until
 
 
@@ -50,6 +51,13 @@ def test_it_starts_an_engine_and_gives_every_line_a_result(tiny, tmp_path):
     assert (second["custom_id"], second["response"]["status_code"]) == ("r1", 200)
     for cause, result in zip(bad, failed, strict=True):
         assert cause in result["error"]["message"]
+
+
+def test_a_resumed_batch_starts_the_model_that_the_first_run_did(tmp_path):
+    write(tmp_path / "in", [request(1, model=str(tmp_path / "first")), request(2, model="other")])
+    (tmp_path / "first").mkdir()
+    (tmp_path / "out").write_bytes(read_items(tmp_path / "in")[0].line({"status_code": 200}, None))
+    assert str(tmp_path / "first") in batch(tmp_path).stderr
 
 
 def test_a_bom_crlf_and_blank_lines_change_nothing(split, tmp_path):
