@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import grpc
 
 from splitserve import network
-from splitserve.errors import SplitserveError, from_grpc_status
+from splitserve.errors import InvalidRequestError, SplitserveError, from_grpc_status
 from splitserve.proto.v1 import inference_pb2_grpc as rpc
 from splitserve.security import bearer
 
@@ -53,6 +53,9 @@ class Connection:
             if not isinstance(error, grpc.RpcError):
                 raise
             message = error.details() or error.code().name
+            if error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in message:
+                # gRPC gives this the status of an overload, but no retry would help.
+                raise InvalidRequestError(f"the request is too large: {message}") from None
             if error.code() is grpc.StatusCode.UNAVAILABLE:
                 message = f"{self._address} is unavailable: {message}"
             raise from_grpc_status(error.code().name, message) from None

@@ -113,6 +113,8 @@ class _Batch:
     """Any number of prompts, sorted so that those with a prefix in common run together."""
 
     def __init__(self, given: Any, n: int, options: Mapping[str, Any]) -> None:
+        if not hasattr(n, "__index__"):
+            raise TypeError(f"n is a count, not {n!r}: give options as keywords, like max_tokens=8")
         items = given if isinstance(given, str | bytes | Mapping) else list(given)
         is_list = isinstance(items, list) and not any(
             isinstance(item, Mapping | Integral) for item in items[:1]

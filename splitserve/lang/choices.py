@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, TypeAlias
 
+from splitserve.errors import InvalidRequestError
+
 # For each choice, each token as [logprob, id, text]. A text's first token has no logprob.
 Scored: TypeAlias = Sequence[Sequence[list[Any]]]
 _Rank: TypeAlias = Callable[[Scored, Scored], tuple[Sequence[Any], dict[str, Any]]]
@@ -17,6 +19,9 @@ class ChoiceMethod:
 
     def decide(self, in_context: Scored, alone: Scored) -> tuple[int, dict[str, Any]]:
         """The index of the best choice, or of the first among equals, and the meta info."""
+        if any(tokens[0][0] is None for tokens in in_context):
+            message = "select: a text's first token has no logprob, so it needs more text before it"
+            raise InvalidRequestError(message, "choices")
         merits, facts = self.rank(in_context, alone)
         return max(range(len(merits)), key=merits.__getitem__), {
             "normalized_prompt_logprobs": [fmean(_logprobs(each)) for each in in_context],

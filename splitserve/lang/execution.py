@@ -22,12 +22,12 @@ class Execution:
         self.error: BaseException | None = None
         self.returned = False  # whether the program's function has ended
         self.ret_value: Any = None
+        self.loop_thread: threading.Thread | None = None  # if the function is a task of its loop
         self._changed = threading.Condition()
         self._busy: dict[Branch, None] = {}  # those with steps left
         self._wakers: dict[Callable[[], object], bool] = {}  # of those who wait, and if inside
         self._timer: threading.Timer | None = None
         self._rendered: tuple[Turns, str] = (), ""
-        self._open = True
         backend.begin(session)
 
     @property
@@ -36,8 +36,8 @@ class Execution:
 
     def submit(self, steps: Iterable[tuple[Branch, Step]]) -> None:
         with self._changed:
-            if not self._open and not self.error:  # A finished state can be added to.
-                self._open = True
+            if not self._session.has_work and not self.error:  # A finished state can be added to.
+                self._session.has_work = True
                 self.backend.begin(self._session)
             for branch, step in steps:
                 branch.add(step)
@@ -63,6 +63,11 @@ class Execution:
         """
         with self._changed, self._waiting(lambda: None, inside):
             while not self._holds(condition):
+                if not (inside or self.returned) and self.loop_thread is threading.current_thread():
+                    raise RuntimeError(
+                        "this read would block the loop that runs the program: "
+                        "await the state first, or use get_async or text_async_iter"
+                    )
                 self._changed.wait()
 
     async def wait_async(self, condition: Callable[[], object], *, inside: bool = False) -> None:
@@ -108,8 +113,8 @@ class Execution:
             pass
         self._busy = {branch: None for branch in self._busy if branch.steps}
         self._send_calls(gather=not any(self._wakers.values()) and not self.returned)
-        if self._open and (self.error or (self.returned and self.idle)):
-            self._open = False
+        if self._session.has_work and (self.error or (self.returned and self.idle)):
+            self._session.has_work = False
             _in_thread(self._close, self.root.turns)
         self._notify()
 
@@ -132,8 +137,11 @@ class Execution:
 
     def _send(self, branches: list[Branch]) -> None:
         calls = [branch.begin_call() for branch in branches]
-        for batch in self.backend.batches(calls):
-            _in_thread(self._run, [branches[at] for at in batch], [calls[at] for at in batch])
+        try:
+            for batch in self.backend.batches(calls):
+                _in_thread(self._run, [branches[at] for at in batch], [calls[at] for at in batch])
+        except Exception as error:  # This may be the timer's thread, or a reader's.
+            self.fail(error)
 
     def _send_soon(self) -> None:
         def send() -> None:
@@ -166,7 +174,7 @@ class Execution:
 
     def _close(self, turns: Turns) -> None:
         """The text is rendered now, so that it can be read after the back end has gone."""
-        with contextlib.suppress(SplitserveError):  # A reader of the text meets it again.
+        with contextlib.suppress(Exception):  # A reader of the text meets it again.
             if not self.error:
                 self.render(turns)
         self.backend.end(self._session)

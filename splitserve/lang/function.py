@@ -63,12 +63,15 @@ class Function:
         self, *args: Any, backend: Backend | None = None, stream: bool = False, **keywords: Any
     ) -> ProgramState:
         """Returns when every call has ended, or with `stream` at once. It can be cancelled."""
+        if stream and not self._is_async:
+            return self.run(*args, backend=backend, stream=True, **keywords)
         arguments, start = self._prepare(backend, keywords)
         bound = self._bind(args, arguments)
         execution = start()
         if stream:
+            execution.loop_thread = threading.current_thread()
             _streaming.add(task := asyncio.create_task(self._finish_quietly(execution, bound)))
-            task.add_done_callback(_streaming.discard)
+            task.add_done_callback(functools.partial(_forget, execution))
         else:
             await self._finish(execution, bound)
         return _result(execution)
@@ -155,17 +158,17 @@ class Function:
     def _prepare_batch(
         self, batch: Sequence[_Row], backend: Backend | None, options: Mapping[str, Any]
     ) -> tuple[list[inspect.BoundArguments], Callable[[], Execution]]:
+        shared, start = self._prepare(backend, options)
         rows = []
         for index, row in enumerate(batch):
             try:
                 if not isinstance(row, Mapping | list | tuple):
                     raise TypeError("it must be a dict, a list or a tuple of arguments")
-                rows.append(
-                    self._bind((), row) if isinstance(row, Mapping) else self._bind(row, {})
-                )
+                args, own = ((), row) if isinstance(row, Mapping) else (row, {})
+                rows.append(self._bind(args, {**shared, **own}))
             except TypeError as error:
                 raise TypeError(f"row {index} of the batch: {error}") from None
-        return rows, self._starter(backend, options)
+        return rows, start
 
     def _starter(
         self, backend: Backend | None, given: Mapping[str, Any]
@@ -228,6 +231,12 @@ def _result(execution: Execution) -> ProgramState:
     return ProgramState(execution, execution.root, outside=True)
 
 
+def _forget(execution: Execution, task: asyncio.Task[None]) -> None:
+    _streaming.discard(task)
+    if task.cancelled():  # Before its first step, it runs none of its own code.
+        _result(execution).cancel()
+
+
 def _order(rows: list[inspect.BoundArguments]) -> list[int]:
     return ordering.for_reuse([row.arguments for row in rows])
 
@@ -241,7 +250,15 @@ def _width(num_threads: int | str) -> int:
 
 
 def _in_new_thread(function: Callable[..., Any], *args: object) -> Future[Any]:
-    threads = ThreadPoolExecutor(1, "splitserve program")
-    result = threads.submit(function, *args)
-    threads.shutdown(wait=False)
+    """Unlike an executor's thread, it does not keep an interrupted process from exiting."""
+    result: Future[Any] = Future()
+    result.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            result.set_result(function(*args))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=work, name="splitserve program", daemon=True).start()
     return result

@@ -1,10 +1,12 @@
 """The back end for a splitserve gateway."""
 
+import atexit
 import contextlib
 import itertools
 import random
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -21,6 +23,7 @@ from splitserve.transcript import Turns
 
 _PATIENCE_SECONDS = {OverloadedError: 600.0, UnavailableError: 10.0}
 _RELEASE_SECONDS = 5.0
+_endpoints: weakref.WeakSet["RuntimeEndpoint"] = weakref.WeakSet()
 
 
 class RuntimeEndpoint(Backend):
@@ -49,6 +52,7 @@ class RuntimeEndpoint(Backend):
         address = grpc_address or network.address(url.hostname, info["grpc_port"])
         self._connection = Connection(address, api_key, self._tls, None)
         self._running, self._program_ended = Counter[Session](), threading.Condition()
+        _endpoints.add(self)
 
     def batches(self, calls: Sequence[Call]) -> list[list[int]]:
         batches: list[list[int]] = []
@@ -74,8 +78,7 @@ class RuntimeEndpoint(Backend):
 
     def end(self, session: Session) -> None:
         with contextlib.suppress(SplitserveError):  # Then it ends with its time.
-            request = pb.ReleaseRequest(program=session.name)
-            self._connection.call("Release", request, _RELEASE_SECONDS)
+            self._release(session)
         with self._program_ended:
             self._running -= Counter([session])
             self._program_ended.notify_all()
@@ -88,6 +91,7 @@ class RuntimeEndpoint(Backend):
 
     def close(self) -> None:
         """Programs that are still running fail."""
+        self._release_all()
         self._connection.close()
 
     def __enter__(self) -> Self:
@@ -101,9 +105,23 @@ class RuntimeEndpoint(Backend):
         finally:
             self.close()
 
+    def _release(self, session: Session) -> None:
+        self._connection.call("Release", pb.ReleaseRequest(program=session.name), _RELEASE_SECONDS)
+
+    def _release_all(self) -> None:
+        """A program that has just ended is waited for: its text is still being rendered."""
+        with self._program_ended:
+            self._program_ended.wait_for(
+                lambda: all(session.has_work for session in self._running), _RELEASE_SECONDS
+            )
+            running = list(self._running)
+        with contextlib.suppress(SplitserveError):
+            for session in running:
+                self._release(session)
+
     def _responses(self, request: pb.ForkRequest, session: Session) -> Iterator[pb.ForkResponse]:
         """A request that is turned away has done nothing, so it is sent again."""
-        began, answered = time.monotonic(), False
+        since, answered = dict[type, float](), False
         for attempt in itertools.count():
             call = self._connection.call("Fork", request)
             try:
@@ -113,7 +131,15 @@ class RuntimeEndpoint(Backend):
                         yield response
                 return
             except (OverloadedError, UnavailableError) as error:
-                late = time.monotonic() - began > _PATIENCE_SECONDS[type(error)]
+                kind, now = type(error), time.monotonic()
+                since = {kind: since.get(kind, now)}
+                late = now - since[kind] > _PATIENCE_SECONDS[kind]
                 pause = random.uniform(0.5, 1) * 0.05 * 2 ** min(attempt, 5)
                 if answered or late or session.cancelled.wait(pause):
                     raise
+
+
+@atexit.register
+def _release_at_exit() -> None:
+    for endpoint in list(_endpoints):
+        endpoint._release_all()

@@ -229,8 +229,14 @@ class ProgramStateGroup(Sequence[ProgramState]):
             additions = map(addition, range(len(self)))
         elif isinstance(addition, list | tuple):
             additions = addition
-        for state, own in list(zip(self.states, additions, strict=True)):
-            state += own
+            if len(addition) != len(self):
+                raise ValueError(f"the list has {len(addition)} items for {len(self)} branches")
+        steps = [
+            (state._branch, state._step(part))
+            for state, own in list(zip(self.states, additions, strict=True))
+            for part in expressions.parts_of(own)
+        ]
+        self._parent._execution.submit(steps)  # At once, so that no call leaves before the others.
         return self
 
     def join(self, mode: str = "gather_variable") -> None:
@@ -240,7 +246,9 @@ class ProgramStateGroup(Sequence[ProgramState]):
             raise ValueError("join: mode must be gather_variable or concate_and_append")
         if mode == "concate_and_append" and any(each.role != parent.role for each in branches):
             raise ValueError("join: a branch is not in the role that its parent is in")
-        ends = [state._mark() for state in self.states]
+        ends = [Mark() for _ in branches]
+        marks = (Change(end.reach) for end in ends)
+        self._parent._execution.submit(zip(branches, marks, strict=True))
         if mode == "gather_variable":
             names = {name for branch in branches for name in branch.names} - parent.names
             self._parent._add(Change(partial(_gather, names, ends), names, ends))

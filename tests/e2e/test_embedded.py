@@ -63,6 +63,8 @@ def test_every_form_gives_the_same_answers(engine, monkeypatch):
     assert answer(engine.chat(HELLO, **SHORT)) == answer(engine.chat([HELLO], **SHORT)[0])
     assert "".join(chunk.text for chunk in engine.stream("the c", **SHORT)) == alone[0].text
     assert engine.generate([]) == []
+    with pytest.raises(TypeError, match="as keywords"):
+        engine.generate("a", {"max_new_tokens": 1})
 
     async def scenario():
         both = engine.generate_async(prompts, **SHORT), engine.chat_async(HELLO, **SHORT)

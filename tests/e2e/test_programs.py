@@ -3,6 +3,9 @@
 import asyncio
 import functools
 import json
+import subprocess
+import sys
+import time
 from statistics import fmean
 
 import pydantic
@@ -285,6 +288,40 @@ def test_a_prefix_outlives_a_slow_tool_call(cramped, seconds):
         state = program.run(backend=backend, retention_seconds=seconds, ignore_eos=True)
     assert state.get_meta_info("answer")["cached_tokens"] == (96 if seconds > 1 else 0)
     wait_until(lambda: not retained(), 10)
+
+
+def test_closing_waits_for_the_text_of_a_program_that_has_ended(split):
+    class Slow(sgl.RuntimeEndpoint):
+        def render(self, turns):
+            time.sleep(0.1)
+            return super().render(turns)
+
+    with Slow(split.url) as backend:
+        run(sgl.user("This cannot be rendered: \udc80"), backend=backend)
+        state = run(sgl.user("Hi."), backend=backend)
+        backend.close()
+    assert "Hi." in state.text()
+
+
+def test_a_script_that_exits_retains_nothing(cramped):
+    code = f"""if True:
+        import splitserve as sgl, threading
+        called = threading.Event()
+        @sgl.function
+        def program(s):
+            s += {prose("exit", 40)!r} + sgl.gen("x", 1)
+            s.sync(), called.set(), threading.Event().wait()
+        program.run(backend=sgl.RuntimeEndpoint({cramped.url!r}), stream=True)
+        called.wait()"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
+    wait_until(lambda: not cramped.workers("decode")[0]["load"]["retained_pages"], 10)
+
+
+def test_a_call_that_can_never_succeed_is_refused(backend):
+    with pytest.raises(sgl.InvalidRequestError, match="text before it"):
+        run(sgl.select("x", ["Hello", "Good day"]))["x"]
+    with pytest.raises(sgl.InvalidRequestError, match="too large"):
+        run("a", sgl.gen("x", regex="a" * (65 << 20)))["x"]
 
 
 def test_the_examples_hit_the_cache_as_often_as_is_possible(split):
