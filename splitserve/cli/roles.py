@@ -24,6 +24,7 @@ _Role: TypeAlias = Callable[[asyncio.Event], Awaitable[None]]
 """Serves until it has drained, which it begins when the event is set."""
 
 _EXIT_SECONDS = 5
+_ABSENT: Any = None
 
 
 def run_role(args: argparse.Namespace) -> None:
@@ -36,17 +37,18 @@ def run_role(args: argparse.Namespace) -> None:
         settings.gateway_config(args) if gateway else settings.worker_config(args, args.command)
     )
     check_doors(config)
+    gc.disable()  # Imports leave little garbage, and searching for it is a fifth of their time.
     role = _gateway(config) if isinstance(config, GatewayConfig) else _worker(args.command, config)
     # A full collection over torch's and transformers' objects would stall every stream.
     gc.freeze()
+    gc.enable()
     with tracing.exporting(args.command, config.otlp_traces_endpoint):
         uvloop.run(_until_signalled(role, config.drain_timeout))
 
 
 def _gateway(config: GatewayConfig) -> _Role:
     # transformers imports torch if it can, which would double a gateway's memory and its start.
-    absent: Any = None
-    sys.modules.setdefault("torch", absent)
+    sys.modules.setdefault("torch", _ABSENT)
     from splitserve.gateway.main import load
 
     return load(config)
@@ -54,6 +56,7 @@ def _gateway(config: GatewayConfig) -> _Role:
 
 def _worker(role: str, config: WorkerConfig) -> _Role:
     config = start_ranks(role, config)
+    _import_transformers_without_torch()
     if config.rank:
         from splitserve.engine.loading import load_model
         from splitserve.worker.follower import serve_follower
@@ -70,6 +73,15 @@ def _worker(role: str, config: WorkerConfig) -> _Role:
 
     orders = {"lpm": longest_prefix_first, "fcfs": arrival_order}
     return load(config, orders[config.schedule_policy or ("lpm" if role == "prefill" else "fcfs")])
+
+
+def _import_transformers_without_torch() -> None:
+    """It only reads configs and tokenizers here, and would import sympy and much more of torch."""
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = _ABSENT
+        from transformers import AutoConfig, AutoTokenizer  # noqa: F401
+
+        del sys.modules["torch"]
 
 
 async def _until_signalled(role: _Role, drain_timeout: float) -> None:

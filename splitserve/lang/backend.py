@@ -40,6 +40,7 @@ class Session:
     retention_seconds: float
     speculated_tokens: int | None
     cache_salt: str | None
+    model: str | None  # an adapter's name
     name: str = field(default_factory=lambda: secrets.token_hex(16))
     has_work: bool = True
     cancelled: threading.Event = field(default_factory=threading.Event)

@@ -19,7 +19,7 @@ from splitserve.lang.expressions import SamplingOptions, sampling
 from splitserve.lang.state import ProgramState
 
 _DEFAULTS = {"max_tokens": 128, "temperature": 1.0}  # SGLang's, whatever the model's are
-_SETTINGS: dict[str, Any] = {"retention_seconds": 120.0, "cache_salt": None}
+_SETTINGS: dict[str, Any] = {"retention_seconds": 120.0, "cache_salt": None, "model": None}
 _PROGRAMS_AT_ONCE = 64
 _Row = Mapping[str, Any] | Sequence[Any]
 _streaming: set[asyncio.Task[None]] = set()  # A loop holds its tasks only weakly.

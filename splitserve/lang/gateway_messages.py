@@ -49,7 +49,7 @@ class Exchange:
         self._places: list[tuple[int, int]] = []  # of each branch: its call, and its number there
         for index, call in enumerate(calls):
             turns = write_turns(transcript.after(prefix, call.turns))
-            for number, branch in enumerate(_branches(call.step, session.cache_salt)):
+            for number, branch in enumerate(_branches(call.step, session)):
                 branch.turns.extend(turns)
                 self.request.branches.append(branch)
                 self._places.append((index, number))
@@ -86,15 +86,16 @@ class _Reader:
         return meta_info(tokens, chunks[0].echo, chunks[-1].finish, _logprobs(step))
 
 
-def _branches(step: Gen | Select, salt: str | None) -> Iterator[pb.Branch]:
+def _branches(step: Gen | Select, session: Session) -> Iterator[pb.Branch]:
+    common = {"cache_salt": session.cache_salt, "model": session.model}
     if isinstance(step, Gen):
         options = {k: v for k, v in step.options.items() if k not in _LOGPROB_OPTIONS}
         wanted = _logprobs(step) or LogprobsWanted()
         options |= {"top_logprobs": wanted.top, "echo": wanted.echo_from is not None}
-        written = write_request([], _NEUTRAL | options | {"cache_salt": salt})
+        written = write_request([], _NEUTRAL | options | common)
         yield pb.Branch(options=written, echo_from=wanted.echo_from)
         return
-    scoring = write_request([], {"max_tokens": 0, "echo": True, "cache_salt": salt})
+    scoring = write_request([], {"max_tokens": 0, "echo": True} | common)
     for alone in (False, True)[: 1 + step.method.needs_unconditional]:
         for choice in step.choices:
             yield pb.Branch(options=scoring, choice=choice, unconditional=alone)

@@ -53,7 +53,13 @@ class OpenAI(Backend):
             call = replace(call, memory=None)
         with self._errors():
             if isinstance(call.step, Select):
-                yield 0, replace(self._select(call.turns, call.step), memory=call.memory)
+                yield (
+                    0,
+                    replace(
+                        self._select(call.turns, call.step, session.model or self._model),
+                        memory=call.memory,
+                    ),
+                )
             else:
                 yield from ((0, each) for each in self._answer(call, call.step, session))
 
@@ -105,7 +111,7 @@ class OpenAI(Backend):
         if session.cache_salt is not None:
             options["cache_salt"] = session.cache_salt
         return create(
-            model=self._model,
+            model=session.model or self._model,
             stream=True,
             stream_options={"include_usage": True},
             extra_body={name: options[name] for name in options.keys() - _STANDARD},
@@ -149,24 +155,24 @@ class OpenAI(Backend):
         as_asked = turns == call.turns and most == step.options["max_tokens"]  # It met no stop.
         return memory, replace(written, memory=memory) if as_asked else None
 
-    def _select(self, turns: Turns, step: Select) -> Result:
+    def _select(self, turns: Turns, step: Select, model: str) -> Result:
         if self._is_chat(turns):
             message = "select: a chat API gives no logprobs of a prompt: use a splitserve back end"
             raise InvalidRequestError(message, "choices")
         text = self.render(turns)
-        context, *wholes = self._score([text, *(text + choice for choice in step.choices)])
+        context, *wholes = self._score(model, [text, *(text + choice for choice in step.choices)])
         starts = [shared_length([t[2] for t in context], [t[2] for t in each]) for each in wholes]
         scored = [whole[start:] for whole, start in zip(wholes, starts, strict=True)]
         alone = []
         if step.method.needs_unconditional:
-            bare = self._score(["".join(token[2] for token in each) for each in scored])
+            bare = self._score(model, ["".join(token[2] for token in each) for each in scored])
             alone = [own[-len(each) :] for own, each in zip(bare, scored, strict=True)]
         best, meta = step.method.decide(scored, alone)
         return Result([step.choices[best]], [meta])
 
-    def _score(self, prompts: list[str]) -> list[list[list[Any]]]:
+    def _score(self, model: str, prompts: list[str]) -> list[list[list[Any]]]:
         reply = self._client.completions.create(
-            model=self._model, prompt=prompts, max_tokens=0, echo=True, logprobs=0
+            model=model, prompt=prompts, max_tokens=0, echo=True, logprobs=0
         )
         scored = []
         for choice in sorted(reply.choices, key=lambda choice: choice.index):

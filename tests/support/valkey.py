@@ -1,0 +1,16 @@
+from contextlib import contextmanager
+
+from splitserve import network
+from tests.support.servers import Process
+
+
+@contextmanager
+def valkey(folder):
+    """A real server, with a password."""
+    with network.bind("127.0.0.1", 0, "") as reserved:
+        port = reserved.getsockname()[1]
+        flags = "--bind", "127.0.0.1", "--port", port, "--save", "", "--requirepass", "hunter2"
+        with Process(*flags, command=["valkey-server"], cwd=folder) as process:
+            process.wait_for("Ready to accept")
+            process.url = f"valkey://:hunter2@127.0.0.1:{port}"
+            yield process
