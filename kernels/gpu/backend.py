@@ -1,17 +1,20 @@
 """The GPU back end. Its methods only queue work: nothing here waits for the device."""
 
 import itertools
+from collections.abc import Iterable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from splitserve.kernels.gpu import rowwise, sampling
+from splitserve.kernels.gpu import grouped, rowwise, sampling
 from splitserve.kernels.gpu.attention import TritonAttention
 from splitserve.kernels.gpu.device import Device, Event
+from splitserve.kernels.gpu.embedding import embed
+from splitserve.kernels.gpu.grouped import Groups, Members
 from splitserve.kernels.gpu.matmul import invariant_linear
 from splitserve.kernels.gpu.program import GpuProgram
-from splitserve.kernels.gpu.quantized import Coded, coded_linear, coded_rows
+from splitserve.kernels.gpu.quantized import Coded, coded_linear
 from splitserve.kernels.gpu.staging import BatchStager, Staged, Stager
 from splitserve.kernels.gpu.states import move_states
 from splitserve.kernels.interface import (
@@ -19,11 +22,13 @@ from splitserve.kernels.interface import (
     NO_SAMPLES,
     SAMPLING_TYPES,
     Attention,
+    Exchange,
     Fence,
     Forward,
     Limits,
     Norm,
     PoolShape,
+    Routing,
     Samples,
     Sampling,
     Steering,
@@ -63,6 +68,21 @@ class GpuKernels:
             return Coded.of(weight, self.device.torch)
         return weight.to(self.device.torch, copy=True).contiguous()
 
+    def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> Tensor | Coded:
+        for index, matrix in enumerate(map(self.matrix, weights)):
+            parts = matrix.parts if isinstance(matrix, Coded) else (matrix,)
+            if not index:
+                stacks = [part.new_empty(count, *part.shape) for part in parts]
+            for stack, part in zip(stacks, parts, strict=True):
+                stack[index] = part
+        if isinstance(matrix, Coded):
+            return matrix._replace(codes=stacks[0], zeros=stacks[1], scales=stacks[2])
+        return stacks[0]
+
+    def replace(self, stack: Tensor, index: int, weight: Tensor) -> None:
+        with self.device.current():
+            stack[index].copy_(self.device.pin(weight.to(stack.dtype)), non_blocking=True)
+
     def constant(self, values: Tensor) -> Tensor:
         return values.to(self.device.torch, torch.float32, copy=True)
 
@@ -81,10 +101,8 @@ class GpuKernels:
         stager = BatchStager(device, limits, self._page_size)
         return GpuProgram(forward, limits, device, stager, self._attention.plan)
 
-    def embed(self, table: Tensor | Coded, inputs: Staged) -> Tensor:
-        if isinstance(table, Coded):
-            return coded_rows(table, inputs.tokens, self._dtype)
-        return table.index_select(0, inputs.tokens)
+    def embed(self, table: Tensor | Coded, inputs: Staged, first: int = 0) -> Tensor:
+        return embed(table, inputs.tokens, first, self._dtype)
 
     def linear(self, x: Tensor, weight: Tensor | Coded, bias: Tensor | None = None) -> Tensor:
         if isinstance(weight, Coded):
@@ -103,11 +121,36 @@ class GpuKernels:
         backend = self._triton if layer.first_key else self._attention  # FlashInfer sees them all.
         return backend.attend(queries, layer, inputs)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def silu_mul(self, gate_up: Tensor | Members) -> Tensor | Members:
+        if isinstance(gate_up, Members):
+            return gate_up._replace(values=rowwise.silu_mul(gate_up.values, gate_up.chosen))
         return rowwise.silu_mul(gate_up)
 
     def output_rows(self, x: Tensor, inputs: Staged) -> Tensor:
         return x if inputs.decode_only else x.index_select(0, inputs.output_rows)
+
+    def top_groups(self, logits: Tensor, routing: Routing) -> Groups:
+        return grouped.top_groups(logits, routing)
+
+    def adapter_groups(self, slots: int, inputs: Staged, *, outputs_only: bool) -> Groups:
+        chosen = self.output_rows(inputs.adapters, inputs) if outputs_only else inputs.adapters
+        weights = torch.ones_like(chosen, dtype=torch.float32)
+        return Groups.of(chosen[:, None], weights[:, None], slots)
+
+    def spread(self, x: Tensor, groups: Groups) -> Members:
+        return Members(x, sharing=groups.chosen.shape[1], chosen=None)
+
+    def grouped_linear(self, members: Members, stack: Tensor | Coded, groups: Groups) -> Members:
+        return grouped.linear(members, stack, groups)
+
+    def combine(self, members: Members, groups: Groups, onto: Tensor | None = None) -> Tensor:
+        return grouped.combine(members, groups, onto)
+
+    def exchange(self, function: Exchange, x: Tensor | None, width: int, inputs: Staged) -> Tensor:
+        """A graph replays only what the function queues on the device."""
+        x = inputs.tokens.new_empty(len(inputs.tokens), 0, dtype=self._dtype) if x is None else x
+        function(x, out := x.new_empty(len(x), width))
+        return out
 
     def join(self, left: Tensor | None, right: Tensor) -> Tensor:
         return right.clone() if left is None else torch.cat((left, right), dim=1)

@@ -28,11 +28,13 @@ class Device:
     def pinned(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(size, dtype=dtype)
 
+    def pin(self, values: torch.Tensor) -> torch.Tensor:
+        """A copy that the device can fetch without a wait. torch keeps it until it is read."""
+        return self.pinned(values.numel(), values.dtype).view(values.shape).copy_(values)
+
     def upload(self, array: np.ndarray) -> torch.Tensor:
-        """For data of no fixed size. torch keeps the pinned copy until the device has read it."""
-        values = torch.from_numpy(array)
-        pinned = self.pinned(values.numel(), values.dtype).view(values.shape).copy_(values)
-        return pinned.to(self.torch, non_blocking=True)
+        """For data of no fixed size."""
+        return self.pin(torch.from_numpy(array)).to(self.torch, non_blocking=True)
 
     def mark(self) -> Event:
         return _Unawaited()

@@ -29,60 +29,64 @@ class Coded(NamedTuple):
         order = None if weight.order is None else weight.order.to(device)
         return cls(weight.code, codes, zeros, scales, weight.group, order, weight.shape[1])
 
+    @property
+    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.codes, self.zeros, self.scales
 
-class _Tiling(NamedTuple):
+    def aligned(self, step: int) -> bool:
+        """Whether each step of the depth stays in one group, with one scale for each column."""
+        return self.group % step == 0 or self.group >= self.depth
+
+
+class Tiling(NamedTuple):
     ROWS: int
     COLUMNS: int
     DEPTH: int
     num_warps: int
     num_stages: int
 
+    def within(self, group: int) -> "Tiling":
+        """With steps that divide the group, if a dot can be that short."""
+        return self._replace(DEPTH=min(self.DEPTH, max(16, group & -group)))
 
-def _tiling(rows: int, group: int, deterministic: bool) -> _Tiling:
-    """A step of the depth stays within one group, so it needs one scale for each column."""
-    most = max(16, group & -group)
+
+NARROW, WIDE = Tiling(16, 32, 128, 4, 4), Tiling(64, 128, 64, 4, 3)
+
+
+def _tiling(rows: int, deterministic: bool) -> Tiling:
     if deterministic:
-        return _Tiling(64, 64, min(most, 64), 4, 3)
-    if rows <= 16:  # Memory is the limit, and narrow tiles put more of the GPU to reading it.
-        return _Tiling(16, 32, min(most, 128), 4, 4)
-    return _Tiling(64, 128, min(most, 64), 4, 3)
+        return Tiling(64, 64, 64, 4, 3)
+    # With few rows memory is the limit, and narrow tiles put more of the GPU to reading it.
+    return NARROW if rows <= 16 else WIDE
 
 
 def coded_linear(x: Tensor, weight: Coded, bias: Tensor | None, *, deterministic: bool) -> Tensor:
-    rows, width, tiling = len(x), len(weight.codes), _tiling(len(x), weight.group, deterministic)
+    rows, width = len(x), len(weight.codes)
+    tiling = _tiling(rows, deterministic).within(weight.group)
     x, out = (
         x if weight.order is None else x.index_select(1, weight.order),
         x.new_empty(rows, width),
     )
     _coded_linear[triton.cdiv(rows, tiling.ROWS), triton.cdiv(width, tiling.COLUMNS)](
-        out, x, weight.codes, weight.zeros, weight.scales, weight.scales if bias is None else bias,
+        out, x, *weight.parts, weight.scales if bias is None else bias,
         rows, width, weight.depth, weight.group,
         CODE=weight.code, BIAS=bias is not None, **tiling._asdict(),
-        ALIGNED=weight.group % tiling.DEPTH == 0 or weight.group >= weight.depth,
+        ALIGNED=weight.aligned(tiling.DEPTH),
     )  # fmt: skip
     return out
 
 
-def coded_rows(table: Coded, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    """A table has 8 bits."""
-    parts = (part.index_select(0, tokens) for part in (table.codes, table.zeros, table.scales))
-    codes, zeros, scales = parts
-    return Quantized(table.code, codes, zeros, scales, table.group).widened().to(dtype)
-
-
-@triton.jit(do_not_specialize=["row_count"])
-def _coded_linear(
-    out, x, codes, zeros, scales, bias, row_count, width, depth, group,
-    CODE: tl.constexpr, BIAS: tl.constexpr, ALIGNED: tl.constexpr,
+@triton.jit
+def coded_product(
+    rows, real_rows, codes, zeros, scales, own, depth, group,
+    CODE: tl.constexpr, ALIGNED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    own, groups = tl.minimum(columns, width - 1)[:, None], tl.cdiv(depth, group)
-    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
+    """One tile. `rows` is [ROWS, 1] pointers to inputs, and `own` [COLUMNS, 1] rows of codes."""
+    sums, groups = tl.zeros([ROWS, COLUMNS], tl.float32), tl.cdiv(depth, group)
     for start in range(0, depth, DEPTH):
         steps = start + tl.arange(0, DEPTH)[None, :]
-        left = tl.load(x + rows * depth + steps, (rows < row_count) & (steps < depth), 0.0)
+        left = tl.load(rows + steps, real_rows & (steps < depth), 0.0)
         if CODE == "int4":
             halves = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
             pairs = tl.load(codes + own * (depth // 2) + halves, halves < depth // 2, 0)
@@ -97,6 +101,22 @@ def _coded_linear(
             cells = own * groups + tl.minimum(steps, depth - 1) // group
         right = (right.to(tl.float32) - tl.load(zeros + cells)) * tl.load(scales + cells)
         sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _coded_linear(
+    out, x, codes, zeros, scales, bias, row_count, width, depth, group,
+    CODE: tl.constexpr, BIAS: tl.constexpr, ALIGNED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+):  # fmt: skip
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    own = tl.minimum(columns, width - 1)[:, None]
+    sums = coded_product(
+        x + rows * depth, rows < row_count, codes, zeros, scales, own, depth, group,
+        CODE, ALIGNED, ROWS, COLUMNS, DEPTH,
+    )  # fmt: skip
     if BIAS:
         sums += tl.load(bias + columns, columns < width, 0.0).to(tl.float32)[None, :]
     inside = (rows < row_count) & (columns[None, :] < width)

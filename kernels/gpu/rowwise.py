@@ -34,17 +34,23 @@ def _add_rms_norm(out, x, residual, weight, eps, width, ADD: tl.constexpr, BLOCK
     tl.store(out + cells, total * scale * tl.load(weight + columns, inside, 0.0), inside)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
+def silu_mul(gate_up: Tensor, chosen: Tensor | None = None) -> Tensor:
+    """A row whose `chosen` is negative is neither read nor written."""
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(rows, width)
-    _silu_mul[rows, triton.cdiv(width, _SILU_BLOCK)](out, gate_up, width, BLOCK=_SILU_BLOCK)
+    _silu_mul[rows, triton.cdiv(width, _SILU_BLOCK)](
+        out, gate_up, out if chosen is None else chosen, width,
+        SKIP=chosen is not None, BLOCK=_SILU_BLOCK,
+    )  # fmt: skip
     return out
 
 
 @triton.jit
-def _silu_mul(out, gate_up, width, BLOCK: tl.constexpr):
+def _silu_mul(out, gate_up, chosen, width, SKIP: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside, gates = columns < width, gate_up + 2 * row * width + columns
+    if SKIP:
+        inside &= tl.load(chosen + row) >= 0
     gate = tl.load(gates, inside, 0.0).to(tl.float32)
     up = tl.load(gates + width, inside, 0.0).to(tl.float32)
     tl.store(out + row * width + columns, gate * tl.sigmoid(gate) * up, inside)

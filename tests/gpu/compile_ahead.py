@@ -10,11 +10,21 @@ from triton.runtime.jit import JITFunction, mangle_type
 
 from splitserve.engine.runner import to_batch
 from splitserve.engine.sequence import Slice
-from splitserve.kernels.gpu import attention, matmul, quantized, rowwise, sampling, states
+from splitserve.kernels.gpu import (
+    attention,
+    embedding,
+    grouped,
+    matmul,
+    quantized,
+    rowwise,
+    sampling,
+    states,
+)
 from splitserve.kernels.gpu.attention import TritonAttention
 from splitserve.kernels.gpu.backend import GpuKernels
 from splitserve.kernels.gpu.device import Device
-from splitserve.kernels.interface import NO_STEERING, Limits, Norm, Sampling
+from splitserve.kernels.interface import NO_STEERING, Limits, Norm, Routing, Sampling
+from splitserve.models.quantize import quantize
 from tests.support import kernels as single
 
 SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}
@@ -69,9 +79,22 @@ def launch_everything():
         return kernels.previous_states(kept, 128, inputs)
 
     kernels.compile(keep_states, single.LIMITS)(to_batch([Slice([0], 0, [0], None)]))
+    launch_grouped(kernels)
     kernels.compile(None, Limits(2, 2, 2))
     for steering in (None, single.random_steering(2, width)):
         kernels.sample(x, Sampling.of([(1, 0, 1, 0, 0, 0, width, 0)] * 2), steering or NO_STEERING)
+
+
+def launch_grouped(kernels):
+    x = torch.zeros(2, 256, dtype=torch.bfloat16)
+    weights = [x[:1].expand(width, -1) for width in (16, 256)]  # One for each tiling.
+    weights += [quantize(weights[1], code) for code in ("int8", "int4", "fp8")]
+    groups = kernels.top_groups(x[:, :128], Routing(8, True, range(128)))
+    for weight in weights:
+        stack = kernels.stack([weight] * 128, 128)
+        members = kernels.grouped_linear(kernels.spread(x, groups), stack, groups)
+    kernels.combine(kernels.silu_mul(members), groups)
+    single.adapted_outputs(kernels, ["a"], outputs_only=False)
 
 
 def main(capability):
@@ -83,7 +106,7 @@ def main(capability):
         assert compiled.asm["cubin"]
         assert compiled.metadata.shared <= SHARED_BYTES[capability], name
     # A kernel that is launched anywhere is subscripted with its grid.
-    for module in (attention, matmul, quantized, rowwise, sampling, states):
+    for module in (attention, embedding, grouped, matmul, quantized, rowwise, sampling, states):
         text = open(module.__file__).read()  # noqa: SIM115
         for name, value in vars(module).items():
             if isinstance(value, JITFunction) and f" {name}[" in text:

@@ -3,13 +3,12 @@
 import math
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 
 from splitserve.kernels.interface import Limits, Norm
 from splitserve.kernels.reference import ReferenceKernels
-from tests.support.gpu import HALVES, ON_GPU, gpu
+from tests.support.gpu import HALVES, ON_GPU, assert_close, gpu
 from tests.support.kernels import (
     assert_same_samples,
     attention,
@@ -19,12 +18,6 @@ from tests.support.kernels import (
     random,
     random_steering,
 )
-
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
-
-
-def assert_close(ours, expected, dtype):
-    torch.testing.assert_close(ours, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
 def ragged(run):
@@ -70,12 +63,6 @@ def test_an_eight_bit_pool_is_rounded_and_read_as_torch_does():
 def test_quantized_products(rows, deterministic, dtype):
     ours = quantized_products(gpu(dtype=dtype, deterministic=deterministic), range(rows))
     assert_close(ours, quantized_products(ReferenceKernels(), range(rows)), dtype)
-
-
-@pytest.fixture
-def ordered_products(monkeypatch):
-    """The interpreter multiplies with BLAS, which on some processors rounds by a row's place."""
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: np.einsum("ij,jk", a, b, dtype=dtype))
 
 
 @pytest.mark.usefixtures("ordered_products")

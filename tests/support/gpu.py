@@ -16,6 +16,11 @@ ON_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 # The interpreter's bfloat16 products are wrong.
 HALVES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+
+
+def assert_close(ours, expected, dtype):
+    torch.testing.assert_close(ours, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
 def gpu(attention="triton", dtype=torch.float16, deterministic=False):
