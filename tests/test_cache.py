@@ -49,3 +49,13 @@ def test_without_reuse_nothing_is_kept_or_awaited():
     assert cache.producer(names([1, 1])[0]) is None
     insert(cache, [1, 1])
     assert cache.counts().free == 3
+
+
+def test_a_page_that_was_reused_is_not_where_it_was_even_under_the_same_name():
+    cache = RadixCache(1, 2)
+    insert(cache, [1, 1])
+    before = cache.locate(names([1, 1])[0])
+    insert(cache, [2, 2])
+    assert cache.locate(names([1, 1])[0]) is None
+    insert(cache, [1, 1])
+    assert cache.locate(names([1, 1])[0]) not in (None, before)

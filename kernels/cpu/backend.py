@@ -97,10 +97,10 @@ class CpuKernels:
 
         def program(batch: Batch, previous: Tensor | None = None) -> Tensor:
             recording.limits.check(batch)
-            batch, bundles = batch.with_carried(previous), Bundles.room_for(batch)
+            batch = batch.with_carried(previous)
             for tape, then in recording.segments:
                 if len(tape):
-                    run(tape, batch, bundles)
+                    run(tape, batch, Bundles.room_for(batch))
                 then(batch)
             return result_of(batch)
 

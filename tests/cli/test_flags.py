@@ -38,6 +38,20 @@ def test_sglangs_spellings_reach_the_workers():
     assert config("decode", *settings.to_flags(expected)) == expected
 
 
+def test_sizes_by_role_and_a_stores_password_reach_the_workers(monkeypatch):
+    line = (
+        "serve --ep 2 --prefill-pp-size 3 --decode-tp-size 4 --lora-paths a=x y"
+        " --enable-hierarchical-cache --hicache-storage redis://:secret@127.0.0.1"
+    )
+    args = flags.build_parser().parse_args(line.split())
+    prefill, decode = (settings.worker_config(args, role) for role in ("prefill", "decode"))
+    assert [(c.tp_size, c.pp_size, c.ep_size) for c in (prefill, decode)] == [(2, 3, 2), (4, 1, 2)]
+    assert decode.lora_paths == ("a=x", "y=y") and "secret" not in str(settings.to_flags(decode))
+    for name, value in settings.to_environment(decode).items():
+        monkeypatch.setenv(name, value)
+    assert config("decode", *settings.to_flags(decode)) == decode
+
+
 def test_defaults():
     default = config("serve")
     assert (default.host, default.radix_cache) == ("127.0.0.1", True)
@@ -55,6 +69,15 @@ def test_defaults():
         "serve --speculative-eagle-topk 4",
         "serve --speculative-algorithm EAGLE",
         "serve --speculative-draft-model-path d",
+        "serve --ep-size 2 --tp-size 3",
+        "serve --nnodes 2 --tp-size 3 --dist-init-addr a:1",
+        "serve --nnodes 2 --tp-size 2",
+        "serve --node-rank 1",
+        "serve --pp-size 2 --speculative-algorithm NGRAM",
+        "serve --tp-size 2 --speculative-algorithm EAGLE --speculative-draft-model-path d",
+        "serve --lora-paths a=x a=y",
+        "serve --lora-paths default=x",
+        "serve --enable-hierarchical-cache --disable-radix-cache",
         "gateway --decode-workers http://host:1",
     ],
 )

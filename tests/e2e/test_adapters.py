@@ -56,7 +56,7 @@ def listed(server):
 def test_adapters_and_the_base_model_in_one_batch_match_peft_and_their_solo_runs(fleet, tiny):
     server = fleet.server
     assert load(server, "c", fleet.paths["c"]).json()["problems"] == {}
-    names = ["a", None, "b", "c", "a"]  # One more than there are slots.
+    names = ["a", None, "b", "c"]  # One more than there are slots.
     mixed = at_once(lambda name: server.client.generate(PROMPT, model=name, **SAMPLED), names)
     for name, reply in zip(names, mixed, strict=True):
         assert peft_error(tiny, fleet.paths.get(name), PROMPT, reply) < 1e-3

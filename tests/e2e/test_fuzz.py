@@ -22,4 +22,4 @@ def test_schemathesis_finds_no_server_error(tiny, tmp_path):
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
         server.wait_until_idle()
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Tested: 13" in result.stdout
+    assert "Tested: 15" in result.stdout

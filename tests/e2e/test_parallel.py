@@ -47,7 +47,7 @@ def check_against_transformers(server, folder, moved=True):
 def test_logprobs_match_transformers(family, changes, flags, tmp_path):
     with Server(save_tiny(family, tmp_path, **changes), *EXACT, *flags.split()) as server:
         check_against_transformers(server, tmp_path)
-        assert server.client.generate("a", regex="the [a-c]{3}", seed=1).text.startswith("the ")
+        assert server.client.generate("a", regex="[a-c]xyz", seed=1).text.endswith("xyz")
 
 
 def test_three_ranks_serve_smollm2(smol):

@@ -55,9 +55,12 @@ def test_workers_share_pages_through_valkey_and_outlive_it(smol, tmp_path):
                 server.http.post("/flush_cache")
                 return ask(server, document)
 
-            wait_until(lambda: from_the_store(0) == (cold[0], (80, 0, 80)), 10)
-            assert from_the_store(0) == (cold[0], (80, 0, 80))  # Now it is the other's turn.
-            assert all(worker["totals"]["storage_tokens"] for worker in server.workers())
+            def each_has_loaded_it():
+                assert from_the_store(0) == (cold[0], (80, 0, 80))
+                return all(worker["totals"]["storage_tokens"] for worker in server.workers())
+
+            # After a pause the gateway no longer counts on a worker's cache, and takes the other.
+            wait_until(each_has_loaded_it, 20, pause=1.2)
             assert ask(server, 1, salt="other")[1] == (0, 0, 0)
             for fault in (signal.SIGSTOP, signal.SIGKILL):
                 store.popen.send_signal(fault)

@@ -172,3 +172,24 @@ def test_broken_logits_end_one_request():
     sim.deliver_events()
     assert isinstance(sim.events[broken][-1], SplitserveError)
     assert (broken.stage, sound.stage) == (Stage.DONE, Stage.RUNNING)
+
+
+def test_a_pipeline_keeps_a_step_in_flight_for_each_stage():
+    sim = Simulation(64, stages=3)
+    streams = [sim.submit([token], 20) for token in range(6)]
+    sim.step()
+    for _ in range(11):
+        while len(sim.roster.in_flight) < 3:
+            assert len(sim.scheduler.schedule().slices) == 2
+        sim.commit()
+    assert [len(sim.output(each)) for each in streams] == [4] * 6
+
+
+def test_a_request_for_another_adapter_is_not_starved():
+    sim = Simulation(64, max_adapters=1)
+    first, other, later = (sim.submit([token], 3) for token in range(3))
+    first.adapter, other.adapter, later.adapter = "aba"
+    sim.step()
+    assert sim.roster.admitted == [first]
+    sim.run()
+    assert len(sim.output(other)) == len(sim.output(later)) == 3

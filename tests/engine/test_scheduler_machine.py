@@ -26,13 +26,21 @@ class Machine(RuleBasedStateMachine):
         order=st.sampled_from([arrival_order, longest_prefix_first]),
         headroom=st.sampled_from([0, 3]),
         drafts=st.booleans(),
+        stages=st.sampled_from([1, 1, 3]),
     )
-    def start(self, pages, reuse, order, headroom, drafts):
-        drafting = Speculator([Ngram(5)], None, 8, None) if drafts else None
+    def start(self, pages, reuse, order, headroom, drafts, stages):
+        drafting = Speculator([Ngram(5)], None, 8, None) if drafts and stages == 1 else None
         self.sim = Simulation(
-            pages, reuse, drafting, order=order, headroom_tokens=headroom, max_running=4
+            pages,
+            reuse,
+            drafting,
+            order=order,
+            headroom_tokens=headroom,
+            max_running=4,
+            stages=stages,
+            max_adapters=1,
         )
-        self.stalled, self.reported = [], set()
+        self.stalled, self.reported, self.depth = [], set(), max(2, stages)
 
     @rule(
         prompt=prompts,
@@ -46,6 +54,7 @@ class Machine(RuleBasedStateMachine):
         lenders = [each for each in sources if isinstance(each, Source)]
         sources = sources if max_tokens else lenders
         sequence = self.sim.submit(prompt, max_tokens, sources, salt, scored_from)
+        sequence.adapter = program or ""
         sequence.retention = program and Retention(program, 0.005)
 
     @rule(action=st.sampled_from(["a", "b", "flush"]))
@@ -56,7 +65,7 @@ class Machine(RuleBasedStateMachine):
     def lend(self, prompt):
         self.sim.submit(prompt, lend=True)
 
-    @precondition(lambda self: len(self.sim.roster.in_flight) < 2)
+    @precondition(lambda self: len(self.sim.roster.in_flight) < self.depth)
     @rule()
     def schedule(self):
         self.sim.scheduler.schedule()
@@ -66,12 +75,12 @@ class Machine(RuleBasedStateMachine):
     def commit(self):
         self.sim.commit()
 
-    @precondition(lambda self: len(self.sim.roster.in_flight) < 2)
+    @precondition(lambda self: len(self.sim.roster.in_flight) < self.depth)
     @rule(count=st.integers(1, 8))
     def overlapped_steps(self, count):
         for _ in range(count):
             step, in_flight = self.sim.scheduler.schedule(), self.sim.roster.in_flight
-            while in_flight and (not step or len(in_flight) == 2):
+            while in_flight and (not step or len(in_flight) == self.depth):
                 self.sim.commit()
 
     @precondition(lambda self: not self.sim.roster.in_flight)
@@ -122,6 +131,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def sequences_hold_their_own_context(self):
         assert sum(bool(each.prompt_length) for each in self.sim.roster.admitted) <= 4
+        assert len({each.adapter for each in self.sim.roster.admitted} - {""}) <= 1
         for step in self.sim.roster.in_flight:
             assert sum(len(p.scoring.targets) for p in step.slices.values() if p.scoring) <= 2
         for sequence in self.sim.roster.admitted:

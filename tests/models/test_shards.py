@@ -1,0 +1,60 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from splitserve import checkpoint
+from splitserve.errors import StartupError
+from splitserve.kernels.reference import ReferenceKernels
+from splitserve.models.decoder import Decoder
+from splitserve.models.loader import Loader
+from splitserve.models.quantize import quantize
+from splitserve.models.shard import Shard
+from splitserve.models.spec import load_spec
+from splitserve.models.weights import StoredWeights
+from tests.support.checkpoints import save_tiny
+from tests.support.kernels import random
+
+
+class Counting(ReferenceKernels):
+    values = 0
+
+    def matrix(self, weight):
+        self.values += weight.numel()
+        return torch.empty(0)
+
+
+def shares(folder, **sizes):
+    def values(shard):
+        weights, kernels = StoredWeights(checkpoint.weight_files(folder)), Counting()
+        Decoder(Loader(load_spec(folder), weights, kernels, None, shard), 16)
+        return kernels.values
+
+    whole, ranks = values(Shard()), sizes.get("tp", 1) * sizes.get("pp", 1)
+    return [values(Shard(rank, **sizes)) / whole for rank in range(ranks)]
+
+
+def test_a_rank_holds_its_share_of_the_weights(smol, tmp_path):
+    assert shares(smol, tp=3) == pytest.approx([1 / 3] * 3)
+    moe = save_tiny("mixtral", tmp_path, num_hidden_layers=4)
+    for sizes in ({"pp": 2}, {"tp": 2}, {"tp": 2, "ep": 2}):
+        assert shares(moe, **sizes) == pytest.approx([0.5] * 2, abs=0.01)
+
+
+@pytest.mark.parametrize("code", ["int8", "int4", "fp8"])
+@pytest.mark.parametrize(
+    "columns", [slice(0, 400), slice(128, 384), slice(136, 160), slice(200, 400)]
+)
+def test_a_block_of_a_quantized_matrix_has_its_values(code, columns):
+    whole = quantize(random(9, 400), code)
+    assert torch.equal(whole.block(slice(2, 7), columns).widened(), whole.widened()[2:7, columns])
+
+
+def test_what_cannot_be_split_is_refused_by_name(smol):
+    spec = load_spec(smol)
+    for flag, shard in {"tp": Shard(tp=2), "pp": Shard(pp=31), "ep": Shard(tp=3, ep=3)}.items():
+        with pytest.raises(StartupError, match=f"--{flag}-size"):
+            shard.check(spec)
+    ordered = replace(quantize(random(4, 64), "int4"), order=torch.arange(64).flip(0))
+    with pytest.raises(ValueError, match="desc_act"):
+        ordered.block(slice(0, 4), slice(0, 32))

@@ -1,0 +1,36 @@
+"""What an earlier version stored must be found and read. Never regenerate the sample."""
+
+import asyncio
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from splitserve import naming
+from splitserve.config import WorkerConfig
+from splitserve.engine.loading import load_model
+from splitserve.engine.sequence import Slice
+from splitserve.kernels.cpu.jit import HAS_FMA
+from splitserve.worker.rank import Rank
+
+SAMPLE = Path(__file__).parent / "stored"
+TOKENS = list(range(32))
+
+
+@pytest.mark.skipif(not HAS_FMA, reason="this processor's pages have another fingerprint")
+@pytest.mark.parametrize("version", ["1"])
+def test_a_stored_sample_holds_what_is_computed_today(version, tmp_path):
+    store = shutil.copytree(SAMPLE / version, tmp_path / "pages")
+    tiers = {"enable_hierarchical_cache": True, "hicache_storage": str(store)}
+    model = load_model(WorkerConfig(str(SAMPLE / "model"), max_total_tokens=64, **tiers))
+    model.runner.launch([Slice(TOKENS, 0, [0, 1], None)]).wait()
+    shelves, namespace = Rank(model).shelves, naming.namespace("a salt")
+
+    async def load():
+        await shelves.storage.ready()
+        names = naming.page_names(namespace, TOKENS, 16)
+        return await shelves.load("storage", namespace, names, [2, 3], 60)
+
+    assert asyncio.run(load()) == 2
+    assert model.pool[:2].abs().mean() > 0.1 and torch.equal(model.pool[2:], model.pool[:2])
