@@ -1,6 +1,6 @@
 # Required: a Hugging Face name, or a folder on a volume such as /models/my-model.
 model: ""
-# cuda gives each worker one GPU. For CPUs, use values-cpu.yaml.
+# cuda gives each of a worker's ranks one GPU. For CPUs, use values-cpu.yaml.
 device: cuda
 
 image:
@@ -32,6 +32,26 @@ secrets:
   # `splitserve`, and is usable as both client and server.
   clusterTls: ""
 
+lora:
+  enabled: false
+  # Loaded at start. Each name has a Hugging Face name, or a folder that every worker mounts.
+  adapters: {}
+  maxRank: 64
+  maxPerBatch: 4 # Adapters that run at once.
+  maxLoaded: 64 # Adapters in host memory.
+
+# Evicted pages go to host memory, and then to storage.
+tieredCache:
+  enabled: false
+  # A worker's host memory for pages, in pools. It counts as its pods' memory.
+  hostRatio: 2
+  hostGB: 0 # If not 0, instead of hostRatio.
+  # Give a volume or a URL. With neither, pages stay in host memory only.
+  storage:
+    volume: {} # Any writable volume source. Every worker mounts it.
+    urlSecret: "" # The name of a Secret whose key `url` is a redis:// or rediss:// URL.
+    sizeGB: 10 # For all who share it.
+
 # `gateway`, `workers`, `prefill` and `decode` each take these pod settings:
 #   extraArgs, extraEnv, extraVolumes, extraVolumeMounts, resources, nodeSelector, tolerations,
 #   affinity, podAnnotations, podLabels, priorityClassName, runtimeClassName, serviceAccountName
@@ -60,13 +80,17 @@ workers:
   extraEnv: []
   resources:
     requests: {cpu: 2, memory: 8Gi}
-  shmSize: 1Gi # /dev/shm. What is used of it counts as the pod's memory.
+  # tp, pp, ep and nodes. Each defaults to 1, except tp, which defaults to ep. A worker has tp x pp
+  # ranks in `nodes` pods, and with more than one pod it needs the LeaderWorkerSet controller.
+  parallel: {}
+  shmSize: 1Gi # /dev/shm, for each rank in a pod. What is used of it counts as the pod's memory.
   rdma:
     resources: {} # From the device plugin, such as {rdma/ib: 1}.
     devices: [] # UCX's names, such as ["mlx5_0:1"]. Without them, pages use the pod's interface.
 
 prefill:
   replicas: 1 # With 0, decode workers serve alone.
+  parallel: {}
   extraArgs: []
   extraEnv: []
   rollingUpdate: {}
@@ -83,6 +107,7 @@ prefill:
 
 decode:
   replicas: 1
+  parallel: {}
   extraArgs: []
   extraEnv: []
   rollingUpdate: {}

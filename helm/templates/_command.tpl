@@ -31,9 +31,20 @@
 {{- with dig "rdma" "devices" list .settings }}
 - {{ printf "--transfer-interface=%s" (join "," .) | quote }}
 {{- end }}
+{{- include "splitserve.parallelArgs" . }}
+{{- include "splitserve.loraArgs" . }}
+{{- include "splitserve.tierArgs" . }}
 {{- end }}
 {{- $fixed := "the Services and probes depend on it" }}
 {{- $owned := dict "--model" "set model" "--model-path" "set model" "--device" "set device" "--drain-timeout" "set drainSeconds" "--port" $fixed "--grpc-port" $fixed "--probe-port" $fixed }}
+{{- range $short, $long := dict "tp" "tensor" "pp" "pipeline" "ep" "expert" }}
+  {{- range list $short (print $short "-size") (print $long "-parallel-size") }}
+    {{- $_ := set $owned (print "--" .) (printf "set parallel.%s, from which the GPU count follows" $short) }}
+  {{- end }}
+{{- end }}
+{{- range list "--nnodes" "--node-rank" "--dist-init-addr" }}
+  {{- $_ := set $owned . "set parallel.nodes" }}
+{{- end }}
 {{- range $argument := .settings.extraArgs }}
 {{- with get $owned (splitList "=" $argument | first) }}
   {{- fail (printf "the extraArgs of %s cannot have %s: %s" $role $argument .) }}
@@ -66,6 +77,16 @@
   {{- if $secret }}
     {{- $env = append $env (dict "name" $name "valueFrom" (dict "secretKeyRef" (dict "name" $secret "key" "token"))) }}
   {{- end }}
+{{- end }}
+{{- if and .root.Values.tieredCache.enabled (ne .role "gateway") }}
+  {{- $storage := .root.Values.tieredCache.storage }}
+  {{- $place := dict "value" "none" }}
+  {{- if $storage.volume }}
+    {{- $place = dict "value" "/var/cache/splitserve/pages" }}
+  {{- else if $storage.urlSecret }}
+    {{- $place = dict "valueFrom" (dict "secretKeyRef" (dict "name" $storage.urlSecret "key" "url")) }}
+  {{- end }}
+  {{- $env = append $env (set $place "name" "SPLITSERVE_HICACHE_STORAGE") }}
 {{- end }}
 {{- /* Server-side apply refuses a repeated name, so the last value takes the first one's place. */}}
 {{- $names := list }}

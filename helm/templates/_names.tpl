@@ -34,5 +34,6 @@ labels:
 {{- define "splitserve.port.grpc" }}30001{{ end }}
 {{- define "splitserve.port.probe" }}30002{{ end }}
 {{- define "splitserve.port.worker" }}30010{{ end }}
+{{- define "splitserve.port.ranks" }}30011{{ end }}
 
 {{- define "splitserve.scheme" }}{{ if .Values.secrets.gatewayTls }}https{{ else }}http{{ end }}{{ end }}

@@ -42,7 +42,12 @@ securityContext:
   (list "tmp" "/tmp" $empty)
 }}
 {{- if ne .role "gateway" }}
-  {{- $all = append $all (list "shm" "/dev/shm" (dict "emptyDir" (dict "medium" "Memory" "sizeLimit" .settings.shmSize))) }}
+  {{- $each := regexFind "[0-9]+" .settings.shmSize }}
+  {{- $shm := print (mul (atoi $each) .settings.parallel.ranksPerPod) (trimPrefix $each .settings.shmSize) }}
+  {{- $all = append $all (list "shm" "/dev/shm" (dict "emptyDir" (dict "medium" "Memory" "sizeLimit" $shm))) }}
+  {{- with $values.tieredCache.storage.volume }}
+    {{- $all = append $all (list "pages" "/var/cache/splitserve" .) }}
+  {{- end }}
 {{- else if $values.secrets.gatewayTls }}
   {{- $all = append $all (list "gateway-tls" "/etc/splitserve/gateway-tls" (dict "secret" (dict "secretName" $values.secrets.gatewayTls))) }}
 {{- end }}

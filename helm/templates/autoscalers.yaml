@@ -9,10 +9,7 @@ apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata: {{- include "splitserve.metadata" (list $ $role) | nindent 2 }}
 spec:
-  scaleTargetRef:
-    apiVersion: apps/v1
-    kind: Deployment
-    name: {{ include "splitserve.name" $ }}-{{ $role }}
+  scaleTargetRef: {{- include "splitserve.workload" (list $ $role) | nindent 4 }}
   {{- omit $scaling "enabled" | toYaml | nindent 2 }}
 {{- end }}
 {{- end }}

@@ -1,5 +1,10 @@
 {{- range $role := list "gateway" "prefill" "decode" }}
-{{- with (index $.Values $role).disruptionBudget }}
+{{- $settings := include "splitserve.settings" (list $ $role) | fromYaml }}
+{{- with $settings.disruptionBudget }}
+{{- /* Evicting any pod of a group stops the group, so the budget covers them all. */}}
+{{- if and $settings.parallel.spansNodes (kindIs "string" .maxUnavailable) }}
+  {{- fail (printf "%s.disruptionBudget.maxUnavailable must be a number with parallel.nodes: a share of pods can stop a larger share of workers" $role) }}
+{{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -36,7 +36,7 @@ spec:
   podSelector: {{- include "splitserve.workerSelector" . | nindent 4 }}
   policyTypes: [Ingress]
   ingress:
-    # Every port, because NIXL picks its own. This rule is all that guards it.
+    # Every port, because NIXL, gloo and NCCL pick their own. This rule is all that guards them.
     - from:
         - podSelector: {{- include "splitserve.workerSelector" . | nindent 12 }}
     - ports: [{port: worker}]

@@ -37,7 +37,12 @@ spec:
   clusterIP: None
   # Gateways ask the workers themselves, and must not lose sight of one that is draining.
   publishNotReadyAddresses: true
-  selector: {{- include "splitserve.componentSelector" (list $ .) | nindent 4 }}
+  selector:
+    {{- include "splitserve.componentSelector" (list $ .) | nindent 4 }}
+    {{- if (include "splitserve.settings" (list $ .) | fromYaml).parallel.spansNodes }}
+    # Only a group's leader takes requests and has metrics.
+    leaderworkerset.sigs.k8s.io/worker-index: "0"
+    {{- end }}
   ports:
     - {name: worker, port: {{ include "splitserve.port.worker" $ }}, targetPort: worker}
     - {name: probe, port: {{ include "splitserve.port.probe" $ }}, targetPort: probe}

@@ -1,5 +1,6 @@
 """Running helm on the chart."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ CHART = Path(__file__).parents[2] / "helm"
 CPU = "--values", CHART / "values-cpu.yaml"
 EVERYTHING = "--values", Path(__file__).with_name("everything.yaml")
 ROLES = "gateway", "prefill", "decode"
+WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 
 
 def needs(*programs):
@@ -43,8 +45,25 @@ def render(*args, **values):
     }
 
 
+def pods(objects):
+    """One replica of everything. A group's leader has its role's name, and the next is ROLE-1."""
+    found = {}
+    for (kind, name), each in objects.items():
+        if kind == "Pod":
+            found[name] = each
+        elif kind == "Deployment":
+            found[name] = each["spec"]["template"]
+        elif kind == "LeaderWorkerSet":
+            role, group = name.removesuffix("-group"), each["spec"]["leaderWorkerTemplate"]
+            for index in range(group["size"]):
+                member = copy.deepcopy(group["workerTemplate"])
+                member["metadata"]["labels"][WORKER_INDEX] = str(index)
+                found[f"{role}-{index}" if index else role] = member
+    return found
+
+
 def pod(objects, name):
-    return objects.get(("Pod", name)) or objects["Deployment", name]["spec"]["template"]
+    return pods(objects)[name]
 
 
 def container(objects, name):

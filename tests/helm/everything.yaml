@@ -5,6 +5,19 @@ modelCache:
     persistentVolumeClaim: {claimName: models}
 secrets:
   {hubToken: hub, apiKey: api, adminApiKey: admin, gatewayTls: front, clusterTls: inner}
+lora:
+  enabled: true
+  adapters: {sql: /models/sql, chat: someone/chat}
+  maxRank: 16
+  maxPerBatch: 2
+  maxLoaded: 8
+tieredCache:
+  enabled: true
+  hostGB: 0.5
+  storage:
+    volume:
+      persistentVolumeClaim: {claimName: pages}
+    sizeGB: 1000000
 gateway:
   extraArgs: [--chat-template=/template/chat.jinja]
   extraVolumes: [{name: template, configMap: {name: template}}]
@@ -28,6 +41,7 @@ workers:
     resources: {rdma/ib: 1}
     devices: ["mlx5_0:1", "mlx5_1:1"]
 prefill:
+  parallel: {tp: 2, ep: 2, pp: 2, nodes: 2}
   rollingUpdate: {maxSurge: 50%, maxUnavailable: 0}
   autoscaling: {enabled: true}
 decode:

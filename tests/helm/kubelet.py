@@ -9,7 +9,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.helm.chart import container, pod, port_number, selects
+from tests.helm.chart import WORKER_INDEX, container, pod, pods, port_number, selects
 from tests.support.servers import Process
 
 
@@ -25,8 +25,7 @@ class Kubelet:
         }
         # The chart's ports are fixed, so each pod has a loopback address that no other test uses.
         subnet = "127.{}.{}".format(*random.SystemRandom().sample(range(2, 255), 2))
-        names = [name for kind, name in objects if kind in ("Deployment", "Pod")]
-        self.addresses = {name: f"{subnet}.{index}" for index, name in enumerate(names, 1)}
+        self.addresses = {name: f"{subnet}.{index}" for index, name in enumerate(pods(objects), 1)}
 
     def start(self, name):
         spec, address = container(self._objects, name), self.addresses[name]
@@ -40,6 +39,9 @@ class Kubelet:
             return text.replace("0.0.0.0", address)  # A pod has no interface but its own.
 
         env = {each["name"]: self._value(each, address, localize) for each in spec["env"]}
+        if index := pod(self._objects, name)["metadata"]["labels"].get(WORKER_INDEX):
+            leader = self.addresses[spec["name"]]
+            env |= {"LWS_LEADER_ADDRESS": leader, "LWS_WORKER_INDEX": index}
         argv = [
             localize(re.sub(r"\$\((\w+)\)", lambda found: env[found[1]], text))
             for text in (*spec["command"], *spec.get("args", ()))

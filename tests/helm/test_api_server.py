@@ -11,21 +11,53 @@ import httpx
 import pytest
 import trustme
 
-from tests.helm.chart import CHART, CPU, EVERYTHING, ROLES, helm, needs, pod, render
+from tests.helm.chart import CHART, CPU, EVERYTHING, ROLES, helm, needs, pods, render
 from tests.support.servers import Process, wait_until
 
 pytestmark = needs("helm", "kube-apiserver", "etcd")
 
-ANY_OBJECT = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-SERVICE_MONITORS = {
-    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
-    "spec": {
-        "group": "monitoring.coreos.com",
-        "scope": "Namespaced",
-        "names": {"kind": "ServiceMonitor", "plural": "servicemonitors"},
-        "versions": [{"name": "v1", "served": True, "storage": True, "schema": ANY_OBJECT}],
+ANY_OBJECT = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+NUMBER, TEXT, AMOUNT = {"type": "integer"}, {"type": "string"}, {"x-kubernetes-int-or-string": True}
+
+
+def fields(**properties):
+    return {"type": "object", "properties": properties}
+
+
+def definition(group, kind, schema, **version):
+    plural = f"{kind.lower()}s"
+    version |= {"name": "v1", "served": True, "storage": True}
+    return {
+        "metadata": {"name": f"{plural}.{group}"},
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": plural},
+            "versions": [version | {"schema": {"openAPIV3Schema": schema}}],
+        },
+    }
+
+
+SERVICE_MONITORS = definition("monitoring.coreos.com", "ServiceMonitor", ANY_OBJECT)
+# A stand-in with only the fields that the chart may set.
+GROUPS = definition(
+    "leaderworkerset.x-k8s.io",
+    "LeaderWorkerSet",
+    fields(
+        spec=fields(
+            replicas=NUMBER | {"default": 1},
+            startupPolicy=TEXT,
+            rolloutStrategy=fields(
+                type=TEXT, rollingUpdateConfiguration=fields(maxSurge=AMOUNT, maxUnavailable=AMOUNT)
+            ),
+            leaderWorkerTemplate=fields(size=NUMBER, restartPolicy=TEXT, workerTemplate=ANY_OBJECT),
+        ),
+        status=fields(replicas=NUMBER),
+    ),
+    subresources={
+        "scale": {"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.replicas"}
     },
-}
+)
 
 
 def free_ports(count):
@@ -117,6 +149,8 @@ def cluster(tmp_path_factory):
 def test_install_upgrade_and_uninstall(cluster):
     crds = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
     cluster.post(crds, SERVICE_MONITORS)
+    cluster.post(crds, GROUPS)
+    groups = "/apis/leaderworkerset.x-k8s.io/v1/namespaces/default/leaderworkersets"
     deployments = "/apis/apps/v1/namespaces/default/deployments"
     secret = "/api/v1/namespaces/default/secrets/llm-splitserve-token"
 
@@ -135,18 +169,22 @@ def test_install_upgrade_and_uninstall(cluster):
         assert before["spec"]["template"] == after["spec"]["template"], "scaling restarts pods"
 
     wait_until(lambda: cluster.answers("/apis/monitoring.coreos.com/v1/servicemonitors"))
+    wait_until(lambda: cluster.answers(groups))
     cluster.helm("upgrade", "llm", CHART, *EVERYTHING, model="a/model")
-    cluster.http.patch(  # As an autoscaler would.
-        f"{deployments}/llm-splitserve-decode/scale",
-        json={"spec": {"replicas": 4}},
-        headers={"Content-Type": "application/merge-patch+json"},
-    ).raise_for_status()
+    assert not cluster.answers(f"{deployments}/llm-splitserve-prefill")
+    workers = f"{groups}/llm-splitserve-prefill-group", f"{deployments}/llm-splitserve-decode"
+    for path in workers:
+        cluster.http.patch(  # As an autoscaler would.
+            f"{path}/scale",
+            json={"spec": {"replicas": 4}},
+            headers={"Content-Type": "application/merge-patch+json"},
+        ).raise_for_status()
     cluster.helm("upgrade", "llm", CHART, *EVERYTHING, *CPU, model="a/model")
-    assert replicas()[2] == 4
+    assert [cluster.get(path)["spec"]["replicas"] for path in workers] == [4, 4]
     assert cluster.get(secret)["data"]["token"] == token
 
     cluster.helm("uninstall", "llm")
-    assert not cluster.get(deployments)["items"]
+    assert not cluster.get(deployments)["items"] + cluster.get(groups)["items"]
 
 
 def test_releases_with_the_longest_names_have_their_own_tokens(cluster):
@@ -159,7 +197,12 @@ def test_releases_with_the_longest_names_have_their_own_tokens(cluster):
 def test_the_restricted_security_profile_admits_every_pod(cluster):
     labels = {"pod-security.kubernetes.io/enforce": "restricted"}
     cluster.post("/api/v1/namespaces", {"metadata": {"name": "strict", "labels": labels}})
-    objects = render("-n", "strict", secrets={"apiKey": "api", "gatewayTls": "front"})
-    for name in (*ROLES, "test"):
-        body = {"metadata": {"name": name}, "spec": pod(objects, name)["spec"]}
+    objects = render(
+        "--namespace=strict",
+        secrets={"apiKey": "api", "gatewayTls": "front"},
+        tieredCache={"enabled": True, "storage": {"urlSecret": "valkey"}},
+        decode={"parallel": {"tp": 4, "nodes": 2}},
+    )
+    for name, each in pods(objects).items():
+        body = {"metadata": {"name": name}, "spec": each["spec"]}
         cluster.post("/api/v1/namespaces/strict/pods?fieldValidation=Strict", body)

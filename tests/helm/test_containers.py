@@ -12,11 +12,13 @@ import trustme
 
 from tests.helm.chart import CHART, CPU, ROLES, needs, pod, render
 from tests.helm.kubelet import Kubelet
+from tests.support.adapters import save_adapter
 from tests.support.servers import wait_until
 
 pytestmark = needs("helm")
 
 AUTHORITY = trustme.CA()
+PODS = *ROLES, "decode-1"
 
 
 def tls_secret(name):
@@ -46,25 +48,37 @@ def objects():
         modelCache={"volume": {"persistentVolumeClaim": {"claimName": "claim"}}},
         secrets={"hubToken": "hub", "apiKey": "api", "adminApiKey": "admin"}
         | {"gatewayTls": "front", "clusterTls": "inner"},
+        lora={"enabled": True, "adapters": {"tuned": "/models/adapter"}},
+        tieredCache={
+            "enabled": True,
+            "hostGB": 0.01,
+            "storage": {"volume": {"persistentVolumeClaim": {"claimName": "pages"}}},
+        },
+        decode={"parallel": {"tp": 2, "nodes": 2}},
     )
 
 
 @pytest.fixture(scope="module")
-def kubelet(objects, tiny, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("node")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("node")
+
+
+@pytest.fixture(scope="module")
+def kubelet(objects, tiny, folder):
     shutil.copytree(tiny, folder / "claim" / "tiny")
+    save_adapter(tiny, folder / "claim" / "adapter", 0, r=2, target_modules=["q_proj"])
     return Kubelet(objects, folder, SECRETS)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def processes(kubelet):
     with contextlib.ExitStack() as stack:
-        running = {role: stack.enter_context(kubelet.start(role)) for role in ROLES}
+        running = {name: stack.enter_context(kubelet.start(name)) for name in PODS}
 
         def all_pass(probe):
             for process in running.values():
                 assert process.popen.poll() is None, process.log
-            return all(kubelet.passes(role, probe) for role in ROLES)
+            return all(kubelet.passes(name, probe) for name in PODS)
 
         wait_until(lambda: all_pass("startupProbe"), seconds=240, pause=0.5)
         wait_until(lambda: all_pass("readinessProbe"), pause=0.2)
@@ -83,6 +97,13 @@ def exported(kubelet, *roles):
     return set(re.findall(r"^splitserve_\w+", text, re.MULTILINE))
 
 
+def get(kubelet, path, key):
+    tls = ssl.create_default_context(cadata=SECRETS["front"]["ca.crt"])
+    tls.check_hostname = False
+    url = kubelet.url("gateway", "http").replace("http", "https") + path
+    return httpx.get(url, headers={"Authorization": f"Bearer {key}"}, verify=tls, trust_env=False)
+
+
 def helm_test(kubelet):
     with kubelet.start("test") as test:
         return test.popen.wait(60), test.log
@@ -96,15 +117,20 @@ def test_the_test_pod_gets_a_completion_through_both_workers(kubelet):
 
 @pytest.mark.parametrize(
     ("path", "refused", "accepted"),
-    [("/v1/models", "wrong", "api-key"), ("/server_info", "api-key", "admin-key")],
+    [
+        ("/v1/models", "wrong", "api-key"),
+        ("/model_info", "wrong", "api-key"),
+        ("/server_info", "api-key", "admin-key"),
+    ],
 )
 def test_the_secrets_reach_the_gateway(kubelet, path, refused, accepted):
-    tls = ssl.create_default_context(cadata=SECRETS["front"]["ca.crt"])
-    tls.check_hostname = False
-    url = kubelet.url("gateway", "http").replace("http", "https") + path
-    with httpx.Client(verify=tls, trust_env=False) as http:
-        assert http.get(url, headers={"Authorization": f"Bearer {refused}"}).is_client_error
-        assert http.get(url, headers={"Authorization": f"Bearer {accepted}"}).is_success
+    assert get(kubelet, path, refused).is_client_error
+    assert get(kubelet, path, accepted).is_success
+
+
+def test_workers_read_the_adapter_and_write_to_the_page_volume(kubelet, folder):
+    assert "tuned" in [each["id"] for each in get(kubelet, "/v1/models", "api-key").json()["data"]]
+    assert any((folder / "pages").rglob("*.page"))
 
 
 def test_the_dashboards_metrics_are_exported(kubelet):
@@ -129,10 +155,12 @@ def test_scaling_each_role_to_zero(objects, kubelet, processes):
         assert processes[role].popen.wait(grace) == 0, processes[role].log
 
     stop("prefill")
+    processes["decode-1"].popen.terminate()  # It stays for as long as its leader does.
     status, log = helm_test(kubelet)
     assert status == 0, log
 
     stop("decode")
+    assert processes["decode-1"].popen.wait(10) == 0, processes["decode-1"].log
     wait_until(lambda: not kubelet.passes("gateway", "readinessProbe"), seconds=10)
     assert kubelet.passes("gateway", "livenessProbe")
 

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from splitserve.cli import scale_flags
 from splitserve.cli.flags import build_parser
 from splitserve.version import VERSION
 from tests.helm.chart import (
@@ -17,11 +18,29 @@ from tests.helm.chart import (
     helm,
     needs,
     pod,
+    pods,
     render,
     selects,
 )
 
 pytestmark = needs("helm")
+
+TWO_NODES = {"parallel": {"tp": 2, "nodes": 2}}
+CLAIM = {"persistentVolumeClaim": {"claimName": "claim"}}
+MOUNT = {"extraVolumeMounts": [{"name": "own", "mountPath": "/own/"}]}
+
+
+def lora(**adapters):
+    return {"lora": {"enabled": True, "adapters": adapters}}
+
+
+def tiers(**storage):
+    return {"tieredCache": {"enabled": True, "storage": storage}}
+
+
+def parsed(objects, role):
+    args = [arg.replace("$(LWS_WORKER_INDEX)", "1") for arg in container(objects, role)["args"]]
+    return build_parser().parse_args(args)
 
 
 def test_the_chart_passes_lint_and_runs_this_version():
@@ -51,6 +70,23 @@ def test_the_image_is_built_from_every_linked_folder():
         ({"decode": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above maxReplicas"),
         ({"secrets": {"hubToken": "hf_notASecretsName"}}, "secrets.hubToken"),
         ({"ingress": {"enabled": True}}, "ingress.host is required"),
+        ({"gateway": TWO_NODES}, "only workers have ranks"),
+        ({"workers": {"parallel": {"tp": 0}}}, "workers.parallel.tp"),
+        ({"workers": {"parallel": {"ep": 4}}, "decode": TWO_NODES}, "decode.parallel: ep"),
+        ({"prefill": {"parallel": {"pp": 3, "nodes": 2}}}, "prefill.parallel: nodes"),
+        ({"workers": {"extraArgs": ["--tensor-parallel-size", "2"]}}, "set parallel.tp"),
+        ({"decode": {"extraArgs": ["--nnodes=2"]}}, "set parallel.nodes"),
+        ({"decode": {"resources": {"limits": {"nvidia.com/gpu": 2}}}}, "gives a pod 1"),
+        ({"decode": TWO_NODES | {"disruptionBudget": {"maxUnavailable": "9%"}}}, "be a number"),
+        ({"lora": {"adapters": {"a": "a/b"}}}, "needs lora.enabled"),
+        ({"lora": lora(a="a/b", b="a/b")["lora"] | {"maxLoaded": 1}}, "more than lora.maxLoaded"),
+        (lora(default="a/b"), 'the name "default"'),
+        (lora(a="/models/a"), "adapters.a is on no volume"),
+        (lora(a="/own/a") | {"prefill": MOUNT}, "on no volume of decode"),
+        ({"tieredCache": {"storage": {"urlSecret": "valkey"}}}, "needs tieredCache.enabled"),
+        (tiers(volume=CLAIM, urlSecret="valkey"), "not both"),
+        (tiers(volume={"nfs": {"readOnly": True}}), "must be writable"),
+        (tiers(urlSecret="redis://valkey"), "storage.urlSecret"),
     ],
 )
 def test_a_bad_value_is_named(values, message):
@@ -58,11 +94,72 @@ def test_a_bad_value_is_named(values, message):
         render(**values)
 
 
-def test_the_command_line_takes_the_gpu_and_rdma_flags():
+def test_the_command_line_takes_every_flag():
     objects = render(*EVERYTHING)
-    parsed = {role: build_parser().parse_args(container(objects, role)["args"]) for role in ROLES}
-    assert parsed["prefill"].device == parsed["decode"].device == "cuda"
-    assert parsed["decode"].transfer_interface == "mlx5_0:1,mlx5_1:1"
+    _, prefill, decode = (parsed(objects, role) for role in ROLES)
+    assert (prefill.nnodes, prefill.node_rank, decode.nnodes) == (2, 1, None)
+    for args in (prefill, decode):
+        assert (args.device, args.transfer_interface) == ("cuda", "mlx5_0:1,mlx5_1:1")
+        assert args.lora_paths == ["chat=someone/chat", "sql=/models/sql"]
+        assert (args.max_lora_rank, args.max_loras_per_batch, args.max_loaded_loras) == (16, 2, 8)
+        assert (args.hicache_size, args.hicache_storage_size) == (0.5, 1e6)
+
+
+@pytest.mark.parametrize(
+    ("parallel", "sizes", "gpus"),
+    [
+        ({"ep": 4}, [4, 3, 4], 12),
+        ({"tp": 4, "ep": 2, "pp": 1}, [4, None, 2], 4),
+        ({"tp": 8, "nodes": 3}, [8, 3, None], 8),
+    ],
+)
+def test_gpus_and_shared_memory_follow_from_the_sizes(parallel, sizes, gpus):
+    objects = render(workers={"parallel": {"pp": 3}}, decode={"parallel": parallel})
+    assert list(scale_flags.sizes(parsed(objects, "decode"), "decode").values()) == sizes
+    for role, count in {"prefill": 3, "decode": gpus}.items():
+        assert container(objects, role)["resources"]["limits"] == {"nvidia.com/gpu": count}
+        volumes = {each["name"]: each for each in pod(objects, role)["spec"]["volumes"]}
+        assert volumes["shm"]["emptyDir"]["sizeLimit"] == f"{count}Gi"
+
+
+def test_a_group_restarts_scales_and_is_evicted_as_one():
+    objects = render(*EVERYTHING)
+    group, members = objects["LeaderWorkerSet", "prefill-group"], {"prefill", "prefill-1"}
+    assert group["spec"]["leaderWorkerTemplate"]["restartPolicy"] == "RecreateGroupOnPodRestart"
+    assert "replicas" not in group["spec"] and ("Deployment", "prefill") not in objects
+    assert ("Service", "prefill-group") not in objects, "the controller makes that one"
+    assert objects["HorizontalPodAutoscaler", "prefill"]["spec"]["scaleTargetRef"] == {
+        "apiVersion": group["apiVersion"],
+        "kind": group["kind"],
+        "name": group["metadata"]["name"],
+    }
+    budget = objects["PodDisruptionBudget", "prefill"]["spec"]["selector"]
+    assert {name for name, each in pods(objects).items() if selects(budget, each)} == members
+
+
+def test_a_name_too_long_for_a_groups_pods_is_refused():
+    with pytest.raises(HelmError, match="shorter release name"):
+        helm("template", "a" * 24, CHART, values={"model": "m", "prefill": TWO_NODES})
+
+
+def test_an_adapter_may_be_on_an_extra_volume_or_in_the_image():
+    objects = render(**lora(a="/own", b="/owned/b"), workers=MOUNT)
+    assert parsed(objects, "decode").lora_paths == ["a=/own", "b=/owned/b"]
+
+
+@pytest.mark.parametrize(
+    ("storage", "place"),
+    [
+        ({}, {"value": "none"}),
+        ({"volume": CLAIM}, {"value": "/var/cache/splitserve/pages"}),
+        ({"urlSecret": "own"}, {"valueFrom": {"secretKeyRef": {"name": "own", "key": "url"}}}),
+    ],
+)
+def test_only_workers_are_told_of_the_page_store(storage, place):
+    objects = render(**tiers(**storage))
+    for role in ROLES:
+        env = {each.pop("name"): each for each in container(objects, role)["env"]}
+        assert env.get("SPLITSERVE_HICACHE_STORAGE") == (None if role == "gateway" else place)
 
 
 @pytest.mark.parametrize(
@@ -71,6 +168,10 @@ def test_the_command_line_takes_the_gpu_and_rdma_flags():
         ((), {"nvidia.com/gpu": 1}),
         (EVERYTHING, {"nvidia.com/gpu": 1, "rdma/ib": 1}),
         (("--set", r"decode.resources.limits.nvidia\.com/mig-3g=1"), {"nvidia.com/mig-3g": 1}),
+        (
+            ("--set", r"workers.rdma.resources.nvidia\.com/hostdev=2"),
+            {"nvidia.com/gpu": 1, "nvidia.com/hostdev": 2},
+        ),
         (CPU, {"cpu": 2, "memory": "6Gi"}),
     ],
 )
@@ -131,27 +232,27 @@ def test_kubernetes_waits_longer_than_a_start_and_a_drain():
 
 def test_who_may_reach_which_port():
     objects = render(*EVERYTHING)
-    pods = {name: pod(objects, name) for name in (*ROLES, "test")}
-    pods |= {app: {"metadata": {"labels": {"app": app}}} for app in ("client", "monitor", "other")}
-    pods["another release"] = json.loads(json.dumps(pods["decode"]))
-    pods["another release"]["metadata"]["labels"]["app.kubernetes.io/instance"] = "another"
+    peers = pods(objects)
+    peers |= {app: {"metadata": {"labels": {"app": app}}} for app in ("client", "monitor", "other")}
+    peers["another release"] = json.loads(json.dumps(peers["decode"]))
+    peers["another release"]["metadata"]["labels"]["app.kubernetes.io/instance"] = "another"
     allowed = {
         (source, target, port["port"])
         for (kind, _), policy in objects.items()
         if kind == "NetworkPolicy"
-        for target in ROLES
-        if selects(policy["spec"]["podSelector"], pods[target])
+        for target in peers
+        if selects(policy["spec"]["podSelector"], peers[target])
         for rule in policy["spec"]["ingress"]
-        for source in pods
-        if any(selects(peer["podSelector"], pods[source]) for peer in rule["from"])
+        for source in peers
+        if any(selects(peer["podSelector"], peers[source]) for peer in rule["from"])
         for port in rule.get("ports", [{"port": "any"}])
     }
-    workers = "prefill", "decode"
+    workers = "prefill", "prefill-1", "decode"
     assert allowed == {
         *((source, "gateway", port) for source in ("client", "test") for port in ("http", "grpc")),
         *(("gateway", target, "worker") for target in workers),
         *((source, target, "any") for source in workers for target in workers),
-        *(("monitor", target, "probe") for target in ROLES),
+        *(("monitor", target, "probe") for target in ("gateway", *workers)),
     }
 
 
@@ -159,12 +260,12 @@ def test_each_role_is_scraped_once_and_not_through_the_public_service():
     objects = render(*EVERYTHING)
     monitor = objects["ServiceMonitor", "metrics"]["spec"]
     scraped = [
-        (role, service["spec"].get("clusterIP"))
-        for role in ROLES
+        (name, service["spec"].get("clusterIP"))
+        for name, each in pods(objects).items()
         for (kind, _), service in objects.items()
         if kind == "Service" and selects(monitor["selector"], service)
-        if selects({"matchLabels": service["spec"]["selector"]}, pod(objects, role))
+        if selects({"matchLabels": service["spec"]["selector"]}, each)
         for port in service["spec"]["ports"]
         if port["name"] == monitor["endpoints"][0]["port"]
     ]
-    assert scraped == [(role, "None") for role in ROLES]
+    assert sorted(scraped) == sorted((role, "None") for role in ROLES)
