@@ -25,9 +25,7 @@ def worker_config(args: argparse.Namespace, role: str = "decode") -> WorkerConfi
         args,
         device="cuda" if gpus else "cpu",
         speculative_num_steps=draft_steps(args),
-        hicache_storage=args.hicache_storage
-        or os.environ.get(_variable("hicache_storage"))
-        or None,
+        hicache_storage=_storage(args),
         **scale_flags.sizes(args, role),
     )
     config = WorkerConfig(**(GPU_DEFAULTS | given if gpus else given))
@@ -58,7 +56,7 @@ def secret(args: argparse.Namespace, name: str) -> str | None:
     if value is None:
         return None
     value = value.strip()  # A Secret made from a file ends in a newline.
-    if not value or not value.isascii() or not value.isprintable():
+    if not value or not value.isprintable() or (name in _KEYS and not value.isascii()):
         raise StartupError(f"{source} must be printable ASCII, and not empty")
     return str(value)
 
@@ -88,6 +86,12 @@ def _given(kind: type[RoleConfig], args: argparse.Namespace, **instead: object) 
         for name, value in (values | instead).items()
         if value is not None
     }
+
+
+def _storage(args: argparse.Namespace) -> str | None:
+    if args.hicache_storage is None:  # A Secret's URL is read like its keys.
+        return secret(args, "hicache_storage") if args.enable_hierarchical_cache else None
+    return str(args.hicache_storage) or None
 
 
 def _flag(name: str) -> str:

@@ -78,7 +78,7 @@ def _row(before: Any, now: Any, seconds: float) -> list[str]:
         return float(sum(now[group][name] - before[group][name] for name in names) / seconds)
 
     sources, totals, pages = (
-        ("cache_tokens", "peer_tokens", "computed_tokens"),
+        ("cache_tokens", "peer_tokens", "host_tokens", "storage_tokens", "computed_tokens"),
         now["totals"],
         now["pages"],
     )

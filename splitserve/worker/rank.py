@@ -11,6 +11,7 @@ import grpc
 from splitserve import checkpoint
 from splitserve.engine.loading import LoadedModel
 from splitserve.errors import InvalidRequestError, SplitserveError, StartupError
+from splitserve.host import memory_bytes
 from splitserve.models.peft import read_adapter
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.transfer.tiers.record import Records
@@ -121,6 +122,11 @@ def _shelves(model: LoadedModel, shard: pb.Shard) -> Shelves:
     config, pool, page_bytes = model.config, model.pool, model.pool[0].nbytes
     own_bytes = (config.hicache_size or 0) * 1e9 / config.ranks
     host_pages = int(own_bytes // page_bytes if own_bytes else config.hicache_ratio * len(pool))
+    if (needed := host_pages * page_bytes * config.ranks / config.nnodes) > memory_bytes():
+        raise StartupError(
+            f"the host tier would take {needed / 1e9:.0f} GB, which is more memory than there is:"
+            " see --hicache-size"
+        )
     # How workers talk to each other has no bearing on what a page holds.
     fingerprint = {name: own for name, own in model.fingerprint.items() if name != "protocol"} | {
         "parallel": model.shard.numerics,

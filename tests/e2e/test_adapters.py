@@ -118,10 +118,11 @@ def test_changes_reach_other_gateways_and_workers_that_join_later(fleet):
     load(server, "late", fleet.paths["c"])
     assert server.http.post("/unload_lora_adapter", json={"lora_name": "b"}).is_success
     wait_until(lambda: listed(other) == ["a", "late"], 10)
-    expected = answer(other.client.generate(PROMPT, model="late", **SAMPLED))
+    late = SAMPLED | {"model": "late"}
+    expected = answer(other.client.generate(PROMPT, cache_salt="before", **late))
     fleet.decode.popen.kill()
     fleet.start("decode", fleet.at["decode"].rpartition(":")[2])
-    assert answer(other.client.generate(PROMPT, model="late", **SAMPLED)) == expected
+    assert answer(other.client.generate(PROMPT, cache_salt="after", **late)) == expected
     wait_until(lambda: server.workers("decode")[0]["adapters"].keys() == {"a", "late"}, 10)
     with pytest.raises(sgl.NotFoundError):
         other.client.generate(PROMPT, model="b")

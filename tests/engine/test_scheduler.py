@@ -177,8 +177,7 @@ def test_broken_logits_end_one_request():
 def test_a_pipeline_keeps_a_step_in_flight_for_each_stage():
     sim = Simulation(64, stages=3)
     streams = [sim.submit([token], 20) for token in range(6)]
-    sim.step()
-    for _ in range(11):
+    for _ in range(12):
         while len(sim.roster.in_flight) < 3:
             assert len(sim.scheduler.schedule().slices) == 2
         sim.commit()
