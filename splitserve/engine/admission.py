@@ -48,7 +48,7 @@ class Admission:
                 return  # Those behind it wait too, or the adapters in use would never make way.
             prefix = self._cache.match(sequence.reusable_names)
             if self._fits(sequence, prefix, roster.admitted):
-                roster.admit(sequence, prefix, policy.min_fill_tokens)
+                roster.admit(sequence, prefix, self._min_fill_tokens(sequence))
             elif roster.pages_in_use:
                 return  # Those behind it wait too, or small requests would starve a large one.
             else:
@@ -58,6 +58,11 @@ class Admission:
     def can_reserve(self, sequence: Sequence) -> bool:
         """Admission left room for a fill, but the running sequences may have grown into it."""
         return self._fits(sequence, sequence.pages, self._roster.running)
+
+    def _min_fill_tokens(self, sequence: Sequence) -> int:
+        """Another worker would first have to load all that came from the tiers."""
+        least, one_step = self._policy.min_fill_tokens, self._policy.prompt_budget_beside_streams
+        return max(least, one_step) if sequence.meter.tier_tokens.total() else least
 
     def _has_slot(self, sequence: Sequence) -> bool:
         if not sequence.adapter:

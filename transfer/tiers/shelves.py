@@ -39,6 +39,7 @@ class Shelves:
             found = [self.host[name] for name in takewhile(self.host.__contains__, names)]
         elif tier == "storage" and self.storage:
             found = await self.storage.read(namespace, names, rival)
+            self._shelve(dict(zip(names, found, strict=False)))
         if found:
             await asyncio.to_thread(self._copy_in, found, pages)
         return len(found)
@@ -53,13 +54,16 @@ class Shelves:
 
     def keep(self, namespace: bytes, names: Sequence[bytes]) -> None:
         staged, self._staged = self._staged, {}
-        for name in reversed(names):  # A page must outlast those that follow it.
-            if content := self.host.pop(name, None) or staged.get(name):
-                self.host[name] = content
-        while len(self.host) > self._host_pages:
-            self.host.popitem(last=False)
+        self._shelve({name: own for name in names if (own := self.host.get(name, staged.get(name)))})
         if self.storage and names:
             self.storage.write(namespace, names)
+
+    def _shelve(self, chain: dict[bytes, memoryview]) -> None:
+        for name in reversed(chain):  # A page must outlast those that follow it.
+            self.host[name] = chain[name]
+            self.host.move_to_end(name)
+        while len(self.host) > self._host_pages:
+            self.host.popitem(last=False)
 
     def _copy_out(self, pages: Sequence[int]) -> list[memoryview]:
         with self._beside_the_steps():
