@@ -206,10 +206,8 @@ async def run(fleet: Fleet, gateway: Member, args: argparse.Namespace) -> list[s
         print(f"under {dict(chaos.faults)}: {dict(chaos.counts - began)}")
         await chaos.until_calm()
         # A restarted worker's memory says nothing of the one before, so workers get two rounds.
-        before, after = (
-            await calm_round() | {gateway.log.stem: first[gateway.log.stem]},
-            await calm_round(),
-        )
+        before = await calm_round() | {gateway.log.stem: first[gateway.log.stem]}
+        after = await calm_round()
         growth = {name: after[name] - before[name] for name in after}
         print(
             "memory grew by, in MiB:",
@@ -250,10 +248,8 @@ def main() -> None:
                 worker.start(
                     f"--model={model}", "--threads=1", "--poison-freed-pages", *WORKER_FLAGS.split()
                 )
-            gateway, listed = (
-                fleet.add("gateway"),
-                (f"--{w.role}-workers={w.address}" for w in workers),
-            )
+            gateway = fleet.add("gateway")
+            listed = (f"--{w.role}-workers={w.address}" for w in workers)
             gateway.start(f"--model={model}", "--grpc-port=0", "--worker-timeout=2", *listed)
             problems = asyncio.run(run(fleet, gateway, args))
     print(*problems[:20] or ["no request lost, no token changed, no page leaked"], sep="\n")

@@ -69,10 +69,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
-    tokenizer, model = (
-        Tokenizer(checkpoint.fetch(name, weights=False)),
-        load_model(WorkerConfig(name)),
-    )
+    tokenizer = Tokenizer(checkpoint.fetch(name, weights=False))
+    model = load_model(WorkerConfig(name))
     prompt = tokenizer.encode("The people of our town, as JSON:\n")
     grammar = Grammar("start: @g0", (schema_part(SCHEMA, "schema"),))
     for library, backend in backends(tokenizer, model.spec.vocabulary).items():

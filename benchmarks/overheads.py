@@ -104,10 +104,8 @@ def microseconds_per_request(queue: int, tree_pages: int, requests: int = 1500) 
     pages = cache.allocate(tree_pages)
     cache.release([cache.publish(page, page.to_bytes(16)) for page in pages])
     policy = decode_policy(WorkerConfig(""), longest_prefix_first)
-    scheduler, arrivals = (
-        Scheduler(cache, policy, None, time.monotonic),
-        prompts(queue + 2 * requests, 100),
-    )
+    scheduler = Scheduler(cache, policy, None, time.monotonic)
+    arrivals = prompts(queue + 2 * requests, 100)
 
     def fill_queue() -> None:
         while len(scheduler.roster.waiting) < queue:

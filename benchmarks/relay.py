@@ -30,10 +30,8 @@ class SimulatedWorker(rpc.WorkerServiceServicer):
     """Each step gives every stream one token."""
 
     def __init__(self, tokens_per_second: float) -> None:
-        folder, self._step_seconds = (
-            checkpoint.fetch(MODEL, weights=False),
-            STREAMS / tokens_per_second,
-        )
+        folder = checkpoint.fetch(MODEL, weights=False)
+        self._step_seconds = STREAMS / tokens_per_second
         self._info = pb.InfoResponse(
             role="decode",
             fingerprint=fingerprint.of_model(folder, load_spec(folder).digest()),

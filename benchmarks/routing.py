@@ -118,10 +118,8 @@ class Worker:
 
     def _update(self) -> None:
         """An idle worker's heartbeats say nothing new, so only the first few are simulated."""
-        changes, load = (
-            self.scheduler.cache.take_changes(),
-            measure(self._live, self.scheduler.cache),
-        )
+        changes = self.scheduler.cache.take_changes()
+        load = measure(self._live, self.scheduler.cache)
         added, removed = (
             [name for name in changes if changes[name] is kind] for kind in (True, False)
         )

@@ -27,10 +27,8 @@ def tokens(seed: object, count: int) -> list[int]:
 
 def ask(client: Client, document: int, question: str, salt: str | None = None) -> tuple:
     prompt = tokens(document, DOCUMENT_TOKENS) + tokens(question, QUESTION_TOKENS)
-    began, stream = (
-        time.perf_counter(),
-        client.stream(prompt, max_tokens=8, seed=1, cache_salt=salt),
-    )
+    began = time.perf_counter()
+    stream = client.stream(prompt, max_tokens=8, seed=1, cache_salt=salt)
     chunks = [next(stream)]
     seconds = time.perf_counter() - began
     chunks += stream

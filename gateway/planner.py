@@ -81,10 +81,8 @@ class Planner:
         text, chat = self.render(prompt), prompt if isinstance(prompt, Conversation) else None
         tokens, echo_from = self._tokens(ask, text, limit)
         max_tokens = _max_tokens(len(tokens), options.max_tokens, limit, _field(prompt))
-        constrained, namespace = (
-            is_constrained(options, chat),
-            naming.namespace(options.cache_salt, ask.adapter),
-        )
+        constrained = is_constrained(options, chat)
+        namespace = naming.namespace(options.cache_salt, ask.adapter)
         shape = self._shape(chat, text, options) if chat else ReplyShape()
         grammar = build_grammar(options, chat, shape, self.grammar_backend) if constrained else None
         choices = self.defaults.resolve(options, max(1, max_tokens), constrained=constrained)

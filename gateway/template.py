@@ -70,10 +70,8 @@ class ChatTemplate:
             raise InvalidRequestError(message, "messages") from error
 
     def _turns(self, chat: Conversation) -> list[Turn]:
-        turns, form = (
-            messages.with_results_in_order(messages.to_turns(chat.messages)),
-            self.tool_format,
-        )
+        turns = messages.with_results_in_order(messages.to_turns(chat.messages))
+        form = self.tool_format
         if not self._writes_calls:
             turns = messages.with_calls_as_text(turns, form)
         elif form is tool_formats.LLAMA3:

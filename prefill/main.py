@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
 from splitserve.config import WorkerConfig
 from splitserve.engine.loading import load_model
@@ -13,8 +12,6 @@ from splitserve.worker.process import Worker
 
 
 def load(config: WorkerConfig, order: Order) -> Callable[[asyncio.Event], Awaitable[None]]:
-    if config.speculative_algorithm == "STANDALONE":  # A draft model reads prompts where it drafts.
-        config = replace(config, speculative_algorithm=None)
     model = load_model(config)
     policy = prefill_policy(model.config, order)
     return lambda drain: Worker("prefill", model, policy, start_prompt).serve(drain)

@@ -135,9 +135,8 @@ class _Batch:
             for own, chunks in zip(self._slices, replies, strict=True)
             for each in collect(chunks)
         ]
-        return (
-            sorted(completions, key=lambda each: each.choice) if self._is_list else completions[0]
-        )
+        completions.sort(key=lambda each: each.choice)
+        return completions if self._is_list else completions[0]
 
 
 def _conversations(messages: Any) -> Any:
@@ -150,5 +149,8 @@ def _conversations(messages: Any) -> Any:
 def _written(flags: Mapping[str, Any]) -> Iterator[str]:
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
-        if value is not None and value is not False:
-            yield flag if value is True else f"{flag}={value}"
+        if isinstance(value, Mapping):
+            value = [f"{key}={own}" for key, own in value.items()]
+        for each in value if isinstance(value, list | tuple) else [value]:
+            if each is not None and each is not False:
+                yield flag if each is True else f"{flag}={each}"

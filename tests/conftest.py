@@ -66,9 +66,7 @@ def deep(tmp_path_factory):
 @pytest.fixture(scope="session")
 def heads(deep, tmp_path_factory):
     """A head of each kind that half knows these texts, and its acceptance on them offline."""
-    from benchmarks import (
-        heads as training,
-    )  # It imports Triton, so not before the variable is set.
+    from benchmarks import heads as training  # It imports Triton, which must find its variable.
 
     target = transformers.AutoModelForCausalLM.from_pretrained(deep, dtype=torch.float32)
     target.generation_config.suppress_tokens = list(range(real_ids(deep), target.config.vocab_size))

@@ -39,14 +39,11 @@ class _Announcer:
         self._news = asyncio.Event()
 
     def listen(self, event: Event) -> None:
-        if (
-            self._cached_only
-            and isinstance(event, Progress)
-            and not event.pages[self._pages_known :]
-        ):
-            event = NotFoundError("it no longer has the pages")
+        nothing_new = isinstance(event, Progress) and len(event.pages) <= self._pages_known
+        if nothing_new and self._cached_only:
+            event, nothing_new = NotFoundError("it no longer has the pages"), False
         self._latest = event
-        if not isinstance(event, Progress) or len(event.pages) > self._pages_known:
+        if not nothing_new:
             self._news.set()
 
     async def announce(self) -> pb.PrefillResponse:

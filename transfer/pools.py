@@ -31,10 +31,8 @@ class Pools:
         """Copy pages into our pool. Do not cancel this: shield it, and keep the pages held."""
         if len(theirs) != len(ours) or max(theirs) >= peer.pages:
             raise TransferError("the peer announced pages that it cannot have")
-        began, order = (
-            time.perf_counter(),
-            pb.ReadRequest(boot_id=peer.boot_id, theirs=theirs, ours=ours),
-        )
+        began = time.perf_counter()
+        order = pb.ReadRequest(boot_id=peer.boot_id, theirs=theirs, ours=ours)
         self.totals.bytes += sum(each.bytes for each in await self._crew.ask("Read", order))
         self.totals.seconds += time.perf_counter() - began
 

@@ -138,10 +138,8 @@ def multiply_fp8(
         store(scratch, column, splat(0.0))
     for step in range(0, matrix.depth, matrix.group):
         right = packed(at(codes, step * LANES), matrix.panel_size, rows)
-        part, depth = (
-            Strided(at(left.data, step), left.stride),
-            min(matrix.group, matrix.depth - step),
-        )
+        part = Strided(at(left.data, step), left.stride)
+        depth = min(matrix.group, matrix.depth - step)
         multiply(unscaled, zeros, part, right, rows, depth)
         for column in range(0, COLUMNS, LANES):
             scale = load(floats(matrix.scales), _cell(matrix, panel + column // LANES, step))

@@ -63,10 +63,8 @@ def _tiling(rows: int, deterministic: bool) -> Tiling:
 def coded_linear(x: Tensor, weight: Coded, bias: Tensor | None, *, deterministic: bool) -> Tensor:
     rows, width = len(x), len(weight.codes)
     tiling = _tiling(rows, deterministic).within(weight.group)
-    x, out = (
-        x if weight.order is None else x.index_select(1, weight.order),
-        x.new_empty(rows, width),
-    )
+    x = x if weight.order is None else x.index_select(1, weight.order)
+    out = x.new_empty(rows, width)
     _coded_linear[triton.cdiv(rows, tiling.ROWS), triton.cdiv(width, tiling.COLUMNS)](
         out, x, *weight.parts, weight.scales if bias is None else bias,
         rows, width, weight.depth, weight.group,

@@ -45,7 +45,7 @@ def add_for_gateway(parser: argparse.ArgumentParser) -> None:
     add(
         "--admin-api-key",
         metavar="KEY",
-        help="for /server_info and /metrics; better as SPLITSERVE_ADMIN_API_KEY",
+        help="for the administrative routes; better as SPLITSERVE_ADMIN_API_KEY",
     )
     add("--ssl-certfile", metavar="FILE", help="TLS for HTTP and gRPC")
     add("--ssl-keyfile", metavar="FILE")

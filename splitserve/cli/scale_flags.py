@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from splitserve.cli.speed_flags import HEADS
 from splitserve.cli.values import COUNT, address, number
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
@@ -77,10 +78,8 @@ def check(config: WorkerConfig) -> None:
         own = (name for name in vars(config) if word in name)
         return any(getattr(config, name) != getattr(WorkerConfig, name) for name in own)
 
-    names, algorithm = (
-        [each.split("=")[0] for each in config.lora_paths],
-        config.speculative_algorithm,
-    )
+    names = [each.split("=")[0] for each in config.lora_paths]
+    algorithm = config.speculative_algorithm
     problems = {
         "--ep-size must divide --tp-size": config.tp_size % config.ep_size,
         "--nnodes must divide --tp-size times --pp-size": config.ranks % config.nnodes,
@@ -88,7 +87,7 @@ def check(config: WorkerConfig) -> None:
         "--nnodes needs --dist-init-addr": config.nnodes > 1 and not config.dist_init_addr,
         "--speculative-algorithm does not work with --pp-size": algorithm and config.pp_size > 1,
         f"--speculative-algorithm {algorithm} does not work with --tp-size": (
-            algorithm in ("EAGLE", "EAGLE3", "MEDUSA") and config.tp_size > 1
+            algorithm in HEADS and config.tp_size > 1
         ),
         "--lora-paths has a name twice": len(set(names)) < len(names),
         "--enable-hierarchical-cache does not work with --disable-radix-cache": (

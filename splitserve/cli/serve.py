@@ -102,11 +102,8 @@ def _reserve(held: ExitStack, host: str, port: int, flag: str) -> int:
 def _greeting(config: GatewayConfig) -> str:
     host, model = network.reachable(config.host), config.served_model_name
     url = f"{'https' if config.ssl_certfile else 'http'}://{network.address(host, config.port)}"
-    prompt: dict[str, object]
-    route, prompt = (
-        "chat/completions",
-        {"messages": [{"role": "user", "content": "Why is the sky blue?"}]},
-    )
+    route = "chat/completions"
+    prompt: dict[str, object] = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
     if config.load_format == "dummy":
         route, prompt = "completions", {"prompt": [1, 2, 3]}  # There may be no tokenizer.
     body = shlex.quote(json.dumps({"model": model, **prompt, "max_tokens": 64}))

@@ -6,8 +6,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from splitserve import host
-from splitserve.cli import scale_flags
-from splitserve.cli.speed_flags import draft_steps
+from splitserve.cli import scale_flags, speed_flags
 from splitserve.config import GPU_DEFAULTS, GatewayConfig, RoleConfig, WorkerConfig
 from splitserve.errors import StartupError
 
@@ -24,17 +23,16 @@ def worker_config(args: argparse.Namespace, role: str = "decode") -> WorkerConfi
         WorkerConfig,
         args,
         device="cuda" if gpus else "cpu",
-        speculative_num_steps=draft_steps(args),
         hicache_storage=_storage(args),
+        **speed_flags.drafting(args, role),
         **scale_flags.sizes(args, role),
     )
     config = WorkerConfig(**(GPU_DEFAULTS | given if gpus else given))
     scale_flags.check(config)
     needed = 1 if config.rank else config.ranks // config.nnodes
     if gpus and config.base_gpu_id + needed > gpus:
-        raise StartupError(
-            f"{needed} ranks from --base-gpu-id {config.base_gpu_id}: there are only {gpus} GPUs"
-        )
+        wanted = f"--base-gpu-id {config.base_gpu_id}" + f" with {needed} ranks" * (needed > 1)
+        raise StartupError(f"{wanted}: there are only {gpus} GPUs")
     return config
 
 

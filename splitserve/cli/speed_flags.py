@@ -5,7 +5,8 @@ import argparse
 from splitserve.cli.values import number
 from splitserve.errors import StartupError
 
-_WITH_A_MODEL = "STANDALONE", "EAGLE", "EAGLE3", "MEDUSA"
+HEADS = "EAGLE", "EAGLE3", "MEDUSA"
+_WITH_A_MODEL = "STANDALONE", *HEADS
 _MOST_STEPS = 64
 
 
@@ -44,7 +45,18 @@ def add_for_worker(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def draft_steps(args: argparse.Namespace) -> int | None:
+def drafting(args: argparse.Namespace, role: str) -> dict[str, object]:
+    """Prefill drafts nothing. It runs only a head, whose states travel with the pages."""
+    settings: dict[str, object] = {
+        "speculative_algorithm": args.speculative_algorithm,
+        "speculative_draft_model_path": args.speculative_draft_model_path,
+        "speculative_num_steps": _draft_steps(args),
+    }
+    unused = role == "prefill" and args.speculative_algorithm not in HEADS
+    return dict.fromkeys(settings) if unused else settings
+
+
+def _draft_steps(args: argparse.Namespace) -> int | None:
     """The longest draft, once the flags have been found to agree."""
     algorithm, tokens = args.speculative_algorithm, args.speculative_num_draft_tokens
     if (algorithm in _WITH_A_MODEL) != bool(args.speculative_draft_model_path):

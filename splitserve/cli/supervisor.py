@@ -42,16 +42,9 @@ class Process:
         self._failures, theirs = os.pipe()
         # -P keeps the working directory's folders from shadowing packages. In its own session
         # the child misses the terminal's Ctrl-C, and is stopped in order instead.
+        command = [sys.executable, "-P", "-m", "splitserve", child.role]
         self.popen = subprocess.Popen(
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "splitserve",
-                child.role,
-                *to_flags(child.config),
-                *more_flags,
-            ],
+            [*command, *to_flags(child.config), *more_flags],
             stdin=subprocess.DEVNULL,
             env=child_environment(theirs) | to_environment(child.config),
             pass_fds=[theirs],
@@ -78,9 +71,8 @@ class Process:
         return stopped is not None and stopped.si_code == os.CLD_STOPPED
 
     def kill_if_long_frozen(self) -> None:
-        self._frozen_polls = (
-            self._frozen_polls + 1 if self.popen.poll() is None and self.frozen else 0
-        )
+        frozen = self.popen.poll() is None and self.frozen
+        self._frozen_polls = self._frozen_polls + 1 if frozen else 0
         if self._frozen_polls * _POLL_SECONDS > _FROZEN_SECONDS:
             logger.warning("the %s process %d is frozen", self.child.role, self.popen.pid)
             self.popen.kill()
@@ -93,9 +85,9 @@ class Process:
             return reported
         if code == -9:
             return f"{name} was killed, perhaps for lack of memory"
-        return (
-            f"{name} ended with signal {-code}" if code < 0 else f"{name} exited with code {code}"
-        )
+        if code < 0:
+            return f"{name} ended with signal {-code}"
+        return f"{name} exited with code {code}"
 
 
 def supervise(children: list[Child], on_ready: Callable[[], None]) -> None:

@@ -13,27 +13,15 @@ from splitserve import http_client, network
 from splitserve.cli import settings
 from splitserve.errors import AuthenticationError, SplitserveError, StartupError
 
-_COLUMNS = (
-    "worker",
-    "role",
-    "state",
-    "run",
-    "wait",
-    "pool",
-    "hit",
-    "prompt/s",
-    "out/s",
-    "MB/s",
-    "preempt",
-)
+_LABELS = "worker", "role", "state"
+_FIGURES = "run", "wait", "pool", "hit", "prompt/s", "out/s", "MB/s", "preempt"
 
 
 def top(args: argparse.Namespace) -> None:
     """Without a terminal, it prints one table and ends."""
     before, began = _fetch(args), time.monotonic()
-    with Live(
-        console=Console(width=None if sys.stdout.isatty() else 120), auto_refresh=False
-    ) as live:
+    console = Console(width=None if sys.stdout.isatty() else 120)
+    with Live(console=console, auto_refresh=False) as live:
         while True:
             time.sleep(args.interval)
             try:
@@ -62,8 +50,8 @@ def _fetch(args: argparse.Namespace) -> Any:
 def _table(before: Any, now: Any, seconds: float) -> Table:
     title = "{model}: {requests_in_flight} in flight, {queued_tokens} tokens queued".format(**now)
     table = Table(title=title, box=None, title_justify="left", pad_edge=False)
-    for index, name in enumerate(_COLUMNS):
-        table.add_column(name, justify="left" if index < 3 else "right", no_wrap=True)
+    for name in (*_LABELS, *_FIGURES):
+        table.add_column(name, justify="left" if name in _LABELS else "right", no_wrap=True)
     earlier = {(worker["address"], worker["pid"]): worker for worker in before["workers"]}
     for worker in now["workers"]:
         row = _row(earlier.get((worker["address"], worker["pid"]), worker), worker, seconds)
@@ -77,11 +65,9 @@ def _row(before: Any, now: Any, seconds: float) -> list[str]:
     def rate(group: str, *names: str) -> float:
         return float(sum(now[group][name] - before[group][name] for name in names) / seconds)
 
-    sources, totals, pages = (
-        ("cache_tokens", "peer_tokens", "host_tokens", "storage_tokens", "computed_tokens"),
-        now["totals"],
-        now["pages"],
-    )
+    sources = ("cache_tokens", "peer_tokens", "host_tokens", "storage_tokens", "computed_tokens")
+    totals = now["totals"]
+    pages = now["pages"]
     return [
         now["address"],
         now["role"],

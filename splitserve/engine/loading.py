@@ -237,9 +237,8 @@ def _load_head(
         return None, "none"
     file = checkpoint.fetch_head(config.speculative_draft_model_path or "")
     weights = StoredWeights([file], dtype)
-    return heads.load_head(
-        algorithm, file.parent, weights, target
-    ), f"{algorithm} {weights.digest()}"
+    head = heads.load_head(algorithm, file.parent, weights, target)
+    return head, f"{algorithm} {weights.digest()}"
 
 
 def _any_steerer(length: int = 1) -> Steerer:

@@ -72,9 +72,8 @@ class Scheduler:
         if not (slices := dict(self._plan())):
             return None
         if self._drafting and not self.roster.in_flight and self._only_streams(slices):
-            for sequence, draft in self._drafting.draft(
-                [*slices], self.roster.room_for_draft
-            ).items():
+            drafts = self._drafting.draft([*slices], self.roster.room_for_draft)
+            for sequence, draft in drafts.items():
                 slices[sequence] = sequence.with_draft(slices[sequence], draft)
         self.roster.in_flight.append(Step(slices))
         return self.roster.in_flight[-1]
@@ -120,9 +119,7 @@ class Scheduler:
         prompts = policy.ranked([each for each in running if not each.decoding], now)
         carries = self.roster.in_flight[-1].sample_indices() if self.roster.in_flight else {}
         ready = [s for s in streams if s.scheduled < s.length and not self.roster.pages_short(s)]
-        if (
-            policy.stages > 1
-        ):  # The first stage cannot take a token that the last has yet to sample.
+        if policy.stages > 1:  # The first cannot take a token that the last has yet to sample.
             share = -(-len(streams) // policy.stages)
             ready = [each for each in ready if each.scheduled < len(each.tokens)][:share]
         for sequence in ready:

@@ -80,9 +80,8 @@ def gpu_budget(config: WorkerConfig, reserved: int = 0) -> Budget:
 
 def pool_pages(config: WorkerConfig, budget: Budget, page_bytes: int) -> int:
     if config.enable_hierarchical_cache and config.device != "cuda":  # It is the same memory.
-        budget = replace(
-            budget, used=budget.used + int((config.hicache_size or 0) * 1e9) // config.ranks
-        )
+        host_tier = int((config.hicache_size or 0) * 1e9) // config.ranks
+        budget = replace(budget, used=budget.used + host_tier)
         page_bytes = int(page_bytes * (1 if config.hicache_size else 1 + config.hicache_ratio))
     affordable = int(budget.allowed - budget.used) // page_bytes
     if config.max_total_tokens:

@@ -103,9 +103,8 @@ def _branches(step: Gen | Select, session: Session) -> Iterator[pb.Branch]:
 
 def _logprobs(step: Gen) -> LogprobsWanted | None:
     asked, start, top, with_text = map(step.options.get, _LOGPROB_OPTIONS)
-    return (
-        LogprobsWanted(-1 if start is None else start, top or 0, bool(with_text)) if asked else None
-    )
+    start = -1 if start is None else start
+    return LogprobsWanted(start, top or 0, bool(with_text)) if asked else None
 
 
 def _generated(step: Gen, completions: list[Completion], prompt: list[int]) -> Result:

@@ -35,12 +35,10 @@ class Decoder:
     def __init__(self, loader: Loader, context: int, links: Links | None = None) -> None:
         """`links` are needed unless the loader's shard is the whole model."""
         spec, shard = loader.spec, loader.shard
-        self.spec, self.kernels, self.context, self.code = (
-            spec,
-            loader.kernels,
-            context,
-            loader.code,
-        )
+        self.spec = spec
+        self.kernels = loader.kernels
+        self.context = context
+        self.code = loader.code
         self._shard, self._slots, self._links = shard, loader.slots, links
         self._layers = {
             index: (

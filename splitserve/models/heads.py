@@ -189,11 +189,9 @@ class _Eagle(_OneLayer):
 class _Eagle3(_OneLayer):
     def __init__(self, folder: Path, weights: StoredWeights, target: Decoder) -> None:
         super().__init__(folder, weights, target, "midlayer", inputs=2)
-        config, spec, loader = (
-            checkpoint.read_json(folder / "config.json"),
-            target.spec,
-            self._loader,
-        )
+        config = checkpoint.read_json(folder / "config.json")
+        spec = target.spec
+        loader = self._loader
         after = (config.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids")
         taps = [n + 1 for n in after] if after else [2, spec.layers // 2, spec.layers - 3]
         self.taps = tuple(sorted({tap for tap in taps if 0 <= tap < spec.layers}))

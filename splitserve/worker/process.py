@@ -10,7 +10,6 @@ import grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from splitserve import network, probes
-from splitserve.engine.fill import TIERS
 from splitserve.engine.loading import LoadedModel
 from splitserve.engine.policy import Policy
 from splitserve.engine.scheduler import Drafting
@@ -49,12 +48,10 @@ class Worker:
         self._courier = None
         if config.enable_hierarchical_cache:
             self._courier = Courier(crew, puller, model.compute_seconds_per_page())
-        engine = self.engine = puller.engine = model.engine(
-            policy, self._courier or puller, drafting
-        )
+        engine = self.engine = model.engine(policy, self._courier or puller, drafting)
+        puller.engine = engine
         if self._courier:
-            self._courier.engine, engine.first_sources = engine, [TIERS]
-            engine.scheduler.roster.note_pages = self._courier.note_pages
+            self._courier.attach(engine)
         self._adapters = Adapters(config, engine, crew)
         self._status = Status(role, model, engine, puller.totals, self._adapters, crew)
 

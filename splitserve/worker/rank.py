@@ -107,8 +107,9 @@ class Rank:
 
     @_call
     async def KeepAdapters(self, request: pb.KeepAdaptersRequest) -> pb.KeepAdaptersResponse:
-        for digest in self._slots.loaded.keys() - set(request.digests) if self._slots else ():
-            del self._slots.loaded[digest]  # type: ignore[union-attr]
+        loaded = self._slots.loaded if self._slots else {}
+        for digest in loaded.keys() - set(request.digests):
+            del loaded[digest]
         return pb.KeepAdaptersResponse()
 
     def _load(self, path: str) -> str:

@@ -48,12 +48,8 @@ class Status:
         crew: Crew,
     ) -> None:
         self._role, self._model, self._config = role, model, model.config
-        self._engine, self._transfers, self._adapters, self._crew = (
-            engine,
-            transfers,
-            adapters,
-            crew,
-        )
+        self._engine, self._transfers = engine, transfers
+        self._adapters, self._crew = adapters, crew
 
     def info(self) -> pb.InfoResponse:
         engine = self._engine
@@ -125,10 +121,8 @@ class Status:
         changes, watcher.changes = watcher.changes, {}
         if changes is None:
             # Changes from before this may still follow, and lead to the same result.
-            update.snapshot, changes = (
-                True,
-                dict.fromkeys(self._engine.scheduler.cache.names(), True),
-            )
+            update.snapshot = True
+            changes = dict.fromkeys(self._engine.scheduler.cache.names(), True)
         update.added.extend(name for name, present in changes.items() if present)
         update.removed.extend(name for name, present in changes.items() if not present)
         return update

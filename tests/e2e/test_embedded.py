@@ -85,8 +85,14 @@ def test_others_on_the_machine_cannot_use_it(engine):
 
 
 def test_a_failure_to_start_is_an_error_with_its_cause(tiny, tmp_path):
-    failures = {"config.json": (tmp_path, {}), "--colour": (tiny, {"colour": 1})}
-    for cause, (model, flags) in (failures | {"--port": (tiny, {"port": 1})}).items():
+    failures = {
+        "config.json": (tmp_path, {}),
+        "--colour": (tiny, {"colour": 1}),
+        "--port": (tiny, {"port": 1}),
+        "a name twice": (tiny, {"lora_paths": ["a=x", "a=y"]}),
+        "'default=x'": (tiny, {"lora_paths": {"default": "x"}}),
+    }
+    for cause, (model, flags) in failures.items():
         with pytest.raises(sgl.StartupError, match=cause):
             sgl.Engine(model, **flags)
 

@@ -41,7 +41,7 @@ def check_against_transformers(server, folder, moved=True):
         ("qwen3", {"num_key_value_heads": 1}, "--decode-tp-size 2 --speculative-algorithm NGRAM"),
         ("qwen2", {}, "--pp-size 2"),
         ("mixtral", {}, "--ep-size 2"),
-        ("qwen3_moe", {}, "--prefill-tp-size 2 --prefill-pp-size 2"),
+        ("qwen3_moe", {}, "--prefill-tp-size 2 --prefill-pp-size 2 --speculative-algorithm NGRAM"),
     ],
 )
 def test_logprobs_match_transformers(family, changes, flags, tmp_path):

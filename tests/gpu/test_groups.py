@@ -90,10 +90,8 @@ def test_rows_with_no_adapter_keep_their_bits():
     stack, packed = kernels.stack([table.expand(4, 4)], 1), kernels.matrix(table)
 
     def forward(inputs):
-        x, groups = (
-            kernels.embed(packed, inputs),
-            kernels.adapter_groups(1, inputs, outputs_only=False),
-        )
+        x = kernels.embed(packed, inputs)
+        groups = kernels.adapter_groups(1, inputs, outputs_only=False)
         members = kernels.grouped_linear(kernels.spread(x, groups), stack, groups)
         return kernels.combine(members, groups, x)
 

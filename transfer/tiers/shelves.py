@@ -54,7 +54,9 @@ class Shelves:
 
     def keep(self, namespace: bytes, names: Sequence[bytes]) -> None:
         staged, self._staged = self._staged, {}
-        self._shelve({name: own for name in names if (own := self.host.get(name, staged.get(name)))})
+        self._shelve(
+            {name: own for name in names if (own := self.host.get(name, staged.get(name)))}
+        )
         if self.storage and names:
             self.storage.write(namespace, names)
 

@@ -29,10 +29,8 @@ class Forced:
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._encode, self._bytes = (
-            lru_cache(1024)(tokenizer.encode_fragment),
-            tokenizer.token_bytes,
-        )
+        self._encode = lru_cache(1024)(tokenizer.encode_fragment)
+        self._bytes = tokenizer.token_bytes
         self._chosen: OrderedDict[tuple[bytes, bytes], int] = OrderedDict()  # by namespace and text
         self._latest = WeakKeyDictionary[Sequence, tuple[int, bytes]]()
 

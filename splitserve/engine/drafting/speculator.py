@@ -101,9 +101,7 @@ class Speculator:
         step = cost.of(len(streams), sum(contexts))
         saved = step * (_SAVED_SHARE + (gain - 1) / 2)
         self._savings = min(self._savings + saved, _MOST_SAVINGS * step)
-        if (
-            self._model and behind and not lengths
-        ):  # Only a trial can show that its odds are better.
+        if self._model and behind and not lengths:  # Only a trial can show better odds.
             tried = next(iter(behind))
             price = self._model.cost.of(1, len(tried.tokens)) + cost.of_row(len(tried.tokens))
             if behind[tried] + price <= self._savings:
