@@ -14,6 +14,8 @@ from redis.retry import Retry
 from splitserve.errors import first_line
 
 _SECONDS = 2.0
+# Both ends buffer a whole reply, and a large one would hold up the server's other clients.
+_PAGES_A_REPLY = 4
 # The braces keep all keys in one slot of a proxy that shards them, as a script needs.
 _PREFIX = "{splitserve}:"
 _ORDER, _SIZES = f"{_PREFIX}order", f"{_PREFIX}sizes"
@@ -56,9 +58,14 @@ class ValkeyStore:
         return self._name
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
-        with _as_os_error():
-            records = self._client.mget([_PREFIX + key for key in keys])
-        return list(takewhile(lambda record: record is not None, records))
+        records: list[bytes] = []
+        for first in range(0, len(keys), _PAGES_A_REPLY):
+            wanted = [_PREFIX + key for key in keys[first : first + _PAGES_A_REPLY]]
+            with _as_os_error():
+                records += takewhile(bool, self._client.mget(wanted))
+            if len(records) < first + len(wanted):
+                break
+        return records
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
         now, calls = time.time(), self._client.pipeline(transaction=False)
