@@ -85,7 +85,7 @@ def digest(files: Iterable[Path]) -> str:
 def _local(model: str) -> Path | None:
     local = Path(os.path.expanduser(model))
     if not local.is_dir() and (model.startswith(("/", ".", "~")) or local.exists()):
-        raise StartupError(f"the model {model} is not a folder")
+        raise StartupError(f"{model} is not a folder")
     return local if local.is_dir() else None
 
 
@@ -101,15 +101,15 @@ def _download(name: str, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except errors.GatedRepoError as error:
-        raise StartupError(f"the model {name} is gated: get access and set HF_TOKEN") from error
+        raise StartupError(f"{name} is gated: get access and set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise StartupError(
-            f"the model {name} is neither a folder nor a model that the Hugging Face hub shows"
+            f"{name} is neither a folder nor a repository that the Hugging Face hub shows"
             " you: check the name, or set HF_TOKEN if it is private"
         ) from error
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise StartupError(
-            f"the model {name} is not a folder and cannot be downloaded: check the name and the"
+            f"{name} is not a folder and cannot be downloaded: check the name and the"
             f" network ({first_line(error)})"
         ) from error
 

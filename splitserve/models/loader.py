@@ -11,11 +11,11 @@ from splitserve.kernels.quantized import Code, Quantized
 from splitserve.models import projections
 from splitserve.models.adapter_slots import AdapterSlots
 from splitserve.models.layers import Experts, Layer, Linear, Mlp
-from splitserve.models.projections import Joined
-from splitserve.models.quantize import quantize
+from splitserve.models.projections import Joined, Projection
+from splitserve.models.quantize import GROUPS, quantize
 from splitserve.models.shard import Shard
 from splitserve.models.spec import ExpertSpec, ModelSpec
-from splitserve.models.weights import EMBEDDING, Weights
+from splitserve.models.weights import EMBEDDING, Weights, cut
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Loader:
         )
 
     def linear(self, joined: Joined, biased: bool) -> Linear:
-        matrix, bias = self.matrix(self._weight(joined)), None
+        matrix, bias = self.kernels.matrix(self._weight(joined)), None
         # Where ranks add up their products, only the first adds the bias.
         if biased and not joined[0].columns.start:
             parts = (self.weights.read(f"{p.module}.bias", p.width)[p.rows] for p in joined)
@@ -87,7 +87,7 @@ class Loader:
         kinds = set()
 
         def load(joined: Joined) -> Tensor | Quantized:
-            weight, module = self._coded(self._weight(joined)), joined[0].module
+            weight, module = self._weight(joined), joined[0].module
             if isinstance(weight, Quantized) and weight.order is not None:
                 raise StartupError(f"{module}: experts with desc_act are not implemented")
             kinds.add(_kind(weight))
@@ -100,8 +100,20 @@ class Loader:
     def _coded(self, weight: Tensor | Quantized) -> Tensor | Quantized:
         return quantize(weight, self.code) if self.code and isinstance(weight, Tensor) else weight
 
+    def _block(self, part: Projection) -> Tensor | Quantized:
+        """Groups are quantized whole, so that a weight is the same at any --tp-size."""
+        if not self.code:
+            return self.weights.matrix(part)
+        own, group = part.columns, GROUPS[self.code]
+        first = own.start - own.start % group
+        wider = range(first, min(own.stop + -own.stop % group, part.depth))
+        weight = self._coded(self.weights.matrix(part._replace(columns=wider)))
+        assert isinstance(weight, Quantized)
+        columns = range(own.start - first, own.stop - first)
+        return cut(weight, part._replace(rows=range(len(part.rows)), columns=columns))
+
     def _weight(self, joined: Joined) -> Tensor | Quantized:
-        parts = list(map(self.weights.matrix, joined))
+        parts = list(map(self._block, joined))
         if len(set(map(_kind, parts))) > 1:
             raise StartupError(f"{joined[0].module} and its neighbours are not quantized alike")
         if not (packed := [part for part in parts if isinstance(part, Quantized)]):

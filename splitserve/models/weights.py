@@ -97,10 +97,7 @@ class StoredWeights:
             _check_shape(f"{module}.weight", floats.shape, (width, depth))
             return floats[_block(part)].to(self.dtype)
         _check_shape(module, matrix.shape, (width, depth))
-        try:
-            return matrix.block(*_block(part))
-        except ValueError as error:
-            raise StartupError(f"--tp-size cannot split {module}: {error}") from error
+        return cut(matrix, part)
 
     def _floats(self, name: str) -> Tensor:
         if (tensor := self.stored(name)) is None:
@@ -108,6 +105,13 @@ class StoredWeights:
         if tensor.dtype not in _STORED_TYPES:
             raise StartupError(f"{name} is stored as {tensor.dtype}, which is not implemented")
         return tensor
+
+
+def cut(matrix: Quantized, part: Projection) -> Quantized:
+    try:
+        return matrix.block(*_block(part))
+    except ValueError as error:
+        raise StartupError(f"--tp-size cannot split {part.module}: {error}") from error
 
 
 def _block(part: Projection) -> tuple[slice, slice]:

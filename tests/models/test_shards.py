@@ -1,4 +1,5 @@
 from dataclasses import replace
+from operator import attrgetter
 
 import pytest
 import torch
@@ -48,6 +49,24 @@ def test_a_rank_holds_its_share_of_the_weights(smol, tmp_path):
 def test_a_block_of_a_quantized_matrix_has_its_values(code, columns):
     whole = quantize(random(9, 400), code)
     assert torch.equal(whole.block(slice(2, 7), columns).widened(), whole.widened()[2:7, columns])
+
+
+class Widening(ReferenceKernels):
+    def matrix(self, weight):
+        return weight.widened()
+
+
+@pytest.mark.parametrize("code", ["int8", "int4", "fp8"])
+def test_ranks_quantize_to_the_weights_of_one_process(code, tmp_path):
+    """The second rank's columns begin inside a group."""
+    folder = save_tiny("mistral", tmp_path, intermediate_size=400)
+    spec, weights = load_spec(folder), StoredWeights(checkpoint.weight_files(folder))
+    whole, *ranks = (
+        Loader(spec, weights, Widening(), code, shard).layer("model.layers.0")
+        for shard in (Shard(), Shard(0, tp=2), Shard(1, tp=2))
+    )
+    for matrix in map(attrgetter, ("output.weight", "mlp.down.weight")):
+        assert torch.equal(torch.cat(list(map(matrix, ranks)), dim=1), matrix(whole))
 
 
 def test_what_cannot_be_split_is_refused_by_name(smol):

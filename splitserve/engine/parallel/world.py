@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 _MEETING = timedelta(minutes=30)
 _NEVER = timedelta(days=3650)  # An idle rank waits for its next step. The watchdog finds hangs.
 _CAUSE_SECONDS = 0.5
+# torch 2.13 warns of the older name.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class World:
@@ -123,7 +125,7 @@ class World:
         """The ranks meet even with no rows, so a step ends only when all have stored theirs."""
         flat = own.flatten().contiguous() if len(own) else own.new_zeros(1)
         every = flat.new_empty(self.shard.tp * len(flat))
-        dist.all_gather_into_tensor(every, flat, self._stage)
+        _all_gather(every, flat, self._stage)
         return [part[: own.numel()].view(own.shape) for part in every.chunk(self.shard.tp)]
 
 
