@@ -30,24 +30,24 @@ def fetch(model: str, *, weights: bool) -> Path:
     if local := _local(model):
         _check_architecture(local, model)
         return local
-    folder = _download(model, _SMALL_FILES)
+    folder = _download(model, "config.json", *_SMALL_FILES)
     _check_architecture(folder, model)  # Before gigabytes are spent on it.
     if weights:
-        folder = _download(model, _weight_names(folder))
+        folder = _download(model, "config.json", *_SMALL_FILES, *_weight_names(folder))
     return folder
 
 
 def fetch_head(model: str) -> Path:
     """The file of a drafting head's weights. Its config is beside it."""
     for name in _HEAD_FILES:
-        folder = _local(model) or _download(model, ["config.json", name])
+        folder = _local(model) or _download(model, "config.json", name)
         if (folder / name).is_file():
             return folder / name
     raise StartupError(f"the head {model} has none of {', '.join(_HEAD_FILES)}")
 
 
 def fetch_adapter(path: str) -> Path:
-    return _local(path) or _download(path, ["adapter_config.json", "adapter_model.safetensors"])
+    return _local(path) or _download(path, "adapter_config.json", "adapter_model.safetensors")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -95,11 +95,15 @@ def _weight_names(folder: Path) -> list[str]:
     return ["model.safetensors"]
 
 
-def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+def _download(name: str, config: str, *patterns: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        # The file names the commit: a mirror's page about a model may lag behind its files.
+        commit = Path(hf_hub_download(name, config)).parent.name
+        return Path(snapshot_download(name, revision=commit, allow_patterns=[*patterns]))
+    except errors.RemoteEntryNotFoundError as error:
+        raise StartupError(f"the repository {name} has no {config}") from error
     except errors.GatedRepoError as error:
         raise StartupError(f"{name} is gated: get access and set HF_TOKEN") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -110,7 +114,7 @@ def _download(name: str, patterns: list[str]) -> Path:
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise StartupError(
             f"{name} is not a folder and cannot be downloaded: check the name and the"
-            f" network ({first_line(error)})"
+            f" network ({first_line(error.__cause__ or error)})"
         ) from error
 
 
