@@ -33,7 +33,8 @@ class Pools:
             raise TransferError("the peer announced pages that it cannot have")
         began = time.perf_counter()
         order = pb.ReadRequest(boot_id=peer.boot_id, theirs=theirs, ours=ours)
-        self.totals.bytes += sum(each.bytes for each in await self._crew.ask("Read", order))
+        replies = await self._crew.ask("Read", order)  # Other reads add to the totals meanwhile.
+        self.totals.bytes += sum(each.bytes for each in replies)
         self.totals.seconds += time.perf_counter() - began
 
     async def measure(self, peer: pb.Pool) -> float:

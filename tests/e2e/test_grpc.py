@@ -64,4 +64,7 @@ def test_health_and_reflection(split):
             "Tokenize",
             "Detokenize",
             "GetModelInfo",
+            "Fork",
+            "Render",
+            "Release",
         ]
