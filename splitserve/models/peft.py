@@ -86,7 +86,7 @@ def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
 def _change(module: str, pair: dict[str, Tensor], config: dict[str, Any]) -> Change:
     rank = _setting(module, config.get("rank_pattern"), config.get("r", 8))
     if len(pair) < 2 or not 0 < len(pair["A"]) == pair["B"].shape[1] == rank:
-        raise StartupError(f"{module} needs a lora_A and a lora_B of rank {rank}")
+        raise StartupError(f"{module} needs a lora_A and a lora_B of rank {rank!r}")
     alpha = _setting(module, config.get("alpha_pattern"), config.get("lora_alpha", 8))
     return Change(
         pair["A"], pair["B"], alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
