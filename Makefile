@@ -10,7 +10,7 @@ EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo [cuda])
 # The GPU targets install nothing, so that they run offline from a plain copy of the tree.
 GPU_PYTHON = PATH=$(CURDIR)/$(BIN):$$PATH PYTHONPATH=$(CURDIR):$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install serve test test-gpu bench-gpu lint stubs check-stubs
+.PHONY: install serve test test-all test-gpu bench-gpu lint stubs check-stubs
 
 install: $(TESTABLE)
 
@@ -20,6 +20,9 @@ serve: $(INSTALLED)
 
 test: $(TESTABLE)
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS='-m "" $(ARGS)'
 
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'

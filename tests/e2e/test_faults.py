@@ -175,6 +175,7 @@ def test_a_stream_moves_to_another_decode_worker(fragile, undisturbed, fault, ca
     fragile.wait_until_idle()
 
 
+@pytest.mark.thorough
 def test_a_stream_resumes_on_a_worker_restarted_at_the_same_address(fragile, undisturbed):
     def kill_all():
         for worker in fragile.workers("decode"):
@@ -186,6 +187,7 @@ def test_a_stream_resumes_on_a_worker_restarted_at_the_same_address(fragile, und
     fragile.wait_until_idle()
 
 
+@pytest.mark.thorough
 def test_a_reply_with_no_limit_uses_any_worker_and_moves_when_it_outgrows_one(tiny):
     common, how = ("decode", "--model", tiny, "--port", 0), {"seed": 1, "ignore_eos": True, "n": 2}
     with (

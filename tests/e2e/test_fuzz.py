@@ -2,9 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.servers import Server
 
 
+@pytest.mark.thorough
 def test_schemathesis_finds_no_server_error(tiny, tmp_path):
     """On a tiny model with a short context, so that most requests run to their end."""
     with Server(tiny, "--served-model-name", "m", "--context-length", 48) as server:

@@ -46,7 +46,10 @@ def test_small_chunks_and_eviction(cramped, expected):
     "flags",
     [
         "--prefill 0 --chunked-prefill-size 1 --page-size 1 --schedule-policy lpm",
-        "--prefill 2 --decode 2 --chunked-prefill-size 50 --page-size 24 --disable-radix-cache",
+        pytest.param(
+            "--prefill 2 --decode 2 --chunked-prefill-size 50 --page-size 24 --disable-radix-cache",
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_other_topologies(smol, expected, flags):
@@ -69,7 +72,10 @@ def test_the_seed_matters(split):
 
 
 # SmolLM is a Llama, and so is llama3 but for its table of rope angles, which tests/models checks.
-@pytest.mark.parametrize("family", ["smol", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "family",
+    ["smol", "mistral", *(pytest.param(f, marks=pytest.mark.thorough) for f in ("qwen2", "qwen3"))],
+)
 def test_split_logprobs_match_transformers(family, smol, tmp_path):
     folder = smol if family == "smol" else save_tiny(family, tmp_path)
     with Server(folder, "--kv-cache-dtype", "float32", "--chunked-prefill-size", 40) as server:

@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.thorough
 def test_the_benchmark_reaches_every_check_in_a_rehearsal():
     command = [sys.executable, "-m", "benchmarks.gpu", "--rehearse"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

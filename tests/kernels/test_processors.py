@@ -12,6 +12,7 @@ TARGETS = {"x86-64": "", "haswell": "+avx,+avx2,+fma,+f16c"}
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64")
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.thorough
 def test_kernel_tests_pass_on(name):
     if TARGETS[name] and "avx2" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("this processor has no AVX2")
