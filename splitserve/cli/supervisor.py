@@ -38,7 +38,7 @@ class Child:
 class Process:
     def __init__(self, child: Child, *more_flags: str) -> None:
         self.child, self.started = child, time.monotonic()
-        self._frozen_polls = 0
+        self._frozen_polls, self._killed_frozen = 0, False
         self._failures, theirs = os.pipe()
         # -P keeps the working directory's folders from shadowing packages. In its own session
         # the child misses the terminal's Ctrl-C, and is stopped in order instead.
@@ -74,7 +74,7 @@ class Process:
         frozen = self.popen.poll() is None and self.frozen
         self._frozen_polls = self._frozen_polls + 1 if frozen else 0
         if self._frozen_polls * _POLL_SECONDS > _FROZEN_SECONDS:
-            logger.warning("the %s process %d is frozen", self.child.role, self.popen.pid)
+            self._killed_frozen = True
             self.popen.kill()
 
     def cause_of_death(self) -> str:
@@ -83,6 +83,8 @@ class Process:
         code, name = self.popen.returncode, f"the {self.child.role} process {self.popen.pid}"
         if reported:
             return reported
+        if self._killed_frozen:
+            return f"{name} was killed after being frozen for {_FROZEN_SECONDS:g} s"
         if code == -9:
             return f"{name} was killed, perhaps for lack of memory"
         if code < 0:
