@@ -1,11 +1,13 @@
 """Cancellations, and workers that die or freeze."""
 
+import itertools
 import json
 import random
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -76,31 +78,47 @@ def fragile(smol):
         yield server
 
 
+@contextmanager
+def unsupervised(server):
+    """`serve` kills a worker that is frozen for 20 s, and on a busy machine replies take longer."""
+    server.popen.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        server.popen.send_signal(signal.SIGCONT)
+
+
+def pulled_tokens(server):
+    return sum(each["totals"]["peer_tokens"] for each in server.workers("decode"))
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_losing_the_prefill_worker_mid_transfer_loses_no_request(plain, fragile, fault):
     prompts = [prose(f"{fault}{n}", words) for n, words in enumerate([600, 60, 60])]
-    victim = psutil.Process(fragile.workers("prefill")[0]["pid"])
-    with ThreadPoolExecutor() as threads:
+    victim, before = psutil.Process(fragile.workers("prefill")[0]["pid"]), pulled_tokens(fragile)
+    with unsupervised(fragile), ThreadPoolExecutor() as threads:
         pending = [threads.submit(fragile.client.generate, prompts[0], **HOW)]
-        wait_until(lambda: busy_decoder(fragile))
+        wait_until(lambda: pulled_tokens(fragile) > before)
         pending += [threads.submit(fragile.client.generate, each, **HOW) for each in prompts[1:]]
-        time.sleep(0.3)
+        wait_until(lambda: fragile.http.get("/server_info").json()["requests_in_flight"] == 3)
         victim.send_signal(fault)
         results = [each.result() for each in pending]
+        if fault == signal.SIGSTOP:
+            victim.resume()
     assert list(map(answer, results)) == [answer(plain.client.generate(p, **HOW)) for p in prompts]
     trace = results[0].finish.trace
     assert 0 < trace.transferred < trace.computed - 1 == results[0].finish.prompt_tokens - 1
 
-    if fault == signal.SIGSTOP:
-        victim.resume()
     wait_until(lambda: fragile.workers("prefill"))
     assert (fragile.workers("prefill")[0]["pid"] == victim.pid) == (fault == signal.SIGSTOP)
-    fresh = prose(f"{fault} afterwards", 60)
-    # A decode worker's own connection may need a moment more than the gateway's.
-    time.sleep(1)
-    completion = fragile.client.generate(fresh, **HOW)
-    assert completion.finish.trace.transferred > 0
-    assert answer(completion) == answer(plain.client.generate(fresh, **HOW))
+    fresh = (prose(f"{fault} afterwards {n}", 60) for n in itertools.count())
+
+    def pulls_again():
+        completion = fragile.client.generate(prompt := next(fresh), **HOW)
+        assert answer(completion) == answer(plain.client.generate(prompt, **HOW))
+        return completion.finish.trace.transferred
+
+    wait_until(pulls_again, 30)  # A decode worker may reconnect later than the gateway.
     fragile.wait_until_idle()
 
 
@@ -165,10 +183,12 @@ def test_a_stream_moves_to_another_decode_worker(fragile, undisturbed, fault, ca
         victims.append(psutil.Process(busy_decoder(fragile)["pid"]))
         victims[0].send_signal(fault)
 
-    assert stream_with(fragile, strike) == undisturbed
-    assert fragile.metric("splitserve_failovers_total", cause=cause) == before + 1
+    with unsupervised(fragile):
+        assert stream_with(fragile, strike) == undisturbed
+        assert fragile.metric("splitserve_failovers_total", cause=cause) == before + 1
+        if fault == signal.SIGSTOP:
+            victims[0].resume()
     if fault == signal.SIGSTOP:
-        victims[0].resume()
         wait_until(lambda: victims[0].pid in [each["pid"] for each in fragile.workers()])
     else:
         wait_until(lambda: is_gone(victims[0]))
