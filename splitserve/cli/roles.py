@@ -10,7 +10,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import uvloop
 
@@ -27,7 +27,7 @@ _EXIT_SECONDS = 5
 _ABSENT: Any = None
 
 
-def run_role(args: argparse.Namespace) -> None:
+def run_role(args: argparse.Namespace) -> NoReturn:
     # Idle BLAS threads cost memory and time at start, and no role uses them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A container's first process ignores a signal that it does not handle.
@@ -44,6 +44,8 @@ def run_role(args: argparse.Namespace) -> None:
     gc.enable()
     with tracing.exporting(args.command, config.otlp_traces_endpoint):
         uvloop.run(_until_signalled(role, config.drain_timeout))
+    # Tearing down torch and UCX saves nothing, and on a busy machine it outlasts _EXIT_SECONDS.
+    os._exit(0)
 
 
 def _gateway(config: GatewayConfig) -> _Role:

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 
 def can_make_namespaces():
     if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
@@ -11,6 +13,7 @@ def can_make_namespaces():
     return not subprocess.run(trial.split(), capture_output=True).returncode
 
 
+@pytest.mark.timeout(600)  # Its many restarts are several times slower on a busy machine.
 def test_a_short_chaos_run(tiny):
     """With partitions, where this process may make network namespaces."""
     command = [sys.executable, "-m", "benchmarks.chaos", f"--model={tiny}", "--requests=160"]

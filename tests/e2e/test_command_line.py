@@ -4,6 +4,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -70,6 +71,15 @@ def test_no_process_is_left_behind(tiny, number):
         server.popen.send_signal(number)
         assert server.popen.wait(20) == (-9 if number == signal.SIGKILL else 0)
         wait_until(lambda: all(map(is_gone, children)), seconds=10)
+
+
+def test_a_drained_role_exits_cleanly_however_slow_teardown_would_be(tiny):
+    slow = "import atexit, time; atexit.register(time.sleep, 100); import splitserve.__main__"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        flags = "--decode-workers", f"127.0.0.1:{silent.getsockname()[1]}", "--drain-timeout", 1
+        with Server(tiny, *flags, role="gateway", command=(sys.executable, "-c", slow)) as gateway:
+            gateway.popen.terminate()
+            assert gateway.popen.wait(20) == 0
 
 
 def test_ctrl_c_ends_an_open_stream_with_an_error_event(smol):
