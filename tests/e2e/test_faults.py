@@ -89,7 +89,7 @@ def unsupervised(server):
 
 
 def pulled_tokens(server):
-    return sum(each["totals"]["peer_tokens"] for each in server.workers("decode"))
+    return server.metric("splitserve_worker_prompt_tokens_total", role="decode", source="peer")
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
