@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 from typing import Literal
 
@@ -13,6 +12,7 @@ from langchain_openai import ChatOpenAI
 
 from tests.support import templates
 from tests.support.checkpoints import SMOL
+from tests.support.programs import require
 from tests.support.servers import Server
 from tests.support.templates import CLOCK, WEATHER
 
@@ -191,8 +191,8 @@ def test_langchain(split):
         )
 
 
-@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl, which .ci/run fetches")
 def test_grpcurl_through_reflection(split):
+    require("grpcurl")
     request = {"prompt": {"messages": {"messages": ASK}}, "choices": ["sun", "rain"], "n": 2}
     method = "splitserve.v1.InferenceService/Generate"
     command = ["grpcurl", "-plaintext", "-d", json.dumps(request), split.grpc_address, method]

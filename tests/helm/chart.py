@@ -2,12 +2,12 @@
 
 import copy
 import json
-import shutil
 import subprocess
 from pathlib import Path
 
-import pytest
 import yaml
+
+from tests.support.programs import require
 
 CHART = Path(__file__).parents[2] / "helm"
 CPU = "--values", CHART / "values-cpu.yaml"
@@ -16,17 +16,12 @@ ROLES = "gateway", "prefill", "decode"
 WORKER_INDEX = "leaderworkerset.sigs.k8s.io/worker-index"
 
 
-def needs(*programs):
-    missing = [program for program in programs if not shutil.which(program)]
-    reason = f"needs {' and '.join(missing)}, which .ci/run fetches"
-    return pytest.mark.skipif(bool(missing), reason=reason)
-
-
 class HelmError(Exception):
     pass
 
 
 def helm(*args, values=None, env=None):
+    require("helm")
     command = ["helm", *map(str, args), *(["--values", "-"] if values else [])]
     done = subprocess.run(
         command, input=json.dumps(values), env=env, capture_output=True, text=True

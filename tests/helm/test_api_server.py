@@ -11,10 +11,9 @@ import httpx
 import pytest
 import trustme
 
-from tests.helm.chart import CHART, CPU, EVERYTHING, ROLES, helm, needs, pods, render
+from tests.helm.chart import CHART, CPU, EVERYTHING, ROLES, helm, pods, render
+from tests.support.programs import require
 from tests.support.servers import Process, wait_until
-
-pytestmark = needs("helm", "kube-apiserver", "etcd")
 
 ANY_OBJECT = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
 NUMBER, TEXT, AMOUNT = {"type": "integer"}, {"type": "string"}, {"x-kubernetes-int-or-string": True}
@@ -108,6 +107,7 @@ class Cluster:
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
+    require("helm", "kube-apiserver", "etcd")
     folder, token = tmp_path_factory.mktemp("cluster"), secrets.token_hex()
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters")
     authority = trustme.CA()

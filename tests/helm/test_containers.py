@@ -10,12 +10,10 @@ import httpx
 import pytest
 import trustme
 
-from tests.helm.chart import CHART, CPU, ROLES, needs, pod, render
+from tests.helm.chart import CHART, CPU, ROLES, pod, render
 from tests.helm.kubelet import Kubelet
 from tests.support.adapters import save_adapter
 from tests.support.servers import wait_until
-
-pytestmark = needs("helm")
 
 AUTHORITY = trustme.CA()
 PODS = *ROLES, "decode-1"

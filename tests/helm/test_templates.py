@@ -16,14 +16,11 @@ from tests.helm.chart import (
     HelmError,
     container,
     helm,
-    needs,
     pod,
     pods,
     render,
     selects,
 )
-
-pytestmark = needs("helm")
 
 TWO_NODES = {"parallel": {"tp": 2, "nodes": 2}}
 CLAIM = {"persistentVolumeClaim": {"claimName": "claim"}}

@@ -1,12 +1,14 @@
 from contextlib import contextmanager
 
 from splitserve import network
+from tests.support.programs import require
 from tests.support.servers import Process
 
 
 @contextmanager
 def valkey(folder):
     """A real server, with a password."""
+    require("valkey-server")
     with network.bind("127.0.0.1", 0, "") as reserved:
         port = reserved.getsockname()[1]
         flags = "--bind", "127.0.0.1", "--port", port, "--save", "", "--requirepass", "hunter2"
