@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from splitserve import checkpoint
 from tests.support.checkpoints import SMOL, real_ids, save_tiny
+from tests.support.servers import Server
 
 if not torch.cuda.is_available():
     # Triton reads this when it is imported, which transformers may do before tests/gpu does.
@@ -50,6 +51,13 @@ def pytest_collection_finish():
 @pytest.fixture(scope="session")
 def smol():
     return checkpoint.fetch(SMOL, weights=True)
+
+
+@pytest.fixture(scope="session")
+def split(smol):
+    """Every flag at its default."""
+    with Server(SMOL) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,6 @@
 import pytest
 
-from tests.support.checkpoints import SMOL
 from tests.support.servers import Server
-
-
-@pytest.fixture(scope="session")
-def split(smol):
-    """Every flag at its default."""
-    with Server(SMOL) as server:
-        yield server
 
 
 @pytest.fixture(scope="session")
