@@ -1,0 +1,327 @@
+# Release f408af9, as `python -m tests.release.surface.record` found it. Do not edit.
+splitserve:
+  -h: {values: 0, aliases: [--help]}
+  --help: {values: 0, aliases: [-h]}
+  --version: {values: 0}
+  argument 1: {values: A..., choices: [serve, gateway, prefill, decode, chat, top, batch, bench]}
+  required: [argument 1]
+serve:
+  -h: {values: 0, aliases: [--help]}
+  --help: {values: 0, aliases: [-h]}
+  --model: {values: 1, aliases: [--model-path]}
+  --model-path: {values: 1, aliases: [--model]}
+  --load-format: {values: 1, choices: [auto, dummy]}
+  --host: {values: 1}
+  --port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --grpc-port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --served-model-name: {values: 1}
+  --chat-template: {values: 1}
+  --grammar-backend: {values: 1, choices: [auto, xgrammar, llguidance]}
+  --api-key: {values: 1}
+  --admin-api-key: {values: 1}
+  --ssl-certfile: {values: 1}
+  --ssl-keyfile: {values: 1}
+  --max-queued-requests: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --max-queued-tokens: {values: 1, accepts: ['1', '64', '65535']}
+  --request-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --worker-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --probe-port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --drain-timeout: {values: 1, accepts: ['0', '0.5', '1', '64', '65535']}
+  --cluster-token: {values: 1}
+  --cluster-tls: {values: 1}
+  --log-format: {values: 1, choices: [text, json]}
+  --log-level: {values: 1, choices: [debug, info, warning, error], accepts: [INFO]}
+  --otlp-traces-endpoint: {values: 1}
+  --prefill: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --decode: {values: 1, accepts: ['1', '64', '65535']}
+  --device: {values: 1, choices: [auto, cpu, cuda]}
+  --base-gpu-id: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --attention-backend: {values: 1, choices: [flashinfer, triton]}
+  --deterministic: {values: 0, aliases: [--enable-deterministic-inference]}
+  --enable-deterministic-inference: {values: 0, aliases: [--deterministic]}
+  --disable-cuda-graph: {values: 0}
+  --context-length: {values: 1, accepts: ['1', '64', '65535']}
+  --max-total-tokens: {values: 1, accepts: ['1', '64', '65535']}
+  --max-running-requests: {values: 1, accepts: ['1', '64', '65535']}
+  --page-size: {values: 1, accepts: ['1', '64', '65535']}
+  --threads: {values: 1, accepts: ['1', '64', '65535']}
+  --chunked-prefill-size: {values: 1, accepts: ['-1', '1', '64', '65535']}
+  --mem-fraction-static: {values: 1, accepts: ['0.5', '1']}
+  --memory-share: {values: 1, accepts: ['0.5', '1']}
+  --dtype: {values: 1, choices: [auto, bfloat16, float16, float32], accepts: [bf16, fp16, half, fp32]}
+  --kv-cache-dtype: {values: 1, choices: [auto, bfloat16, float16, float32, fp8_e4m3], accepts: [bf16, fp16, half, fp32]}
+  --schedule-policy: {values: 1, choices: [lpm, fcfs]}
+  --enable-radix-cache: {values: 0}
+  --disable-radix-cache: {values: 0}
+  --poison-freed-pages: {values: 0}
+  --speculative-algorithm: {values: 1, choices: [NGRAM, STANDALONE, EAGLE, EAGLE3, MEDUSA], accepts: [ngram]}
+  --speculative-draft-model-path: {values: 1, aliases: [--speculative-draft-model]}
+  --speculative-draft-model: {values: 1, aliases: [--speculative-draft-model-path]}
+  --speculative-num-steps: {values: 1, accepts: ['1', '64']}
+  --speculative-num-draft-tokens: {values: 1, accepts: ['64']}
+  --speculative-eagle-topk: {values: 1, choices: [1], accepts: ['1']}
+  --disable-adaptive-speculation: {values: 0}
+  --disable-jump-forward: {values: 0}
+  --quantization: {values: 1, choices: [int8, int4, fp8, awq, gptq]}
+  --tp-size: {values: 1, aliases: [--tp, --tensor-parallel-size], accepts: ['1', '64', '65535']}
+  --tp: {values: 1, aliases: [--tp-size, --tensor-parallel-size], accepts: ['1', '64', '65535']}
+  --tensor-parallel-size: {values: 1, aliases: [--tp-size, --tp], accepts: ['1', '64', '65535']}
+  --pp-size: {values: 1, aliases: [--pp, --pipeline-parallel-size], accepts: ['1', '64', '65535']}
+  --pp: {values: 1, aliases: [--pp-size, --pipeline-parallel-size], accepts: ['1', '64', '65535']}
+  --pipeline-parallel-size: {values: 1, aliases: [--pp-size, --pp], accepts: ['1', '64', '65535']}
+  --ep-size: {values: 1, aliases: [--ep, --expert-parallel-size], accepts: ['1', '64', '65535']}
+  --ep: {values: 1, aliases: [--ep-size, --expert-parallel-size], accepts: ['1', '64', '65535']}
+  --expert-parallel-size: {values: 1, aliases: [--ep-size, --ep], accepts: ['1', '64', '65535']}
+  --nnodes: {values: 1, accepts: ['1', '64', '65535']}
+  --node-rank: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --dist-init-addr: {values: 1, accepts: ['host:1']}
+  --enable-lora: {values: 0}
+  --lora-paths: {values: +, repeats: true, accepts: ['-1', '0', '0.5', '1', '64', '65535', bf16, fp16, half, fp32, ngram, INFO, 'host:1', name=path, 'single,batch,docqa,chat,extract,mixed,copy,json']}
+  --max-lora-rank: {values: 1, accepts: ['1', '64', '65535']}
+  --max-loras-per-batch: {values: 1, accepts: ['1', '64', '65535']}
+  --max-loaded-loras: {values: 1, accepts: ['1', '64', '65535']}
+  --enable-hierarchical-cache: {values: 0}
+  --hicache-ratio: {values: 1, accepts: ['0.5', '1', '64']}
+  --hicache-size: {values: 1, accepts: ['0.5', '1', '64', '65535']}
+  --hicache-storage: {values: 1}
+  --hicache-storage-size: {values: 1, accepts: ['0.5', '1', '64', '65535']}
+  --transfer-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --transfer-interface: {values: 1}
+  --watchdog-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --allow-unauthenticated: {values: 0}
+  --dp-size: {values: 1, aliases: [--dp, --data-parallel-size], accepts: ['1', '64', '65535']}
+  --dp: {values: 1, aliases: [--dp-size, --data-parallel-size], accepts: ['1', '64', '65535']}
+  --data-parallel-size: {values: 1, aliases: [--dp-size, --dp], accepts: ['1', '64', '65535']}
+  --prefill-tp-size: {values: 1, accepts: ['1', '64', '65535']}
+  --prefill-pp-size: {values: 1, accepts: ['1', '64', '65535']}
+  --prefill-ep-size: {values: 1, accepts: ['1', '64', '65535']}
+  --decode-tp-size: {values: 1, accepts: ['1', '64', '65535']}
+  --decode-pp-size: {values: 1, accepts: ['1', '64', '65535']}
+  --decode-ep-size: {values: 1, accepts: ['1', '64', '65535']}
+  required: []
+gateway:
+  -h: {values: 0, aliases: [--help]}
+  --help: {values: 0, aliases: [-h]}
+  --model: {values: 1, aliases: [--model-path]}
+  --model-path: {values: 1, aliases: [--model]}
+  --load-format: {values: 1, choices: [auto, dummy]}
+  --host: {values: 1}
+  --port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --grpc-port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --served-model-name: {values: 1}
+  --chat-template: {values: 1}
+  --grammar-backend: {values: 1, choices: [auto, xgrammar, llguidance]}
+  --api-key: {values: 1}
+  --admin-api-key: {values: 1}
+  --ssl-certfile: {values: 1}
+  --ssl-keyfile: {values: 1}
+  --max-queued-requests: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --max-queued-tokens: {values: 1, accepts: ['1', '64', '65535']}
+  --request-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --worker-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --probe-port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --drain-timeout: {values: 1, accepts: ['0', '0.5', '1', '64', '65535']}
+  --cluster-token: {values: 1}
+  --cluster-tls: {values: 1}
+  --log-format: {values: 1, choices: [text, json]}
+  --log-level: {values: 1, choices: [debug, info, warning, error], accepts: [INFO]}
+  --otlp-traces-endpoint: {values: 1}
+  --prefill-workers: {values: +, repeats: true, accepts: ['host:1']}
+  --decode-workers: {values: +, repeats: true, accepts: ['host:1']}
+  --wait-for-workers: {values: 0}
+  required: [--decode-workers]
+prefill:
+  -h: {values: 0, aliases: [--help]}
+  --help: {values: 0, aliases: [-h]}
+  --model: {values: 1, aliases: [--model-path]}
+  --model-path: {values: 1, aliases: [--model]}
+  --load-format: {values: 1, choices: [auto, dummy]}
+  --host: {values: 1}
+  --port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --probe-port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --drain-timeout: {values: 1, accepts: ['0', '0.5', '1', '64', '65535']}
+  --cluster-token: {values: 1}
+  --cluster-tls: {values: 1}
+  --log-format: {values: 1, choices: [text, json]}
+  --log-level: {values: 1, choices: [debug, info, warning, error], accepts: [INFO]}
+  --otlp-traces-endpoint: {values: 1}
+  --device: {values: 1, choices: [auto, cpu, cuda]}
+  --base-gpu-id: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --attention-backend: {values: 1, choices: [flashinfer, triton]}
+  --deterministic: {values: 0, aliases: [--enable-deterministic-inference]}
+  --enable-deterministic-inference: {values: 0, aliases: [--deterministic]}
+  --disable-cuda-graph: {values: 0}
+  --context-length: {values: 1, accepts: ['1', '64', '65535']}
+  --max-total-tokens: {values: 1, accepts: ['1', '64', '65535']}
+  --max-running-requests: {values: 1, accepts: ['1', '64', '65535']}
+  --page-size: {values: 1, accepts: ['1', '64', '65535']}
+  --threads: {values: 1, accepts: ['1', '64', '65535']}
+  --chunked-prefill-size: {values: 1, accepts: ['-1', '1', '64', '65535']}
+  --mem-fraction-static: {values: 1, accepts: ['0.5', '1']}
+  --memory-share: {values: 1, accepts: ['0.5', '1']}
+  --dtype: {values: 1, choices: [auto, bfloat16, float16, float32], accepts: [bf16, fp16, half, fp32]}
+  --kv-cache-dtype: {values: 1, choices: [auto, bfloat16, float16, float32, fp8_e4m3], accepts: [bf16, fp16, half, fp32]}
+  --schedule-policy: {values: 1, choices: [lpm, fcfs]}
+  --enable-radix-cache: {values: 0}
+  --disable-radix-cache: {values: 0}
+  --poison-freed-pages: {values: 0}
+  --speculative-algorithm: {values: 1, choices: [NGRAM, STANDALONE, EAGLE, EAGLE3, MEDUSA], accepts: [ngram]}
+  --speculative-draft-model-path: {values: 1, aliases: [--speculative-draft-model]}
+  --speculative-draft-model: {values: 1, aliases: [--speculative-draft-model-path]}
+  --speculative-num-steps: {values: 1, accepts: ['1', '64']}
+  --speculative-num-draft-tokens: {values: 1, accepts: ['64']}
+  --speculative-eagle-topk: {values: 1, choices: [1], accepts: ['1']}
+  --disable-adaptive-speculation: {values: 0}
+  --disable-jump-forward: {values: 0}
+  --quantization: {values: 1, choices: [int8, int4, fp8, awq, gptq]}
+  --tp-size: {values: 1, aliases: [--tp, --tensor-parallel-size], accepts: ['1', '64', '65535']}
+  --tp: {values: 1, aliases: [--tp-size, --tensor-parallel-size], accepts: ['1', '64', '65535']}
+  --tensor-parallel-size: {values: 1, aliases: [--tp-size, --tp], accepts: ['1', '64', '65535']}
+  --pp-size: {values: 1, aliases: [--pp, --pipeline-parallel-size], accepts: ['1', '64', '65535']}
+  --pp: {values: 1, aliases: [--pp-size, --pipeline-parallel-size], accepts: ['1', '64', '65535']}
+  --pipeline-parallel-size: {values: 1, aliases: [--pp-size, --pp], accepts: ['1', '64', '65535']}
+  --ep-size: {values: 1, aliases: [--ep, --expert-parallel-size], accepts: ['1', '64', '65535']}
+  --ep: {values: 1, aliases: [--ep-size, --expert-parallel-size], accepts: ['1', '64', '65535']}
+  --expert-parallel-size: {values: 1, aliases: [--ep-size, --ep], accepts: ['1', '64', '65535']}
+  --nnodes: {values: 1, accepts: ['1', '64', '65535']}
+  --node-rank: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --dist-init-addr: {values: 1, accepts: ['host:1']}
+  --enable-lora: {values: 0}
+  --lora-paths: {values: +, repeats: true, accepts: ['-1', '0', '0.5', '1', '64', '65535', bf16, fp16, half, fp32, ngram, INFO, 'host:1', name=path, 'single,batch,docqa,chat,extract,mixed,copy,json']}
+  --max-lora-rank: {values: 1, accepts: ['1', '64', '65535']}
+  --max-loras-per-batch: {values: 1, accepts: ['1', '64', '65535']}
+  --max-loaded-loras: {values: 1, accepts: ['1', '64', '65535']}
+  --enable-hierarchical-cache: {values: 0}
+  --hicache-ratio: {values: 1, accepts: ['0.5', '1', '64']}
+  --hicache-size: {values: 1, accepts: ['0.5', '1', '64', '65535']}
+  --hicache-storage: {values: 1}
+  --hicache-storage-size: {values: 1, accepts: ['0.5', '1', '64', '65535']}
+  --transfer-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --transfer-interface: {values: 1}
+  --watchdog-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --allow-unauthenticated: {values: 0}
+  required: []
+decode:
+  -h: {values: 0, aliases: [--help]}
+  --help: {values: 0, aliases: [-h]}
+  --model: {values: 1, aliases: [--model-path]}
+  --model-path: {values: 1, aliases: [--model]}
+  --load-format: {values: 1, choices: [auto, dummy]}
+  --host: {values: 1}
+  --port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --probe-port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --drain-timeout: {values: 1, accepts: ['0', '0.5', '1', '64', '65535']}
+  --cluster-token: {values: 1}
+  --cluster-tls: {values: 1}
+  --log-format: {values: 1, choices: [text, json]}
+  --log-level: {values: 1, choices: [debug, info, warning, error], accepts: [INFO]}
+  --otlp-traces-endpoint: {values: 1}
+  --device: {values: 1, choices: [auto, cpu, cuda]}
+  --base-gpu-id: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --attention-backend: {values: 1, choices: [flashinfer, triton]}
+  --deterministic: {values: 0, aliases: [--enable-deterministic-inference]}
+  --enable-deterministic-inference: {values: 0, aliases: [--deterministic]}
+  --disable-cuda-graph: {values: 0}
+  --context-length: {values: 1, accepts: ['1', '64', '65535']}
+  --max-total-tokens: {values: 1, accepts: ['1', '64', '65535']}
+  --max-running-requests: {values: 1, accepts: ['1', '64', '65535']}
+  --page-size: {values: 1, accepts: ['1', '64', '65535']}
+  --threads: {values: 1, accepts: ['1', '64', '65535']}
+  --chunked-prefill-size: {values: 1, accepts: ['-1', '1', '64', '65535']}
+  --mem-fraction-static: {values: 1, accepts: ['0.5', '1']}
+  --memory-share: {values: 1, accepts: ['0.5', '1']}
+  --dtype: {values: 1, choices: [auto, bfloat16, float16, float32], accepts: [bf16, fp16, half, fp32]}
+  --kv-cache-dtype: {values: 1, choices: [auto, bfloat16, float16, float32, fp8_e4m3], accepts: [bf16, fp16, half, fp32]}
+  --schedule-policy: {values: 1, choices: [lpm, fcfs]}
+  --enable-radix-cache: {values: 0}
+  --disable-radix-cache: {values: 0}
+  --poison-freed-pages: {values: 0}
+  --speculative-algorithm: {values: 1, choices: [NGRAM, STANDALONE, EAGLE, EAGLE3, MEDUSA], accepts: [ngram]}
+  --speculative-draft-model-path: {values: 1, aliases: [--speculative-draft-model]}
+  --speculative-draft-model: {values: 1, aliases: [--speculative-draft-model-path]}
+  --speculative-num-steps: {values: 1, accepts: ['1', '64']}
+  --speculative-num-draft-tokens: {values: 1, accepts: ['64']}
+  --speculative-eagle-topk: {values: 1, choices: [1], accepts: ['1']}
+  --disable-adaptive-speculation: {values: 0}
+  --disable-jump-forward: {values: 0}
+  --quantization: {values: 1, choices: [int8, int4, fp8, awq, gptq]}
+  --tp-size: {values: 1, aliases: [--tp, --tensor-parallel-size], accepts: ['1', '64', '65535']}
+  --tp: {values: 1, aliases: [--tp-size, --tensor-parallel-size], accepts: ['1', '64', '65535']}
+  --tensor-parallel-size: {values: 1, aliases: [--tp-size, --tp], accepts: ['1', '64', '65535']}
+  --pp-size: {values: 1, aliases: [--pp, --pipeline-parallel-size], accepts: ['1', '64', '65535']}
+  --pp: {values: 1, aliases: [--pp-size, --pipeline-parallel-size], accepts: ['1', '64', '65535']}
+  --pipeline-parallel-size: {values: 1, aliases: [--pp-size, --pp], accepts: ['1', '64', '65535']}
+  --ep-size: {values: 1, aliases: [--ep, --expert-parallel-size], accepts: ['1', '64', '65535']}
+  --ep: {values: 1, aliases: [--ep-size, --expert-parallel-size], accepts: ['1', '64', '65535']}
+  --expert-parallel-size: {values: 1, aliases: [--ep-size, --ep], accepts: ['1', '64', '65535']}
+  --nnodes: {values: 1, accepts: ['1', '64', '65535']}
+  --node-rank: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --dist-init-addr: {values: 1, accepts: ['host:1']}
+  --enable-lora: {values: 0}
+  --lora-paths: {values: +, repeats: true, accepts: ['-1', '0', '0.5', '1', '64', '65535', bf16, fp16, half, fp32, ngram, INFO, 'host:1', name=path, 'single,batch,docqa,chat,extract,mixed,copy,json']}
+  --max-lora-rank: {values: 1, accepts: ['1', '64', '65535']}
+  --max-loras-per-batch: {values: 1, accepts: ['1', '64', '65535']}
+  --max-loaded-loras: {values: 1, accepts: ['1', '64', '65535']}
+  --enable-hierarchical-cache: {values: 0}
+  --hicache-ratio: {values: 1, accepts: ['0.5', '1', '64']}
+  --hicache-size: {values: 1, accepts: ['0.5', '1', '64', '65535']}
+  --hicache-storage: {values: 1}
+  --hicache-storage-size: {values: 1, accepts: ['0.5', '1', '64', '65535']}
+  --transfer-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --transfer-interface: {values: 1}
+  --watchdog-timeout: {values: 1, accepts: ['1', '64', '65535']}
+  --allow-unauthenticated: {values: 0}
+  required: []
+chat:
+  -h: {values: 0, aliases: [--help]}
+  --help: {values: 0, aliases: [-h]}
+  --host: {values: 1}
+  --port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --grpc-port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --system: {values: 1}
+  --temperature: {values: 1, accepts: ['-1', '0', '0.5', '1', '64', '65535']}
+  --max-tokens: {values: 1, accepts: ['1', '64', '65535']}
+  --api-key: {values: 1}
+  --tls: {values: '?'}
+  required: []
+top:
+  -h: {values: 0, aliases: [--help]}
+  --help: {values: 0, aliases: [-h]}
+  --host: {values: 1}
+  --port: {values: 1, accepts: ['0', '1', '64', '65535']}
+  --interval: {values: 1, accepts: ['0.5', '1', '64']}
+  --admin-api-key: {values: 1}
+  --api-key: {values: 1}
+  --tls: {values: '?'}
+  required: []
+batch:
+  -h: {values: 0, aliases: [--help]}
+  --help: {values: 0, aliases: [-h]}
+  --model: {values: 1, aliases: [--model-path]}
+  --model-path: {values: 1, aliases: [--model]}
+  --url: {values: 1}
+  --concurrency: {values: 1, accepts: ['1', '64', '65535']}
+  --api-key: {values: 1}
+  --tls: {values: '?'}
+  argument 1: {values: 1}
+  argument 2: {values: 1}
+  required: [argument 1, argument 2]
+bench:
+  -h: {values: 0, aliases: [--help]}
+  --help: {values: 0, aliases: [-h]}
+  --model: {values: 1}
+  --api-key: {values: 1}
+  --workload: {values: 1, repeats: true, accepts: ['single,batch,docqa,chat,extract,mixed,copy,json']}
+  --rate: {values: 1, accepts: ['0.5', '1', '64', '65535']}
+  --trace: {values: 1}
+  --requests: {values: 1, accepts: ['1', '64', '65535']}
+  --time-scale: {values: 1, accepts: ['0', '0.5', '1', '64']}
+  --length-scale: {values: 1, accepts: ['0.5', '1']}
+  --rounds: {values: 1, accepts: ['1', '64', '65535']}
+  --seed: {values: 1, accepts: ['-1', '0', '1', '64', '65535']}
+  --first-token-ms: {values: 1, accepts: ['0', '0.5', '1', '64', '65535']}
+  --per-token-ms: {values: 1, accepts: ['0', '0.5', '1', '64', '65535']}
+  --json: {values: 1}
+  --plot: {values: 1}
+  argument 1: {values: '*'}
+  required: []

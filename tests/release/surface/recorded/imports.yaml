@@ -1,0 +1,13 @@
+# Release f408af9, as `python -m tests.release.surface.record` found it. Do not edit.
+splitserve.client: [ChatOptions, Chunk, Client, Completion, GenerateOptions, Message, ModelInfo]
+splitserve.embedded: [Chunk, Engine, GenerateOptions, Message, RuntimeEndpoint, SplitserveError]
+splitserve.errors: [AuthenticationError, DeadlineError, InvalidRequestError, NotFoundError, OverloadedError, SplitserveError, StartupError, UnavailableError]
+splitserve.lang.backend: [flush_cache, get_server_info, set_default_backend]
+splitserve.lang.choices: [InvalidRequestError, greedy_token_selection, token_length_normalized, unconditional_likelihood_normalized]
+splitserve.lang.expressions: [assistant, assistant_begin, assistant_end, gen, gen_int, gen_string, image, select, system, system_begin, system_end, token_length_normalized, user, user_begin, user_end, video]
+splitserve.lang.function: [Function, ProgramState, SplitserveError, function]
+splitserve.lang.gateway_backend: [OverloadedError, RuntimeEndpoint, SplitserveError, UnavailableError]
+splitserve.lang.openai_backend: [InvalidRequestError, OpenAI, SplitserveError, UnavailableError]
+splitserve.lang.state: [ProgramState, ProgramStateGroup, SplitserveError]
+splitserve.reply: [Candidate, Chunk, Completion, Echo, Finish, ScoredToken, ToolCall, Trace]
+splitserve.request: [Trace]
