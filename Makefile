@@ -5,24 +5,34 @@ TESTABLE := .venv/.testable
 PROTOC := .venv-proto/bin/python -m grpc_tools.protoc -Isplitserve/proto=proto
 PROTOS := splitserve/proto/v1/inference.proto splitserve/proto/worker/v1/worker.proto
 STUBS ?= .
+# The programs that the tests need are fetched into this folder. Those on PATH come first.
+PROGRAMS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/splitserve/programs
+WITH_PROGRAMS := PATH="$$PATH:$(PROGRAMS)/bin"
+PYTEST := $(WITH_PROGRAMS) CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo [cuda])
 # The GPU targets install nothing, so that they run offline from a plain copy of the tree.
 GPU_PYTHON = PATH=$(CURDIR)/$(BIN):$$PATH PYTHONPATH=$(CURDIR):$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install serve test test-all test-gpu bench-gpu lint stubs check-stubs
+.PHONY: install programs serve test test-thorough test-all test-gpu bench-gpu lint lint-proto stubs check-stubs
 
 install: $(TESTABLE)
+
+programs: $(TESTABLE)
+	@$(WITH_PROGRAMS) $(BIN)/python -m tests.support.fetch_programs "$(PROGRAMS)"
 
 # Flags go in ARGS: make serve ARGS="--prefill 0"
 serve: $(INSTALLED)
 	@exec $(BIN)/splitserve serve $(ARGS)
 
-test: $(TESTABLE)
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+test: programs
+	$(PYTEST) $(ARGS)
 
-test-all:
-	$(MAKE) test ARGS='-m "" $(ARGS)'
+test-thorough: programs
+	$(PYTEST) -m thorough $(ARGS)
+
+test-all: programs
+	$(PYTEST) -m "" $(ARGS)
 
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
@@ -37,6 +47,10 @@ lint: $(TESTABLE)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-proto: programs
+	$(WITH_PROGRAMS) buf lint proto
+	$(WITH_PROGRAMS) buf format --diff --exit-code proto
 
 stubs: .venv-proto/.installed
 	$(PROTOC) --python_out=$(STUBS) --pyi_out=$(STUBS) --grpc_python_out=$(STUBS) $(PROTOS)

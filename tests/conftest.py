@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from splitserve import checkpoint
 from tests.support.checkpoints import SMOL, real_ids, save_tiny
+from tests.support.programs import report_missing
 from tests.support.servers import Server
 
 if not torch.cuda.is_available():
@@ -46,6 +47,10 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()
+
+
+def pytest_terminal_summary(terminalreporter):
+    report_missing(terminalreporter)
 
 
 @pytest.fixture(scope="session")

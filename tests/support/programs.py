@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 
 import pytest
 
@@ -14,6 +15,11 @@ PACKAGES = {
     "kube-apiserver": "kubernetes-server",
     "valkey-server": "valkey-server",
 }
+_REASON_START = "not on PATH: "
+
+
+def missing_from_path(programs):
+    return [program for program in programs if not shutil.which(program)]
 
 
 def require(*programs):
@@ -22,11 +28,24 @@ def require(*programs):
     Call this from a test or a fixture.
     """
     __tracebackhide__ = True
-    missing = [program for program in programs if not shutil.which(program)]
+    missing = missing_from_path(programs)
     if not missing:
         return
     packages = " ".join(PACKAGES[program] for program in missing)
-    reason = f"not on PATH: {', '.join(missing)}. Install from conda-forge: {packages}"
+    reason = f"{_REASON_START}{', '.join(missing)}. Install from conda-forge: {packages}"
     if os.environ.get("CI"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
+
+
+def report_missing(terminal):
+    """Tell pytest's terminal how many tests `require` has skipped, and what to install."""
+    reports = terminal.stats.get("skipped", ())
+    reasons = (report.longrepr[2].removeprefix("Skipped: ") for report in reports)
+    counts = Counter(reason for reason in reasons if reason.startswith(_REASON_START))
+    if not counts:
+        return
+    terminal.section("tests skipped for want of a program", yellow=True)
+    for reason, count in sorted(counts.items()):
+        terminal.line(f"{count} skipped, {reason}")
+    terminal.line("`make test` fetches these itself if micromamba, mamba or conda is on PATH.")
