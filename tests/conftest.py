@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +20,11 @@ if not torch.cuda.is_available():
 # The cores are always busy, so a second thread would only spin while it waits for the first.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# A shell starts a background job with SIGINT ignored. Every process that a test starts would
+# inherit that, and then not react to the test's Ctrl-C. A handler is not inherited.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SLOW_FOLDERS = "e2e", "helm", "gpu", "kernels"
 
