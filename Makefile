@@ -36,7 +36,7 @@ test-all: programs
 
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(GPU_PYTHON) -m pytest tests/gpu --ignore tests/gpu/test_compile.py --ignore tests/gpu/test_benchmark.py \
+	$(GPU_PYTHON) -m pytest tests/kernels/gpu --ignore tests/kernels/gpu/test_compile.py --ignore tests/kernels/gpu/test_benchmark.py \
 		--continue-on-collection-errors --timeout 480 -ra --tb=short $(ARGS)
 
 bench-gpu:

@@ -24,7 +24,7 @@ import httpx
 import psutil
 
 from benchmarks.fleet import Fleet, Member
-from splitserve import checkpoint
+from splitserve.pretrained import checkpoint
 
 CLIENTS, KINDS = 8, 60
 MOST_GROWTH_BYTES = 16 << 20

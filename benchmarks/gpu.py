@@ -25,9 +25,9 @@ import transformers
 
 from splitserve.config import GPU_DEFAULTS, WorkerConfig
 from splitserve.decode.policy import decode_policy
-from splitserve.engine.loading import LoadedModel, load_model
-from splitserve.engine.policy import arrival_order
-from splitserve.engine.sequence import Event
+from splitserve.engine.scheduling.policy import arrival_order
+from splitserve.engine.scheduling.sequence import Event
+from splitserve.engine.startup.loading import LoadedModel, load_model
 from splitserve.request import Params, Request, Token
 
 LLAMA_3_8B = {

@@ -11,16 +11,16 @@ import statistics
 import time
 from dataclasses import replace
 
-from splitserve import checkpoint
 from splitserve.config import WorkerConfig
-from splitserve.engine.loading import LoadedModel, load_model
-from splitserve.engine.sequence import Slice
-from splitserve.engine.steering import Steerer
-from splitserve.gateway.options import schema_part
+from splitserve.engine.logits_processor import Steerer
+from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.startup.loading import LoadedModel, load_model
+from splitserve.gateway.schema.options import schema_part
 from splitserve.grammar.compiler import backends
 from splitserve.grammar.interface import Compiled
+from splitserve.pretrained import checkpoint
+from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.request import Grammar, Params, Request, Score
-from splitserve.tokenizer import Tokenizer
 
 BATCH, STEPS, PAGES = 16, 200, 16
 PERSON = {

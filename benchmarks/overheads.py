@@ -19,18 +19,18 @@ from typing import Any
 
 import uvloop
 
-from splitserve import network
-from splitserve.cache import RadixCache
 from splitserve.config import WorkerConfig
 from splitserve.decode import main as decode
 from splitserve.decode import service
 from splitserve.decode.policy import decode_policy
-from splitserve.engine.policy import arrival_order
-from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import Sequence
+from splitserve.engine.scheduling.policy import arrival_order
+from splitserve.engine.scheduling.radix_cache import RadixCache
+from splitserve.engine.scheduling.scheduler import Scheduler
+from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.kernels.cpu.team import Team
 from splitserve.prefill.policy import longest_prefix_first
 from splitserve.request import Params, Request, Score
+from splitserve.rpc import network
 from tests.support.servers import Server
 
 BATCH = 16

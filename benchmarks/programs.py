@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from splitserve import RuntimeEndpoint
-from splitserve.local_server import LocalServer
-from splitserve.naming import page_names
+from splitserve.client.local_server import LocalServer
+from splitserve.common.page_hash import page_names
 
 EXAMPLES = sorted(path.stem for path in Path(__file__).parents[1].glob("examples/*.py"))
 

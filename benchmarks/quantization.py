@@ -15,13 +15,13 @@ from pydoc_data.topics import topics
 import psutil
 import torch
 
-from splitserve import checkpoint
 from splitserve.config import WorkerConfig
-from splitserve.engine.loading import LoadedModel, load_model
 from splitserve.engine.runner import to_batch
-from splitserve.engine.sequence import Slice
+from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.startup.loading import LoadedModel, load_model
+from splitserve.pretrained import checkpoint
+from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.request import Params
-from splitserve.tokenizer import Tokenizer
 
 VARIANTS = {
     "16 bits": (None, "auto"),

@@ -17,8 +17,8 @@ import grpc
 import psutil
 import uvloop
 
-from splitserve import checkpoint, fingerprint
 from splitserve.models.spec import load_spec
+from splitserve.pretrained import checkpoint, fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from tests.support.servers import Server

@@ -19,13 +19,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from splitserve.cache import RadixCache
+from splitserve.common.page_hash import page_names
 from splitserve.config import WorkerConfig
-from splitserve.engine.load import measure
-from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import Event, Progress, Sequence
-from splitserve.gateway.router import Booking, Placement, Router
-from splitserve.naming import page_names
+from splitserve.engine.scheduling.load import measure
+from splitserve.engine.scheduling.radix_cache import RadixCache
+from splitserve.engine.scheduling.scheduler import Scheduler
+from splitserve.engine.scheduling.sequence import Event, Progress, Sequence
+from splitserve.gateway.cluster.router import Booking, Placement, Router
 from splitserve.prefill.policy import longest_prefix_first, prefill_policy
 from splitserve.request import Request
 

@@ -21,13 +21,13 @@ from typing import Any
 import jsonschema
 import numpy as np
 
-from splitserve import checkpoint
 from splitserve.errors import InvalidRequestError
-from splitserve.gateway.options import schema_part
+from splitserve.gateway.schema.options import schema_part
 from splitserve.grammar.compiler import GrammarCompiler, backends
 from splitserve.grammar.interface import Compiled, mask_words
+from splitserve.pretrained import checkpoint
+from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.request import Grammar
-from splitserve.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Iterator
 
 from splitserve import Client
-from splitserve.local_server import LocalServer
+from splitserve.client.local_server import LocalServer
 from tests.support.valkey import valkey
 
 DOCUMENTS, DOCUMENT_TOKENS, QUESTION_TOKENS = 21, 1000, 16

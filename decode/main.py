@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from splitserve import checkpoint
 from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.decode.service import DecodeService
-from splitserve.engine.drafting.setup import load_speculator
-from splitserve.engine.loading import LoadedModel, load_model
-from splitserve.engine.policy import Order
-from splitserve.engine.scheduler import Drafting
+from splitserve.decode.speculative.setup import load_speculator
+from splitserve.engine.scheduling.policy import Order
+from splitserve.engine.scheduling.scheduler import Drafting
+from splitserve.engine.startup.loading import LoadedModel, load_model
 from splitserve.grammar.compiler import GrammarCompiler, backends
 from splitserve.models.spec import load_spec
+from splitserve.pretrained import checkpoint
+from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-from splitserve.tokenizer import Tokenizer
-from splitserve.transfer.lender import lend_cached
+from splitserve.transfer.server import lend_cached
 from splitserve.worker.process import Worker
 
 

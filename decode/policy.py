@@ -1,7 +1,7 @@
 """Admission that protects the sequences that are already generating."""
 
 from splitserve.config import WorkerConfig
-from splitserve.engine.policy import Order, Policy
+from splitserve.engine.scheduling.policy import Order, Policy
 
 # Reserving all of `max_tokens` would idle most of the pool. This much makes preemption rare.
 _HEADROOM_TOKENS = 64

@@ -5,16 +5,17 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
-from splitserve import tracing, wire
-from splitserve.engine.loop import Engine
-from splitserve.engine.sequence import Event, Progress, Sequence
-from splitserve.engine.steering import Patience, Steerer, needs_steering
+from splitserve.common.page_hash import page_names
+from splitserve.engine.core import Engine
+from splitserve.engine.logits_processor import Patience, Steerer, needs_steering
+from splitserve.engine.scheduling.sequence import Event, Progress, Sequence
 from splitserve.errors import DeadlineError, InvalidRequestError, SplitserveError
 from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.grammar.interface import Compiled
-from splitserve.naming import page_names
+from splitserve.observability import tracing
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import Grammar, Request, Retention, Source, Token
+from splitserve.rpc import wire
 
 logger = logging.getLogger(__name__)
 

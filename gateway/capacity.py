@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from splitserve.config import GatewayConfig
 from splitserve.errors import OverloadedError, UnavailableError
-from splitserve.gateway.fleet import Fleet
+from splitserve.gateway.cluster.fleet import Fleet
 
 _DEFAULT_QUEUE = 4  # times what the decode workers can run, or hold
 

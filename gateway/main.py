@@ -6,23 +6,25 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from splitserve import checkpoint, fingerprint, network, probes
 from splitserve.config import GatewayConfig
 from splitserve.errors import StartupError
-from splitserve.gateway import grpc_api
+from splitserve.gateway.api.grpc import service as grpc_api
+from splitserve.gateway.api.http.app import create_app
+from splitserve.gateway.api.http.middleware import Guard
+from splitserve.gateway.api.http.server import HttpServer
 from splitserve.gateway.capacity import Capacity
-from splitserve.gateway.defaults import Defaults
-from splitserve.gateway.fleet import Fleet
-from splitserve.gateway.http_api import create_app
-from splitserve.gateway.http_guard import Guard
-from splitserve.gateway.http_server import HttpServer
+from splitserve.gateway.chat.template import ChatTemplate
+from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS, Pipeline
-from splitserve.gateway.planner import Planner
-from splitserve.gateway.template import ChatTemplate
+from splitserve.gateway.preprocess.defaults import Defaults
+from splitserve.gateway.preprocess.preprocessor import Planner
 from splitserve.models.spec import load_spec
-from splitserve.security import RequireKey, front_credentials
-from splitserve.tokenizer import IdsOnly, Tokenizer
+from splitserve.observability import probes
+from splitserve.pretrained import checkpoint, fingerprint
+from splitserve.pretrained.tokenizer import IdsOnly, Tokenizer
+from splitserve.rpc import network
+from splitserve.rpc.security import RequireKey, front_credentials
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from splitserve import tracing
 from splitserve.errors import SplitserveError
 from splitserve.gateway.capacity import Capacity
+from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.deadline import Deadline
-from splitserve.gateway.fleet import Fleet
+from splitserve.observability import tracing
 from splitserve.reply import Chunk
 
 logger = logging.getLogger(__name__)

@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate
 
-from splitserve import tracing
 from splitserve.errors import DeadlineError, NotFoundError
+from splitserve.gateway.attempt import Call
 from splitserve.gateway.capacity import Capacity
-from splitserve.gateway.checked import invalid
-from splitserve.gateway.choice import Plan, PlanReader
+from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.deadline import Deadline
-from splitserve.gateway.dispatch import Dispatcher
-from splitserve.gateway.fleet import Fleet
+from splitserve.gateway.failover import Dispatcher
 from splitserve.gateway.metrics import Metrics
-from splitserve.gateway.planner import Ask, Planner
-from splitserve.gateway.route import Call
-from splitserve.gateway.threads import in_thread
+from splitserve.gateway.postprocess.choice import Plan, PlanReader
+from splitserve.gateway.preprocess.executor import in_thread
+from splitserve.gateway.preprocess.preprocessor import Ask, Planner
+from splitserve.gateway.schema.base import invalid
+from splitserve.observability import tracing
 from splitserve.reply import Chunk
 from splitserve.request import MAX_CHOICES, Request, Retention, shared_length
 

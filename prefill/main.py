@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from splitserve.config import WorkerConfig
-from splitserve.engine.loading import load_model
-from splitserve.engine.policy import Order
+from splitserve.engine.scheduling.policy import Order
+from splitserve.engine.startup.loading import load_model
 from splitserve.prefill.policy import prefill_policy
 from splitserve.prefill.service import start_prompt
 from splitserve.worker.process import Worker

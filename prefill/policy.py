@@ -1,8 +1,8 @@
 """Cache-aware admission."""
 
 from splitserve.config import WorkerConfig
-from splitserve.engine.policy import Order, Policy
-from splitserve.engine.sequence import Sequence
+from splitserve.engine.scheduling.policy import Order, Policy
+from splitserve.engine.scheduling.sequence import Sequence
 
 MAX_OVERTAKE_SECONDS = 10.0
 

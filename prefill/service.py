@@ -1,12 +1,12 @@
 """What a prefill worker makes of a call for pages: it computes those that it lacks."""
 
-from splitserve import wire
-from splitserve.engine.loop import Engine
-from splitserve.engine.sequence import Listener, Sequence
+from splitserve.engine.core import Engine
+from splitserve.engine.scheduling.sequence import Listener, Sequence
+from splitserve.observability.tracing import Context
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import Request
-from splitserve.tracing import Context
-from splitserve.transfer.lender import lend_cached
+from splitserve.rpc import wire
+from splitserve.transfer.server import lend_cached
 
 
 def start_prompt(engine: Engine, order: pb.Open, listener: Listener, context: Context) -> Sequence:

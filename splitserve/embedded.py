@@ -11,10 +11,10 @@ from os import PathLike
 from typing import Any, Unpack
 
 from splitserve.client import GenerateOptions, Message, Prompt
-from splitserve.client_messages import read_chunk, write_request
+from splitserve.client.local_server import LocalServer
+from splitserve.client.messages import read_chunk, write_request
 from splitserve.errors import SplitserveError
 from splitserve.lang.gateway_backend import RuntimeEndpoint
-from splitserve.local_server import LocalServer
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Chunk, collect
 from splitserve.request import MAX_CHOICES

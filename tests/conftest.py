@@ -8,13 +8,13 @@ import torch
 import transformers
 from hypothesis import settings
 
-from splitserve import checkpoint
+from splitserve.pretrained import checkpoint
 from tests.support.checkpoints import SMOL, real_ids, save_tiny
 from tests.support.programs import report_missing
 from tests.support.servers import Server
 
 if not torch.cuda.is_available():
-    # Triton reads this when it is imported, which transformers may do before tests/gpu does.
+    # Triton reads this when it is imported, which transformers may do before the GPU tests do.
     os.environ["TRITON_INTERPRET"] = "1"
 
 # The cores are always busy, so a second thread would only spin while it waits for the first.
@@ -26,7 +26,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SLOW_FOLDERS = "e2e", "helm", "gpu", "kernels"
+SLOW_FOLDERS = "e2e", "helm", "gpu", "cpu"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

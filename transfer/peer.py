@@ -10,9 +10,9 @@ import grpc
 
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-from splitserve.security import Cluster
+from splitserve.rpc.security import Cluster
+from splitserve.transfer.nixl_agent import TransferError
 from splitserve.transfer.pools import Pools
-from splitserve.transfer.transport import TransferError
 
 logger = logging.getLogger(__name__)
 _MEASURE_SECONDS = 1.0

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.transfer.crew import Crew
-from splitserve.transfer.transport import TransferError
+from splitserve.transfer.nixl_agent import TransferError
+from splitserve.transfer.rank_group import Crew
 
 
 @dataclass

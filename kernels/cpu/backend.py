@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitserve.cores import Cores
 from splitserve.kernels.cpu.arena import Arena
 from splitserve.kernels.cpu.attention import scratch_size
 from splitserve.kernels.cpu.bundles import Bundles
@@ -46,6 +45,7 @@ from splitserve.kernels.interface import (
 )
 from splitserve.kernels.quantized import Quantized
 from splitserve.kernels.ranking import with_top_logprobs
+from splitserve.system.cores import Cores
 
 
 class CpuKernels:

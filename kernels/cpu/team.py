@@ -18,9 +18,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from splitserve.cores import Cores
 from splitserve.kernels.cpu.jit import Array, kernel
 from splitserve.kernels.cpu.simd import at, emit_call, pointer
+from splitserve.system.cores import Cores
 
 # A board has one row for each stage, a cache line long.
 TASKS, _CLAIMED, _FINISHED = 0, 1, 2

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from splitserve import progress
 from splitserve.bench import driver, figures
 from splitserve.bench.load import Json, Load
 from splitserve.bench.target import Target
+from splitserve.observability import progress
 
 
 async def take_turns(

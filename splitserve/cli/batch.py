@@ -12,12 +12,13 @@ from typing import Any
 import aiohttp
 import orjson
 
-from splitserve import http_client, progress
 from splitserve.cli import settings
 from splitserve.cli.batch_files import Item, Results, open_results, read_items
+from splitserve.client import http as http_client
+from splitserve.client.local_server import LocalServer
 from splitserve.errors import StartupError, first_line
-from splitserve.local_server import LocalServer
-from splitserve.security import bearer
+from splitserve.observability import progress
+from splitserve.rpc.security import bearer
 
 _PATIENCE_SECONDS = 60.0  # with a server that answers no request at all
 _RETRY_SECONDS = 0.5

@@ -5,10 +5,10 @@ import contextlib
 import sys
 from collections.abc import Iterator
 
-from splitserve import network
 from splitserve.cli import settings
 from splitserve.client import Client, Message
 from splitserve.errors import SplitserveError, StartupError, UnavailableError
+from splitserve.rpc import network
 
 
 def chat(args: argparse.Namespace) -> None:

@@ -3,13 +3,14 @@
 import argparse
 import os
 
-from splitserve import logs, supervision
 from splitserve.cli import flags
 from splitserve.errors import SplitserveError, StartupError
+from splitserve.observability import logs
+from splitserve.system import child_process
 
 
 def main() -> None:
-    supervision.die_with_supervisor()
+    child_process.die_with_supervisor()
     try:
         args = flags.parse()
         _set_up_logging(args)
@@ -18,7 +19,7 @@ def main() -> None:
         first: BaseException = errors
         while isinstance(first, BaseExceptionGroup):
             first = first.exceptions[0]
-        supervision.report_failure(str(first))
+        child_process.report_failure(str(first))
         raise SystemExit(1) from None
     except* KeyboardInterrupt:
         raise SystemExit(130) from None

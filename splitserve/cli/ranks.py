@@ -4,10 +4,11 @@ import os
 import threading
 from dataclasses import replace
 
-from splitserve import cores, network, supervision
 from splitserve.cli.supervisor import Child, Process
 from splitserve.config import WorkerConfig
-from splitserve.host import core_count
+from splitserve.rpc import network
+from splitserve.system import child_process, cores
+from splitserve.system.host import core_count
 
 
 def start_ranks(role: str, config: WorkerConfig) -> WorkerConfig:
@@ -41,5 +42,5 @@ def start_ranks(role: str, config: WorkerConfig) -> WorkerConfig:
 def _die_with(process: Process, rank: int) -> None:
     """A rank that only leaves because another has gone exits with 0."""
     if process.popen.wait():
-        supervision.report_failure(f"rank {rank}: {process.cause_of_death()}")
+        child_process.report_failure(f"rank {rank}: {process.cause_of_death()}")
         os._exit(1)

@@ -14,11 +14,11 @@ from typing import Any, NoReturn, TypeAlias
 
 import uvloop
 
-from splitserve import tracing
 from splitserve.cli import settings
-from splitserve.cli.doors import check_doors
+from splitserve.cli.preflight import check_doors
 from splitserve.cli.ranks import start_ranks
 from splitserve.config import GatewayConfig, WorkerConfig
+from splitserve.observability import tracing
 
 _Role: TypeAlias = Callable[[asyncio.Event], Awaitable[None]]
 """Serves until it has drained, which it begins when the event is set."""
@@ -60,12 +60,12 @@ def _worker(role: str, config: WorkerConfig) -> _Role:
     config = start_ranks(role, config)
     _import_transformers_without_torch()
     if config.rank:
-        from splitserve.engine.loading import load_model
+        from splitserve.engine.startup.loading import load_model
         from splitserve.worker.follower import serve_follower
 
         return partial(serve_follower, load_model(config))
 
-    from splitserve.engine.policy import arrival_order
+    from splitserve.engine.scheduling.policy import arrival_order
     from splitserve.prefill.policy import longest_prefix_first
 
     if role == "prefill":

@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 
-from splitserve import checkpoint, cores, network
 from splitserve.cli import settings
-from splitserve.cli.doors import check_doors
+from splitserve.cli.preflight import check_doors
 from splitserve.cli.supervisor import Child, supervise
 from splitserve.config import GatewayConfig, WorkerConfig
-from splitserve.host import core_count, gpu_count
+from splitserve.pretrained import checkpoint
+from splitserve.rpc import network
+from splitserve.system import cores
+from splitserve.system.host import core_count, gpu_count
 
 _WORKER_HOST = "127.0.0.1"
 

@@ -5,10 +5,11 @@ import os
 from dataclasses import asdict, fields
 from typing import Any
 
-from splitserve import host
-from splitserve.cli import scale_flags, speed_flags
+from splitserve.cli.flags import parallel as scale_flags
+from splitserve.cli.flags import speculation as speed_flags
 from splitserve.config import GPU_DEFAULTS, GatewayConfig, RoleConfig, WorkerConfig
 from splitserve.errors import StartupError
+from splitserve.system import host
 
 # Anyone on a machine can read its command lines, so these are passed on in the environment.
 _KEYS = "api_key", "admin_api_key", "cluster_token"

@@ -14,7 +14,7 @@ import psutil
 from splitserve.cli.settings import to_environment, to_flags
 from splitserve.config import RoleConfig
 from splitserve.errors import StartupError
-from splitserve.supervision import child_environment
+from splitserve.system.child_process import child_environment
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1

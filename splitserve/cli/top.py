@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.live import Live
 from rich.table import Table
 
-from splitserve import http_client, network
 from splitserve.cli import settings
+from splitserve.client import http as http_client
 from splitserve.errors import AuthenticationError, SplitserveError, StartupError
+from splitserve.rpc import network
 
 _LABELS = "worker", "role", "state"
 _FIGURES = "run", "wait", "pool", "hit", "prompt/s", "out/s", "MB/s", "preempt"

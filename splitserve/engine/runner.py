@@ -10,8 +10,8 @@ import numpy as np
 import torch
 import xxhash
 
-from splitserve.engine.sequence import Slice
-from splitserve.engine.steering import Edits
+from splitserve.engine.logits_processor import Edits
+from splitserve.engine.scheduling.sequence import Slice
 from splitserve.errors import SplitserveError, first_line
 from splitserve.grammar.interface import mask_words
 from splitserve.kernels.interface import (
@@ -26,7 +26,7 @@ from splitserve.kernels.interface import (
     Sampling,
     Steering,
 )
-from splitserve.models.adapter_slots import AdapterSlots
+from splitserve.models.lora.slots import AdapterSlots
 from splitserve.request import Score
 
 logger = logging.getLogger(__name__)

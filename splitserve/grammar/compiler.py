@@ -10,8 +10,8 @@ from splitserve.grammar.llguidance_backend import LLGuidance, is_regular
 from splitserve.grammar.sandbox import Allowance, ExceededError, Sandbox
 from splitserve.grammar.xgrammar_backend import XGrammar
 from splitserve.grammar.xgrammar_limits import is_slow_at
+from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.request import Grammar
-from splitserve.tokenizer import Tokenizer
 
 _ALLOWANCE = Allowance(cpu_seconds=10, memory_bytes=1 << 30)
 _CACHE_BYTES = 256 << 20

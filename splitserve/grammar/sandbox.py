@@ -20,7 +20,7 @@ from typing import Generic, NoReturn, TypeVar
 import psutil
 
 from splitserve.errors import SplitserveError
-from splitserve.host import die_with_parent
+from splitserve.system.host import die_with_parent
 
 A = TypeVar("A")
 R = TypeVar("R")

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from splitserve.common.transcript import Turns
 from splitserve.lang.expressions import Gen, Select
-from splitserve.transcript import Turns
 
 
 @dataclass(frozen=True)

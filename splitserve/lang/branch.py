@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from splitserve import transcript
+from splitserve.common import transcript
+from splitserve.common.transcript import Turn, Turns
 from splitserve.lang.backend import Call, Progress, Result
 from splitserve.lang.expressions import Gen, Select
-from splitserve.transcript import Turn, Turns
 
 
 @dataclass(frozen=True)

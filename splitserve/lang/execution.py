@@ -6,10 +6,10 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from splitserve.common.transcript import Turns
 from splitserve.errors import SplitserveError
 from splitserve.lang.backend import Backend, Call, Session
 from splitserve.lang.branch import Branch, Step
-from splitserve.transcript import Turns
 
 # How long a fork's first calls wait for those of its other branches, unless a value is being read.
 _GATHER_SECONDS = 0.05

@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, overload
 
-from splitserve import progress
 from splitserve.errors import SplitserveError
 from splitserve.lang import backend as backends
 from splitserve.lang import ordering
@@ -17,6 +16,7 @@ from splitserve.lang.backend import Backend, Session
 from splitserve.lang.execution import Execution
 from splitserve.lang.expressions import SamplingOptions, sampling
 from splitserve.lang.state import ProgramState
+from splitserve.observability import progress
 
 _DEFAULTS = {"max_tokens": 128, "temperature": 1.0}  # SGLang's, whatever the model's are
 _SETTINGS: dict[str, Any] = {"retention_seconds": 120.0, "cache_salt": None, "model": None}

@@ -12,14 +12,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from splitserve import http_client, network
-from splitserve.connection import Connection, Tls
+from splitserve.client import http as http_client
+from splitserve.client.connection import Connection, Tls
+from splitserve.common.transcript import Turns
 from splitserve.errors import OverloadedError, SplitserveError, UnavailableError
 from splitserve.lang.backend import Backend, Call, Progress, Result, Session
 from splitserve.lang.gateway_messages import Exchange, width, write_turns
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.request import MAX_CHOICES
-from splitserve.transcript import Turns
+from splitserve.rpc import network
 
 _PATIENCE_SECONDS = {OverloadedError: 600.0, UnavailableError: 10.0}
 _RELEASE_SECONDS = 5.0

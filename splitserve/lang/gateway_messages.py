@@ -6,14 +6,14 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from splitserve import transcript
-from splitserve.client_messages import read_chunk, write_request
+from splitserve.client.messages import read_chunk, write_request
+from splitserve.common import transcript
+from splitserve.common.meta_info import LogprobsWanted, entry, meta_info
+from splitserve.common.transcript import Turns
 from splitserve.lang.backend import Call, Progress, Result, Session
 from splitserve.lang.expressions import Gen, Select
-from splitserve.meta_info import LogprobsWanted, entry, meta_info
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Chunk, Completion, ScoredToken, collect
-from splitserve.transcript import Turns
 
 # A program written for SGLang expects these, whatever generation_config.json says.
 _NEUTRAL = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -8,7 +8,8 @@ from typing import Any
 
 import regex
 
-from splitserve import transcript
+from splitserve.common import transcript
+from splitserve.common.transcript import Turns
 from splitserve.errors import (
     InvalidRequestError,
     SplitserveError,
@@ -19,7 +20,6 @@ from splitserve.lang.backend import Backend, Call, Progress, Result, Session
 from splitserve.lang.expressions import Gen, Select
 from splitserve.lang.speculation import Speculation, can_speculate
 from splitserve.request import shared_length
-from splitserve.transcript import Turns
 
 # OpenAI's own options. The others are sent as vLLM, SGLang and splitserve name them.
 _STANDARD = {

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from splitserve.common.transcript import Turns
 from splitserve.lang.expressions import Gen
-from splitserve.transcript import Turns
 
 _PER_CALL = {"stop", "max_tokens", "seed"}
 _NEED_A_CALL = "regex", "json_schema", "stop_regex", "stop_token_ids", "min_tokens"

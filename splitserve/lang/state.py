@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from splitserve import transcript
+from splitserve.common import transcript
 from splitserve.errors import SplitserveError
 from splitserve.lang import expressions
 from splitserve.lang.branch import Branch, Change, Context, Mark, Step

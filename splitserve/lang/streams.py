@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from splitserve.common.transcript import Turn, Turns
 from splitserve.lang.branch import Branch, Output
 from splitserve.lang.execution import Execution
-from splitserve.transcript import Turn, Turns
 
 _CONTENT = "@CONTENT@"
 

@@ -6,11 +6,11 @@ from typing import Protocol
 import torch
 
 from splitserve.kernels.interface import Attention, Groups, Inputs, PoolShape, Rows
-from splitserve.models.loader import Loader
+from splitserve.models.loading.loader import Loader
+from splitserve.models.loading.weights import EMBEDDING
 from splitserve.models.rope import rope_table
 from splitserve.models.shard import Links, Shard
 from splitserve.models.spec import ModelSpec
-from splitserve.models.weights import EMBEDDING
 
 
 class Observer(Protocol):

@@ -8,9 +8,9 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from splitserve.checkpoint import FAMILIES
 from splitserve.errors import StartupError, first_line
-from splitserve.models.packing import Packing, read_packing
+from splitserve.models.quantization.config import Packing, read_packing
+from splitserve.pretrained.checkpoint import FAMILIES
 
 
 @dataclass(frozen=True)

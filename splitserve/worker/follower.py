@@ -5,11 +5,11 @@ import threading
 
 from prometheus_client import CollectorRegistry
 
-from splitserve import probes
-from splitserve.engine.loading import LoadedModel
 from splitserve.engine.parallel.steps import follow
+from splitserve.engine.startup.loading import LoadedModel
+from splitserve.observability import probes
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-from splitserve.security import Cluster
+from splitserve.rpc.security import Cluster
 from splitserve.worker.rank import Rank
 
 

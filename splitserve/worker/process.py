@@ -9,22 +9,23 @@ from collections.abc import Callable
 import grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from splitserve import network, probes
-from splitserve.engine.loading import LoadedModel
-from splitserve.engine.policy import Policy
-from splitserve.engine.scheduler import Drafting
+from splitserve.engine.scheduling.policy import Policy
+from splitserve.engine.scheduling.scheduler import Drafting
+from splitserve.engine.startup.loading import LoadedModel
+from splitserve.observability import probes
+from splitserve.observability.metrics import WorkerMetrics
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-from splitserve.security import Cluster
-from splitserve.transfer.crew import Crew
-from splitserve.transfer.lender import Lender, Starter
+from splitserve.rpc import network
+from splitserve.rpc.security import Cluster
+from splitserve.transfer.client import Puller
 from splitserve.transfer.pools import Pools
-from splitserve.transfer.puller import Puller
-from splitserve.transfer.tiers.courier import Courier
-from splitserve.worker.adapters import Adapters
+from splitserve.transfer.rank_group import Crew
+from splitserve.transfer.server import Lender, Starter
+from splitserve.transfer.tiers.manager import Courier
+from splitserve.worker.lora import Adapters
 from splitserve.worker.rank import Rank
 from splitserve.worker.status import Status
-from splitserve.worker_metrics import WorkerMetrics
 
 logger = logging.getLogger(__name__)
 _FLUSH_SECONDS = 0.3

@@ -8,16 +8,16 @@ from typing import Any
 
 import grpc
 
-from splitserve import checkpoint
-from splitserve.engine.loading import LoadedModel
+from splitserve.engine.startup.loading import LoadedModel
 from splitserve.errors import InvalidRequestError, SplitserveError, StartupError
-from splitserve.host import memory_bytes
-from splitserve.models.peft import read_adapter
+from splitserve.models.lora.peft import read_adapter
+from splitserve.pretrained import checkpoint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.system.host import memory_bytes
+from splitserve.transfer.nixl_agent import Transport
+from splitserve.transfer.tiers.host_cache import Shelves
 from splitserve.transfer.tiers.record import Records
-from splitserve.transfer.tiers.shelves import Shelves
 from splitserve.transfer.tiers.storage import open_store
-from splitserve.transfer.transport import Transport
 
 logger = logging.getLogger(__name__)
 

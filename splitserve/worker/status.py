@@ -9,13 +9,13 @@ from typing import Any
 
 import grpc
 
-from splitserve.engine.loading import LoadedModel
-from splitserve.engine.loop import Engine
+from splitserve.engine.core import Engine
+from splitserve.engine.startup.loading import LoadedModel
 from splitserve.errors import SplitserveError
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.transfer.crew import Crew
 from splitserve.transfer.pools import TransferTotals
-from splitserve.worker.adapters import Adapters
+from splitserve.transfer.rank_group import Crew
+from splitserve.worker.lora import Adapters
 
 logger = logging.getLogger(__name__)
 _UPDATE_SECONDS = 0.1

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from splitserve import network
+from splitserve.rpc import network
 from tests.support.checkpoints import logprob_error, save_tiny
 from tests.support.prompts import answer
 from tests.support.servers import Process, Server, at_once, is_gone, wait_until

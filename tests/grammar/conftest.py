@@ -2,7 +2,7 @@ import pytest
 
 from benchmarks.schemas import Masks
 from splitserve.grammar.compiler import backends, compile_with_first_able
-from splitserve.tokenizer import Tokenizer
+from splitserve.pretrained.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="package")

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.schemas import is_valid
 from splitserve.errors import InvalidRequestError
-from splitserve.gateway.options import schema_part
+from splitserve.gateway.schema.options import schema_part
 from splitserve.request import Grammar, GrammarPart
 
 INT, TEXT = {"type": "integer"}, {"type": "string"}

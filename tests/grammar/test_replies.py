@@ -2,11 +2,11 @@
 
 import pytest
 
-from splitserve.gateway.checked import parse
-from splitserve.gateway.constraints import build_grammar
-from splitserve.gateway.openai_requests import ChatBody
-from splitserve.gateway.reply_parser import ReplyParser, ReplyShape
-from splitserve.gateway.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+from splitserve.gateway.api.openai.requests import ChatBody
+from splitserve.gateway.chat.grammar import build_grammar
+from splitserve.gateway.chat.output_parser import ReplyParser, ReplyShape
+from splitserve.gateway.chat.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+from splitserve.gateway.schema.base import parse
 from splitserve.reply import join_calls
 from tests.support.templates import CLOCK, WEATHER
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
-from splitserve.cli import scale_flags
 from splitserve.cli.flags import build_parser
+from splitserve.cli.flags import parallel as scale_flags
 from splitserve.version import VERSION
 from tests.helm.chart import (
     CHART,

@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 import torch
 
-from splitserve import checkpoint
 from splitserve.config import WorkerConfig
-from splitserve.engine.loading import load_model
+from splitserve.engine.startup.loading import load_model
 from splitserve.errors import StartupError
 from splitserve.kernels.reference import ReferenceKernels
-from splitserve.tokenizer import Tokenizer
+from splitserve.pretrained import checkpoint
+from splitserve.pretrained.tokenizer import Tokenizer
 from tests.support.checkpoints import (
     FAMILIES,
     edit_json,

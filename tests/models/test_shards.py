@@ -4,15 +4,15 @@ from operator import attrgetter
 import pytest
 import torch
 
-from splitserve import checkpoint
 from splitserve.errors import StartupError
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.models.decoder import Decoder
-from splitserve.models.loader import Loader
-from splitserve.models.quantize import quantize
+from splitserve.models.loading.loader import Loader
+from splitserve.models.loading.weights import StoredWeights
+from splitserve.models.quantization.quantize import quantize
 from splitserve.models.shard import Shard
 from splitserve.models.spec import load_spec
-from splitserve.models.weights import StoredWeights
+from splitserve.pretrained import checkpoint
 from tests.support.checkpoints import save_tiny
 from tests.support.kernels import random
 

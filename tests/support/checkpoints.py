@@ -6,14 +6,14 @@ from functools import partial
 import torch
 import transformers
 
-from splitserve import checkpoint
 from splitserve.engine.runner import to_batch
-from splitserve.engine.sequence import Slice
+from splitserve.engine.scheduling.sequence import Slice
 from splitserve.kernels.interface import Limits
 from splitserve.models.decoder import Decoder, pool_shape
-from splitserve.models.loader import Loader
+from splitserve.models.loading.loader import Loader
+from splitserve.models.loading.weights import StoredWeights
 from splitserve.models.spec import load_spec
-from splitserve.models.weights import StoredWeights
+from splitserve.pretrained import checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

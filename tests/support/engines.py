@@ -3,12 +3,12 @@
 import asyncio
 
 from splitserve.decode.policy import decode_policy
-from splitserve.engine.drafting.setup import load_speculator
-from splitserve.engine.loading import load_model
-from splitserve.engine.policy import arrival_order
-from splitserve.engine.steering import Steerer, needs_steering
+from splitserve.decode.speculative.setup import load_speculator
+from splitserve.engine.logits_processor import Steerer, needs_steering
+from splitserve.engine.scheduling.policy import arrival_order
+from splitserve.engine.startup.loading import load_model
 from splitserve.grammar.compiler import backends
-from splitserve.tokenizer import Tokenizer
+from splitserve.pretrained.tokenizer import Tokenizer
 
 
 def generate(config, requests):

@@ -6,9 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from splitserve.cores import Cores
 from splitserve.engine.runner import noise_key, to_batch
-from splitserve.engine.sequence import Slice
+from splitserve.engine.scheduling.sequence import Slice
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.interface import (
     NO_STEERING,
@@ -19,8 +18,9 @@ from splitserve.kernels.interface import (
     Sampling,
     Steering,
 )
-from splitserve.models.quantize import quantize
+from splitserve.models.quantization.quantize import quantize
 from splitserve.request import Params
+from splitserve.system.cores import Cores
 
 LIMITS = Limits(rows=256, sequences=4, context=256)
 ROWS = 256

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 import grpc
 
 from splitserve.config import GatewayConfig
-from splitserve.gateway.fleet import Fleet
+from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 

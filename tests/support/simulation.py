@@ -2,12 +2,12 @@
 
 import random
 
-from splitserve import naming
-from splitserve.cache import RadixCache
-from splitserve.engine.fill import Delivery
-from splitserve.engine.policy import Policy, arrival_order
-from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import Sequence
+from splitserve.common import page_hash
+from splitserve.engine.scheduling.fill import Delivery
+from splitserve.engine.scheduling.policy import Policy, arrival_order
+from splitserve.engine.scheduling.radix_cache import RadixCache
+from splitserve.engine.scheduling.scheduler import Scheduler
+from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.request import Params, Request, Score, Scoring, Source, Token
 
 PAGE = 4
@@ -62,7 +62,7 @@ class Simulation:
         params = max_tokens and Params(max_tokens, 0.0, 1.0, 0, 0, frozenset())
         whole, events = Scoring(0, tuple(prompt[1:]), 0), []
         scoring = None if scored_from is None else whole.between(scored_from, len(prompt))
-        request = Request(tuple(prompt), naming.namespace(salt), params, scoring=scoring)
+        request = Request(tuple(prompt), page_hash.namespace(salt), params, scoring=scoring)
         self.now += 0.001
         sources = [each if isinstance(each, Source) else Source(each) for each in sources]
         sequence = Sequence(request, events.append, sources, [], PAGE, self.now)

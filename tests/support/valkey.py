@@ -1,6 +1,6 @@
 from contextlib import contextmanager
 
-from splitserve import network
+from splitserve.rpc import network
 from tests.support.programs import require
 from tests.support.servers import Process
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from splitserve import naming
+from splitserve.common import page_hash
 from splitserve.config import WorkerConfig
-from splitserve.engine.loading import load_model
-from splitserve.engine.sequence import Slice
+from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.startup.loading import load_model
 from splitserve.kernels.cpu.jit import HAS_FMA
 from splitserve.worker.rank import Rank
 
@@ -25,11 +25,11 @@ def test_a_stored_sample_holds_what_is_computed_today(version, tmp_path):
     tiers = {"enable_hierarchical_cache": True, "hicache_storage": str(store)}
     model = load_model(WorkerConfig(str(SAMPLE / "model"), max_total_tokens=64, **tiers))
     model.runner.launch([Slice(TOKENS, 0, [0, 1], None)]).wait()
-    shelves, namespace = Rank(model).shelves, naming.namespace("a salt")
+    shelves, namespace = Rank(model).shelves, page_hash.namespace("a salt")
 
     async def load():
         await shelves.storage.ready()
-        names = naming.page_names(namespace, TOKENS, 16)
+        names = page_hash.page_names(namespace, TOKENS, 16)
         return await shelves.load("storage", namespace, names, [2, 3], 60)
 
     assert asyncio.run(load()) == 2

@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NoReturn
 
-from splitserve.engine.parallel.world import World
+from splitserve.engine.parallel.process_group import World
 from splitserve.engine.runner import Launch, Pending, Runner, adapters_of, to_batch
-from splitserve.engine.sequence import Slice
+from splitserve.engine.scheduling.sequence import Slice
 from splitserve.errors import SplitserveError
 from splitserve.request import Score
 

@@ -1,0 +1,1 @@
+"""The APIs that callers speak, with one folder for each dialect."""

@@ -1,0 +1,1 @@
+"""The HTTP server, and what its routes have in common."""

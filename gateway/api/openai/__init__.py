@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API: its request bodies and its replies."""

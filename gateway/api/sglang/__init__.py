@@ -1,0 +1,1 @@
+"""SGLang's native HTTP API: its request bodies and its replies."""

@@ -1,0 +1,1 @@
+"""All that differs between the chat formats of model families."""

@@ -1,0 +1,1 @@
+"""The gateway's view of its workers: finding them, choosing one and talking to it."""

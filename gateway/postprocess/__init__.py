@@ -1,0 +1,1 @@
+"""Turns a worker's tokens into the text and tool calls of a reply."""

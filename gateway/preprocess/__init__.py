@@ -1,0 +1,1 @@
+"""Turns a caller's prompt and options into the tokens and parameters that workers run."""

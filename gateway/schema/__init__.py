@@ -1,0 +1,1 @@
+"""The validated form of what callers send, whichever API they use."""

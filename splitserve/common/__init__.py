@@ -1,0 +1,1 @@
+"""Small pure functions that several packages must compute alike. Nothing here does I/O."""

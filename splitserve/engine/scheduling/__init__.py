@@ -1,0 +1,1 @@
+"""The scheduler and the prefix cache. Nothing here has tensors, threads or a clock."""

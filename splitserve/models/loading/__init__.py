@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tensors into the layers of one rank."""

@@ -1,0 +1,1 @@
+"""LoRA adapters: reading them, and holding them beside the weights."""

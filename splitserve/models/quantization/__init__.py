@@ -1,0 +1,1 @@
+"""Reads quantized checkpoints, and quantizes other weights as they load."""

@@ -1,0 +1,1 @@
+"""What operators see: logs, traces, probes, metrics and progress bars."""

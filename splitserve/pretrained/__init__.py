@@ -1,0 +1,1 @@
+"""A published model's files: finding them, its tokenizer, and its fingerprint."""

@@ -1,0 +1,1 @@
+"""How processes talk over gRPC: addresses, credentials, errors and message encoding."""

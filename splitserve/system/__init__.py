@@ -1,0 +1,1 @@
+"""The operating system: limits of the machine, sharing cores, and child processes."""

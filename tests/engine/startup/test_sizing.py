@@ -1,0 +1,44 @@
+import pytest
+
+from splitserve.config import WorkerConfig
+from splitserve.engine.startup import sizing
+from splitserve.errors import StartupError
+
+GIB, MIB = 2**30, 2**20
+
+
+def pages_for(settings, context):
+    config = WorkerConfig("m", **settings)
+    return sizing.pool_pages(config, sizing.host_budget(config, 2 * GIB, context), MIB)
+
+
+@pytest.fixture(autouse=True)
+def a_machine_of_16_gib(monkeypatch):
+    monkeypatch.setattr(sizing, "memory_bytes", lambda: 16 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("settings", "context", "pages"),
+    [
+        ({}, 8192, 4096),
+        ({}, 131072, 8192),
+        ({"memory_share": 0.25}, 8192, 1024),
+        ({"mem_fraction_static": 0.75}, 8192, 10240),
+        ({"max_total_tokens": 100}, 8192, 6),
+    ],
+)
+def test_pool_size(settings, context, pages):
+    assert pages_for(settings, context) == pages
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"mem_fraction_static": 0.1}, "too little memory"),
+        ({"max_total_tokens": 10**6}, "too little memory"),
+        ({"max_total_tokens": 15}, "at least one page"),
+    ],
+)
+def test_an_impossible_pool_is_refused(settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        pages_for(settings, 8192)

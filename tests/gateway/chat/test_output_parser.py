@@ -1,0 +1,104 @@
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitserve.gateway.chat.output_parser import ReplyParser, ReplyShape
+from splitserve.gateway.chat.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+from splitserve.reply import join_calls
+
+FORMATS = HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
+TRICKY = '{"a": "}\\"</tool_call>\\\\", "b": [1, {"name": "g"}], "é": "🦊"}'
+
+
+def shape(form, **changes):
+    return replace(ReplyShape("maybe", ("f", "fg"), form), **changes)
+
+
+def read(parts, shape):
+    parser = ReplyParser(shape, b"")
+    for part in parts:
+        parser.feed(part, last=False)
+    parser.feed("", last=True)
+    new = parser.take()
+    calls = [(call.name, call.arguments) for call in join_calls(new.calls)]
+    return "".join(new.reasoning), "".join(new.text), calls
+
+
+def read_at_every_split(text, shape):
+    whole = read([text], shape)
+    assert read(text, shape) == whole
+    assert all(read([text[:at], text[at:]], shape) == whole for at in range(len(text)))
+    return whole
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_what_a_format_writes_is_read_back(form):
+    calls = [("fg", TRICKY), ("f", "{}")]
+    text = f"<think>\nHm.\n</think>\n\n{form.write(calls)}"
+    assert read_at_every_split(text, shape(form)) == ("Hm.", "", calls)
+    assert read_at_every_split(text, shape(form, several_calls=False)) == ("Hm.", "", calls[:1])
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "content", "calls"),
+    [
+        (HERMES, 'Wait.\n<tool_call>{"name":"f"}</tool_call>\nDone', "Wait.Done", [("f", "{}")]),
+        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}', "", [("f", '{"a": 1}')]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', "", [("f", '{"a": 1}')]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a', "", [("f", '{"a')]),
+        (LLAMA3, '<|python_tag|>{"type": "function", "name": "f"}', "", [("f", "{}")]),
+        (MISTRAL, '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "a"}]', "", [("f", "{}")]),
+        (MISTRAL_ARGS, "[TOOL_CALLS]f[CALL_ID]abc[ARGS]{}", "", [("f", "{}")]),
+    ],
+)
+def test_calls_as_models_really_write_them(form, text, content, calls):
+    assert read_at_every_split(text, shape(form)) == ("", content, calls)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(
+    "text",
+    [
+        " a < b \n",
+        "<thin",
+        "x <think>y</think>",
+        "a <tool_ca",
+        'Use <tool_call>{"name": "unknown"}</tool_call> ',
+        "[TOOL_CALLS] oops",
+        '{"name": "Bob", "age": 5}',
+        "<tool_call>{'name': 'f'}",
+    ],
+)
+def test_what_is_not_a_call_stays_text(form, text):
+    assert read_at_every_split(text, shape(form)) == ("", text, [])
+
+
+def test_a_constrained_answer_that_names_a_tool_is_no_call():
+    text = '{"name": "f", "ok": true}'
+    assert read_at_every_split(text, shape(HERMES, calls_after_text=False)) == ("", text, [])
+
+
+def test_thoughts():
+    assert read_at_every_split("a\n</think>\n\n\nb", ReplyShape("begun")) == ("a", "\nb", [])
+    assert read_at_every_split("\n<think>a </thi", ReplyShape("maybe")) == ("a </thi", "", [])
+    assert read_at_every_split("<think>a</think>", ReplyShape("no")) == ("", "<think>a</think>", [])
+
+
+def test_arguments_stream_before_their_call_ends():
+    parser = ReplyParser(shape(HERMES), b"")
+    parser.feed('<tool_call>\n{"name": "f", "arguments": {"a": "lo', last=False)
+    assert [(call.name, call.arguments) for call in parser.take().calls] == [
+        ("f", ""),
+        ("", '{"a": "lo'),
+    ]
+
+
+PIECES = [*'{}[]":, \n\\f', '"name"', '"arguments"', '"f"', '{"name": "f", "arguments": ', "[ARGS]"]
+PIECES += ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>", "<|python_tag|>"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=14), st.sampled_from(FORMATS), st.booleans())
+def test_how_any_text_is_cut_changes_nothing(pieces, form, several):
+    read_at_every_split("".join(pieces), shape(form, several_calls=several))

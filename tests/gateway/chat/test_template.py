@@ -1,0 +1,127 @@
+import pytest
+
+from splitserve.errors import InvalidRequestError, StartupError
+from splitserve.gateway.chat import tool_formats
+from splitserve.gateway.chat.template import ChatTemplate
+from splitserve.gateway.preprocess.defaults import Defaults
+from splitserve.gateway.preprocess.preprocessor import Ask, Planner
+from splitserve.gateway.schema.base import parse
+from splitserve.gateway.schema.conversation import Conversation
+from splitserve.gateway.schema.options import Options
+from splitserve.pretrained.tokenizer import Tokenizer
+from tests.support import templates
+from tests.support.templates import WEATHER
+
+FORMATS = ["HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS"]
+ASK = [{"role": "user", "content": "QUESTION"}]
+CALLS = [
+    {"id": f"call_{city}", "function": {"name": "get_weather", "arguments": f'{{"x": "{city}"}}'}}
+    for city in ("OSLO", "LIMA")
+]
+AGENT = [
+    {"role": "system", "content": "RULE1"},
+    {"role": "developer", "content": [{"type": "text", "text": "RULE2"}]},
+    *ASK,
+    {"role": "assistant", "content": None, "tool_calls": CALLS},
+    {"role": "tool", "tool_call_id": "call_OSLO", "content": "COLD"},
+    {"role": "tool", "tool_call_id": "call_LIMA", "content": [{"type": "text", "text": "MILD"}]},
+    {"role": "assistant", "content": "ANSWER"},
+    {"role": "system", "content": "RULE3"},
+    {"role": "user", "content": "AGAIN"},
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny):
+    return Tokenizer(tiny)
+
+
+@pytest.fixture
+def load(tokenizer, tmp_path):
+    def load(source):
+        (tmp_path / "chat.jinja").write_text(source, encoding="utf-8-sig", newline="\r\n")
+        return ChatTemplate(tokenizer.pretrained, str(tmp_path / "chat.jinja"))
+
+    return load
+
+
+def chat(messages=ASK, **fields):
+    return parse(Conversation, {"messages": messages, **fields})
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_format_is_detected_and_the_template_lists_the_tools(load, name):
+    template = load(getattr(templates, name))
+    assert template.tool_format is getattr(tool_formats, name)
+    assert "You can call" not in template.render(chat(tools=[WEATHER]))
+
+
+@pytest.mark.parametrize("length", [3, 6, 9])
+@pytest.mark.parametrize("name", [*FORMATS, "ALTERNATING", "SILENT"])
+def test_nothing_is_dropped_or_reordered(load, name, length):
+    text = load(getattr(templates, name)).render(chat(AGENT[:length], tools=[WEATHER]))
+    words = ["RULE1", "RULE2", "QUESTION", "OSLO", "COLD", "MILD", "ANSWER", "RULE3", "AGAIN"]
+    assert "get_weather" in text
+    assert all(text.count(word) >= 1 for word in words[:length])
+    spoken = [text.index(word) for word in words[2:length]]
+    assert spoken == sorted(spoken)
+    assert '\\"x\\"' not in text  # Arguments are not encoded twice.
+
+
+def test_results_come_in_the_order_of_their_calls(load):
+    text = load(templates.HERMES).render(chat([*AGENT[:4], AGENT[5], AGENT[4]]))
+    assert text.index("COLD") < text.index("MILD")
+
+
+def test_a_final_message_is_continued(load):
+    messages = [*ASK, {"role": "assistant", "content": "It is "}]
+    text = load(templates.HERMES).render(chat(messages, continue_final_message=True))
+    assert text.endswith("assistant\nIt is ")
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
+        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"continue_final_message": True}, "continue_final_message"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [WEATHER], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
+        ({"tools": [WEATHER, WEATHER]}, "tools"),
+        ({"messages": ASK * 2}, "messages"),
+    ],
+)
+def test_a_refusal_names_its_field(load, fields, named):
+    with pytest.raises(InvalidRequestError) as refusal:
+        load(templates.ALTERNATING).render(chat(**fields))
+    assert refusal.value.field == named
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"), [("\n{% if %}", "line 2"), ("chatml", "not a Jinja"), ("", "not a Jinja")]
+)
+def test_a_broken_template_stops_the_start(load, source, cause):
+    with pytest.raises(StartupError, match=cause):
+        load(source)
+
+
+@pytest.mark.parametrize(
+    ("fields", "thinking"),
+    [
+        ({}, "maybe"),
+        ({"chat_template_kwargs": {"enable_thinking": True}}, "begun"),
+        ({"chat_template_kwargs": {"enable_thinking": False}}, "no"),
+        ({"reasoning_effort": "none"}, "no"),
+    ],
+)
+def test_the_prompt_says_whether_a_thought_has_begun(load, tiny, tokenizer, fields, thinking):
+    planner = Planner(301, tokenizer, load(templates.HERMES), Defaults(tiny, 2, 301), "auto")
+    assert (
+        planner.plan(Ask(chat(**fields), parse(Options, {"regex": "a"})), 512).shape.thinking
+        == thinking
+    )
+
+
+def test_a_start_token_is_never_doubled(tiny, tokenizer):
+    planner = Planner(301, tokenizer, ChatTemplate(tokenizer.pretrained), None, "auto")
+    assert [planner.tokenize(prompt).count(1) for prompt in ("a", "<s>a", chat())] == [1, 1, 1]

@@ -1,0 +1,62 @@
+import asyncio
+import threading
+
+import grpc
+import pytest
+
+from splitserve.config import WorkerConfig
+from splitserve.decode.policy import decode_policy
+from splitserve.engine.scheduling.policy import arrival_order
+from splitserve.engine.startup.loading import load_model
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
+from splitserve.transfer.nixl_agent import TransferError
+from splitserve.transfer.peer import Lease
+from splitserve.transfer.server import Lender, lend_cached
+from splitserve.worker.status import Status
+from tests.support.servers import until
+
+
+def test_a_stuck_engine_is_reported_and_then_ends_its_process(tiny, monkeypatch):
+    model, exits = load_model(WorkerConfig(str(tiny), watchdog_timeout=0.2)), []
+    engine = model.engine(decode_policy(model.config, arrival_order))
+    status, go_on = Status("decode", model, engine, None, None, None), threading.Event()
+    monkeypatch.setattr("splitserve.worker.status._TICK_SECONDS", 0.02)
+    monkeypatch.setattr("splitserve.worker.status.os._exit", exits.append)
+
+    async def scenario():
+        tasks = [asyncio.create_task(each) for each in (engine.run(), status.guard_engine())]
+        await asyncio.sleep(0.5)
+        assert not engine.stuck  # An idle engine is alive.
+        engine.post(go_on.wait, 30)
+        await until(lambda: engine.stuck)
+        assert not exits
+        await until(lambda: exits)
+        go_on.set()
+        await until(lambda: not engine.stuck)
+        for task in tasks:
+            task.cancel()
+
+    asyncio.run(scenario())
+
+
+def test_a_stuck_engine_ends_its_leases(tiny):
+    model = load_model(WorkerConfig(str(tiny)))
+    engine = model.engine(decode_policy(model.config, arrival_order))  # It never runs.
+
+    async def scenario():
+        server = grpc.aio.server()
+        lender = Lender(engine, pb.Pool(), {}, 30, lend_cached)
+        rpc.add_PrefillServiceServicer_to_server(lender, server)
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            lease = Lease(rpc.PrefillServiceStub(channel).Prefill(), 30)
+            await lease.ask(open=pb.Open(tokens=[1], cached_only=True))
+            await lease.ask(wait=pb.Wait())
+            engine.stuck = True
+            with pytest.raises(TransferError, match="stuck"):
+                await lease.ask(wait=pb.Wait())
+        await server.stop(None)
+
+    asyncio.run(scenario())
