@@ -27,7 +27,7 @@ from benchmarks.fleet import Fleet, Member
 from splitserve.pretrained import checkpoint
 
 CLIENTS, KINDS = 8, 60
-MOST_GROWTH_BYTES = 16 << 20
+MAX_GROWTH_BYTES = 16 << 20
 # How UCX ends a lender over TCP that finds, after a freeze, the reads of a worker that has died.
 UCX_ABORT = "Fatal: unexpected error: Endpoint timeout"
 WORKER_FLAGS = (
@@ -216,7 +216,7 @@ async def run(fleet: Fleet, gateway: Member, args: argparse.Namespace) -> list[s
         metrics = (await http.get("/metrics")).text.splitlines()
         shown = "splitserve_failovers_total", "splitserve_worker_preemptions_total"
         print(*(line for line in metrics if line.startswith(shown)), sep="\n")
-    grown = [f"{name} grew" for name, size in growth.items() if size > MOST_GROWTH_BYTES]
+    grown = [f"{name} grew" for name, size in growth.items() if size > MAX_GROWTH_BYTES]
     logs = {each.log.stem: each.log.read_text() for each in fleet.members}
     faulty = [
         f"{name} logged {w}" for name in logs for w in ("Traceback", "leaked") if w in logs[name]

@@ -28,7 +28,7 @@ from splitserve.decode.policy import decode_policy
 from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.scheduling.sequence import Event
 from splitserve.engine.startup.loading import LoadedModel, load_model
-from splitserve.request import Params, Request, Token
+from splitserve.request import Request, SamplingParams, Token
 
 LLAMA_3_8B = {
     "hidden_size": 4096,
@@ -105,7 +105,7 @@ class Bench:
 
             for others in reversed(range(batch)):
                 # The others outlast it, so that the batch is full at each of its steps.
-                params = Params(4 * steps if others else steps, 0.0, 1.0, 0, 0, frozenset())
+                params = SamplingParams(4 * steps if others else steps, 0.0, 1.0, 0, 0, frozenset())
                 request = Request(tuple(self.prompt(prompt)), b"", params)
                 engine.submit(request, (lambda _: None) if others else listen)
             task = asyncio.create_task(engine.run())

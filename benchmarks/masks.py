@@ -12,7 +12,7 @@ import time
 from dataclasses import replace
 
 from splitserve.config import WorkerConfig
-from splitserve.engine.logits_processor import Steerer
+from splitserve.engine.logits_processor import LogitsProcessor
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.engine.startup.loading import LoadedModel, load_model
 from splitserve.gateway.schema.options import schema_part
@@ -20,7 +20,7 @@ from splitserve.grammar.compiler import backends
 from splitserve.grammar.interface import Compiled
 from splitserve.pretrained import checkpoint
 from splitserve.pretrained.tokenizer import Tokenizer
-from splitserve.request import Grammar, Params, Request, Score
+from splitserve.request import Grammar, Request, SamplingParams, Score
 
 BATCH, STEPS, PAGES = 16, 200, 16
 PERSON = {
@@ -45,12 +45,14 @@ def step_pairs(
     """Seconds without masks and with them."""
     slices, pairs = [], []
     for index in range(BATCH):
-        params = Params(STEPS, temperature, 1.0, 0, index, frozenset({0}))
-        steerer = Steerer(Request(tuple(prompt), b"", params), compiled.new_matcher())
+        params = SamplingParams(STEPS, temperature, 1.0, 0, index, frozenset({0}))
+        logits_processor = LogitsProcessor(
+            Request(tuple(prompt), b"", params), compiled.new_matcher()
+        )
         pages = list(range(index * PAGES, (index + 1) * PAGES))
-        slices.append(Slice(prompt, 0, pages, params, steerer=steerer))
+        slices.append(Slice(prompt, 0, pages, params, logits_processor=logits_processor))
     for step in range(STEPS):
-        variants = {False: [replace(part, steerer=None) for part in slices], True: slices}
+        variants = {False: [replace(part, logits_processor=None) for part in slices], True: slices}
         seconds, outputs = {}, {}
         for masked in sorted(variants, reverse=step % 2 == 1):
             began = time.perf_counter()

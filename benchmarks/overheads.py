@@ -27,9 +27,9 @@ from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Sequence
-from splitserve.kernels.cpu.team import Team
+from splitserve.kernels.cpu.thread_pool import ThreadPool
 from splitserve.prefill.policy import longest_prefix_first
-from splitserve.request import Params, Request, Score
+from splitserve.request import Request, SamplingParams, Score
 from splitserve.rpc import network
 from tests.support.servers import Server
 
@@ -70,7 +70,7 @@ def measure_worker(server: Server) -> None:
         marks.append((*now, sum(len(part.tokens) for part in step.slices.values()) if step else 0))
         return step
 
-    kernels.watch(Team, "run")
+    kernels.watch(ThreadPool, "run")
     Scheduler.schedule = marked  # type: ignore[assignment]
     complete(BATCH, 250)
     steps = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(marks) if a[2] == BATCH]
@@ -81,7 +81,7 @@ def measure_worker(server: Server) -> None:
     for name in ("depth", "match", "allocate", "hold", "release", "publish", "promise", "withdraw"):
         books.watch(RadixCache, name)
     books.watch(Sequence, "_name_pages")
-    books.watch(service, "page_names")
+    books.watch(service, "hash_pages")
     began = time.perf_counter()
     complete(2 * BATCH, 64)
     print(f"cache bookkeeping with no reuse: {books.seconds / (time.perf_counter() - began):.3%}")
@@ -100,7 +100,7 @@ async def beside_worker(model: str, port: int, worker: Callable[[asyncio.Event],
 
 
 def microseconds_per_request(queue: int, tree_pages: int, requests: int = 1500) -> float:
-    cache, params = RadixCache(tree_pages, 16), Params(8, 0, 1, 0, 0, frozenset())
+    cache, params = RadixCache(tree_pages, 16), SamplingParams(8, 0, 1, 0, 0, frozenset())
     pages = cache.allocate(tree_pages)
     cache.release([cache.publish(page, page.to_bytes(16)) for page in pages])
     policy = decode_policy(WorkerConfig(""), longest_prefix_first)
@@ -108,13 +108,13 @@ def microseconds_per_request(queue: int, tree_pages: int, requests: int = 1500) 
     arrivals = prompts(queue + 2 * requests, 100)
 
     def fill_queue() -> None:
-        while len(scheduler.roster.waiting) < queue:
+        while len(scheduler.table.waiting) < queue:
             request = Request(tuple(arrivals.pop()), b"", params)
             scheduler.add(Sequence(request, lambda event: None, [], [], 16, time.monotonic()))
 
     fill_queue()
     began = time.perf_counter()
-    while scheduler.roster.totals.generated_tokens < requests * params.max_tokens:
+    while scheduler.table.totals.generated_tokens < requests * params.max_tokens:
         scheduler.schedule()
         scheduler.commit(repeat(Score(1, 0.0)))
         scheduler.take_events()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from splitserve import RuntimeEndpoint
 from splitserve.client.local_server import LocalServer
-from splitserve.common.page_hash import page_names
+from splitserve.common.page_hash import hash_pages
 
 EXAMPLES = sorted(path.stem for path in Path(__file__).parents[1].glob("examples/*.py"))
 
@@ -58,9 +58,9 @@ class Recorder(RuntimeEndpoint):
         branches = [own[number] for own in self.requests for number in sorted(own)]
         held, best = set(), 0
         for branch in branches:
-            reusable = page_names(b"", branch.prompt[: -1 - branch.scored], page_size)
+            reusable = hash_pages(b"", branch.prompt[: -1 - branch.scored], page_size)
             best += page_size * len(held.intersection(reusable))
-            held.update(page_names(b"", branch.prompt + branch.output[:-1], page_size))
+            held.update(hash_pages(b"", branch.prompt + branch.output[:-1], page_size))
         return sum(len(b.prompt) for b in branches), sum(b.cached for b in branches), best
 
 

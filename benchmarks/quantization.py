@@ -21,7 +21,7 @@ from splitserve.engine.scheduling.sequence import Slice
 from splitserve.engine.startup.loading import LoadedModel, load_model
 from splitserve.pretrained import checkpoint
 from splitserve.pretrained.tokenizer import Tokenizer
-from splitserve.request import Params
+from splitserve.request import SamplingParams
 
 VARIANTS = {
     "16 bits": (None, "auto"),
@@ -31,7 +31,7 @@ VARIANTS = {
     "fp8 KV": (None, "fp8_e4m3"),
 }
 PASSAGES, LENGTH, ROWS = 6, 512, 64
-GREEDY, PAGES = Params(1, 0.0, 1.0, 0, 0, frozenset()), list(range(LENGTH // 16))
+GREEDY, PAGES = SamplingParams(1, 0.0, 1.0, 0, 0, frozenset()), list(range(LENGTH // 16))
 STEPS = {
     "1 stream": [Slice([5], 100, PAGES[:7], GREEDY)],
     "16 streams": [Slice([5], 100, PAGES[:7], GREEDY)] * 16,

@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from splitserve.common.page_hash import page_names
+from splitserve.common.page_hash import hash_pages
 from splitserve.config import WorkerConfig
 from splitserve.engine.scheduling.load import measure
 from splitserve.engine.scheduling.radix_cache import RadixCache
@@ -143,7 +143,7 @@ def simulate(trace: list[tuple[float, list[int]]], setup: Setup) -> Outcome:
 
     def arrive(blocks: list[int]) -> None:
         prompt = tuple(block for block in blocks for _ in range(per_block))
-        names, began = page_names(b"", prompt, 1), time.perf_counter()
+        names, began = hash_pages(b"", prompt, 1), time.perf_counter()
         (place,) = router.rank(addresses, names, setup.page_tokens)
         outcome.decisions.append(time.perf_counter() - began)
         place = Placement(next(turns), 0) if setup.round_robin else place
@@ -156,7 +156,7 @@ def simulate(trace: list[tuple[float, list[int]]], setup: Setup) -> Outcome:
         clock.after(seconds * min(1, 8 / setup.workers), partial(arrive, blocks))
     clock.run()
     assert len(outcome.waits) == len(trace)
-    totals = {address: worker.scheduler.roster.totals for address, worker in workers.items()}
+    totals = {address: worker.scheduler.table.totals for address, worker in workers.items()}
     outcome.hits = sum(each.cache_tokens for each in totals.values())
     outcome.computed = {address: each.computed_tokens for address, each in totals.items()}
     return outcome

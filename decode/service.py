@@ -5,9 +5,13 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from functools import partial
 
-from splitserve.common.page_hash import page_names
-from splitserve.engine.core import Engine
-from splitserve.engine.logits_processor import Patience, Steerer, needs_steering
+from splitserve.common.page_hash import hash_pages
+from splitserve.engine.core import EngineCore
+from splitserve.engine.logits_processor import (
+    LogitsProcessor,
+    MaskTimeBudget,
+    needs_logits_processor,
+)
 from splitserve.engine.scheduling.sequence import Event, Progress, Sequence
 from splitserve.errors import DeadlineError, InvalidRequestError, SplitserveError
 from splitserve.grammar.compiler import GrammarCompiler
@@ -21,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class DecodeService:
-    def __init__(self, engine: Engine, grammars: GrammarCompiler | None) -> None:
+    def __init__(self, engine: EngineCore, grammars: GrammarCompiler | None) -> None:
         self._engine, self._grammars = engine, grammars
 
     async def Generate(
@@ -44,7 +48,7 @@ class _Job:
     """One Submit: branches over one prefix. Its task lasts until all have ended."""
 
     def __init__(
-        self, engine: Engine, grammars: GrammarCompiler | None, submit: pb.Submit, send: _Send
+        self, engine: EngineCore, grammars: GrammarCompiler | None, submit: pb.Submit, send: _Send
     ) -> None:
         self._engine, self._grammars, self._send = engine, grammars, send
         self._open: dict[int, Sequence | None] = {branch.id: None for branch in submit.branches}
@@ -78,7 +82,7 @@ class _Job:
         for request in branches.values():
             self._engine.check(request)
         steerers = await self._steerers(branches)
-        names = page_names(submit.namespace, submit.prompt, page_size)
+        page_hashes = hash_pages(submit.namespace, submit.prompt, page_size)
         hint = Retention(**wire.fields_of(submit.retention))
         for branch in (each for each in submit.branches if each.id in self._open):
             self._open[branch.id] = self._engine.submit(
@@ -86,12 +90,12 @@ class _Job:
                 partial(self._listen, branch.id),
                 sources,
                 steerers.get(branch.id),
-                names[: branch.shared_tokens // page_size],
+                page_hashes[: branch.shared_tokens // page_size],
                 hint if hint.program else None,
             )
 
-    async def _steerers(self, branches: dict[int, Request]) -> dict[int, Steerer]:
-        steered = {branch: own for branch, own in branches.items() if needs_steering(own)}
+    async def _steerers(self, branches: dict[int, Request]) -> dict[int, LogitsProcessor]:
+        steered = {branch: own for branch, own in branches.items() if needs_logits_processor(own)}
         if not steered:
             return {}
         compiled: dict[Grammar, Compiled] = {}
@@ -100,11 +104,11 @@ class _Job:
                 raise InvalidRequestError("structured output needs a model with a tokenizer")
             compiled[grammar] = await self._grammars.get(grammar)
 
-        patience = Patience()
+        mask_time_budget = MaskTimeBudget()
 
-        def build(request: Request) -> Steerer:
+        def build(request: Request) -> LogitsProcessor:
             matcher = compiled[request.grammar].new_matcher() if request.grammar else None
-            return Steerer(request, matcher, patience)
+            return LogitsProcessor(request, matcher, mask_time_budget)
 
         # A resumed request's output is replayed.
         return await asyncio.to_thread(lambda: {at: build(own) for at, own in steered.items()})

@@ -4,10 +4,10 @@ from collections.abc import AsyncGenerator, Container
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
-from splitserve.common.page_hash import page_names
+from splitserve.common.page_hash import hash_pages
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.cluster.generate_stream import Arrived
-from splitserve.gateway.cluster.worker_client import WorkerLink
+from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.gateway.deadline import Deadline
 from splitserve.observability.tracing import Context
 from splitserve.proto.worker.v1 import worker_pb2 as pb
@@ -18,7 +18,7 @@ _SOURCES = 2
 
 
 @dataclass(frozen=True)
-class Call:
+class CallContext:
     """What a request has besides its value."""
 
     context: Context
@@ -27,13 +27,17 @@ class Call:
     retention: Retention | None = None
 
 
-class Route:
+class Attempt:
     def __init__(
-        self, fleet: Fleet, branches: dict[int, Request], decoders: list[WorkerLink], call: Call
+        self,
+        fleet: Fleet,
+        branches: dict[int, Request],
+        decoders: list[WorkerClient],
+        call: CallContext,
     ) -> None:
         request, router, info = next(iter(branches.values())), fleet.router, decoders[0].info
         page_size = info.page_size_tokens if info else 1
-        names = page_names(request.namespace, request.prompt, page_size)
+        names = hash_pages(request.namespace, request.prompt, page_size)
         (place,) = router.rank(_addresses(decoders), names, page_size)
         link = self.link = fleet.links[place.address]
         longest = max(len(branch.prompt) for branch in branches.values())
@@ -45,9 +49,11 @@ class Route:
         lent = [Source(holder.address, holder.pages * page_size)] if holder else []
         lenders = *lent, Source(link.address, 0)
         sources = *(Source(each.address, None, lenders) for each in prefills), *lent
-        self.room, self._branches = link.room, branches
+        self.max_length, self._branches = link.max_length, branches
         if call.open_ended:
-            self._branches = {branch: _fitted(own, link.room) for branch, own in branches.items()}
+            self._branches = {
+                branch: _fitted(own, link.max_length) for branch, own in branches.items()
+            }
         self._submit = pb.Submit(
             sources=wire.encode_sources(sources),
             context=call.context,
@@ -77,11 +83,11 @@ class Route:
             self._prefilling.pop().close()
 
 
-def _fitted(request: Request, room: int) -> Request:
+def _fitted(request: Request, max_length: int) -> Request:
     assert request.params
-    most = min(request.params.max_tokens, room - len(request.prompt))
+    most = min(request.params.max_tokens, max_length - len(request.prompt))
     return replace(request, params=replace(request.params, max_tokens=most))
 
 
-def _addresses(links: list[WorkerLink]) -> list[str]:
+def _addresses(links: list[WorkerClient]) -> list[str]:
     return [link.address for link in links]

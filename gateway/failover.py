@@ -9,10 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 from splitserve.errors import NotFoundError, UnavailableError
-from splitserve.gateway.attempt import Call, Route
+from splitserve.gateway.attempt import Attempt, CallContext
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.cluster.generate_stream import Arrived, WorkerLostError
-from splitserve.gateway.cluster.worker_client import WorkerLink
+from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.gateway.metrics import Metrics
 from splitserve.request import Request, Trace
 
@@ -27,14 +27,16 @@ class Dispatcher:
     def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
         self._fleet, self._metrics = fleet, metrics
 
-    async def generate(self, wanted: Mapping[int, Request], call: Call) -> AsyncGenerator[Arrived]:
+    async def generate(
+        self, wanted: Mapping[int, Request], call: CallContext
+    ) -> AsyncGenerator[Arrived]:
         """Run branches over one prefix, until the caller has removed each from `wanted`.
 
         A request is a value, so after a lost worker it is submitted again with its output.
         """
         past, losses, in_a_row, waits = _Past(wanted), 0, 0, 0
         numerics = ""  # Only an equal worker continues with the same tokens.
-        avoided: WorkerLink | None = None
+        avoided: WorkerClient | None = None
         alive_at = 0.0  # After two losses, more may have died with them and not yet be missed.
         usable = partial(self._fleet.usable, "decode", adapter=next(iter(wanted.values())).adapter)
         while wanted:
@@ -46,13 +48,13 @@ class Dispatcher:
                     self._check_adapter(next(iter(wanted.values())).adapter)
                     raise UnavailableError("no decode worker is ready")
                 choice = [link for link in decoders if link is not avoided] or decoders
-                with closing(Route(self._fleet, past.resume(wanted), choice, call)) as route:
+                with closing(Attempt(self._fleet, past.resume(wanted), choice, call)) as route:
                     avoided, its_numerics = route.link, route.link.exact_numerics
                     async with aclosing(route.stream(wanted)) as stream:
                         async for arrived in stream:
                             numerics, in_a_row, waits = its_numerics, 0, 0
-                            outgrown = past.note(arrived, route.room)
-                            if outgrown and usable(route.room + 1, numerics):
+                            outgrown = past.note(arrived, route.max_length)
+                            if outgrown and usable(route.max_length + 1, numerics):
                                 yield _unfinished(arrived, outgrown)
                                 break
                             yield arrived
@@ -80,7 +82,7 @@ class Dispatcher:
         if digest and all(own.digest != digest for own in self._fleet.adapters.current().values()):
             raise NotFoundError("the request's adapter has been unloaded", "model")
 
-    def _note_failover(self, cause: str, link: WorkerLink | None) -> None:
+    def _note_failover(self, cause: str, link: WorkerClient | None) -> None:
         if link and not self._fleet.stopped:
             self._metrics.failovers.labels(cause).inc()
             logger.info(
@@ -97,7 +99,7 @@ class _Past:
         self._earlier: dict[int, Trace] | None = None
         self._requests = dict(branches)
 
-    def room_needed(self, wanted: Mapping[int, Request], call: Call) -> int:
+    def room_needed(self, wanted: Mapping[int, Request], call: CallContext) -> int:
         if call.open_ended:
             return max(map(self._length, wanted)) + 1
         return max(1, *(request.max_length - 1 for request in wanted.values()))
@@ -108,7 +110,7 @@ class _Past:
         self._earlier = {b: _padded(self._traces[b], elapsed_ms) for b in wanted if not first}
         return {branch: _resumed(wanted[branch], self._outputs[branch]) for branch in wanted}
 
-    def note(self, arrived: Arrived, room: int) -> list[int]:
+    def note(self, arrived: Arrived, max_length: int) -> list[int]:
         """Returns the branches that have ended only because their worker's room has."""
         for branch, tokens in arrived.items():
             if earlier := (self._earlier or {}).get(branch):
@@ -119,7 +121,7 @@ class _Past:
             branch
             for branch, tokens in arrived.items()
             if tokens[-1].finish == "length"
-            and self._length(branch) == room < self._requests[branch].max_length
+            and self._length(branch) == max_length < self._requests[branch].max_length
         ]
 
     def _length(self, branch: int) -> int:

@@ -18,7 +18,7 @@ from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS, Pipeline
 from splitserve.gateway.preprocess.defaults import Defaults
-from splitserve.gateway.preprocess.preprocessor import Planner
+from splitserve.gateway.preprocess.preprocessor import Preprocessor
 from splitserve.models.spec import load_spec
 from splitserve.observability import probes
 from splitserve.pretrained import checkpoint, fingerprint
@@ -39,12 +39,14 @@ def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
     for name in defaults.unapplied:
         logger.warning("generation_config.json sets %s, which is not implemented", name)
     template = ChatTemplate(tokenizer.pretrained, config.chat_template)
-    planner = Planner(spec.vocabulary, tokenizer, template, defaults, config.grammar_backend)
+    preprocessor = Preprocessor(
+        spec.vocabulary, tokenizer, template, defaults, config.grammar_backend
+    )
     fleet = Fleet(config, fingerprint.of_model(folder, spec.digest()))
     capacity, name = Capacity(fleet, config), config.served_model_name or config.model
     metrics = Metrics(fleet, capacity)
     return partial(
-        _run, config, Pipeline(name, planner, fleet, capacity, metrics, config.request_timeout)
+        _run, config, Pipeline(name, preprocessor, fleet, capacity, metrics, config.request_timeout)
     )
 
 

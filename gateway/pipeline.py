@@ -8,15 +8,15 @@ from functools import partial
 from itertools import accumulate
 
 from splitserve.errors import DeadlineError, NotFoundError
-from splitserve.gateway.attempt import Call
+from splitserve.gateway.attempt import CallContext
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.failover import Dispatcher
 from splitserve.gateway.metrics import Metrics
-from splitserve.gateway.postprocess.choice import Plan, PlanReader
+from splitserve.gateway.postprocess.choice import PlanReader, TokenizedPrompt
 from splitserve.gateway.preprocess.executor import in_thread
-from splitserve.gateway.preprocess.preprocessor import Ask, Planner
+from splitserve.gateway.preprocess.preprocessor import Preprocessor, PromptInput
 from splitserve.gateway.schema.base import invalid
 from splitserve.observability import tracing
 from splitserve.reply import Chunk
@@ -26,15 +26,17 @@ UNREAD_SECONDS = 300.0  # how long a finished reply waits for a client that has 
 
 _Outbox = asyncio.Queue[Chunk | Exception | None]
 _Emit = Callable[[Chunk], None]
-_Unit = dict[int, Plan]  # plans that go to one worker, by the number of their first choice
+_Unit = dict[
+    int, TokenizedPrompt
+]  # plans that go to one worker, by the number of their first choice
 
 
 @dataclass(frozen=True)
-class Work:
-    asks: Sequence[Ask]
+class GenerationJob:
+    asks: Sequence[PromptInput]
     together: bool = False  # The prompts have a prefix in common, and are routed as a unit.
     retention: Retention | None = None
-    on_planned: Callable[[list[Plan]], object] = lambda plans: None
+    on_planned: Callable[[list[TokenizedPrompt]], object] = lambda plans: None
 
     @property
     def first_choices(self) -> list[int]:
@@ -45,7 +47,7 @@ class Work:
 @dataclass(frozen=True)
 class Pipeline:
     model_name: str
-    planner: Planner
+    preprocessor: Preprocessor
     fleet: Fleet
     capacity: Capacity
     metrics: Metrics
@@ -69,7 +71,7 @@ class Pipeline:
         raise NotFoundError(message, "model")
 
     async def generate(
-        self, work: Work, context: tracing.Context, deadline: Deadline
+        self, work: GenerationJob, context: tracing.Context, deadline: Deadline
     ) -> AsyncGenerator[Chunk]:
         """Whatever can be refused is raised before the first chunk. Closing this cancels it.
 
@@ -88,7 +90,7 @@ class Pipeline:
             task.cancel()
 
     async def _fill(
-        self, outbox: _Outbox, work: Work, context: tracing.Context, deadline: Deadline
+        self, outbox: _Outbox, work: GenerationJob, context: tracing.Context, deadline: Deadline
     ) -> None:
         try:
             with (
@@ -102,7 +104,7 @@ class Pipeline:
                     outbox.put_nowait(chunk)
 
                 async with deadline.enforced():
-                    await self._run_all(work, partial(Call, onward, deadline), emit)
+                    await self._run_all(work, partial(CallContext, onward, deadline), emit)
             outbox.put_nowait(None)
         except Exception as error:
             outbox.put_nowait(error)
@@ -111,7 +113,9 @@ class Pipeline:
             outbox.get_nowait()
         outbox.put_nowait(DeadlineError(f"the reply was not read for {UNREAD_SECONDS:g} s"))
 
-    async def _run_all(self, work: Work, new_call: Callable[..., Call], emit: _Emit) -> None:
+    async def _run_all(
+        self, work: GenerationJob, new_call: Callable[..., CallContext], emit: _Emit
+    ) -> None:
         digests = {name: self.adapter_for(name) for name in {a.options.model for a in work.asks}}
         asks = [ask._replace(adapter=digests[ask.options.model]) for ask in work.asks]
         count = sum(ask.options.n for ask in asks)
@@ -120,7 +124,7 @@ class Pipeline:
         with self.capacity.holding(count), ExitStack() as held:
             self.capacity.check_tokens(1)
             prompts, limit = [ask.prompt for ask in asks], self.fleet.max_length
-            plans = await in_thread(prompts, self.planner.plan_all, asks, limit)
+            plans = await in_thread(prompts, self.preprocessor.plan_all, asks, limit)
             work.on_planned(plans)
             numbered = list(zip(work.first_choices, plans, strict=True))
             units = [dict(numbered)] if work.together else [dict([each]) for each in numbered]
@@ -140,7 +144,7 @@ class Pipeline:
                 raise errors.exceptions[0] from None
 
     async def _run(
-        self, unit: _Unit, call: Call, on_start: Callable[[], None], emit: _Emit
+        self, unit: _Unit, call: CallContext, on_start: Callable[[], None], emit: _Emit
     ) -> None:
         wanted: dict[int, Request] = {}
         readers: dict[int, PlanReader] = {}

@@ -73,7 +73,7 @@ class Sampling(NamedTuple):
 SAMPLING_TYPES = "float32", "int32", "float32", "float32", "int64", "int32", "int32", "int32"
 
 
-class Steering(NamedTuple):
+class LogitEdits(NamedTuple):
     """Changes to the logits that a draw sees, and that logprobs do not. Rows are in order.
 
     An edit divides a positive logit by its scale, or multiplies a negative one, and then adds its
@@ -89,7 +89,7 @@ class Steering(NamedTuple):
 
 
 _NO_INTS, _NO_FLOATS = np.empty(0, np.int32), np.empty(0, np.float32)
-NO_STEERING = Steering(
+NO_LOGIT_EDITS = LogitEdits(
     _NO_INTS, _NO_INTS, _NO_FLOATS, _NO_FLOATS, _NO_INTS, np.empty((0, 0), np.int32)
 )
 
@@ -272,7 +272,9 @@ class Kernels(Protocol):
     def previous_states(self, states: torch.Tensor, width: int, inputs: Inputs) -> Rows:
         """What is kept for the token before each row's. Before the first there are zeros."""
 
-    def sample(self, logits: torch.Tensor, sampling: Sampling, steering: Steering, /) -> Samples:
+    def sample(
+        self, logits: torch.Tensor, sampling: Sampling, logit_edits: LogitEdits, /
+    ) -> Samples:
         """Draw the token with the largest `probability / noise`, as the reference defines."""
 
     def fence(self, samples: Samples) -> Fence:

@@ -7,14 +7,14 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-Code: TypeAlias = Literal["int8", "int4", "fp8"]
+QuantFormat: TypeAlias = Literal["int8", "int4", "fp8"]
 
 
 @dataclass(frozen=True)
 class Quantized:
     """A weight is `(code - zero) * scale`, with a zero and a scale for each group of columns."""
 
-    code: Code
+    code: QuantFormat
     codes: Tensor  # uint8 [out, in]: one in each byte, and for fp8 the bits of an e4m3
     zeros: Tensor  # uint8 [out, group]
     scales: Tensor  # float32 [out, group]

@@ -13,13 +13,13 @@ from splitserve.kernels.interface import (
     Finished,
     Forward,
     Limits,
+    LogitEdits,
     Norm,
     PoolShape,
     Program,
     Routing,
     Samples,
     Sampling,
-    Steering,
 )
 from splitserve.kernels.quantized import Quantized
 from splitserve.kernels.ranking import with_top_logprobs
@@ -147,8 +147,8 @@ class ReferenceKernels:
     def fence(self, samples: Samples) -> Finished:
         return Finished(samples)
 
-    def sample(self, logits: Tensor, sampling: Sampling, steering: Steering) -> Samples:
-        steered = _steer(logits, *map(torch.from_numpy, steering))
+    def sample(self, logits: Tensor, sampling: Sampling, logit_edits: LogitEdits) -> Samples:
+        steered = _steer(logits, *map(torch.from_numpy, logit_edits))
         rows = zip(*(column.tolist() for column in sampling), strict=True)
         drawn = [_draw(own, Sampling(*how)) for own, how in zip(steered, rows, strict=True)]
         tokens = torch.stack(drawn)
@@ -178,8 +178,8 @@ def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
 
 
-def _steer(logits: Tensor, *steering: Tensor) -> Tensor:
-    rows, tokens, scales, offsets, mask_rows, masks = steering
+def _steer(logits: Tensor, *logit_edits: Tensor) -> Tensor:
+    rows, tokens, scales, offsets, mask_rows, masks = logit_edits
     steered, old, ids = logits.clone(), logits[rows, tokens], torch.arange(logits.shape[1])
     steered[rows, tokens] = torch.where(old > 0, old / scales, old * scales) + offsets
     for row, words in zip(mask_rows, masks, strict=True):

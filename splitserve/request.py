@@ -11,7 +11,7 @@ GrammarBackend: TypeAlias = Literal["auto", "xgrammar", "llguidance"]
 
 
 @dataclass(frozen=True)
-class Params:
+class SamplingParams:
     """Generation settings, with every default already resolved by the gateway."""
 
     max_tokens: int
@@ -69,7 +69,7 @@ class Request:
 
     prompt: tuple[int, ...]
     namespace: bytes
-    params: Params | None  # None asks only for the prompt's keys and values
+    params: SamplingParams | None  # None asks only for the prompt's keys and values
     output: tuple[int, ...] = ()
     grammar: Grammar | None = None
     scoring: Scoring | None = None

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
-from splitserve.engine.core import Engine
+from splitserve.engine.core import EngineCore
 from splitserve.engine.scheduling.fill import Delivery, Fill
 from splitserve.observability import logs, tracing
 from splitserve.proto.worker.v1 import worker_pb2 as pb
@@ -21,10 +21,10 @@ logger = logging.getLogger(__name__)
 _UNUSED_PEER_SECONDS = 600
 
 
-class Puller:
+class PageClient:
     """A `Filler`. The work runs on the event loop that creates it."""
 
-    engine: Engine  # Set once the engine, which needs its filler first, exists.
+    engine: EngineCore  # Set once the engine, which needs its filler first, exists.
 
     def __init__(
         self, pools: Pools, fingerprint: dict[str, str], timeout: float, cluster: Cluster

@@ -31,7 +31,7 @@ class TransferError(SplitserveError):
     grpc_status = "ABORTED"
 
 
-class Transport:
+class NixlAgent:
     """One rank's end. `starts` are the first KV head and the first layer that its pool has."""
 
     def __init__(

@@ -12,7 +12,7 @@ from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc.security import Cluster
 
 
-class Crew:
+class RankGroup:
     def __init__(self, own: Any, followers: Sequence[str], cluster: Cluster) -> None:
         """`own` is this rank's service, which is called directly."""
         self._own, self._metadata = own, cluster.metadata

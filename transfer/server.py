@@ -8,8 +8,14 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from splitserve.engine.core import Engine
-from splitserve.engine.scheduling.sequence import Event, Listener, Progress, Sequence, Stage
+from splitserve.engine.core import EngineCore
+from splitserve.engine.scheduling.sequence import (
+    Event,
+    Listener,
+    Progress,
+    Sequence,
+    SequenceStatus,
+)
 from splitserve.errors import InvalidRequestError, NotFoundError, SplitserveError, UnavailableError
 from splitserve.observability import tracing
 from splitserve.pretrained import fingerprint
@@ -20,11 +26,11 @@ from splitserve.rpc import wire
 logger = logging.getLogger(__name__)
 _HEARTBEAT_SECONDS = 0.5
 
-Starter: TypeAlias = Callable[[Engine, pb.Open, Listener, tracing.Context], Sequence]
+Starter: TypeAlias = Callable[[EngineCore, pb.Open, Listener, tracing.Context], Sequence]
 
 
 def lend_cached(
-    engine: Engine, order: pb.Open, listener: Listener, context: tracing.Context
+    engine: EngineCore, order: pb.Open, listener: Listener, context: tracing.Context
 ) -> Sequence:
     if not order.cached_only:
         raise InvalidRequestError("this worker only lends pages that it has cached")
@@ -70,10 +76,10 @@ class _Announcer:
         )
 
 
-class Lender:
+class PageServer:
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineCore,
         pool: pb.Pool,
         identity: dict[str, str],
         lease_seconds: float,
@@ -110,7 +116,7 @@ class Lender:
                     raise UnavailableError("its engine is stuck")
                 if asked.HasField("wait"):
                     await context.write(await announcer.announce())
-                elif sequence.stage is Stage.RUNNING:
+                elif sequence.status is SequenceStatus.RUNNING:
                     await context.write(pb.PrefillResponse())
                 else:  # A step failed, and the pages may have been reused while they were read.
                     raise SplitserveError("the lease was lost")

@@ -28,13 +28,13 @@ class Cost(NamedTuple):
         return self.row + self.key * keys
 
 
-class Offer(NamedTuple):
+class DraftCandidate(NamedTuple):
     chances: list[float]  # of each token of a draft
     keys: int  # the length of its sequence
     cost: Cost = Cost()  # of making each
 
 
-class Clue(NamedTuple):
+class DraftKind(NamedTuple):
     """Why a token was guessed. Tokens with the same clue are right about as often."""
 
     name: str
@@ -42,31 +42,31 @@ class Clue(NamedTuple):
 
 
 @dataclass
-class Guess:
-    clues: list[Clue]
+class Draft:
+    clues: list[DraftKind]
     tokens: list[int] = field(default_factory=list)  # A model's are made only if they are wanted,
     cost: Cost = field(default_factory=Cost)  # because each takes a step of that model.
 
 
-class Odds:
+class AcceptanceRate:
     """How often each clue has been right, over about `memory` trials."""
 
-    def __init__(self, memory: int, wider: "Odds | None" = None) -> None:
+    def __init__(self, memory: int, wider: "AcceptanceRate | None" = None) -> None:
         """Where it has seen little, it goes by the wider odds."""
         self._kept, self._wider = 1 - 1 / memory, wider
-        self._records: dict[Clue, tuple[float, float]] = {}
+        self._records: dict[DraftKind, tuple[float, float]] = {}
 
-    def of(self, clue: Clue) -> float:
+    def of(self, clue: DraftKind) -> float:
         hits, trials = self._records.get(clue, (0, 0))
         prior = self._wider.of(clue) if self._wider else clue.prior
         return (hits + _PRIOR_WEIGHT * prior) / (trials + _PRIOR_WEIGHT)
 
-    def chances(self, clues: list[Clue]) -> list[float]:
+    def chances(self, clues: list[DraftKind]) -> list[float]:
         """A token is accepted only if all before it are."""
         odds = {clue: self.of(clue) for clue in set(clues)}
         return list(accumulate(map(odds.__getitem__, clues), mul))
 
-    def learn(self, guess: Guess, actual: list[int]) -> None:
+    def learn(self, guess: Draft, actual: list[int]) -> None:
         for clue, guessed, token in zip(guess.clues, guess.tokens, actual, strict=False):
             hits, trials = self._records.get(clue, (0, 0))
             self._records[clue] = hits * self._kept + (guessed == token), trials * self._kept + 1
@@ -77,7 +77,7 @@ class Odds:
 
 
 def best_lengths(
-    offers: Mapping[T, Offer], streams: list[int], target: Cost, most_rows: int
+    offers: Mapping[T, DraftCandidate], streams: list[int], target: Cost, most_rows: int
 ) -> tuple[Counter[T], float]:
     """How much of each offer gives the most tokens a second, and how many times plain decoding's.
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from splitserve.decode.speculative.cost_model import Clue, Cost, Guess
+from splitserve.decode.speculative.cost_model import Cost, Draft, DraftKind
 from splitserve.engine.runner import Runner
 from splitserve.engine.scheduling.sequence import Sequence, Slice
 from splitserve.request import Score
@@ -36,15 +36,17 @@ class OwnPool:
         if written and written.table is pages and pages[: len(written.pages)] == written.pages:
             there = written.length + _agreeing(written.draft, sequence.tokens[written.length :])
         else:
-            there = _agreeing(list(map(self._names.get, pages)), sequence.names) * self._page_size
+            there = (
+                _agreeing(list(map(self._names.get, pages)), sequence.page_hashes) * self._page_size
+            )
         return min(there, len(sequence.tokens) - 1)
 
     def note(self, sequence: Sequence, start: int, draft: list[int]) -> None:
         """The tokens from `start` on have been run, and then these."""
-        earlier, names = self._written.get(sequence), sequence.names
+        earlier, page_hashes = self._written.get(sequence), sequence.page_hashes
         first = min(start, earlier.length if earlier else start) // self._page_size
         for index, page in enumerate(sequence.pages[first:], first):
-            self._names[page] = names[index] if index < len(names) else b""
+            self._names[page] = page_hashes[index] if index < len(page_hashes) else b""
         length = len(sequence.tokens)
         self._written[sequence] = _Written(sequence.pages, list(sequence.pages), length, draft)
 
@@ -63,10 +65,10 @@ class ModelDrafter:
     vocabulary: int  # of its embedding
     own_pool: OwnPool | None = None  # A head's context is in the target's pages.
 
-    def guess(self) -> Guess:
+    def guess(self) -> Draft:
         # A head's later tokens are worse than its first.
-        clues = [Clue(f"depth {depth}", 0.7) for depth in range(len(self.runners))]
-        return Guess(clues, cost=self.cost)
+        clues = [DraftKind(f"depth {depth}", 0.7) for depth in range(len(self.runners))]
+        return Draft(clues, cost=self.cost)
 
     def seconds_behind(self, sequence: Sequence) -> float:
         start, end = self._start(sequence), len(sequence.tokens) - 1
@@ -105,8 +107,10 @@ class ModelDrafter:
 
     def _slice(self, sequence: Sequence, unread: int, draft: list[int]) -> Slice:
         end, tokens = len(sequence.tokens) + len(draft), draft[-1:] or sequence.tokens[unread:]
-        pages, steerer = sequence.pages_before(end), sequence.steerer
-        return Slice(self._known(tokens), end - len(tokens), pages, sequence.params, None, steerer)
+        pages, logits_processor = sequence.pages_before(end), sequence.logits_processor
+        return Slice(
+            self._known(tokens), end - len(tokens), pages, sequence.params, None, logits_processor
+        )
 
     def _known(self, tokens: list[int]) -> list[int]:
         """A prompt may have padding ids that only the target has."""

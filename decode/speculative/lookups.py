@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from splitserve.decode.speculative.cost_model import Clue, Guess
+from splitserve.decode.speculative.cost_model import Draft, DraftKind
 from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.pretrained.tokenizer import Tokenizer
 
@@ -13,13 +13,13 @@ from splitserve.pretrained.tokenizer import Tokenizer
 class Lookup(Protocol):
     def applies_to(self, sequence: Sequence) -> bool: ...
 
-    def guess(self, sequence: Sequence) -> Guess: ...
+    def guess(self, sequence: Sequence) -> Draft: ...
 
 
-_MOST_FORCED_BYTES, _MOST_FORCED_TOKENS, _REMEMBERED = 256, 24, 1 << 14
+_MAX_FORCED_BYTES, _MAX_FORCED_TOKENS, _REMEMBERED = 256, 24, 1 << 14
 # By whether the model's choice is remembered. The last is often joined with what follows it.
-_WITHIN = Clue("forced", 0.8), Clue("forced before", 0.9)
-_AT_END = Clue("last forced", 0.5), Clue("last forced before", 0.6)
+_WITHIN = DraftKind("forced", 0.8), DraftKind("forced before", 0.9)
+_AT_END = DraftKind("last forced", 0.5), DraftKind("last forced before", 0.6)
 
 
 class Forced:
@@ -35,15 +35,18 @@ class Forced:
         self._latest = WeakKeyDictionary[Sequence, tuple[int, bytes]]()
 
     def applies_to(self, sequence: Sequence) -> bool:
-        return bool(sequence.steerer and sequence.steerer.has_grammar)
+        return bool(sequence.logits_processor and sequence.logits_processor.has_grammar)
 
-    def guess(self, sequence: Sequence) -> Guess:
-        assert sequence.steerer
+    def guess(self, sequence: Sequence) -> Draft:
+        assert sequence.logits_processor
         length, last = len(sequence.tokens), sequence.tokens[-1]
-        rest = self._follow(sequence) or sequence.steerer.forced(length, last)[:_MOST_FORCED_BYTES]
-        self._latest[sequence], guess = (length, rest), Guess([])
+        rest = (
+            self._follow(sequence)
+            or sequence.logits_processor.forced(length, last)[:_MAX_FORCED_BYTES]
+        )
+        self._latest[sequence], guess = (length, rest), Draft([])
         fresh: list[int] = []  # the tokenizer's tokens for the rest
-        while rest and len(guess.tokens) < _MOST_FORCED_TOKENS:
+        while rest and len(guess.tokens) < _MAX_FORCED_TOKENS:
             fresh = fresh or self._encode(rest.decode(errors="replace").partition("\ufffd")[0])
             token = self._chosen.get((sequence.namespace, rest), fresh[0] if fresh else None)
             if token is None:
@@ -69,7 +72,7 @@ class Forced:
 
 _LONGEST_MATCH = 16
 # By the length of the match.
-_MATCHES = [Clue(f"match of {n}", n / (n + 2.5)) for n in range(_LONGEST_MATCH + 1)]
+_MATCHES = [DraftKind(f"match of {n}", n / (n + 2.5)) for n in range(_LONGEST_MATCH + 1)]
 
 
 class Ngram:
@@ -82,7 +85,7 @@ class Ngram:
     def applies_to(self, sequence: Sequence) -> bool:
         return True
 
-    def guess(self, sequence: Sequence) -> Guess:
+    def guess(self, sequence: Sequence) -> Draft:
         text = self._texts.get(sequence, "")
         text = self._texts[sequence] = text + "".join(map(chr, sequence.tokens[len(text) :]))
         length, end = 0, len(text) - 1
@@ -90,6 +93,6 @@ class Ngram:
         while length < _LONGEST_MATCH and (found := text.rfind(text[-length - 1 :], 0, end)) >= 0:
             length, end = length + 1, found + length + 1
         if not length:
-            return Guess([])
+            return Draft([])
         tokens = (sequence.tokens[end : end + self._most] * self._most)[: self._most]
-        return Guess([_MATCHES[min(_LONGEST_MATCH, length + n)] for n in range(self._most)], tokens)
+        return Draft([_MATCHES[min(_LONGEST_MATCH, length + n)] for n in range(self._most)], tokens)

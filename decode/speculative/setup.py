@@ -22,11 +22,11 @@ from splitserve.models.loading.loader import Loader
 from splitserve.models.spec import load_spec
 from splitserve.pretrained import checkpoint
 from splitserve.pretrained.tokenizer import Tokenizer
-from splitserve.request import Params
+from splitserve.request import SamplingParams
 
 logger = logging.getLogger(__name__)
 _NGRAM_TOKENS, _MODEL_TOKENS = 15, 5
-_GREEDY = Params(1, 0.0, 1.0, 0, 0, frozenset())
+_GREEDY = SamplingParams(1, 0.0, 1.0, 0, 0, frozenset())
 # A GPU's host cannot work ahead while there are drafts, so they must gain more than that loses.
 _LEAST_GPU_GAIN = 1.15
 _CPU_TRIAL_ROWS, _TRIAL_POSITION, _TRIALS, _TRIAL_SECONDS = 18, 2000, 5, 0.7

@@ -7,7 +7,13 @@ from dataclasses import dataclass
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
-from splitserve.decode.speculative.cost_model import Cost, Guess, Odds, Offer, best_lengths
+from splitserve.decode.speculative.cost_model import (
+    AcceptanceRate,
+    Cost,
+    Draft,
+    DraftCandidate,
+    best_lengths,
+)
 from splitserve.decode.speculative.draft_model import ModelDrafter
 from splitserve.decode.speculative.lookups import Lookup
 from splitserve.engine.scheduling.sequence import Sequence
@@ -16,14 +22,14 @@ logger = logging.getLogger(__name__)
 # What a draft model does before it can pay, catching up or being tried again, comes out of
 # savings. They are this share of all decoding, and half of what drafts gain.
 _SAVED_SHARE = 0.015
-_FIRST_SAVINGS, _MOST_SAVINGS = 4, 50  # in steps
+_FIRST_SAVINGS, _MAX_SAVINGS = 4, 50  # in steps
 _KEEN_STEPS, _RETRY_STEPS = 8, 16
 
 
 @dataclass
 class _Record:
-    odds: Odds
-    guess: Guess
+    odds: AcceptanceRate
+    guess: Draft
     position: int = 0  # where the guess begins
 
 
@@ -39,7 +45,10 @@ class Speculator:
         """`cost` is the target's. Without it every guess is checked in full."""
         self._lookups, self._model, self._most_rows = lookups, model, most_rows
         self._cost, self._least_gain = cost, least_gain
-        self._odds, self._records = Odds(memory=200), WeakKeyDictionary[Sequence, _Record]()
+        self._odds, self._records = (
+            AcceptanceRate(memory=200),
+            WeakKeyDictionary[Sequence, _Record](),
+        )
         self._savings = _FIRST_SAVINGS * cost.of(1) if cost else float("inf")
         self._idle_steps = 0
 
@@ -68,29 +77,33 @@ class Speculator:
         self._idle_steps *= not lengths
         return {each: _before_end(each, guesses[each].tokens[:n]) for each, n in lengths.items()}
 
-    def _guess(self, sequence: Sequence) -> Guess | None:
+    def _guess(self, sequence: Sequence) -> Draft | None:
         lookups = [each for each in self._lookups if each.applies_to(sequence)]
-        if not (lookups or self._model) or (sequence.steerer and sequence.steerer.is_slow):
+        if not (lookups or self._model) or (
+            sequence.logits_processor and sequence.logits_processor.is_slow
+        ):
             return None
         if not (record := self._records.get(sequence)):
-            record = self._records[sequence] = _Record(Odds(16, self._odds), Guess([]))
+            record = self._records[sequence] = _Record(AcceptanceRate(16, self._odds), Draft([]))
         # What came next tells of a guess even if it was not checked.
         record.odds.learn(record.guess, sequence.tokens[record.position :][: self._most_rows])
         found = (guess for each in lookups if (guess := each.guess(sequence)).clues)
-        record.guess = next(found, self._model.guess() if self._model else Guess([]))
+        record.guess = next(found, self._model.guess() if self._model else Draft([]))
         record.position = len(sequence.tokens)
         del record.guess.clues[sequence.tokens_left - 1 :]
         return record.guess if record.guess.clues else None
 
     def _lengths(
-        self, guesses: dict[Sequence, Guess], streams: list[Sequence]
+        self, guesses: dict[Sequence, Draft], streams: list[Sequence]
     ) -> Counter[Sequence]:
         if not (cost := self._cost):
             rows = [(depth, each) for each in guesses for depth in range(len(guesses[each].clues))]
             return Counter(each for _, each in sorted(rows, key=lambda r: r[0])[: self._most_rows])
         behind = self._affordable([each for each, guess in guesses.items() if not guess.tokens])
         offers = {
-            each: Offer(self._records[each].odds.chances(guess.clues), len(each.tokens), guess.cost)
+            each: DraftCandidate(
+                self._records[each].odds.chances(guess.clues), len(each.tokens), guess.cost
+            )
             for each, guess in guesses.items()
             if guess.tokens or each in behind
         }
@@ -100,7 +113,7 @@ class Speculator:
             lengths, gain = Counter(), 1
         step = cost.of(len(streams), sum(contexts))
         saved = step * (_SAVED_SHARE + (gain - 1) / 2)
-        self._savings = min(self._savings + saved, _MOST_SAVINGS * step)
+        self._savings = min(self._savings + saved, _MAX_SAVINGS * step)
         if self._model and behind and not lengths:  # Only a trial can show better odds.
             tried = next(iter(behind))
             price = self._model.cost.of(1, len(tried.tokens)) + cost.of_row(len(tried.tokens))

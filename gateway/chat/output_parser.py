@@ -32,7 +32,7 @@ class Parsed:
     calls: list[ToolCall] = field(default_factory=list)
 
 
-class ReplyParser:
+class OutputParser:
     def __init__(self, shape: ReplyShape, id_seed: bytes) -> None:
         self._shape, self._id_seed, self._scanner = shape, id_seed, Scanner()
         self._reading, self._new = self._reply(), Parsed()

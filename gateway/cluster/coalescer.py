@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable
 
 _REVIEW_SECONDS, _BUSY = 0.05, 0.85
-_LEAST_GAP_SECONDS, _MOST_GAP_SECONDS = 0.005, 0.2
+_LEAST_GAP_SECONDS, _MAX_GAP_SECONDS = 0.005, 0.2
 
 
-class Pace:
+class TokenCoalescer:
     def __init__(self, deliver: Callable[[], None]) -> None:
         self._deliver, self._gap, self._delivered_at = deliver, 0.0, 0.0
         self._reviewed = time.monotonic(), time.thread_time()
@@ -38,6 +38,6 @@ class Pace:
 def next_gap(gap: float, busy: float, elapsed: float) -> float:
     """Between deliveries, after the event loop has been busy for this share of `elapsed`."""
     if busy > _BUSY:
-        return min(_MOST_GAP_SECONDS, max(_LEAST_GAP_SECONDS, 1.5 * gap))
+        return min(_MAX_GAP_SECONDS, max(_LEAST_GAP_SECONDS, 1.5 * gap))
     gap *= 0.9 ** (elapsed / _REVIEW_SECONDS)
     return gap if gap >= _LEAST_GAP_SECONDS else 0.0

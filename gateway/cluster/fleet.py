@@ -10,16 +10,16 @@ from typing import NamedTuple
 from splitserve.config import GatewayConfig
 from splitserve.errors import UnavailableError
 from splitserve.gateway.cluster.discovery import Name
-from splitserve.gateway.cluster.lora_registry import Adapters
+from splitserve.gateway.cluster.lora_registry import LoraRegistry
 from splitserve.gateway.cluster.router import Router
-from splitserve.gateway.cluster.worker_client import Terms, WorkerLink
+from splitserve.gateway.cluster.worker_client import Terms, WorkerClient
 from splitserve.pretrained import fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.rpc.security import Cluster
 
 logger = logging.getLogger(__name__)
 _RESOLVE_SECONDS = 2.0
-_MOST_PROGRAMS = 1 << 16  # The retention of one that is forgotten ends with its time.
+_MAX_PROGRAMS = 1 << 16  # The retention of one that is forgotten ends with its time.
 
 
 class Size(NamedTuple):
@@ -38,8 +38,8 @@ class Fleet:
         self._terms = Terms(
             identity, Cluster(config), self.router, config.worker_timeout, self._measure
         )
-        self.links: dict[str, WorkerLink] = {}
-        self.adapters = Adapters(self.links)
+        self.links: dict[str, WorkerClient] = {}
+        self.adapters = LoraRegistry(self.links)
         self._watching: dict[str, asyncio.Task[None]] = {}
         self._reported: set[frozenset[str]] = set()
         self._programs: OrderedDict[str, set[str]] = OrderedDict()  # with their workers
@@ -61,12 +61,12 @@ class Fleet:
 
     def usable(
         self, role: str, length: int = 1, numerics: str = "", adapter: str = ""
-    ) -> list[WorkerLink]:
+    ) -> list[WorkerClient]:
         """The workers of a role that take new work, and can hold this many tokens."""
         return [
             link
             for link in self.links.values()
-            if link.role == role and link.room >= length and link.serves(adapter)
+            if link.role == role and link.max_length >= length and link.serves(adapter)
             if numerics in ("", link.numerics, link.exact_numerics)
         ]
 
@@ -82,7 +82,7 @@ class Fleet:
     def note_program(self, program: str, address: str) -> None:
         self._programs.setdefault(program, set()).add(address)
         self._programs.move_to_end(program)
-        if len(self._programs) > _MOST_PROGRAMS:
+        if len(self._programs) > _MAX_PROGRAMS:
             self._programs.popitem(last=False)
 
     def release(self, program: str) -> None:
@@ -153,5 +153,5 @@ class Fleet:
                 self._watching.pop(address).cancel()
                 link.tried.set()
         for address in roles.keys() - self.links.keys():
-            link = self.links[address] = WorkerLink(roles[address], address, self._terms)
+            link = self.links[address] = WorkerClient(roles[address], address, self._terms)
             self._watching[address] = tasks.create_task(link.watch())

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import grpc
 
 from splitserve.errors import SplitserveError
-from splitserve.gateway.cluster.coalescer import Pace
+from splitserve.gateway.cluster.coalescer import TokenCoalescer
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.request import Request, Token
@@ -27,7 +27,7 @@ Arrived: TypeAlias = dict[int, list[Token]]
 _Inbox = asyncio.Queue[tuple[int, Token | SplitserveError | WorkerLostError]]
 
 
-class Session:
+class GenerateStream:
     def __init__(
         self,
         channel: grpc.aio.Channel,
@@ -37,7 +37,7 @@ class Session:
         self._ids, self._on_break = itertools.count(), on_break
         self._inboxes: dict[int, _Inbox] = {}
         self._held: list[tuple[_Inbox, int, Token | SplitserveError]] = []
-        self._pace = Pace(self._deliver)
+        self._pace = TokenCoalescer(self._deliver)
         self._outbox: asyncio.Queue[pb.GenerateRequest | None] = asyncio.Queue()
         self._call = rpc.DecodeServiceStub(channel).Generate(self._requests(), metadata=metadata)
         # It outlives the request that opened it, whose id must not be on its log lines.

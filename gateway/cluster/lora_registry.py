@@ -9,16 +9,16 @@ import logging
 import time
 
 from splitserve.errors import NotFoundError, SplitserveError, UnavailableError
-from splitserve.gateway.cluster.worker_client import WorkerLink
+from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 
 logger = logging.getLogger(__name__)
 _SPREAD_SECONDS, _RETRY_SECONDS = 0.2, 10.0
-_MOST_UNLOADED = 1024
+_MAX_UNLOADED = 1024
 
 
-class Adapters:
-    def __init__(self, links: dict[str, WorkerLink]) -> None:
+class LoraRegistry:
+    def __init__(self, links: dict[str, WorkerClient]) -> None:
         self._links = links
         self._changed: dict[str, pb.Adapter] = {}  # through the API. Unloaded ones have no path.
         self._given: dict[str, pb.Adapter] = {}  # by --lora-paths
@@ -51,7 +51,7 @@ class Adapters:
                     if link.address not in self._sending and (due := self._lacking(link)):
                         self._sending[link.address] = tasks.create_task(self._catch_up(link, due))
 
-    def _up(self) -> list[WorkerLink]:
+    def _up(self) -> list[WorkerClient]:
         return [link for link in self._links.values() if link.info]
 
     def _merge(self) -> None:
@@ -59,7 +59,7 @@ class Adapters:
         for entry in (each for each in seen if not each.at_start):
             if entry.stamp > self._changed.get(entry.name, pb.Adapter()).stamp:
                 self._changed[entry.name] = entry
-        for name in [n for n, own in self._changed.items() if not own.path][:-_MOST_UNLOADED]:
+        for name in [n for n, own in self._changed.items() if not own.path][:-_MAX_UNLOADED]:
             del self._changed[name]
         # In a rolling update the newest worker's flags count. While all restart, the last seen do.
         if decoders := [link for link in self._up() if link.role == "decode"]:
@@ -70,7 +70,7 @@ class Adapters:
         self._merge()
         return max(time.time(), self._changed.get(name, pb.Adapter()).stamp + 0.001)
 
-    def _lacking(self, link: WorkerLink) -> list[pb.Adapter]:
+    def _lacking(self, link: WorkerClient) -> list[pb.Adapter]:
         def is_behind(entry: pb.Adapter) -> bool:
             if not (its := link.named_adapters.get(entry.name)):
                 return bool(entry.path)
@@ -88,11 +88,11 @@ class Adapters:
         logger.info("%s the adapter %s", "loaded" if entry.path else "unloaded", entry.name)
         return {link.address: own for link, own in zip(links, problems, strict=True) if own}
 
-    async def _catch_up(self, link: WorkerLink, entries: list[pb.Adapter]) -> None:
+    async def _catch_up(self, link: WorkerClient, entries: list[pb.Adapter]) -> None:
         if any([await self._send(link, entry) for entry in entries]):
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _send(self, link: WorkerLink, entry: pb.Adapter) -> str:
+    async def _send(self, link: WorkerClient, entry: pb.Adapter) -> str:
         try:
             return (await link.set_adapter(entry)).problem
         except SplitserveError as error:

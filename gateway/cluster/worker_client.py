@@ -12,7 +12,7 @@ from typing import Any
 import grpc
 
 from splitserve.errors import UnavailableError, from_grpc_status
-from splitserve.gateway.cluster.generate_stream import Session
+from splitserve.gateway.cluster.generate_stream import GenerateStream
 from splitserve.gateway.cluster.router import Router
 from splitserve.pretrained import fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
@@ -41,18 +41,18 @@ class _UnusableError(Exception):
     pass
 
 
-class WorkerLink:
+class WorkerClient:
     def __init__(self, role: str, address: str, terms: Terms) -> None:
         self.role, self.address, self._terms = role, address, terms
         self.info: pb.InfoResponse | None = None  # None while the worker cannot be used
-        self.room = 0  # the longest request that it takes now
+        self.max_length = 0  # the longest request that it takes now
         self.numerics = ""  # equal for workers with equal fingerprints
         self.exact_numerics = ""  # and equal parallel sizes
         self.problem = ""
         self.heard_at = 0.0  # on the monotonic clock
         self.tried = asyncio.Event()
         self._channel: grpc.aio.Channel
-        self._session: Session | None = None
+        self._session: GenerateStream | None = None
 
     @property
     def state(self) -> str:
@@ -66,10 +66,12 @@ class WorkerLink:
         return not adapter or (self.info is not None and adapter in self.info.adapter_digests)
 
     @property
-    def session(self) -> Session:
+    def session(self) -> GenerateStream:
         if not self._session:
             metadata = self._terms.cluster.metadata
-            self._session = Session(self._channel, metadata, lambda: self._lose("its stream broke"))
+            self._session = GenerateStream(
+                self._channel, metadata, lambda: self._lose("its stream broke")
+            )
         return self._session
 
     async def watch(self) -> None:
@@ -172,9 +174,9 @@ class WorkerLink:
         self._set_room(0 if info.draining else info.max_length_tokens)
         self.tried.set()
 
-    def _set_room(self, room: int) -> None:
-        if room != self.room:
-            self.room = room
+    def _set_room(self, max_length: int) -> None:
+        if max_length != self.max_length:
+            self.max_length = max_length
             self._terms.on_room_change()
 
     def _lose(self, problem: str, *, quietly: bool = False) -> None:

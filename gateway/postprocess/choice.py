@@ -6,15 +6,15 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from splitserve.gateway.chat.output_parser import ReplyParser, ReplyShape
-from splitserve.gateway.postprocess.detokenizer import TextStream
+from splitserve.gateway.chat.output_parser import OutputParser, ReplyShape
+from splitserve.gateway.postprocess.detokenizer import Detokenizer
 from splitserve.gateway.schema.options import Options
 from splitserve.reply import Candidate, Chunk, Echo, Finish, FinishReason, ScoredToken, join_calls
 from splitserve.request import Request, Score, Token
 
 
 @dataclass(frozen=True)
-class Plan:
+class TokenizedPrompt:
     """One prompt's work, and how to read what comes of it."""
 
     requests: list[Request]  # one for each choice
@@ -27,11 +27,11 @@ class Plan:
 
 
 class Choice:
-    def __init__(self, plan: Plan, branch: int, index: int) -> None:
+    def __init__(self, plan: TokenizedPrompt, branch: int, index: int) -> None:
         self._plan, self._request, self._index = plan, plan.requests[branch], index
         options, self._count = plan.options, 0
-        self._text = TextStream(options.stop, options.stop_regex, keep_stop=options.no_stop_trim)
-        self._parser = ReplyParser(plan.shape, self._id_seed() if plan.shape.tool_names else b"")
+        self._text = Detokenizer(options.stop, options.stop_regex, keep_stop=options.no_stop_trim)
+        self._parser = OutputParser(plan.shape, self._id_seed() if plan.shape.tool_names else b"")
 
     def read(self, arrived: list[Token]) -> Chunk:
         """Token by token, so that where a reply ends does not depend on how they were batched."""
@@ -77,7 +77,7 @@ class Choice:
 class PlanReader:
     """A plan's choices. If the prompt is to be given back, nothing else comes before it."""
 
-    def __init__(self, plan: Plan, first: int) -> None:
+    def __init__(self, plan: TokenizedPrompt, first: int) -> None:
         self._plan, self._first = plan, first
         self._choices = [Choice(plan, at, first + at) for at in range(len(plan.requests))]
         self._echo_due = plan.echo is not None
@@ -95,7 +95,7 @@ class PlanReader:
         return ready, chunk.finish is not None
 
 
-def _echo(plan: Plan, scores: tuple[Score, ...]) -> Echo:
+def _echo(plan: TokenizedPrompt, scores: tuple[Score, ...]) -> Echo:
     prompt = plan.requests[0].prompt
     unscored = prompt[plan.echo_from : len(prompt) - len(scores)]
     tokens = [ScoredToken(token, None, plan.token_bytes(token)) for token in unscored]

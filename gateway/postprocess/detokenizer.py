@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from splitserve.gateway.schema.stop_regex import StopPatterns
 
 
-class TextStream:
+class Detokenizer:
     def __init__(
         self, stops: Sequence[str], patterns: Sequence[str] = (), *, keep_stop: bool = False
     ) -> None:

@@ -12,7 +12,7 @@ from splitserve.errors import InvalidRequestError, StartupError
 from splitserve.gateway.schema.base import invalid, parse
 from splitserve.gateway.schema.options import Options
 from splitserve.pretrained.checkpoint import read_json
-from splitserve.request import Params
+from splitserve.request import SamplingParams
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _UNAPPLIED = {"no_repeat_ngram_size": 0, "num_beams": 1}
@@ -41,7 +41,9 @@ class Defaults:
             if settings.get(name) not in (None, neutral)
         )
 
-    def resolve(self, options: Options, max_tokens: int, *, constrained: bool) -> list[Params]:
+    def resolve(
+        self, options: Options, max_tokens: int, *, constrained: bool
+    ) -> list[SamplingParams]:
         """For each of the `n` choices. The first is what the request would get alone."""
         for field in ("logit_bias", "stop_token_ids"):
             if not all(0 <= token < self._vocabulary for token in getattr(options, field)):
@@ -54,7 +56,7 @@ class Defaults:
         if constrained and not end_tokens:
             raise invalid("stop_token_ids", "a grammar needs an end token, and this model has none")
         chosen = {**self._sampling, **options.model_dump(include={*_NEUTRAL}, exclude_none=True)}
-        first = Params(
+        first = SamplingParams(
             **chosen | {"top_k": max(0, chosen["top_k"])},
             max_tokens=max_tokens,
             min_tokens=max_tokens if options.ignore_eos and constrained else options.min_tokens,

@@ -9,7 +9,7 @@ from splitserve.errors import InvalidRequestError
 from splitserve.gateway.chat.grammar import build_grammar, is_constrained
 from splitserve.gateway.chat.output_parser import ReplyShape
 from splitserve.gateway.chat.template import ChatTemplate
-from splitserve.gateway.postprocess.choice import Plan
+from splitserve.gateway.postprocess.choice import TokenizedPrompt
 from splitserve.gateway.preprocess import programs
 from splitserve.gateway.preprocess.defaults import Defaults
 from splitserve.gateway.preprocess.programs import ProgramPrompt
@@ -22,10 +22,10 @@ from splitserve.request import GrammarBackend, Request, Scoring, shared_length
 Prompt: TypeAlias = str | Conversation | ProgramPrompt | list[int]
 
 _MAX_CHARACTERS = 8 << 20  # Tokenizing takes over a hundred bytes of memory for each.
-_MOST_BIASES, _MOST_ECHOED, _MOST_TOKENS = 1 << 17, 1 << 22, 1 << 25
+_MAX_BIASES, _MAX_ECHOED, _MAX_TOKENS = 1 << 17, 1 << 22, 1 << 25
 
 
-class Ask(NamedTuple):
+class PromptInput(NamedTuple):
     prompt: Prompt
     options: Options
     echo_from: int = 0  # the first token to give back
@@ -33,7 +33,7 @@ class Ask(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Planner:
+class Preprocessor:
     vocabulary: int
     tokenizer: Tokenizer | IdsOnly
     template: ChatTemplate
@@ -54,10 +54,10 @@ class Planner:
             return programs.render(prompt.turns, self.template)
         return prompt if isinstance(prompt, str) else ""
 
-    def plan_all(self, asks: Sequence[Ask], limit: int) -> list[Plan]:
-        if sum(ask.options.n * len(ask.options.logit_bias) for ask in asks) > _MOST_BIASES:
+    def plan_all(self, asks: Sequence[PromptInput], limit: int) -> list[TokenizedPrompt]:
+        if sum(ask.options.n * len(ask.options.logit_bias) for ask in asks) > _MAX_BIASES:
             raise invalid(
-                "logit_bias", f"its entries times the choices are more than {_MOST_BIASES}"
+                "logit_bias", f"its entries times the choices are more than {_MAX_BIASES}"
             )
         plans, tokens, echoed = [], 0, 0
         for ask in asks:
@@ -67,15 +67,15 @@ class Planner:
             echoed += (
                 options.echo * options.n * (length - plan.echo_from) * (1 + options.top_logprobs)
             )
-            if tokens > _MOST_TOKENS:
-                raise invalid("prompt", f"the prompts have more than {_MOST_TOKENS} tokens")
-            if echoed > _MOST_ECHOED:
+            if tokens > _MAX_TOKENS:
+                raise invalid("prompt", f"the prompts have more than {_MAX_TOKENS} tokens")
+            if echoed > _MAX_ECHOED:
                 raise invalid(
-                    "echo", f"the reply would have more than {_MOST_ECHOED} tokens and logprobs"
+                    "echo", f"the reply would have more than {_MAX_ECHOED} tokens and logprobs"
                 )
         return plans
 
-    def plan(self, ask: Ask, limit: int) -> Plan:
+    def plan(self, ask: PromptInput, limit: int) -> TokenizedPrompt:
         """`limit` is the most tokens of a prompt and its completion."""
         prompt, options = ask.prompt, ask.options
         text, chat = self.render(prompt), prompt if isinstance(prompt, Conversation) else None
@@ -99,9 +99,9 @@ class Planner:
         token_bytes = self.tokenizer.token_bytes if skip else self.tokenizer.spelling
         must_match = bool(options.constraints or (chat and chat.must_call))
         echo = text if options.echo else None
-        return Plan(requests, options, shape, echo, echo_from, token_bytes, must_match)
+        return TokenizedPrompt(requests, options, shape, echo, echo_from, token_bytes, must_match)
 
-    def _tokens(self, ask: Ask, text: str, limit: int) -> tuple[tuple[int, ...], int]:
+    def _tokens(self, ask: PromptInput, text: str, limit: int) -> tuple[tuple[int, ...], int]:
         """The tokens to run, and the first of them to give back."""
         prompt = ask.prompt
         choice = prompt.choice if isinstance(prompt, ProgramPrompt) else None

@@ -14,7 +14,7 @@ from splitserve.pretrained.tokenizer import IdsOnly, Tokenizer
 from splitserve.request import shared_length
 
 _OPEN_END = "@SPLITSERVE0OPEN0END@"
-_MOST_LOOSE_TEXTS = 256  # Each takes a rendering of its own.
+_MAX_LOOSE_TEXTS = 256  # Each takes a rendering of its own.
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ def render(turns: Turns, template: ChatTemplate) -> str:
     else:
         text = apply(messages)
     loose = [index for index, turn in enumerate(closed) if turn.text and not turn.role]
-    if len(loose) > _MOST_LOOSE_TEXTS:
-        raise invalid("turns", f"more than {_MOST_LOOSE_TEXTS} have text outside the roles")
+    if len(loose) > _MAX_LOOSE_TEXTS:
+        raise invalid("turns", f"more than {_MAX_LOOSE_TEXTS} have text outside the roles")
     for index in reversed(loose):
         before = apply(transcript.messages(turns[:index]))
         if not text.startswith(before):

@@ -10,12 +10,12 @@ from splitserve.errors import InvalidRequestError
 MAX_DOCUMENT_BYTES = 256 << 10
 MAX_NESTING = 64
 MAX_TOKEN_IDS = 2_000_000
-_MOST_FIELDS = 256
+_MAX_FIELDS = 256
 
 M = TypeVar("M", bound=BaseModel)
 
 
-class Checked(BaseModel):
+class StrictModel(BaseModel):
     """Null means absent, no value is coerced to another type, and an unknown field is refused."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
@@ -30,8 +30,8 @@ class Checked(BaseModel):
     def _drop_inert_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
-        if len(fields) > _MOST_FIELDS:
-            raise ValueError(f"has more than {_MOST_FIELDS} fields")
+        if len(fields) > _MAX_FIELDS:
+            raise ValueError(f"has more than {_MAX_FIELDS} fields")
         return {
             name: int(value) if isinstance(value, float) and _is_whole(value) else value
             for name, value in fields.items()

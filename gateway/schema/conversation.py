@@ -7,7 +7,7 @@ import orjson
 from pydantic import AliasChoices, Field, PlainValidator, model_validator
 from typing_extensions import TypedDict
 
-from splitserve.gateway.schema.base import Checked, Document, invalid, read_document
+from splitserve.gateway.schema.base import Document, StrictModel, invalid, read_document
 
 _MAX_TOOL_BYTES = 1 << 20
 
@@ -38,7 +38,7 @@ def _arguments(arguments: object) -> dict[str, Any] | str:
         raise
 
 
-class CalledFunction(Checked):
+class CalledFunction(StrictModel):
     name: str
     arguments: Annotated[
         dict[str, Any] | str, PlainValidator(_arguments, json_schema_input_type=str)
@@ -49,7 +49,7 @@ class CalledFunction(Checked):
         return name == "parsed_arguments"
 
 
-class PastCall(Checked):
+class PastCall(StrictModel):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -59,7 +59,7 @@ class PastCall(Checked):
         return name == "index"
 
 
-class Message(Checked):
+class Message(StrictModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
         str, PlainValidator(_text_content, json_schema_input_type=str | list[_TextPart])
@@ -96,14 +96,14 @@ class Message(Checked):
         return self
 
 
-class Function(Checked):
+class Function(StrictModel):
     name: str = Field(min_length=1, max_length=128, pattern=r'^[^"\\\x00-\x1f]+$')
     description: str | None = None
     parameters: Document | None = None
     strict: bool = False
 
 
-class Tool(Checked):
+class Tool(StrictModel):
     type: Literal["function"] = "function"
     function: Function
 
@@ -130,7 +130,7 @@ def _tool_choice(choice: Any) -> ToolChoice:
     raise ValueError('must be "auto", "none" or "required", or name functions')
 
 
-class Conversation(Checked):
+class Conversation(StrictModel):
     messages: list[Message] = Field(min_length=1, max_length=16384, fail_fast=True)
     tools: list[Tool] = Field([], max_length=512, fail_fast=True)
     tool_choice: Annotated[

@@ -6,7 +6,7 @@ import orjson
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from splitserve.gateway.schema import stop_regex as stop_patterns
-from splitserve.gateway.schema.base import MAX_DOCUMENT_BYTES, Checked, Document, invalid
+from splitserve.gateway.schema.base import MAX_DOCUMENT_BYTES, Document, StrictModel, invalid
 from splitserve.request import MAX_TOP_LOGPROBS, GrammarPart
 
 MAX_N = 128
@@ -33,7 +33,7 @@ def _with_integer_keys(bias: Any) -> object:
         raise ValueError("its keys must be token ids") from error
 
 
-class JsonSchemaFormat(Checked):
+class JsonSchemaFormat(StrictModel):
     document: Document = Field({"type": "object"}, alias="schema")
 
     @classmethod
@@ -41,7 +41,7 @@ class JsonSchemaFormat(Checked):
         return name in ("name", "description", "strict")  # Every schema is enforced.
 
 
-class ResponseFormat(Checked):
+class ResponseFormat(StrictModel):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 
@@ -52,7 +52,7 @@ class ResponseFormat(Checked):
         return self
 
 
-class Options(Checked):
+class Options(StrictModel):
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(None, ge=0)

@@ -8,7 +8,7 @@ import regex
 
 from splitserve.gateway.schema.base import invalid
 
-_MOST_REPEATS = 10_000  # Compiling unrolls counted repeats.
+_MAX_REPEATS = 10_000  # Compiling unrolls counted repeats.
 _SPARE_SECONDS, _SECONDS_PER_TOKEN = 0.1, 0.0005
 
 
@@ -16,8 +16,8 @@ def check(source: str) -> str:
     # The repeats of one character or class add up. Those of anything else may be nested.
     single = sum(map(int, regex.findall(r"(?<=[\w\]])\{\s*(\d+)", source)))
     nested = map(int, regex.findall(r"(?<![\w\]])\{\s*(\d+)", source))
-    if math.prod(max(1, count) for count in (single, *nested)) > _MOST_REPEATS:
-        raise ValueError(f"its counted repeats multiply to more than {_MOST_REPEATS}")
+    if math.prod(max(1, count) for count in (single, *nested)) > _MAX_REPEATS:
+        raise ValueError(f"its counted repeats multiply to more than {_MAX_REPEATS}")
     try:
         matches_nothing = regex.compile(source).fullmatch("", timeout=_SPARE_SECONDS)
     except (regex.error, ValueError, KeyError, RecursionError, TimeoutError) as error:

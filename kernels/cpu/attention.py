@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from splitserve.kernels.cpu.bundles import MOST_QUERIES, Bundles
+from splitserve.kernels.cpu.bundles import MAX_QUERIES, Bundles
 from splitserve.kernels.cpu.jit import Array, Float32, Pointer, kernel
 from splitserve.kernels.cpu.op import Op, floats, row_of
 from splitserve.kernels.cpu.rowwise import rms_norm
@@ -40,7 +40,7 @@ from splitserve.kernels.interface import Batch
 
 def scratch_size(group: int, head_dim: int, context: int) -> int:
     """The float32 values that one thread needs."""
-    return max(group, MOST_QUERIES) * (2 * head_dim + context + 6 * COLUMNS)
+    return max(group, MAX_QUERIES) * (2 * head_dim + context + 6 * COLUMNS)
 
 
 class _Context(NamedTuple):

@@ -26,7 +26,7 @@ from splitserve.kernels.cpu.recording import (
 from splitserve.kernels.cpu.sampling import sample_rows
 from splitserve.kernels.cpu.storage import LANES, STAND_INS
 from splitserve.kernels.cpu.tape import plan_tasks, replay
-from splitserve.kernels.cpu.team import TASKS, Team, new_board
+from splitserve.kernels.cpu.thread_pool import TASKS, ThreadPool, new_board
 from splitserve.kernels.cpu.tile import COLUMNS
 from splitserve.kernels.interface import (
     Attention,
@@ -35,13 +35,13 @@ from splitserve.kernels.interface import (
     Finished,
     Forward,
     Limits,
+    LogitEdits,
     Norm,
     PoolShape,
     Program,
     Routing,
     Samples,
     Sampling,
-    Steering,
 )
 from splitserve.kernels.quantized import Quantized
 from splitserve.kernels.ranking import with_top_logprobs
@@ -52,7 +52,7 @@ class CpuKernels:
     variant = "cpu-fma" if HAS_FMA else "cpu"
 
     def __init__(self, cores: Cores) -> None:
-        self._team = Team(cores)
+        self._team = ThreadPool(cores)
         self._arena = Arena()
         self._recording: Recording
         self._zeros = self._arena.zeros((COLUMNS,))
@@ -180,14 +180,14 @@ class CpuKernels:
     def fence(self, samples: Samples) -> Finished:
         return Finished(samples)
 
-    def sample(self, logits: Tensor, sampling: Sampling, steering: Steering) -> Samples:
+    def sample(self, logits: Tensor, sampling: Sampling, logit_edits: LogitEdits) -> Samples:
         rows, vocabulary = logits.shape
         if self._sampling_scratch.shape[1] < vocabulary:
             shape = self._team.size, whole_tiles(vocabulary)
             self._sampling_scratch = self._arena.zeros(shape).numpy()
         board, out, scratch = new_board(1), np.empty((2, rows)), self._sampling_scratch
         board[0, TASKS] = rows
-        operands = (logits.data_ptr(), vocabulary, logits.stride(0)), sampling, steering, out
+        operands = (logits.data_ptr(), vocabulary, logits.stride(0)), sampling, logit_edits, out
         self._team.run(
             lambda member, seat: sample_rows(board, seat, *operands, scratch[member]), rows
         )

@@ -8,7 +8,7 @@ from splitserve.kernels.cpu.jit import Array, kernel
 from splitserve.kernels.cpu.storage import LANES
 from splitserve.kernels.interface import Batch
 
-MOST_QUERIES = 24
+MAX_QUERIES = 24
 _TASKS_PER_THREAD = 3
 
 
@@ -29,7 +29,7 @@ class Bundles(NamedTuple):
 @kernel
 def bundle_up(out: Bundles, batch: Batch, layer: Any, threads: int) -> int:
     """Put every row in a bundle, and return their number. No choice here changes a result."""
-    most = max(1, MOST_QUERIES // (layer.heads // layer.kv_heads))
+    most = max(1, MAX_QUERIES // (layer.heads // layer.kv_heads))
     # Larger bundles load less, but would leave threads idle.
     most_joined = min(most, len(batch.tokens) * layer.kv_heads // (threads * _TASKS_PER_THREAD))
     bundle, end, sequences = 0, 0, len(batch.row_starts) - 1

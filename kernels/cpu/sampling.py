@@ -19,8 +19,8 @@ from splitserve.kernels.cpu.simd import (
     sum_lanes,
 )
 from splitserve.kernels.cpu.storage import LANES
-from splitserve.kernels.cpu.team import TASKS, Seat, claim, finish
-from splitserve.kernels.interface import Sampling, Steering
+from splitserve.kernels.cpu.thread_pool import TASKS, Seat, claim, finish
+from splitserve.kernels.interface import LogitEdits, Sampling
 
 _BITS_OF_ONE = 0x3F800000
 
@@ -31,7 +31,7 @@ def sample_rows(
     seat: Seat,
     logits: tuple[int, int, int],
     how: Sampling,
-    steering: Steering,
+    logit_edits: LogitEdits,
     out: Array,
     scratch: Array,
 ) -> None:
@@ -49,8 +49,8 @@ def sample_rows(
             _copy_padded(weights, own, vocabulary, padded)
             _remove(weights, 0, token)
             _remove(weights, end, vocabulary)
-            _edit(weights, steering, row)
-            _mask(weights, padded, steering, row)
+            _edit(weights, logit_edits, row)
+            _mask(weights, padded, logit_edits, row)
             token = _draw(weights, padded, how, row)
         out[0, row], out[1, row] = token, own[token] - peak - log_total
         row, done = claim(board, 0, seat), done + 1
@@ -73,18 +73,22 @@ def _first_of(rows: Array, row: int) -> int:
 
 
 @kernel
-def _edit(logits: Pointer, steering: Steering, row: int) -> None:
-    for index in range(_first_of(steering.edit_rows, row), _first_of(steering.edit_rows, row + 1)):
-        token, scale = steering.edit_tokens[index], steering.edit_scales[index]
+def _edit(logits: Pointer, logit_edits: LogitEdits, row: int) -> None:
+    for index in range(
+        _first_of(logit_edits.edit_rows, row), _first_of(logit_edits.edit_rows, row + 1)
+    ):
+        token, scale = logit_edits.edit_tokens[index], logit_edits.edit_scales[index]
         old = logits[token]
-        logits[token] = (old / scale if old > 0 else old * scale) + steering.edit_offsets[index]
+        logits[token] = (old / scale if old > 0 else old * scale) + logit_edits.edit_offsets[index]
 
 
 @kernel
-def _mask(logits: Pointer, count: int, steering: Steering, row: int) -> None:
-    for index in range(_first_of(steering.mask_rows, row), _first_of(steering.mask_rows, row + 1)):
+def _mask(logits: Pointer, count: int, logit_edits: LogitEdits, row: int) -> None:
+    for index in range(
+        _first_of(logit_edits.mask_rows, row), _first_of(logit_edits.mask_rows, row + 1)
+    ):
         for offset in range(0, count, LANES):
-            bits = steering.masks[index, offset // 32] >> offset % 32
+            bits = logit_edits.masks[index, offset // 32] >> offset % 32
             store(logits, offset, if_bits(bits, load(logits, offset), -np.inf))
 
 

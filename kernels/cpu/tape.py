@@ -20,7 +20,7 @@ from splitserve.kernels.cpu.rowwise import add_rms_norm, clear, copy, join, reor
 from splitserve.kernels.cpu.simd import blocks, pointer
 from splitserve.kernels.cpu.states import previous_states, store_states
 from splitserve.kernels.cpu.storage import item_type
-from splitserve.kernels.cpu.team import TASKS, Seat, claim, finish
+from splitserve.kernels.cpu.thread_pool import TASKS, Seat, claim, finish
 from splitserve.kernels.interface import Batch
 
 _ROWS_PER_TASK = 8

@@ -26,12 +26,12 @@ from splitserve.kernels.interface import (
     Fence,
     Forward,
     Limits,
+    LogitEdits,
     Norm,
     PoolShape,
     Routing,
     Samples,
     Sampling,
-    Steering,
 )
 from splitserve.kernels.quantized import Quantized
 from splitserve.kernels.ranking import with_top_logprobs
@@ -162,11 +162,11 @@ class GpuKernels:
         rows = states.new_empty(len(inputs.tokens), width, dtype=self._dtype)
         return move_states(rows, states, inputs, store=False)
 
-    def sample(self, logits: Tensor, how: Sampling, steering: Steering) -> Samples:
+    def sample(self, logits: Tensor, how: Sampling, logit_edits: LogitEdits) -> Samples:
         with self.device.current():
             steered, upload = logits, self.device.upload
-            if len(steering.edit_rows) or len(steering.mask_rows):
-                columns = {name: upload(array) for name, array in steering._asdict().items()}
+            if len(logit_edits.edit_rows) or len(logit_edits.mask_rows):
+                columns = {name: upload(array) for name, array in logit_edits._asdict().items()}
                 steered = sampling.steer(logits, columns)
             samples = sampling.sample(logits, steered, self._sampling.stage(how._asdict())[0])
             if not len(ranked := how.top_logprobs.nonzero()[0]):

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.kernels.gpu.float8 import widen
-from splitserve.kernels.quantized import Code, Quantized
+from splitserve.kernels.quantized import QuantFormat, Quantized
 
 
 class Coded(NamedTuple):
     """A `Quantized` on the device."""
 
-    code: Code
+    code: QuantFormat
     codes: Tensor
     zeros: Tensor
     scales: Tensor

@@ -12,18 +12,20 @@ from splitserve.kernels.interface import Samples
 _BLOCK = 4096
 
 
-def steer(logits: Tensor, steering: Mapping[str, Tensor]) -> Tensor:
-    """A copy of the logits for the draw. `steering` has a `Steering`'s fields, on the device."""
+def steer(logits: Tensor, logit_edits: Mapping[str, Tensor]) -> Tensor:
+    """A copy of the logits for the draw. `logit_edits` has the edits' fields, on the device."""
     steered = logits.to(torch.float32, copy=True)
-    if len(scales := steering["edit_scales"]):
-        where = steering["edit_rows"], steering["edit_tokens"]
+    if len(scales := logit_edits["edit_scales"]):
+        where = logit_edits["edit_rows"], logit_edits["edit_tokens"]
         old = steered[where]
-        steered[where] = torch.where(old > 0, old / scales, old * scales) + steering["edit_offsets"]
-    if len(masks := steering["masks"]):
+        steered[where] = (
+            torch.where(old > 0, old / scales, old * scales) + logit_edits["edit_offsets"]
+        )
+    if len(masks := logit_edits["masks"]):
         vocabulary = logits.shape[1]
         _mask[len(masks), triton.cdiv(vocabulary, _BLOCK)](
-            steered, steering["mask_rows"], masks, steered.stride(0), masks.stride(0), vocabulary,
-            BLOCK=_BLOCK,
+            steered, logit_edits["mask_rows"], masks, steered.stride(0), masks.stride(0),
+            vocabulary, BLOCK=_BLOCK,
         )  # fmt: skip
     return steered
 

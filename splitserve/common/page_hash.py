@@ -12,7 +12,7 @@ def namespace(cache_salt: str | None, adapter: str = "") -> bytes:
     return _hash(json.dumps(fields).encode())
 
 
-def page_names(parent: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
+def hash_pages(parent: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
     """The names of the full pages in `tokens`. `parent` is the page before, or the namespace."""
     names = []
     for end in range(page_size, len(tokens) + 1, page_size):

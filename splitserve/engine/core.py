@@ -11,12 +11,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
-from splitserve.engine.logits_processor import Steerer
+from splitserve.engine.logits_processor import LogitsProcessor
 from splitserve.engine.runner import Launcher, Pending
 from splitserve.engine.scheduling.load import Load, measure
 from splitserve.engine.scheduling.radix_cache import PageCounts
 from splitserve.engine.scheduling.scheduler import Scheduler
-from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, Stage
+from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
 from splitserve.engine.scheduling.step import Step
 from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError, first_line
 from splitserve.request import Request, Retention, Source
@@ -26,7 +26,7 @@ T = TypeVar("T")
 _DRAINING = "the worker is draining"
 
 
-class Engine:
+class EngineCore:
     """Its methods, and the listeners given to it, run on the event loop that calls `run`."""
 
     def __init__(
@@ -49,15 +49,15 @@ class Engine:
         request: Request,
         listener: Listener,
         sources: Iterable[Source] = (),
-        steerer: Steerer | None = None,
-        names: Iterable[bytes] = (),
+        logits_processor: LogitsProcessor | None = None,
+        page_hashes: Iterable[bytes] = (),
         retention: Retention | None = None,
     ) -> Sequence:
-        """The request has passed `check`. Branches over one prefix share its pages' `names`."""
+        """The request has passed `check`. Branches over one prefix share its `page_hashes`."""
         if request.adapter and request.adapter not in self.adapters:
             raise UnavailableError("the worker does not have the request's adapter")
         sources = [*self.first_sources, *sources]
-        sequence = self._new_sequence(request, listener, sources, steerer, [*names])
+        sequence = self._new_sequence(request, listener, sources, logits_processor, [*page_hashes])
         sequence.retention = retention
         self.post(self.scheduler.add, sequence)
         return sequence
@@ -68,7 +68,7 @@ class Engine:
         return sequence
 
     def live(self) -> set[Sequence]:
-        self._live = {each for each in self._live if each.stage is not Stage.DONE}
+        self._live = {each for each in self._live if each.status is not SequenceStatus.DONE}
         return self._live
 
     def load(self) -> Load:
@@ -76,7 +76,7 @@ class Engine:
 
     def turn_away_all(self) -> None:
         for sequence in self.live():
-            self.post(self.scheduler.roster.fail, sequence, UnavailableError(_DRAINING))
+            self.post(self.scheduler.table.fail, sequence, UnavailableError(_DRAINING))
 
     def check(self, request: Request) -> None:
         """Refuse what would stall the queue or read out of bounds, whoever sent it."""
@@ -99,11 +99,11 @@ class Engine:
 
     def cancel(self, sequence: Sequence) -> None:
         self._live.discard(sequence)
-        if sequence.stage is not Stage.DONE:
+        if sequence.status is not SequenceStatus.DONE:
             self.post(self.scheduler.cancel, sequence)
 
     def release(self, program: str) -> None:
-        self.post(self.scheduler.roster.release_program, program)
+        self.post(self.scheduler.table.release_program, program)
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Run a function on the engine's thread between two steps, in the order of posting."""
@@ -129,13 +129,15 @@ class Engine:
         request: Request,
         listener: Listener,
         sources: list[Source],
-        steerer: Steerer | None,
-        names: list[bytes],
+        logits_processor: LogitsProcessor | None,
+        page_hashes: list[bytes],
     ) -> Sequence:
         if self.draining:
             raise UnavailableError(_DRAINING)
         page_size = self.scheduler.cache.page_size
-        sequence = Sequence(request, listener, sources, names, page_size, time.monotonic(), steerer)
+        sequence = Sequence(
+            request, listener, sources, page_hashes, page_size, time.monotonic(), logits_processor
+        )
         self._live.add(sequence)
         return sequence
 
@@ -174,7 +176,7 @@ class Engine:
     def _report(self, outside: asyncio.AbstractEventLoop) -> None:
         """Output leaves once a step, in one call."""
         self.pages = self.scheduler.cache.counts()
-        if self.pages.held and not self.scheduler.roster.pages_in_use:
+        if self.pages.held and not self.scheduler.table.pages_in_use:
             logger.error("pages have leaked: %s with no request", self.pages)
         events, changes = self.scheduler.take_events(), self.scheduler.cache.take_changes()
         if events or changes:

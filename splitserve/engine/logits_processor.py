@@ -13,35 +13,35 @@ from numpy.typing import NDArray
 
 from splitserve.errors import InvalidRequestError, SplitserveError
 from splitserve.grammar.interface import Matcher, take_bit
-from splitserve.request import Params, Request
+from splitserve.request import Request, SamplingParams
 
-_MOST_SECONDS, _SECONDS_FOR_EACH_MASK = 1.0, 0.01
-_QUICK_MASK_SECONDS, _MOST_LAG_SECONDS = 0.002, 0.02
+_MAX_SECONDS, _SECONDS_FOR_EACH_MASK = 1.0, 0.01
+_QUICK_MASK_SECONDS, _MAX_LAG_SECONDS = 0.002, 0.02
 
 
 @dataclass
-class Edits:
-    """The columns of `kernels.interface.Steering`, for one sequence."""
+class RowEdits:
+    """The columns of `kernels.interface.LogitEdits`, for one sequence."""
 
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     scales: "array[float]" = field(default_factory=lambda: array("f"))
     offsets: "array[float]" = field(default_factory=lambda: array("f"))
 
-    def copy(self) -> "Edits":
-        return Edits(self.tokens[:], self.scales[:], self.offsets[:])
+    def copy(self) -> "RowEdits":
+        return RowEdits(self.tokens[:], self.scales[:], self.offsets[:])
 
 
 @dataclass
-class Patience:
+class MaskTimeBudget:
     """The time that a request's masks may still take, which all its branches share.
 
     Under an ambiguous grammar each mask takes longer than the last, and the whole batch waits.
     """
 
-    seconds: float = _MOST_SECONDS
+    seconds: float = _MAX_SECONDS
 
     def spend(self, seconds: float) -> None:
-        self.seconds = min(_MOST_SECONDS, self.seconds + _SECONDS_FOR_EACH_MASK) - seconds
+        self.seconds = min(_MAX_SECONDS, self.seconds + _SECONDS_FOR_EACH_MASK) - seconds
         self.check()
 
     def check(self) -> None:
@@ -49,15 +49,18 @@ class Patience:
             raise InvalidRequestError("the grammar is too ambiguous to follow in time")
 
 
-class Steerer:
+class LogitsProcessor:
     """Only the engine's thread touches it, once its sequence has been submitted."""
 
     def __init__(
-        self, request: Request, matcher: Matcher | None, patience: Patience | None = None
+        self,
+        request: Request,
+        matcher: Matcher | None,
+        mask_time_budget: MaskTimeBudget | None = None,
     ) -> None:
         assert request.params
-        self._params, self._matcher, self.edits = request.params, matcher, Edits()
-        self.patience = patience or Patience()
+        self._params, self._matcher, self.edits = request.params, matcher, RowEdits()
+        self.mask_time_budget = mask_time_budget or MaskTimeBudget()
         self._lag = 0.0  # the time that its grammar has lately taken, beyond that of quick masks
         self._prompt_length, self._output = len(request.prompt), list[int]()
         self._penalizes = _penalizes(self._params)
@@ -77,18 +80,18 @@ class Steerer:
     @property
     def is_slow(self) -> bool:
         """Then a draft's masks would hold up the batch, and use up the request's patience."""
-        return self._lag > _MOST_LAG_SECONDS
+        return self._lag > _MAX_LAG_SECONDS
 
     def prepare(self, length: int, last_token: int, words: NDArray[np.int32]) -> bool:
         """Make the edits for the token after this one. Returns whether it also wrote a mask."""
         began = time.thread_time()
-        self.patience.check()
+        self.mask_time_budget.check()
         self.advance(length, last_token)
         if masks := self.has_grammar or self._too_short:
             self.write_mask(words)
         took = time.thread_time() - began
         self._lag = max(0, self._lag + took - _QUICK_MASK_SECONDS)
-        self.patience.spend(took)
+        self.mask_time_budget.spend(took)
         return masks
 
     def forced(self, length: int, last_token: int) -> bytes:
@@ -163,14 +166,14 @@ class Steerer:
             edits.offsets.append(offset)
 
 
-def needs_steering(request: Request) -> bool:
+def needs_logits_processor(request: Request) -> bool:
     params = request.params
     return params is not None and bool(
         request.grammar or params.min_tokens or params.logit_bias or _penalizes(params)
     )
 
 
-def _penalizes(params: Params) -> bool:
+def _penalizes(params: SamplingParams) -> bool:
     return bool(
         params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     )

@@ -10,21 +10,21 @@ import numpy as np
 import torch
 import xxhash
 
-from splitserve.engine.logits_processor import Edits
+from splitserve.engine.logits_processor import RowEdits
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.errors import SplitserveError, first_line
 from splitserve.grammar.interface import mask_words
 from splitserve.kernels.interface import (
     MAX_STEPS_IN_FLIGHT,
+    NO_LOGIT_EDITS,
     NO_SAMPLES,
-    NO_STEERING,
     Batch,
     Fence,
     Forward,
     Kernels,
     Limits,
+    LogitEdits,
     Sampling,
-    Steering,
 )
 from splitserve.models.lora.slots import AdapterSlots
 from splitserve.request import Score
@@ -115,9 +115,9 @@ class Runner:
         logits, has_logits = self._by_token(logits), logits.shape[1]  # Only rank 0 has any.
         draws = [draw for part in slices if has_logits for draw in self._draws(part)]
         # After the forward pass has been started, so that a GPU works while masks are made.
-        steering, failures = self._steer(slices)
+        logit_edits, failures = self._steer(slices)
         self._samples = (
-            self.kernels.sample(logits, Sampling.of(draws), steering) if draws else NO_SAMPLES
+            self.kernels.sample(logits, Sampling.of(draws), logit_edits) if draws else NO_SAMPLES
         )
         self._fence = self.kernels.fence(self._samples)
         return Launch(self._fence, [draw.top_logprobs for draw in draws], failures)
@@ -151,32 +151,32 @@ class Runner:
         every = logits.new_full((len(logits), self.vocabulary.size), -torch.inf)
         return every.index_copy_(1, ids, logits[:, : len(ids)])
 
-    def _steer(self, slices: Collection[Slice]) -> tuple[Steering, dict[int, SplitserveError]]:
+    def _steer(self, slices: Collection[Slice]) -> tuple[LogitEdits, dict[int, SplitserveError]]:
         """A steerer that fails ends its own request, and only if a draft is right that far."""
         failures: dict[int, SplitserveError] = {}
-        if not any(part.steerer for part in slices):
-            return NO_STEERING, failures
-        edits: dict[int, Edits] = {}
+        if not any(part.logits_processor for part in slices):
+            return NO_LOGIT_EDITS, failures
+        edits: dict[int, RowEdits] = {}
         masked: list[int] = []
         ends = accumulate(len(part.output_positions) for part in slices)
         for end, part in zip(ends, slices, strict=True):
-            if not (steerer := part.steerer):
+            if not (logits_processor := part.logits_processor):
                 continue
             tokens = part.tokens[-1 - part.drafted :] if part.drafted else [self._last_token(part)]
             try:
                 for row, length, token in zip(
                     count(end - len(tokens)), part.lengths_at_samples, tokens
                 ):
-                    if steerer.prepare(length, token, self._masks[len(masked)]):
+                    if logits_processor.prepare(length, token, self._masks[len(masked)]):
                         masked.append(row)
-                    if steerer.edits.tokens:
-                        edits[row] = steerer.edits.copy()
+                    if logits_processor.edits.tokens:
+                        edits[row] = logits_processor.edits.copy()
             except SplitserveError as error:
                 failures[row] = error
             except Exception as error:
                 logger.exception("a grammar failed")
                 failures[row] = SplitserveError(f"the grammar failed: {first_line(error)}")
-        return _to_steering(edits, masked, self._masks[: len(masked)]), failures
+        return _to_logit_edits(edits, masked, self._masks[: len(masked)]), failures
 
     def _last_token(self, part: Slice) -> int:
         if part.carry is None or self._fence is None:
@@ -214,9 +214,9 @@ def noise_key(seed: int, position: int) -> int:
     return xxhash.xxh3_64_intdigest(seed.to_bytes(8) + position.to_bytes(8)) >> 1
 
 
-def _to_steering(edits: dict[int, Edits], masked: list[int], masks: np.ndarray) -> Steering:
+def _to_logit_edits(edits: dict[int, RowEdits], masked: list[int], masks: np.ndarray) -> LogitEdits:
     each = edits.values()
-    return Steering(
+    return LogitEdits(
         np.repeat(np.array(list(edits), np.int32), [len(own.tokens) for own in each]),
         np.frombuffer(bytearray().join(own.tokens for own in each), np.int32),
         np.frombuffer(bytearray().join(own.scales for own in each), np.float32),

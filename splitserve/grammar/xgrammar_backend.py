@@ -19,7 +19,7 @@ _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 # JSON's syntax allows half of a surrogate pair, but strict parsers such as pydantic's do not.
 _ANY_CODE = '"u" [A-Fa-f0-9] [A-Fa-f0-9] '
 _NO_SURROGATE = '"u" ([A-CEFa-cef0-9] [A-Fa-f0-9] | [Dd] [0-7]) '
-_MOST_FORCED_BYTES = 128
+_MAX_FORCED_BYTES = 128
 
 
 class _Vocabulary(NamedTuple):
@@ -71,7 +71,7 @@ class _Matcher:
         """The library's own search has no bound, and some grammars force text for ever."""
         end, _, alphabet, places, bits = self._vocabulary
         words, text = np.empty(mask_words(end), np.int32), b""
-        while len(text) < _MOST_FORCED_BYTES and not self.write_mask(words):
+        while len(text) < _MAX_FORCED_BYTES and not self.write_mask(words):
             (allowed,) = (words.view(np.uint8)[places] & bits).nonzero()
             if len(allowed) != 1 or not self._matcher.accept_string(alphabet[allowed[0]]):
                 break

@@ -9,7 +9,7 @@ from splitserve.kernels.interface import Attention, Groups, Inputs, PoolShape, R
 from splitserve.models.loading.loader import Loader
 from splitserve.models.loading.weights import EMBEDDING
 from splitserve.models.rope import rope_table
-from splitserve.models.shard import Links, Shard
+from splitserve.models.shard import Collectives, Shard
 from splitserve.models.spec import ModelSpec
 
 
@@ -32,7 +32,7 @@ def pool_shape(
 
 
 class Decoder:
-    def __init__(self, loader: Loader, context: int, links: Links | None = None) -> None:
+    def __init__(self, loader: Loader, context: int, links: Collectives | None = None) -> None:
         """`links` are needed unless the loader's shard is the whole model."""
         spec, shard = loader.spec, loader.shard
         self.spec = spec
@@ -110,7 +110,7 @@ class Decoder:
     def _summed(self, x: Rows, inputs: Inputs) -> Rows:
         if not self._links or self._shard.tp == 1:
             return x
-        return self.kernels.exchange(self._links.add_up, x, self.spec.hidden, inputs)
+        return self.kernels.exchange(self._links.all_reduce, x, self.spec.hidden, inputs)
 
     def _gathered(self, logits: Rows, inputs: Inputs) -> Rows:
         if not self._links or self._shard.tp == 1:

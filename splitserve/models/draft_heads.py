@@ -35,7 +35,7 @@ Draft: TypeAlias = Callable[[Tensor, Inputs], Rows]
 """From the pool and a token to the logits of the next."""
 
 
-class Head(Observer, Protocol):
+class DraftHead(Observer, Protocol):
     ids: Tensor | None  # the token of each logit, if it has only some
 
     def forwards(self, most: int) -> list[Draft]:
@@ -49,8 +49,12 @@ def extra_layers(algorithm: str | None, spec: ModelSpec, kv_dtype: torch.dtype) 
     return (algorithm != "MEDUSA") + -(-_part_width(spec) // (spec.head_dim * kv_dtype.itemsize))
 
 
-def load_head(algorithm: str, folder: Path, weights: StoredWeights, target: Decoder) -> Head:
-    kinds: dict[str, Callable[..., Head]] = {"EAGLE": _Eagle, "EAGLE3": _Eagle3, "MEDUSA": _Medusa}
+def load_head(algorithm: str, folder: Path, weights: StoredWeights, target: Decoder) -> DraftHead:
+    kinds: dict[str, Callable[..., DraftHead]] = {
+        "EAGLE": _Eagle,
+        "EAGLE3": _Eagle3,
+        "MEDUSA": _Medusa,
+    }
     try:
         head = kinds[algorithm](folder, weights, target)
         for name in sorted(weights.unread):

@@ -12,10 +12,10 @@ from splitserve.models.spec import ModelSpec
 _UNITS = 128, 64, 32, 8, 1
 
 
-class Links(Protocol):
+class Collectives(Protocol):
     """Each is a `kernels.interface.Exchange`."""
 
-    def add_up(self, own: Tensor, total: Tensor) -> None:
+    def all_reduce(self, own: Tensor, total: Tensor) -> None:
         """Among the ranks of a stage."""
 
     def gather(self, own: Tensor, whole: Tensor) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import AutoConfig
 
 from splitserve.errors import StartupError, first_line
-from splitserve.models.quantization.config import Packing, read_packing
+from splitserve.models.quantization.config import QuantConfig, read_quant_config
 from splitserve.pretrained.checkpoint import FAMILIES
 
 
@@ -50,7 +50,7 @@ class ModelSpec:
     mlp_bias: bool
     qk_norm: bool
     tied_embeddings: bool
-    packing: Packing | None = None
+    packing: QuantConfig | None = None
     experts: ExpertSpec | None = None
 
     @property
@@ -102,7 +102,7 @@ def load_spec(folder: Path) -> ModelSpec:
         mlp_bias=family == "llama" and config.mlp_bias,
         qk_norm=family in ("qwen3", "qwen3_moe"),
         tied_embeddings=config.tie_word_embeddings,
-        packing=read_packing(config.to_dict().get("quantization_config")),
+        packing=read_quant_config(config.to_dict().get("quantization_config")),
         experts=_experts(config),
     )
 

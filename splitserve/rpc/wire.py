@@ -9,8 +9,8 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import (
     Grammar,
     GrammarPart,
-    Params,
     Request,
+    SamplingParams,
     Score,
     Scoring,
     Source,
@@ -130,9 +130,9 @@ def _decode_grammar(grammar: pb.Grammar) -> Grammar:
     return Grammar(**fields_of(grammar, parts=parts))
 
 
-def _decode_params(params: pb.Params) -> Params:
+def _decode_params(params: pb.Params) -> SamplingParams:
     ends, bias = frozenset(params.end_tokens), tuple(sorted(params.logit_bias.items()))
-    return Params(**fields_of(params, end_tokens=ends, logit_bias=bias))
+    return SamplingParams(**fields_of(params, end_tokens=ends, logit_bias=bias))
 
 
 def _top(top: tuple[tuple[int, float], ...]) -> dict[str, Any]:

@@ -15,12 +15,14 @@ from splitserve.worker.rank import Rank
 
 async def serve_follower(model: LoadedModel, drain: asyncio.Event) -> None:
     """Draining is up to rank 0, which needs this one until it has finished."""
-    config, world, rank = model.config, model.world, Rank(model)
-    assert world and world.reservation
-    threading.Thread(target=follow, args=(model.runner, world), name="engine", daemon=True).start()
-    server, _ = Cluster(config).server(config.host, world.reservation.getsockname()[1])
+    config, process_group, rank = model.config, model.process_group, Rank(model)
+    assert process_group and process_group.reservation
+    threading.Thread(
+        target=follow, args=(model.runner, process_group), name="engine", daemon=True
+    ).start()
+    server, _ = Cluster(config).server(config.host, process_group.reservation.getsockname()[1])
     rpc.add_RankServiceServicer_to_server(rank, server)
     await server.start()
     async with probes.serving(config, lambda: True, lambda: True, CollectorRegistry()):
         await rank.leader_gone.wait()
-    world.leave("rank 0 has hung up")
+    process_group.leave("rank 0 has hung up")

@@ -5,20 +5,20 @@ import logging
 import time
 
 from splitserve.config import WorkerConfig
-from splitserve.engine.core import Engine
+from splitserve.engine.core import EngineCore
 from splitserve.errors import InvalidRequestError, SplitserveError, StartupError
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.transfer.rank_group import Crew
+from splitserve.transfer.rank_group import RankGroup
 
 logger = logging.getLogger(__name__)
 # An adapter that has lost its name is served this much longer, as not every gateway knows yet.
 _GRACE_SECONDS = 10.0
-_MOST_UNLOADED = 256
+_MAX_UNLOADED = 256
 
 
 class Adapters:
-    def __init__(self, config: WorkerConfig, engine: Engine, crew: Crew) -> None:
-        self._config, self._engine, self._crew = config, engine, crew
+    def __init__(self, config: WorkerConfig, engine: EngineCore, rank_group: RankGroup) -> None:
+        self._config, self._engine, self._rank_group = config, engine, rank_group
         self.named: dict[str, pb.Adapter] = {}
         self._last_named: dict[str, float] = {}  # by digest
         self._changing = asyncio.Lock()
@@ -50,7 +50,7 @@ class Adapters:
             self._note_named()
             self.named.pop(entry.name, None)
             self.named[entry.name] = entry
-            for name in [n for n, own in self.named.items() if not own.path][:-_MOST_UNLOADED]:
+            for name in [n for n, own in self.named.items() if not own.path][:-_MAX_UNLOADED]:
                 del self.named[name]
             return entry
 
@@ -62,9 +62,9 @@ class Adapters:
                 since = time.monotonic() - _GRACE_SECONDS
                 self._last_named = {d: at for d, at in self._last_named.items() if at > since}
                 self._engine.adapters.intersection_update(self._last_named)
-                in_use = await self._engine.call(self._engine.scheduler.roster.adapters_in_use)
+                in_use = await self._engine.call(self._engine.scheduler.table.adapters_in_use)
                 wanted = pb.KeepAdaptersRequest(digests=self._engine.adapters | in_use)
-                await self._crew.ask("KeepAdapters", wanted)
+                await self._rank_group.ask("KeepAdapters", wanted)
 
     def _note_named(self) -> None:
         self._last_named |= {own.digest: time.monotonic() for own in self.named.values()}
@@ -73,7 +73,7 @@ class Adapters:
         others = [name for name, own in self.named.items() if own.path and name != entry.name]
         if len(others) >= self._config.max_loaded_loras:
             raise InvalidRequestError(f"{len(others)} adapters are loaded: see --max-loaded-loras")
-        loaded = await self._crew.ask("LoadAdapter", pb.LoadAdapterRequest(path=entry.path))
+        loaded = await self._rank_group.ask("LoadAdapter", pb.LoadAdapterRequest(path=entry.path))
         digests = {each.digest for each in loaded} | {entry.digest or loaded[0].digest}
         if len(digests) > 1:
             raise InvalidRequestError(f"{entry.path} has other weights here than elsewhere")

@@ -18,11 +18,11 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc import network
 from splitserve.rpc.security import Cluster
-from splitserve.transfer.client import Puller
+from splitserve.transfer.client import PageClient
 from splitserve.transfer.pools import Pools
-from splitserve.transfer.rank_group import Crew
-from splitserve.transfer.server import Lender, Starter
-from splitserve.transfer.tiers.manager import Courier
+from splitserve.transfer.rank_group import RankGroup
+from splitserve.transfer.server import PageServer, Starter
+from splitserve.transfer.tiers.manager import TierManager
 from splitserve.worker.lora import Adapters
 from splitserve.worker.rank import Rank
 from splitserve.worker.status import Status
@@ -44,17 +44,23 @@ class Worker:
     ) -> None:
         config, rank = model.config, Rank(model)
         self._model, self._start, self._cluster = model, start, Cluster(config)
-        crew = self._crew = Crew(rank, model.world.followers if model.world else (), self._cluster)
-        puller = Puller(Pools(crew), model.fingerprint, config.transfer_timeout, self._cluster)
-        self._courier = None
+        rank_group = self._rank_group = RankGroup(
+            rank, model.process_group.followers if model.process_group else (), self._cluster
+        )
+        page_client = PageClient(
+            Pools(rank_group), model.fingerprint, config.transfer_timeout, self._cluster
+        )
+        self._tier_manager = None
         if config.enable_hierarchical_cache:
-            self._courier = Courier(crew, puller, model.compute_seconds_per_page())
-        engine = self.engine = model.engine(policy, self._courier or puller, drafting)
-        puller.engine = engine
-        if self._courier:
-            self._courier.attach(engine)
-        self._adapters = Adapters(config, engine, crew)
-        self._status = Status(role, model, engine, puller.totals, self._adapters, crew)
+            self._tier_manager = TierManager(
+                rank_group, page_client, model.compute_seconds_per_page()
+            )
+        engine = self.engine = model.engine(policy, self._tier_manager or page_client, drafting)
+        page_client.engine = engine
+        if self._tier_manager:
+            self._tier_manager.attach(engine)
+        self._adapters = Adapters(config, engine, rank_group)
+        self._status = Status(role, model, engine, page_client.totals, self._adapters, rank_group)
 
     async def serve(
         self, drain: asyncio.Event, *add_services: Callable[[grpc.aio.Server], None]
@@ -82,7 +88,7 @@ class Worker:
                 )
                 jobs = [engine.run(), status.guard_engine(), self._guard_ranks()]
                 jobs.append(self._adapters.free_unused_forever())
-                jobs += [self._courier.save_forever()] if self._courier else []
+                jobs += [self._tier_manager.save_forever()] if self._tier_manager else []
                 running = list(map(tasks.create_task, jobs))
                 await drain.wait()
                 await self._drain()
@@ -91,19 +97,21 @@ class Worker:
         finally:
             await server.stop(grace=None)
 
-    async def _prepare(self) -> Lender:
-        model, shards = self._model, await self._crew.assemble()
+    async def _prepare(self) -> PageServer:
+        model, shards = self._model, await self._rank_group.assemble()
         await self._adapters.load_given()
-        if self._courier:
-            await self._courier.finish_saving()  # By then each store has been measured.
+        if self._tier_manager:
+            await self._tier_manager.finish_saving()  # By then each store has been measured.
         pool = pb.Pool(boot_id=shards[0].agent_name, pages=len(model.pool), shards=shards)
         # Between two messages a reader may wait for its own step, and then for a whole read.
         lease_seconds = 3 * model.config.transfer_timeout
-        return Lender(self.engine, pool, model.fingerprint, lease_seconds, self._start)
+        return PageServer(self.engine, pool, model.fingerprint, lease_seconds, self._start)
 
     async def _guard_ranks(self) -> None:
-        if world := self._model.world:
-            world.leave(f"rank {await self._crew.until_one_is_lost()} does not answer")
+        if process_group := self._model.process_group:
+            process_group.leave(
+                f"rank {await self._rank_group.until_one_is_lost()} does not answer"
+            )
 
     async def _drain(self) -> None:
         """Take no new work, let the rest finish, and at the limit send it to other workers."""
@@ -113,7 +121,7 @@ class Worker:
             async with asyncio.timeout(self._model.config.drain_timeout):
                 while self.engine.live():
                     await asyncio.sleep(0.05)
-                if self._courier:
-                    await self._courier.finish_saving()
+                if self._tier_manager:
+                    await self._tier_manager.finish_saving()
         self.engine.turn_away_all()
         await asyncio.sleep(_FLUSH_SECONDS)

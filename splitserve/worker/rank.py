@@ -14,8 +14,8 @@ from splitserve.models.lora.peft import read_adapter
 from splitserve.pretrained import checkpoint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.system.host import memory_bytes
-from splitserve.transfer.nixl_agent import Transport
-from splitserve.transfer.tiers.host_cache import Shelves
+from splitserve.transfer.nixl_agent import NixlAgent
+from splitserve.transfer.tiers.host_cache import HostCache
 from splitserve.transfer.tiers.record import Records
 from splitserve.transfer.tiers.storage import open_store
 
@@ -41,11 +41,11 @@ class Rank:
     def __init__(self, model: LoadedModel) -> None:
         config, shard, spec = model.config, model.shard, model.spec
         self._slots, starts = model.runner.slots, (shard.kv_heads(spec)[0], shard.layers(spec)[0])
-        self._transport = Transport(model.pool, config.host, config.transfer_interface, starts)
+        self._transport = NixlAgent(model.pool, config.host, config.transfer_interface, starts)
         self.shard, self._turn = self._transport.shard, shard.index
         self.leader_gone = asyncio.Event()
         if config.enable_hierarchical_cache:
-            self.shelves = _shelves(model, self.shard)
+            self.host_cache = _host_cache(model, self.shard)
 
     async def Attend(self, request: object, context: Any) -> AsyncIterator[pb.AttendResponse]:
         try:
@@ -77,24 +77,24 @@ class Rank:
     async def Load(self, request: pb.LoadRequest) -> pb.LoadResponse:
         wanted = request.namespace, request.names, request.pages
         return pb.LoadResponse(
-            pages=await self.shelves.load(request.tier, *wanted, request.rival_seconds)
+            pages=await self.host_cache.load(request.tier, *wanted, request.rival_seconds)
         )
 
     @_call
     async def Stage(self, request: pb.StageRequest) -> pb.StageResponse:
-        await self.shelves.stage(request.names, request.pages)
+        await self.host_cache.stage(request.names, request.pages)
         return pb.StageResponse()
 
     @_call
     async def Keep(self, request: pb.KeepRequest) -> pb.KeepResponse:
-        self.shelves.keep(request.namespace, list(request.names))
+        self.host_cache.keep(request.namespace, list(request.names))
         return pb.KeepResponse()
 
     @_call
     async def Tiers(self, request: pb.TiersRequest) -> pb.TiersResponse:
         if request.clear_host:
-            self.shelves.host.clear()
-        if storage := self.shelves.storage:
+            self.host_cache.host.clear()
+        if storage := self.host_cache.storage:
             await storage.ready()
         return pb.TiersResponse(writing=bool(storage and storage.busy))
 
@@ -119,7 +119,7 @@ class Rank:
         return adapter.digest
 
 
-def _shelves(model: LoadedModel, shard: pb.Shard) -> Shelves:
+def _host_cache(model: LoadedModel, shard: pb.Shard) -> HostCache:
     config, pool, page_bytes = model.config, model.pool, model.pool[0].nbytes
     own_bytes = (config.hicache_size or 0) * 1e9 / config.ranks
     host_pages = int(own_bytes // page_bytes if own_bytes else config.hicache_ratio * len(pool))
@@ -135,4 +135,4 @@ def _shelves(model: LoadedModel, shard: pb.Shard) -> Shelves:
         "layers": f"{shard.first_layer}+{shard.layers}",
     }
     store = open_store(config.hicache_storage, int(config.hicache_storage_size * 1e9))
-    return Shelves(pool, max(1, host_pages), store, Records(fingerprint, page_bytes))
+    return HostCache(pool, max(1, host_pages), store, Records(fingerprint, page_bytes))

@@ -9,12 +9,12 @@ from typing import Any
 
 import grpc
 
-from splitserve.engine.core import Engine
+from splitserve.engine.core import EngineCore
 from splitserve.engine.startup.loading import LoadedModel
 from splitserve.errors import SplitserveError
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.transfer.pools import TransferTotals
-from splitserve.transfer.rank_group import Crew
+from splitserve.transfer.rank_group import RankGroup
 from splitserve.worker.lora import Adapters
 
 logger = logging.getLogger(__name__)
@@ -42,14 +42,14 @@ class Status:
         self,
         role: str,
         model: LoadedModel,
-        engine: Engine,
+        engine: EngineCore,
         transfers: TransferTotals,
         adapters: Adapters,
-        crew: Crew,
+        rank_group: RankGroup,
     ) -> None:
         self._role, self._model, self._config = role, model, model.config
         self._engine, self._transfers = engine, transfers
-        self._adapters, self._crew = adapters, crew
+        self._adapters, self._rank_group = adapters, rank_group
 
     def info(self) -> pb.InfoResponse:
         engine = self._engine
@@ -64,7 +64,7 @@ class Status:
             stuck=engine.stuck,
             pages=vars(engine.pages),
             load=vars(engine.load()),
-            totals=vars(engine.scheduler.roster.totals),
+            totals=vars(engine.scheduler.table.totals),
             transfers=vars(self._transfers),
             parallel=self._model.shard.numerics,
             adapters=self._adapters.named.values(),
@@ -77,7 +77,7 @@ class Status:
     async def Flush(self, request: pb.FlushRequest, context: object) -> pb.FlushResponse:
         pages = await self._engine.call(self._engine.scheduler.cache.flush)
         if self._config.enable_hierarchical_cache:
-            await self._crew.ask("Tiers", pb.TiersRequest(clear_host=True))
+            await self._rank_group.ask("Tiers", pb.TiersRequest(clear_host=True))
         return pb.FlushResponse(pages=pages)
 
     async def SetAdapter(
@@ -122,7 +122,7 @@ class Status:
         if changes is None:
             # Changes from before this may still follow, and lead to the same result.
             update.snapshot = True
-            changes = dict.fromkeys(self._engine.scheduler.cache.names(), True)
+            changes = dict.fromkeys(self._engine.scheduler.cache.page_hashes(), True)
         update.added.extend(name for name, present in changes.items() if present)
         update.removed.extend(name for name, present in changes.items() if not present)
         return update

@@ -3,7 +3,7 @@ import time
 
 from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
-from splitserve.engine.logits_processor import Steerer
+from splitserve.engine.logits_processor import LogitsProcessor
 from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.engine.startup.loading import load_model
@@ -57,9 +57,12 @@ def spin():
 
 def test_a_grammar_that_breaks_or_crawls_fails_only_its_own_row(tiny):
     request = Request((1, 2), b"", GREEDY)
-    steerers = [Steerer(request, Matcher(fault)) for fault in (lambda: 1 / 0, spin, lambda: None)]
+    steerers = [
+        LogitsProcessor(request, Matcher(fault)) for fault in (lambda: 1 / 0, spin, lambda: None)
+    ]
     slices = [
-        Slice([1, 2], 0, [page], GREEDY, steerer=own) for page, own in enumerate([*steerers, None])
+        Slice([1, 2], 0, [page], GREEDY, logits_processor=own)
+        for page, own in enumerate([*steerers, None])
     ]
     broken, slow, masked, plain = load_model(WorkerConfig(str(tiny))).runner.launch(slices).wait()
     assert "division by zero" in str(broken)

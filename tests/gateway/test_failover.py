@@ -7,13 +7,13 @@ import pytest
 
 from splitserve.config import GatewayConfig
 from splitserve.errors import UnavailableError
-from splitserve.gateway.attempt import Call
+from splitserve.gateway.attempt import CallContext
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.failover import Dispatcher
 from splitserve.gateway.metrics import Metrics
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Params, Request, Token, Trace
+from splitserve.request import Request, SamplingParams, Token, Trace
 from splitserve.rpc import wire
 from tests.support.scripted import listening, watching
 
@@ -39,9 +39,9 @@ def test_only_a_request_that_kills_its_workers_is_given_up(at_once):
                 workers[4].reply = pb.GenerateResponse(outputs=[output])
                 workers[4].info.load.running = 99  # So that it is the last choice.
                 await asyncio.sleep(0.1)
-            wanted = {0: Request((1,), b"", Params(1, 1, 1, 0, 0, frozenset()))}
+            wanted = {0: Request((1,), b"", SamplingParams(1, 1, 1, 0, 0, frozenset()))}
             dispatcher = Dispatcher(fleet, Metrics(fleet, Capacity(fleet, GatewayConfig(""))))
-            async for arrived in dispatcher.generate(wanted, Call({}, Deadline(), False)):
+            async for arrived in dispatcher.generate(wanted, CallContext({}, Deadline(), False)):
                 wanted.clear()
                 tokens = arrived[0]
             return [token.id for token in tokens]

@@ -4,7 +4,7 @@ import pytest
 
 from splitserve.gateway.api.openai.requests import ChatBody
 from splitserve.gateway.chat.grammar import build_grammar
-from splitserve.gateway.chat.output_parser import ReplyParser, ReplyShape
+from splitserve.gateway.chat.output_parser import OutputParser, ReplyShape
 from splitserve.gateway.chat.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
 from splitserve.gateway.schema.base import parse
 from splitserve.reply import join_calls
@@ -32,7 +32,7 @@ def test_a_required_call(grammar, masks, form):
     assert masks.allows(compiled, form.write([GOOD, TIME]))
     assert not any(masks.allows(compiled, text) for text in ("", "No.", form.write([BAD])))
     for text in masks.walks(compiled, 6):
-        parser = ReplyParser(shape, b"")
+        parser = OutputParser(shape, b"")
         parser.feed(text, last=True)
         new = parser.take()
         assert not new.text

@@ -4,7 +4,7 @@ import asyncio
 
 from splitserve.decode.policy import decode_policy
 from splitserve.decode.speculative.setup import load_speculator
-from splitserve.engine.logits_processor import Steerer, needs_steering
+from splitserve.engine.logits_processor import LogitsProcessor, needs_logits_processor
 from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.startup.loading import load_model
 from splitserve.grammar.compiler import backends
@@ -24,8 +24,10 @@ def generate(config, requests):
         if grammar := request.grammar:
             backend = able[grammar.backend]
             matcher = backend.load(backend.compile(grammar)).new_matcher()
-        steerer = Steerer(request, matcher) if needs_steering(request) else None
-        engine.submit(request, events.put_nowait, steerer=steerer)
+        logits_processor = (
+            LogitsProcessor(request, matcher) if needs_logits_processor(request) else None
+        )
+        engine.submit(request, events.put_nowait, logits_processor=logits_processor)
         while not (tokens and tokens[-1].finish):
             tokens.append(await events.get())
             assert not isinstance(tokens[-1], Exception), tokens[-1]

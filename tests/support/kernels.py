@@ -10,21 +10,21 @@ from splitserve.engine.runner import noise_key, to_batch
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.interface import (
-    NO_STEERING,
+    NO_LOGIT_EDITS,
     Attention,
     Limits,
+    LogitEdits,
     Norm,
     PoolShape,
     Sampling,
-    Steering,
 )
 from splitserve.models.quantization.quantize import quantize
-from splitserve.request import Params
+from splitserve.request import SamplingParams
 from splitserve.system.cores import Cores
 
 LIMITS = Limits(rows=256, sequences=4, context=256)
 ROWS = 256
-GREEDY = Params(1, 0.0, 1.0, 0, 0, frozenset())
+GREEDY = SamplingParams(1, 0.0, 1.0, 0, 0, frozenset())
 
 
 def random(*shape, seed=0):
@@ -146,21 +146,21 @@ def attention(
     return run
 
 
-def draw(kernels, logits, temperature, top_k=0, top_p=1.0, min_p=0.0, ids=None, steering=None):
+def draw(kernels, logits, temperature, top_k=0, top_p=1.0, min_p=0.0, ids=None, logit_edits=None):
     """Every other row asks for its likeliest tokens."""
     cuts, ids = (top_k, top_p, min_p), ids or (0, logits.shape[1])
     rows = [(temperature, *cuts, noise_key(7, row), *ids, row % 2) for row in range(len(logits))]
-    return kernels.sample(logits.contiguous(), Sampling.of(rows), steering or NO_STEERING)
+    return kernels.sample(logits.contiguous(), Sampling.of(rows), logit_edits or NO_LOGIT_EDITS)
 
 
-def random_steering(rows, vocabulary):
+def random_logit_edits(rows, vocabulary):
     """Edits on two rows of three, and masks on two of three."""
     rng, every = np.random.default_rng(0), np.arange(rows, dtype=np.int32)
     edited, masked = every[every % 3 != 0], every[every % 3 != 1]
     tokens = np.concatenate([rng.permutation(vocabulary)[:300] for _ in edited]).astype(np.int32)
     scales, offsets = rng.uniform(0.3, 2, len(tokens)), rng.normal(0, 3, len(tokens))
     masks = rng.integers(-(2**31), 2**31, (len(masked), vocabulary // 32 + 1), np.int32)
-    return Steering(
+    return LogitEdits(
         edited.repeat(300), tokens, scales.astype("f"), offsets.astype("f"), masked, masks
     )
 

@@ -8,7 +8,7 @@ from splitserve.engine.scheduling.policy import Policy, arrival_order
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Sequence
-from splitserve.request import Params, Request, Score, Scoring, Source, Token
+from splitserve.request import Request, SamplingParams, Score, Scoring, Source, Token
 
 PAGE = 4
 
@@ -51,7 +51,7 @@ class Simulation:
         self.scheduler = Scheduler(
             self.cache, Policy(**settings | policy), self, lambda: self.now, drafting
         )
-        self.roster = self.scheduler.roster
+        self.table = self.scheduler.table
         self.events, self.scorings = {}, {}
         self.fills = {}  # to the pages that each may still write, once reserved
         self.cancelled_fills = set()
@@ -59,7 +59,7 @@ class Simulation:
         self.computed = self.source_cached = 0
 
     def submit(self, prompt, max_tokens=None, sources=(), salt=None, scored_from=None, lend=False):
-        params = max_tokens and Params(max_tokens, 0.0, 1.0, 0, 0, frozenset())
+        params = max_tokens and SamplingParams(max_tokens, 0.0, 1.0, 0, 0, frozenset())
         whole, events = Scoring(0, tuple(prompt[1:]), 0), []
         scoring = None if scored_from is None else whole.between(scored_from, len(prompt))
         request = Request(tuple(prompt), page_hash.namespace(salt), params, scoring=scoring)
@@ -76,7 +76,7 @@ class Simulation:
     def commit(self):
         """Run the oldest step now, as late as a device could, checking every slot it reads."""
         samples = []
-        for sequence, part in self.roster.in_flight[0].slices.items():
+        for sequence, part in self.table.in_flight[0].slices.items():
             if sequence in self.failed:
                 samples += [Score(0, -1.0)] * len(part.output_positions)
                 continue
@@ -105,7 +105,7 @@ class Simulation:
     def run(self):
         """Until nothing moves any more, with every fill succeeding."""
         for _ in range(2000):
-            while self.roster.in_flight:
+            while self.table.in_flight:
                 self.commit()
             if not self.step() and not self.fills:
                 return

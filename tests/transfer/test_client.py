@@ -11,11 +11,11 @@ from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.startup.loading import load_model
-from splitserve.request import Params, Request, Source
+from splitserve.request import Request, SamplingParams, Source
 from splitserve.rpc.security import Cluster
-from splitserve.transfer.client import Puller
+from splitserve.transfer.client import PageClient
 from splitserve.transfer.pools import Pools
-from splitserve.transfer.rank_group import Crew
+from splitserve.transfer.rank_group import RankGroup
 from splitserve.worker.rank import Rank
 from tests.support.servers import Process
 
@@ -33,10 +33,10 @@ class Decode:
     def __init__(self, folder, source, timeout):
         config = WorkerConfig(str(folder), max_total_tokens=512, poison_freed_pages=True)
         self.model, self.source = load_model(config), source
-        self.transport = Pools(Crew(Rank(self.model), (), Cluster(config)))
-        puller = Puller(self.transport, self.model.fingerprint, timeout, Cluster(config))
-        self.engine = puller.engine = self.model.engine(
-            decode_policy(config, arrival_order), puller
+        self.transport = Pools(RankGroup(Rank(self.model), (), Cluster(config)))
+        page_client = PageClient(self.transport, self.model.fingerprint, timeout, Cluster(config))
+        self.engine = page_client.engine = self.model.engine(
+            decode_policy(config, arrival_order), page_client
         )
 
     def before_next_read(self, fault):
@@ -48,7 +48,7 @@ class Decode:
         self.transport.read = read
 
     def submit(self, salt, listener=lambda event: None, remote=True):
-        request = Request(tuple(range(100)), salt, Params(8, 1.0, 1.0, 0, 0, frozenset()))
+        request = Request(tuple(range(100)), salt, SamplingParams(8, 1.0, 1.0, 0, 0, frozenset()))
         return self.engine.submit(request, listener, [Source(self.source)] * remote)
 
     async def generate(self, salt, remote=True):

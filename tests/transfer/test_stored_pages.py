@@ -25,12 +25,12 @@ def test_a_stored_sample_holds_what_is_computed_today(version, tmp_path):
     tiers = {"enable_hierarchical_cache": True, "hicache_storage": str(store)}
     model = load_model(WorkerConfig(str(SAMPLE / "model"), max_total_tokens=64, **tiers))
     model.runner.launch([Slice(TOKENS, 0, [0, 1], None)]).wait()
-    shelves, namespace = Rank(model).shelves, page_hash.namespace("a salt")
+    host_cache, namespace = Rank(model).host_cache, page_hash.namespace("a salt")
 
     async def load():
-        await shelves.storage.ready()
-        names = page_hash.page_names(namespace, TOKENS, 16)
-        return await shelves.load("storage", namespace, names, [2, 3], 60)
+        await host_cache.storage.ready()
+        names = page_hash.hash_pages(namespace, TOKENS, 16)
+        return await host_cache.load("storage", namespace, names, [2, 3], 60)
 
     assert asyncio.run(load()) == 2
     assert model.pool[:2].abs().mean() > 0.1 and torch.equal(model.pool[2:], model.pool[:2])

@@ -12,7 +12,7 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.transfer.nixl_agent import TransferError
 from splitserve.transfer.peer import Lease
-from splitserve.transfer.server import Lender, lend_cached
+from splitserve.transfer.server import PageServer, lend_cached
 from splitserve.worker.status import Status
 from tests.support.servers import until
 
@@ -46,7 +46,7 @@ def test_a_stuck_engine_ends_its_leases(tiny):
 
     async def scenario():
         server = grpc.aio.server()
-        lender = Lender(engine, pb.Pool(), {}, 30, lend_cached)
+        lender = PageServer(engine, pb.Pool(), {}, 30, lend_cached)
         rpc.add_PrefillServiceServicer_to_server(lender, server)
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()

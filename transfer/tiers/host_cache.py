@@ -14,7 +14,7 @@ from splitserve.transfer.tiers.record import Records
 from splitserve.transfer.tiers.storage import Storage, Store
 
 
-class Shelves:
+class HostCache:
     def __init__(
         self, pool: torch.Tensor, host_pages: int, store: Store | None, records: Records
     ) -> None:
@@ -31,14 +31,14 @@ class Shelves:
         namespace: bytes,
         names: Sequence[bytes],
         pages: Sequence[int],
-        rival: float,
+        recompute_seconds: float,
     ) -> int:
-        """Fill the first pages, and return how many. `rival` is the seconds to compute one."""
+        """Fill the first pages, and return how many. `recompute_seconds` is for one page."""
         found: list[memoryview] = []
-        if tier == "host" and self._host_seconds < rival:
+        if tier == "host" and self._host_seconds < recompute_seconds:
             found = [self.host[name] for name in takewhile(self.host.__contains__, names)]
         elif tier == "storage" and self.storage:
-            found = await self.storage.read(namespace, names, rival)
+            found = await self.storage.read(namespace, names, recompute_seconds)
             self._shelve(dict(zip(names, found, strict=False)))
         if found:
             await asyncio.to_thread(self._copy_in, found, pages)

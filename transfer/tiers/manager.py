@@ -5,30 +5,36 @@ import contextlib
 import logging
 import time
 
-from splitserve.engine.core import Engine
+from splitserve.engine.core import EngineCore
 from splitserve.engine.scheduling.fill import TIERS, Delivery, Fill, Filler
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.transfer.rank_group import Crew
+from splitserve.transfer.rank_group import RankGroup
 
 logger = logging.getLogger(__name__)
 _PAGES_AT_ONCE = 64
-_MOST_QUEUED = 4096
+_MAX_QUEUED = 4096
 
 
-class Courier:
+class TierManager:
     """A `Filler`, which leaves the fills from other workers to `peers`."""
 
-    def __init__(self, crew: Crew, peers: Filler, compute_seconds_per_page: float) -> None:
-        self._crew, self._peers, self._rival = crew, peers, compute_seconds_per_page
+    def __init__(
+        self, rank_group: RankGroup, peers: Filler, compute_seconds_per_page: float
+    ) -> None:
+        self._rank_group, self._peers, self._recompute_seconds = (
+            rank_group,
+            peers,
+            compute_seconds_per_page,
+        )
         self._loop = asyncio.get_running_loop()
-        self._unsaved: asyncio.Queue[tuple[bytes, list[bytes]]] = asyncio.Queue(_MOST_QUEUED)
+        self._unsaved: asyncio.Queue[tuple[bytes, list[bytes]]] = asyncio.Queue(_MAX_QUEUED)
         self._loading: dict[Fill, asyncio.Task[None]] = {}
         self._cancelled: set[Fill] = set()
 
-    def attach(self, engine: Engine) -> None:
+    def attach(self, engine: EngineCore) -> None:
         """Not at once, because an engine needs its filler first."""
         self._engine, engine.first_sources = engine, [TIERS]
-        engine.scheduler.roster.note_pages = self._note_pages
+        engine.scheduler.table.note_pages = self._note_pages
 
     def start(self, fill: Fill) -> None:
         if fill.source is not TIERS:
@@ -52,7 +58,7 @@ class Courier:
 
     async def finish_saving(self) -> None:
         await self._unsaved.join()
-        while any(each.writing for each in await self._crew.ask("Tiers", pb.TiersRequest())):
+        while any(each.writing for each in await self._rank_group.ask("Tiers", pb.TiersRequest())):
             await asyncio.sleep(0.02)
 
     def _note_pages(self, namespace: bytes, names: list[bytes]) -> None:
@@ -67,9 +73,9 @@ class Courier:
         locate = self._engine.scheduler.cache.locate
         places = {name: place for name in names if (place := locate(name))}
         pages = [page for page, _ in places.values()]
-        await self._crew.ask("Stage", pb.StageRequest(names=places, pages=pages))
+        await self._rank_group.ask("Stage", pb.StageRequest(names=places, pages=pages))
         intact = [name for name in names if locate(name) == places.get(name) or name not in places]
-        await self._crew.ask("Keep", pb.KeepRequest(namespace=namespace, names=intact))
+        await self._rank_group.ask("Keep", pb.KeepRequest(namespace=namespace, names=intact))
 
     def _start(self, fill: Fill) -> None:
         self._loading[fill] = asyncio.create_task(self._load(fill))
@@ -93,7 +99,7 @@ class Courier:
         done = fill.start // size
         while pages and fill not in self._cancelled:
             began, own = time.monotonic(), pages[:_PAGES_AT_ONCE]
-            names = fill.sequence.names[done : done + len(own)]
+            names = fill.sequence.page_hashes[done : done + len(own)]
             tier, count = await self._ask_tiers(fill.namespace, names, own)
             if not count:
                 return
@@ -107,8 +113,12 @@ class Courier:
         """The nearest tier that gave every rank the first page, and how many it gave them all."""
         for tier in ("host", "storage"):
             order = pb.LoadRequest(
-                tier=tier, namespace=namespace, names=names, pages=pages, rival_seconds=self._rival
+                tier=tier,
+                namespace=namespace,
+                names=names,
+                pages=pages,
+                rival_seconds=self._recompute_seconds,
             )
-            if count := min(each.pages for each in await self._crew.ask("Load", order)):
+            if count := min(each.pages for each in await self._rank_group.ask("Load", order)):
                 break
         return tier, count

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _LEAST_PATIENCE_SECONDS = 1.0
 _PROBE_SECONDS = 5.0  # between two measurements of a store that is not in use
 _WARNING_SECONDS = 30.0
-_MOST_QUEUED = 4096
+_MAX_QUEUED = 4096
 _PROBE = bytes(16)
 
 
@@ -64,7 +64,7 @@ class Storage:
         self._readers = ThreadPoolExecutor(4, "storage")
         self._probing = self._readers.submit(self._probe)
         self._probed_at, self._warned_at = time.monotonic(), dict[str, float]()
-        self._unwritten: queue.Queue[tuple[bytes, Sequence[bytes]]] = queue.Queue(_MOST_QUEUED)
+        self._unwritten: queue.Queue[tuple[bytes, Sequence[bytes]]] = queue.Queue(_MAX_QUEUED)
         threading.Thread(target=self._write_forever, name="storage", daemon=True).start()
 
     @property
@@ -75,13 +75,13 @@ class Storage:
         await asyncio.wait([asyncio.wrap_future(self._probing)], timeout=_PROBE_SECONDS)
 
     async def read(
-        self, namespace: bytes, names: Sequence[bytes], rival: float
+        self, namespace: bytes, names: Sequence[bytes], recompute_seconds: float
     ) -> list[memoryview]:
-        """The first pages of a chain. `rival` is the seconds that computing a page takes."""
-        if self.seconds_per_page >= rival:
+        """The first pages of a chain. `recompute_seconds` is for one page."""
+        if self.seconds_per_page >= recompute_seconds:
             self._probe_if_due()
             return []
-        patience = max(_LEAST_PATIENCE_SECONDS, rival * len(names))
+        patience = max(_LEAST_PATIENCE_SECONDS, recompute_seconds * len(names))
         try:  # A read that hangs has only its own buffers, so it can be left behind.
             async with asyncio.timeout(patience):
                 return await asyncio.wrap_future(self._readers.submit(self._read, namespace, names))

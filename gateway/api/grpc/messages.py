@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from splitserve.gateway.pipeline import Work
-from splitserve.gateway.preprocess.preprocessor import Ask, Prompt
+from splitserve.gateway.pipeline import GenerationJob
+from splitserve.gateway.preprocess.preprocessor import Prompt, PromptInput
 from splitserve.gateway.schema.base import MAX_TOKEN_IDS, invalid, parse
 from splitserve.gateway.schema.conversation import Conversation
 from splitserve.gateway.schema.options import Options
@@ -20,12 +20,12 @@ def read_options(request: pb.GenerateRequest) -> Options:
     return parse(Options, _plain(request, without=("prompt", "prompts")))
 
 
-def read_work(request: pb.GenerateRequest) -> Work:
+def read_work(request: pb.GenerateRequest) -> GenerationJob:
     if request.prompts and request.HasField("prompt"):
         raise invalid("prompts", "cannot be combined with prompt")
     prompts = list(map(read_prompt, request.prompts or [request.prompt]))
     options = read_options(request)
-    return Work([Ask(prompt, options) for prompt in prompts])
+    return GenerationJob([PromptInput(prompt, options) for prompt in prompts])
 
 
 def read_prompt(prompt: pb.Prompt) -> Prompt:

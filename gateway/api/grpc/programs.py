@@ -7,17 +7,17 @@ from dataclasses import replace
 from splitserve.common import transcript
 from splitserve.common.transcript import Turn, Turns
 from splitserve.gateway.api.grpc.messages import read_ids, read_options, write_chunk
-from splitserve.gateway.pipeline import Work
-from splitserve.gateway.postprocess.choice import Plan
-from splitserve.gateway.preprocess.preprocessor import Ask
+from splitserve.gateway.pipeline import GenerationJob
+from splitserve.gateway.postprocess.choice import TokenizedPrompt
+from splitserve.gateway.preprocess.preprocessor import PromptInput
 from splitserve.gateway.preprocess.programs import ProgramPrompt
 from splitserve.gateway.schema.base import invalid
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Chunk
 from splitserve.request import MAX_CHOICES, Retention
 
-_MOST_TURNS = 32768
-_MOST_CHARACTERS = 1 << 28  # of all branches, each with the prefix
+_MAX_TURNS = 32768
+_MAX_CHARACTERS = 1 << 28  # of all branches, each with the prefix
 
 
 class Fork:
@@ -26,18 +26,18 @@ class Fork:
         self._first_choices: list[int] = []
         self._unsent: dict[int, Sequence[int]] = {}  # each branch's prompt
 
-    def read(self) -> Work:
+    def read(self) -> GenerationJob:
         request = self._request
         if not 0 < len(request.branches) <= MAX_CHOICES:
             raise invalid("branches", f"there must be 1 to {MAX_CHOICES}")
         prefix, known = read_turns(request.prefix), read_ids(request.known_token_ids)
-        if len(ProgramPrompt(prefix)) * len(request.branches) > _MOST_CHARACTERS:
+        if len(ProgramPrompt(prefix)) * len(request.branches) > _MAX_CHARACTERS:
             raise invalid("branches", "there are too many for a prefix of this size")
         asks = [_read_branch(branch, prefix, known) for branch in request.branches]
         for field in ("cache_salt", "model"):
             if len({getattr(ask.options, field) for ask in asks}) > 1:
                 raise invalid(field, "must be the same in all branches")
-        work = Work(asks, True, _read_retention(request), self._note)
+        work = GenerationJob(asks, True, _read_retention(request), self._note)
         self._first_choices = work.first_choices
         return work
 
@@ -47,20 +47,20 @@ class Fork:
         prompt = self._unsent.pop(branch, ())
         return pb.ForkResponse(branch=branch, response=response, prompt_token_ids=prompt)
 
-    def _note(self, plans: list[Plan]) -> None:
+    def _note(self, plans: list[TokenizedPrompt]) -> None:
         self._unsent = {branch: plan.requests[0].prompt for branch, plan in enumerate(plans)}
 
 
 def read_turns(given: Sequence[pb.Turn]) -> Turns:
-    if len(given) > _MOST_TURNS:
-        raise invalid("turns", f"there are more than {_MOST_TURNS}")
+    if len(given) > _MAX_TURNS:
+        raise invalid("turns", f"there are more than {_MAX_TURNS}")
     turns = tuple(Turn(turn.role, turn.text) for turn in given)
     for role in {turn.role for turn in turns} - {"", *transcript.ROLES}:
         raise invalid("turns", f"{role!r:.50} is not one of the roles {transcript.ROLES}")
     return turns or transcript.EMPTY
 
 
-def _read_branch(branch: pb.Branch, prefix: Turns, known: list[int]) -> Ask:
+def _read_branch(branch: pb.Branch, prefix: Turns, known: list[int]) -> PromptInput:
     if branch.options.HasField("prompt") or branch.options.prompts:
         raise invalid("options.prompt", "a branch has turns instead")
     options, turns = read_options(branch.options), read_turns(branch.turns)
@@ -72,7 +72,7 @@ def _read_branch(branch: pb.Branch, prefix: Turns, known: list[int]) -> Ask:
     if (branch.echo_from or choice is not None) and not options.echo:
         raise invalid("echo", "must be true with echo_from or a choice")
     prompt = ProgramPrompt(transcript.joined(prefix, turns), known, choice, branch.unconditional)
-    return Ask(prompt, options, branch.echo_from)
+    return PromptInput(prompt, options, branch.echo_from)
 
 
 def _read_retention(request: pb.ForkRequest) -> Retention | None:

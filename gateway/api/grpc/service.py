@@ -15,7 +15,7 @@ from splitserve.gateway.api.grpc.messages import read_ids, read_prompt, read_wor
 from splitserve.gateway.api.grpc.programs import Fork, read_turns
 from splitserve.gateway.api.http.middleware import context_of
 from splitserve.gateway.deadline import Deadline
-from splitserve.gateway.pipeline import Pipeline, Work
+from splitserve.gateway.pipeline import GenerationJob, Pipeline
 from splitserve.gateway.preprocess.executor import in_thread
 from splitserve.gateway.preprocess.programs import ProgramPrompt
 from splitserve.observability.tracing import REQUEST_ID
@@ -28,7 +28,7 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
 class InferenceService:
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._planner = pipeline, pipeline.planner
+        self._pipeline, self._planner = pipeline, pipeline.preprocessor
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
         await self._stream(context, partial(read_work, request), write_chunk)
@@ -73,7 +73,7 @@ class InferenceService:
             )
 
     async def _stream(
-        self, context: Any, read: Callable[[], Work], write: Callable[[Chunk], object]
+        self, context: Any, read: Callable[[], GenerationJob], write: Callable[[Chunk], object]
     ) -> None:
         async with _errors_as_status(context):
             pipeline, traced = self._pipeline, context_of(dict(context.invocation_metadata()))

@@ -10,16 +10,16 @@ from splitserve.errors import UnavailableError
 from splitserve.gateway.api.http import body as http_bodies
 from splitserve.gateway.api.http.body import describe
 from splitserve.gateway.api.openai.logprobs import Json
-from splitserve.gateway.cluster.worker_client import WorkerLink
+from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.gateway.pipeline import Pipeline
-from splitserve.gateway.schema.base import Checked, invalid, parse
+from splitserve.gateway.schema.base import StrictModel, invalid, parse
 from splitserve.observability.metrics import WorkerMetrics
 from splitserve.observability.probes import METRICS_TYPE
 from splitserve.rpc.wire import fields_of
 from splitserve.version import VERSION
 
 
-class UnloadAdapter(Checked):
+class UnloadAdapter(StrictModel):
     lora_name: str = Field(min_length=1, max_length=256)
 
 
@@ -93,7 +93,7 @@ def create_router(pipeline: Pipeline) -> APIRouter:
     return router
 
 
-def _describe(link: WorkerLink) -> Json:
+def _describe(link: WorkerClient) -> Json:
     description: Json = {"role": link.role, "address": link.address}
     if not (info := link.info):
         return description | {"problem": link.problem}

@@ -29,10 +29,10 @@ from splitserve.gateway.api.openai.requests import (
 from splitserve.gateway.api.sglang.replies import NativeReply
 from splitserve.gateway.api.sglang.requests import GenerateBody
 from splitserve.gateway.deadline import Deadline
-from splitserve.gateway.pipeline import Pipeline, Work
+from splitserve.gateway.pipeline import GenerationJob, Pipeline
 from splitserve.gateway.preprocess.executor import in_thread
-from splitserve.gateway.preprocess.preprocessor import Ask
-from splitserve.gateway.schema.base import Checked, invalid, parse
+from splitserve.gateway.preprocess.preprocessor import PromptInput
+from splitserve.gateway.schema.base import StrictModel, invalid, parse
 from splitserve.version import VERSION
 
 
@@ -43,10 +43,10 @@ def create_app(pipeline: Pipeline, grpc_port: Callable[[], int]) -> FastAPI:
     )
     for kind in (SplitserveError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
-    fleet, planner = pipeline.fleet, pipeline.planner
+    fleet, preprocessor = pipeline.fleet, pipeline.preprocessor
     name, started = pipeline.model_name, int(time.time())
 
-    async def read(request: Request, kind: type[Checked]) -> tuple[Any, Deadline]:
+    async def read(request: Request, kind: type[StrictModel]) -> tuple[Any, Deadline]:
         with pipeline.metrics.refusals():
             pipeline.capacity.check()  # Before any work is spent on the body.
             deadline = Deadline(pipeline.request_timeout, _timeout(request))
@@ -54,19 +54,21 @@ def create_app(pipeline: Pipeline, grpc_port: Callable[[], int]) -> FastAPI:
                 body = await http_bodies.read(request, partial(parse, kind))
         return body, deadline
 
-    async def complete(request: Request, kind: type[Checked], reply_kind: type[Reply]) -> Response:
+    async def complete(
+        request: Request, kind: type[StrictModel], reply_kind: type[Reply]
+    ) -> Response:
         body, deadline = await read(request, kind)
         with pipeline.metrics.refusals():
             served = body.model if pipeline.adapter_for(body.model) else name
-        work = Work([Ask(prompt, body) for prompt in body.prompts])
+        work = GenerationJob([PromptInput(prompt, body) for prompt in body.prompts])
         chunks = pipeline.generate(work, request.scope["context"], deadline)
-        reply = reply_kind(served, body, planner.tokenizer.spelling)
+        reply = reply_kind(served, body, preprocessor.tokenizer.spelling)
         return Generation(chunks, reply, stream=body.stream)
 
     @app.post("/generate", openapi_extra=describe(GenerateBody))
     async def generate(request: Request) -> Response:
         body, deadline = await read(request, GenerateBody)
-        chunks = pipeline.generate(Work(body.asks), request.scope["context"], deadline)
+        chunks = pipeline.generate(GenerationJob(body.asks), request.scope["context"], deadline)
         return Generation(chunks, NativeReply(body), stream=body.stream)
 
     @app.get("/model_info")
@@ -94,10 +96,10 @@ def create_app(pipeline: Pipeline, grpc_port: Callable[[], int]) -> FastAPI:
         body = await http_bodies.read(request, _parse_tokenize)
         pipeline.adapter_for(body.model)
         if isinstance(body, TokenizeChat):
-            tokens = await in_thread([body], planner.tokenize, body)
+            tokens = await in_thread([body], preprocessor.tokenize, body)
         else:
             tokens = await in_thread(
-                [body.prompt], planner.tokenize, body.prompt, body.add_special_tokens
+                [body.prompt], preprocessor.tokenize, body.prompt, body.add_special_tokens
             )
         limit = fleet.max_length if fleet.ready else None
         return json_response(
@@ -110,7 +112,7 @@ def create_app(pipeline: Pipeline, grpc_port: Callable[[], int]) -> FastAPI:
         body = await http_bodies.read(request, partial(parse, Detokenize))
         pipeline.adapter_for(body.model)
         text = await in_thread(
-            [body.tokens], planner.detokenize, body.tokens, body.skip_special_tokens
+            [body.tokens], preprocessor.detokenize, body.tokens, body.skip_special_tokens
         )
         return {"text": text}
 

@@ -20,7 +20,7 @@ T = TypeVar("T")
 _MAX_BODY_BYTES = 32 << 20
 _SMALL_BODY_BYTES = 64 << 10
 # Parsing holds the GIL, for a time that goes with the number of values and not of bytes.
-_MOST_COMMAS, _MOST_BRACKETS = 2_000_000, 250_000
+_MAX_COMMAS, _MAX_BRACKETS = 2_000_000, 250_000
 _REFERENCE = "#/components/schemas/{model}"
 
 
@@ -52,8 +52,8 @@ def components(*kinds: type[BaseModel]) -> dict[str, Any]:
 
 def _decode(body: bytearray) -> object:
     text = body.removeprefix(b"\xef\xbb\xbf")
-    if text.count(b",") > _MOST_COMMAS or text.count(b"[") + text.count(b"{") > _MOST_BRACKETS:
-        limits = f"{_MOST_COMMAS} commas, or {_MOST_BRACKETS} opening brackets"
+    if text.count(b",") > _MAX_COMMAS or text.count(b"[") + text.count(b"{") > _MAX_BRACKETS:
+        limits = f"{_MAX_COMMAS} commas, or {_MAX_BRACKETS} opening brackets"
         raise InvalidRequestError(f"the request has more than {limits}")
     try:
         return orjson.loads(text)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PlainValidator, model_validator
 
 from splitserve.gateway.preprocess.preprocessor import Prompt
-from splitserve.gateway.schema.base import MAX_TOKEN_IDS, Checked, invalid
+from splitserve.gateway.schema.base import MAX_TOKEN_IDS, StrictModel, invalid
 from splitserve.gateway.schema.conversation import Conversation, Function
 from splitserve.gateway.schema.options import Options
 from splitserve.request import MAX_CHOICES, MAX_TOP_LOGPROBS
@@ -45,11 +45,11 @@ def check_prompts(prompt: Any) -> Prompts:
     raise ValueError("must be a string or a list of token ids, or a list of either")
 
 
-class ForModel(Checked):
+class ForModel(StrictModel):
     model: str | None = None
 
 
-class StreamOptions(Checked):
+class StreamOptions(StrictModel):
     include_usage: bool = False
 
     @classmethod

@@ -6,8 +6,8 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from splitserve.common.meta_info import LogprobsWanted
 from splitserve.gateway.api.openai.requests import Prompts, are_ids, check_prompts
-from splitserve.gateway.preprocess.preprocessor import Ask, Prompt
-from splitserve.gateway.schema.base import Checked, invalid
+from splitserve.gateway.preprocess.preprocessor import Prompt, PromptInput
+from splitserve.gateway.schema.base import StrictModel, invalid
 from splitserve.gateway.schema.options import Options
 from splitserve.request import MAX_CHOICES, MAX_TOP_LOGPROBS
 
@@ -40,7 +40,7 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, dict) else value
 
 
-class GenerateBody(Checked):
+class GenerateBody(StrictModel):
     text: _Prompts | None = None
     input_ids: _Prompts | None = None
     # One for all prompts, or one for each.
@@ -81,7 +81,7 @@ class GenerateBody(Checked):
         return LogprobsWanted(*wanted) if self.return_logprob else None
 
     @property
-    def asks(self) -> list[Ask]:
+    def asks(self) -> list[PromptInput]:
         prompts, logprobs = self.prompts, self.logprobs or LogprobsWanted()
         common: Any = {"top_logprobs": logprobs.top, "echo": logprobs.echo_from is not None}
         if self.cache_salt is not None:
@@ -93,7 +93,10 @@ class GenerateBody(Checked):
             options = [
                 o.model_copy(update={"model": n}) for o, n in zip(options, listed, strict=True)
             ]
-        return [Ask(*each, logprobs.echo_from or 0) for each in zip(prompts, options, strict=True)]
+        return [
+            PromptInput(*each, logprobs.echo_from or 0)
+            for each in zip(prompts, options, strict=True)
+        ]
 
     @model_validator(mode="after")
     def _check_prompts(self) -> Self:

@@ -7,7 +7,7 @@ from splitserve.errors import StartupError
 
 HEADS = "EAGLE", "EAGLE3", "MEDUSA"
 _WITH_A_MODEL = "STANDALONE", *HEADS
-_MOST_STEPS = 64
+_MAX_STEPS = 64
 
 
 def add_for_worker(parser: argparse.ArgumentParser) -> None:
@@ -21,13 +21,13 @@ def add_for_worker(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--speculative-num-steps",
-        type=number(int, 1, _MOST_STEPS),
+        type=number(int, 1, _MAX_STEPS),
         metavar="N",
         help="the longest draft (default: 15 for NGRAM, and otherwise 5)",
     )
     add(
         "--speculative-num-draft-tokens",
-        type=number(int, 2, _MOST_STEPS + 1),
+        type=number(int, 2, _MAX_STEPS + 1),
         metavar="N",
         help="the same limit, counting the token before the draft",
     )

@@ -30,8 +30,8 @@ _CAUSE_SECONDS = 0.5
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
-class World:
-    """It is a model's `Links`. After a fault the ranks are out of step, so the process ends."""
+class ProcessGroup:
+    """A model's `Collectives`. After a fault the ranks are out of step, so the process ends."""
 
     def __init__(self, config: WorkerConfig, shard: Shard, vocabulary: int) -> None:
         self.shard, self.size = shard, shard.tp * shard.pp
@@ -75,7 +75,7 @@ class World:
         *columns, names = (each.numpy() for each in numbers.split(lengths.tolist()))
         return Batch(*columns), names.astype(np.uint8).tobytes().decode().split()
 
-    def add_up(self, own: Tensor, total: Tensor) -> None:
+    def all_reduce(self, own: Tensor, total: Tensor) -> None:
         """A ring would sum a row in an order that depends on its place in the batch."""
         if not self._ordered and len(own):
             dist.all_reduce(total.copy_(own), group=self._stage)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NoReturn
 
-from splitserve.engine.parallel.process_group import World
+from splitserve.engine.parallel.process_group import ProcessGroup
 from splitserve.engine.runner import Launch, Pending, Runner, adapters_of, to_batch
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.errors import SplitserveError
@@ -27,8 +27,8 @@ class _InEarlierStages:
 class Leader:
     """A `Launcher`."""
 
-    def __init__(self, runner: Runner, world: World) -> None:
-        self._runner, self._world, self._stages = runner, world, world.shard.pp
+    def __init__(self, runner: Runner, process_group: ProcessGroup) -> None:
+        self._runner, self._world, self._stages = runner, process_group, process_group.shard.pp
         self.depth = self._stages if self._stages > 1 else runner.depth
         self._latest: Launch | None = None
 
@@ -51,8 +51,8 @@ class Leader:
         self._runner.drain()
 
 
-def follow(runner: Runner, world: World) -> NoReturn:
+def follow(runner: Runner, process_group: ProcessGroup) -> NoReturn:
     while True:
-        with world.fatal_on_error():
-            runner.forward(*world.receive_step())
+        with process_group.fatal_on_error():
+            runner.forward(*process_group.receive_step())
             runner.drain()  # A step's buffers on the host are reused by the next but one.

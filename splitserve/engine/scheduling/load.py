@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from splitserve.engine.scheduling.radix_cache import RadixCache
-from splitserve.engine.scheduling.sequence import Sequence, Stage
+from splitserve.engine.scheduling.sequence import Sequence, SequenceStatus
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ def measure(live: Collection[Sequence], cache: RadixCache) -> Load:
     backlogs: dict[object, int] = {}  # Those that lack the same page will share the work.
     for sequence in live:
         if sequence.computed < sequence.prompt_length:
-            depth = cache.depth(sequence.names)
+            depth = cache.depth(sequence.page_hashes)
             lacking = sequence.prompt_length - max(sequence.computed, depth * cache.page_size)
-            key = sequence.names[depth] if depth < len(sequence.names) else sequence
+            key = sequence.page_hashes[depth] if depth < len(sequence.page_hashes) else sequence
             backlogs[key] = max(lacking, backlogs.get(key, 0))
-    running = sum(sequence.stage is Stage.RUNNING for sequence in live)
+    running = sum(sequence.status is SequenceStatus.RUNNING for sequence in live)
     return Load(len(live) - running, running, sum(backlogs.values()), cache.retained)

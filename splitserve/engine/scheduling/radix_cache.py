@@ -60,19 +60,19 @@ class RadixCache:
     def retained(self) -> int:
         return len(self._retainers)
 
-    def names(self) -> list[bytes]:
+    def page_hashes(self) -> list[bytes]:
         return list(self._page_named)
 
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def depth(self, names: Sequence[bytes]) -> int:
+    def depth(self, page_hashes: Sequence[bytes]) -> int:
         """How many pages of a chain are present."""
-        return bisect_left(names, True, key=lambda name: name not in self._page_named)
+        return bisect_left(page_hashes, True, key=lambda name: name not in self._page_named)
 
-    def match(self, names: Sequence[bytes]) -> list[int]:
+    def match(self, page_hashes: Sequence[bytes]) -> list[int]:
         """The pages of the longest prefix that is present."""
-        return [self._page_named[name] for name in names[: self.depth(names)]]
+        return [self._page_named[name] for name in page_hashes[: self.depth(page_hashes)]]
 
     def available(self, after_holding: Iterable[int] = ()) -> int:
         """How many pages `allocate` can give."""
@@ -139,24 +139,24 @@ class RadixCache:
             self.hold([named])
         return named
 
-    def promise(self, names: Iterable[bytes], producer: object) -> None:
+    def promise(self, page_hashes: Iterable[bytes], producer: object) -> None:
         """Mark pages as pending, so that others wait for them instead of making them again."""
         if self._reuse:
-            for name in names:
+            for name in page_hashes:
                 self._pending.setdefault(name, producer)
 
-    def withdraw(self, names: Iterable[bytes], producer: object) -> None:
-        for name in names:
+    def withdraw(self, page_hashes: Iterable[bytes], producer: object) -> None:
+        for name in page_hashes:
             if self._pending.get(name) is producer:
                 del self._pending[name]
 
-    def retain(self, names: Iterable[bytes]) -> None:
+    def retain(self, page_hashes: Iterable[bytes]) -> None:
         """Have these pages, which the caller holds, evicted last once they are released."""
-        self._retainers.update(names)
+        self._retainers.update(page_hashes)
 
-    def end_retention(self, names: Sequence[bytes]) -> None:
+    def end_retention(self, page_hashes: Sequence[bytes]) -> None:
         """Parents come before their children."""
-        for name in reversed(names):
+        for name in reversed(page_hashes):
             self._retainers[name] -= 1
             if self._retainers[name]:
                 continue

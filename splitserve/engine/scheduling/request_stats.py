@@ -8,7 +8,7 @@ from splitserve.request import Trace
 Phase: TypeAlias = Literal["queue", "prefill", "transfer", "decode"]
 
 
-class Meter:
+class RequestStats:
     """Every moment of a request belongs to one phase, and every prompt token is counted once."""
 
     def __init__(self, prompt_length: int, now: float) -> None:

@@ -14,8 +14,8 @@ from splitserve.engine.scheduling.fill import Filler
 from splitserve.engine.scheduling.filling import Filling
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.radix_cache import RadixCache
-from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, Slice, Stage
-from splitserve.engine.scheduling.sequence_table import Roster
+from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus, Slice
+from splitserve.engine.scheduling.sequence_table import SequenceTable
 from splitserve.engine.scheduling.step import Step
 from splitserve.errors import SplitserveError
 from splitserve.request import Score, Token
@@ -41,70 +41,70 @@ class Scheduler:
         drafting: Drafting | None = None,
     ) -> None:
         self.cache, self._policy, self._drafting = cache, policy, drafting
-        self.roster = Roster(cache, filler, clock)
-        self._admission = Admission(self.roster, policy)
-        self.fills = Filling(self.roster, self._admission)
+        self.table = SequenceTable(cache, filler, clock)
+        self._admission = Admission(self.table, policy)
+        self.fills = Filling(self.table, self._admission)
 
     def add(self, sequence: Sequence) -> None:
-        self.roster.waiting.append(sequence)
+        self.table.waiting.append(sequence)
 
     def lend(self, sequence: Sequence) -> None:
         """Pin what the cache has of a sequence. That takes no page and no step, so no turn."""
-        prefix = self.cache.match(sequence.names)
+        prefix = self.cache.match(sequence.page_hashes)
         sequence.cut_to(len(prefix))
         self.add(sequence)
-        self.roster.admit(sequence, prefix, self._policy.min_fill_tokens)
+        self.table.admit(sequence, prefix, self._policy.min_fill_tokens)
 
     def cancel(self, sequence: Sequence) -> None:
         sequence.abandoned = True
-        if sequence.stage is not Stage.FILLING:
-            self.roster.finish(sequence)
+        if sequence.status is not SequenceStatus.FILLING:
+            self.table.finish(sequence)
 
     def schedule(self) -> Step | None:
         """The next step. Without a pipeline, at most one other may be in flight."""
         self.fills.stop_abandoned()
-        self.roster.retainer.expire(self.roster.clock())
-        if self.roster.in_flight and self._waits_for_drafts():
+        self.table.retainer.expire(self.table.clock())
+        if self.table.in_flight and self._waits_for_drafts():
             return None
-        if not self._admission.grow() and self.roster.in_flight:
+        if not self._admission.grow() and self.table.in_flight:
             return None  # Nobody can be preempted until the steps in flight have drained.
         self._admission.admit()
         if not (slices := dict(self._plan())):
             return None
-        if self._drafting and not self.roster.in_flight and self._only_streams(slices):
-            drafts = self._drafting.draft([*slices], self.roster.room_for_draft)
+        if self._drafting and not self.table.in_flight and self._only_streams(slices):
+            drafts = self._drafting.draft([*slices], self.table.room_for_draft)
             for sequence, draft in drafts.items():
                 slices[sequence] = sequence.with_draft(slices[sequence], draft)
-        self.roster.in_flight.append(Step(slices))
-        return self.roster.in_flight[-1]
+        self.table.in_flight.append(Step(slices))
+        return self.table.in_flight[-1]
 
     def commit(self, outputs: Iterable[Score | SplitserveError]) -> None:
         """The oldest step in flight is done. There is an output for each position that asked."""
-        step, outputs = self.roster.in_flight.popleft(), iter(outputs)
+        step, outputs = self.table.in_flight.popleft(), iter(outputs)
         for sequence, part in step.slices.items():
             own = [next(outputs) for _ in part.output_positions]
-            if sequence.stage is Stage.RUNNING:
+            if sequence.status is SequenceStatus.RUNNING:
                 self._commit_slice(sequence, part, own)
         for pages in step.inherited:
             self.cache.release(pages)
 
     def fail_step(self, error: SplitserveError) -> None:
         """The oldest step in flight could not be run."""
-        for sequence in self.roster.in_flight[0].slices:
-            self.roster.fail(sequence, error)
+        for sequence in self.table.in_flight[0].slices:
+            self.table.fail(sequence, error)
         self.commit(repeat(error))
 
     def take_events(self) -> list[tuple[Listener, Event]]:
-        events, self.roster.events = self.roster.events, []
+        events, self.table.events = self.table.events, []
         return events
 
     def _waits_for_drafts(self) -> bool:
         """Where a sequence goes on after a draft is not known until its step has ended."""
         if not self._drafting:
             return False
-        if any(part.drafted for part in self.roster.in_flight[-1].slices.values()):
+        if any(part.drafted for part in self.table.in_flight[-1].slices.values()):
             return True
-        running = self.roster.running
+        running = self.table.running
         return all(each.decoding for each in running) and self._drafting.wants_to_wait(running)
 
     @staticmethod
@@ -114,11 +114,11 @@ class Scheduler:
 
     def _plan(self) -> Iterator[tuple[Sequence, Slice]]:
         """One token for each stream, then as much of the prompts as the budget allows."""
-        now, policy, running = self.roster.clock(), self._policy, self.roster.running
+        now, policy, running = self.table.clock(), self._policy, self.table.running
         streams = [each for each in running if each.decoding]
         prompts = policy.ranked([each for each in running if not each.decoding], now)
-        carries = self.roster.in_flight[-1].sample_indices() if self.roster.in_flight else {}
-        ready = [s for s in streams if s.scheduled < s.length and not self.roster.pages_short(s)]
+        carries = self.table.in_flight[-1].sample_indices() if self.table.in_flight else {}
+        ready = [s for s in streams if s.scheduled < s.length and not self.table.pages_short(s)]
         if policy.stages > 1:  # The first cannot take a token that the last has yet to sample.
             share = -(-len(streams) // policy.stages)
             ready = [each for each in ready if each.scheduled < len(each.tokens)][:share]
@@ -127,7 +127,7 @@ class Scheduler:
         budget = policy.prompt_budget_beside_streams if streams else policy.prompt_budget
         scores = policy.score_budget
         for sequence in prompts:
-            if count := sequence.affordable(budget, scores):
+            if count := sequence.tokens_within_budget(budget, scores):
                 part = sequence.take_slice(count, now)
                 budget -= count
                 scores -= len(part.scoring.targets) if part.scoring else 0
@@ -137,26 +137,26 @@ class Scheduler:
         self, sequence: Sequence, part: Slice, outputs: list[Score | SplitserveError]
     ) -> None:
         """A draft is kept for as long as it is what was sampled."""
-        roster, scored = self.roster, len(part.scoring.targets) if part.scoring else 0
+        table, scored = self.table, len(part.scoring.targets) if part.scoring else 0
         if not all(self._is_sound(sequence, output) for output in outputs[: scored + 1]):
             return
         sequence.scores += cast(list[Score], outputs[:scored])
-        roster.totals.computed_tokens += roster.advance(sequence, part.end - part.drafted)
+        table.totals.computed_tokens += table.advance(sequence, part.end - part.drafted)
         if not part.sample:
             return
-        sequence.meter.drafted += part.drafted
-        roster.totals.drafted_tokens += part.drafted
+        sequence.stats.drafted += part.drafted
+        table.totals.drafted_tokens += part.drafted
         sampled = cast(Score, outputs[scored])
         self._accept(sequence, sampled)
         draft = part.tokens[len(part.tokens) - part.drafted :]
         for guess, output in zip(draft, outputs[scored + 1 :], strict=True):
-            if guess != sampled.token or sequence.stage is Stage.DONE:
+            if guess != sampled.token or sequence.status is SequenceStatus.DONE:
                 return
             if not self._is_sound(sequence, output):
                 return
-            sequence.meter.accepted += 1
-            roster.totals.accepted_tokens += 1
-            roster.advance(sequence, len(sequence.tokens))
+            sequence.stats.accepted += 1
+            table.totals.accepted_tokens += 1
+            table.advance(sequence, len(sequence.tokens))
             self._accept(sequence, sampled := cast(Score, output))
 
     def _is_sound(self, sequence: Sequence, output: Score | SplitserveError) -> bool:
@@ -164,14 +164,14 @@ class Scheduler:
         if isinstance(output, Score) and not math.isnan(output.logprob):
             return True
         broken = SplitserveError("the model's logits are not finite")
-        self.roster.fail(sequence, broken if isinstance(output, Score) else output)
+        self.table.fail(sequence, broken if isinstance(output, Score) else output)
         return False
 
     def _accept(self, sequence: Sequence, sampled: Score) -> None:
         scores = tuple(sequence.scores) if len(sequence.tokens) == sequence.prompt_length else ()
         finish = sequence.append(sampled.token)
-        self.roster.totals.generated_tokens += 1
-        sequence.meter.enter("decode", self.roster.clock())
-        self.roster.tell(sequence, Token(*sampled, finish, sequence.meter.trace(), scores))
+        self.table.totals.generated_tokens += 1
+        sequence.stats.enter("decode", self.table.clock())
+        self.table.tell(sequence, Token(*sampled, finish, sequence.stats.trace(), scores))
         if finish:
-            self.roster.finish(sequence)
+            self.table.finish(sequence)

@@ -14,16 +14,16 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from splitserve.common.page_hash import page_names
-from splitserve.engine.scheduling.request_stats import Meter
+from splitserve.common.page_hash import hash_pages
+from splitserve.engine.scheduling.request_stats import RequestStats
 from splitserve.errors import SplitserveError
-from splitserve.request import Params, Request, Retention, Score, Scoring, Source, Token
+from splitserve.request import Request, Retention, SamplingParams, Score, Scoring, Source, Token
 
 if TYPE_CHECKING:
-    from splitserve.engine.logits_processor import Steerer
+    from splitserve.engine.logits_processor import LogitsProcessor
 
 
-class Stage(Enum):
+class SequenceStatus(Enum):
     WAITING = auto()
     FILLING = auto()
     RUNNING = auto()
@@ -37,10 +37,10 @@ class Slice:
     tokens: list[int]
     start: int
     pages: list[int]
-    sample: Params | None  # how to draw the next token, if this slice reaches it
+    sample: SamplingParams | None  # how to draw the next token, if this slice reaches it
     # If its one token is still being sampled: which of the samples of the step in flight it is.
     carry: int | None = None
-    steerer: "Steerer | None" = None  # only with `sample`
+    logits_processor: "LogitsProcessor | None" = None  # only with `sample`
     scoring: Scoring | None = None
     drafted: int = 0  # Its last tokens are guesses, and one is sampled in the place of each.
     adapter: str = ""
@@ -84,64 +84,68 @@ class Sequence:
         request: Request,
         listener: Listener,
         sources: list[Source],
-        names: list[bytes],
+        page_hashes: list[bytes],
         page_size: int,
         now: float,
-        steerer: "Steerer | None" = None,
+        logits_processor: "LogitsProcessor | None" = None,
     ) -> None:
-        """`names` are those of its first pages, as far as the caller knows them."""
+        """`page_hashes` are those of its first pages, as far as the caller knows them."""
         self.params, self.namespace, self.listener = request.params, request.namespace, listener
         self.sources = sources  # where a fill may still come from, in order of preference
         self.arrived, self.adapter = now, request.adapter
-        self.meter = Meter(len(request.prompt), now)
-        self.stage = Stage.WAITING
+        self.stats = RequestStats(len(request.prompt), now)
+        self.status = SequenceStatus.WAITING
         self.abandoned = False  # cancelled, though its fill may go on for the sake of others
         self.retention: Retention | None = None
         self.prompt_length = len(request.prompt)
         self.tokens = [*request.prompt, *request.output]
-        self.names = list(names)
+        self.page_hashes = list(page_hashes)
         self.scores: list[Score] = []
         self.pages: list[int] = []
         self.matched = 0  # tokens found in the cache when it was last looked at
         self.scheduled = 0  # tokens given to a step
         self.computed = 0  # tokens whose keys and values are in `pages`
         self.published = 0  # pages that have their name
-        self._page_size, self.steerer, self._scoring = page_size, steerer, request.scoring
+        self._page_size, self.logits_processor, self._scoring = (
+            page_size,
+            logits_processor,
+            request.scoring,
+        )
         self._name_pages()
 
     @property
-    def borrowable(self) -> int:
+    def max_cached_tokens(self) -> int:
         """How many tokens may come from a cache or a fill. Sampling must run the last one."""
         return len(self.tokens) - (self.params is not None)
 
     @property
-    def borrowable_names(self) -> list[bytes]:
-        return self.names[: self.borrowable // self._page_size]
+    def prefix_hashes(self) -> list[bytes]:
+        return self.page_hashes[: self.max_cached_tokens // self._page_size]
 
     @property
-    def reusable_names(self) -> list[bytes]:
+    def cacheable_hashes(self) -> list[bytes]:
         """A cache holds no logits, so a position that is still to be scored must be computed."""
         end = self._next_to_score
-        return self.borrowable_names if end is None else self.names[: end // self._page_size]
+        return self.prefix_hashes if end is None else self.page_hashes[: end // self._page_size]
 
-    def fillable(self, source: Source) -> int:
+    def tokens_from(self, source: Source) -> int:
         """How many tokens to ask a source for. One that only lends has whole pages, unscored."""
         if source.cached_tokens is None:
-            return self.borrowable
-        pages = min(len(self.reusable_names), source.cached_tokens // self._page_size)
+            return self.max_cached_tokens
+        pages = min(len(self.cacheable_hashes), source.cached_tokens // self._page_size)
         return pages * self._page_size
 
     def cut_to(self, pages: int) -> None:
         """Make it a loan of its first pages, which is no prompt of this worker's."""
-        del self.names[pages:], self.tokens[pages * self._page_size :]
-        self.prompt_length, self.meter = 0, Meter(0, self.arrived)
+        del self.page_hashes[pages:], self.tokens[pages * self._page_size :]
+        self.prompt_length, self.stats = 0, RequestStats(0, self.arrived)
 
     def unscored(self, start: int, end: int) -> Scoring | None:
         if not self._scoring or self._next_to_score is None:
             return None
         return self._scoring.between(max(start, self._next_to_score), end)
 
-    def affordable(self, tokens: int, scores: int) -> int:
+    def tokens_within_budget(self, tokens: int, scores: int) -> int:
         """How many tokens to schedule, within a budget of tokens and one of scores."""
         count = min(tokens, len(self.tokens) - self.scheduled)
         scoring = self.unscored(self.scheduled, self.scheduled + count)
@@ -161,18 +165,22 @@ class Sequence:
 
     @property
     def decoding(self) -> bool:
-        return self.params is not None and self.scheduled >= self.borrowable
+        return self.params is not None and self.scheduled >= self.max_cached_tokens
 
     def take_slice(self, count: int, now: float, carry: int | None = None) -> Slice:
         """Schedule the next `count` tokens. `carry` says where one not yet sampled will be."""
         start, end = self.scheduled, self.scheduled + count
         generating = self.decoding and start >= self.prompt_length
-        self.meter.enter("decode" if generating else "prefill", now)
+        self.stats.enter("decode" if generating else "prefill", now)
         self.scheduled = end
-        sample, steerer = (self.params, self.steerer) if end >= len(self.tokens) else (None, None)
+        sample, logits_processor = (
+            (self.params, self.logits_processor) if end >= len(self.tokens) else (None, None)
+        )
         tokens = self.tokens[start:end] if carry is None else [0]
         pages, scoring = self.pages_before(end), self.unscored(start, end)
-        return Slice(tokens, start, pages, sample, carry, steerer, scoring, adapter=self.adapter)
+        return Slice(
+            tokens, start, pages, sample, carry, logits_processor, scoring, adapter=self.adapter
+        )
 
     def with_draft(self, part: Slice, draft: list[int]) -> Slice:
         """It stays scheduled only up to its own tokens: what else holds is known at the commit."""
@@ -193,11 +201,11 @@ class Sequence:
         # A partly filled page is safe to read only once nothing more will be written to it.
         whole = self.computed == len(self.tokens)
         end = self.computed if whole else self.computed // self._page_size * self._page_size
-        queued = self.meter.trace().queue_ms / 1e3
+        queued = self.stats.trace().queue_ms / 1e3
         scores = self.scores[: max(0, end - self._scoring.start)] if self._scoring else ()
         pages = tuple(self.pages_before(end))
         return Progress(
-            end, pages, self.meter.cached, queued, tuple(scores), dict(self.meter.tier_tokens)
+            end, pages, self.stats.cached, queued, tuple(scores), dict(self.stats.tier_tokens)
         )
 
     @property
@@ -207,8 +215,8 @@ class Sequence:
         return None
 
     def _name_pages(self) -> None:
-        if len(self.tokens) // self._page_size <= len(self.names):
+        if len(self.tokens) // self._page_size <= len(self.page_hashes):
             return
-        parent = self.names[-1] if self.names else self.namespace
-        unnamed = self.tokens[len(self.names) * self._page_size :]
-        self.names += page_names(parent, unnamed, self._page_size)
+        parent = self.page_hashes[-1] if self.page_hashes else self.namespace
+        unnamed = self.tokens[len(self.page_hashes) * self._page_size :]
+        self.page_hashes += hash_pages(parent, unnamed, self._page_size)

@@ -8,12 +8,12 @@ from splitserve.engine.scheduling.fill import Fill, Filler
 from splitserve.engine.scheduling.load import Totals
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.retention import Retainer
-from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, Stage
+from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
 from splitserve.engine.scheduling.step import Step
 from splitserve.errors import SplitserveError
 
 
-class Roster:
+class SequenceTable:
     def __init__(
         self, cache: RadixCache, filler: Filler | None, clock: Callable[[], float]
     ) -> None:
@@ -31,7 +31,7 @@ class Roster:
 
     @property
     def running(self) -> list[Sequence]:
-        return [each for each in self.admitted if each.stage is Stage.RUNNING]
+        return [each for each in self.admitted if each.status is SequenceStatus.RUNNING]
 
     @property
     def pages_in_use(self) -> bool:
@@ -52,26 +52,26 @@ class Roster:
 
     def awaited_by(self, sequence: Sequence) -> object | None:
         """Who is making the first page that a waiting sequence lacks."""
-        names = sequence.reusable_names
-        depth = self.cache.depth(names)
-        return self.cache.producer(names[depth]) if depth < len(names) else None
+        page_hashes = sequence.cacheable_hashes
+        depth = self.cache.depth(page_hashes)
+        return self.cache.producer(page_hashes[depth]) if depth < len(page_hashes) else None
 
     def admit(self, sequence: Sequence, prefix: list[int], min_fill_tokens: int) -> None:
         """Pin the cached prefix, promise the rest, and either fill it or compute it here."""
         self.waiting.remove(sequence)
         self.admitted.append(sequence)
         self.cache.hold(prefix)
-        self.cache.promise(sequence.borrowable_names[len(prefix) :], sequence)
+        self.cache.promise(sequence.prefix_hashes[len(prefix) :], sequence)
         have = len(prefix) * self.cache.page_size
         sequence.pages, sequence.published = prefix, len(prefix)
         self.totals.cache_tokens += self.advance(sequence, have, cached_end=have)
-        useful = (s for s in sequence.sources if sequence.fillable(s) - have >= min_fill_tokens)
+        useful = (s for s in sequence.sources if sequence.tokens_from(s) - have >= min_fill_tokens)
         if self._filler and (source := next(useful, None)):
-            tokens = tuple(sequence.tokens[: sequence.fillable(source)])
+            tokens = tuple(sequence.tokens[: sequence.tokens_from(source)])
             scoring = sequence.unscored(have, len(tokens))
             fill = Fill(source, sequence.namespace, tokens, have, scoring, sequence)
-            sequence.stage, self.fill_of[sequence] = Stage.FILLING, fill
-            sequence.meter.enter("prefill", self.clock())
+            sequence.status, self.fill_of[sequence] = SequenceStatus.FILLING, fill
+            sequence.stats.enter("prefill", self.clock())
             self.open_fills.add(fill)
             self._filler.start(fill)
         else:
@@ -79,7 +79,7 @@ class Roster:
 
     def run(self, sequence: Sequence) -> None:
         self.fill_of.pop(sequence, None)
-        sequence.stage = Stage.RUNNING
+        sequence.status = SequenceStatus.RUNNING
         self.extend(sequence)
         self._announce(sequence)
         if sequence.abandoned:
@@ -102,10 +102,10 @@ class Roster:
         Returns how many prompt tokens are there for the first time.
         """
         sequence.computed, sequence.scheduled = end, max(end, sequence.scheduled)
-        new = sequence.meter.cover(end, cached_end)
+        new = sequence.stats.cover(end, cached_end)
         for index in range(sequence.published, end // self.cache.page_size):
             own = sequence.pages[index]
-            sequence.pages[index] = self.cache.publish(own, sequence.names[index])
+            sequence.pages[index] = self.cache.publish(own, sequence.page_hashes[index])
             if sequence.pages[index] != own:
                 self._release([own])
         self._note(sequence, sequence.published, end // self.cache.page_size)
@@ -119,8 +119,8 @@ class Roster:
     def requeue(self, sequence: Sequence) -> None:
         """Its full pages stay in the cache, so it usually resumes where it stopped."""
         self._vacate(sequence)
-        sequence.stage = Stage.WAITING
-        sequence.meter.enter("queue", self.clock())
+        sequence.status = SequenceStatus.WAITING
+        sequence.stats.enter("queue", self.clock())
         insort(self.waiting, sequence, key=lambda each: each.arrived)
         if sequence.abandoned:
             self.finish(sequence)
@@ -133,37 +133,39 @@ class Roster:
                 sequence.retention = None
 
     def fail(self, sequence: Sequence, error: SplitserveError) -> None:
-        if sequence.stage is not Stage.DONE:
+        if sequence.status is not SequenceStatus.DONE:
             self.tell(sequence, error)
             self.finish(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """Idempotent, from any stage."""
         # Set first: a lease is confirmed, on another thread, only while its stage is RUNNING.
-        stage, sequence.stage = sequence.stage, Stage.DONE
-        if stage is Stage.WAITING:
+        status, sequence.status = sequence.status, SequenceStatus.DONE
+        if status is SequenceStatus.WAITING:
             self.waiting.remove(sequence)
-        elif stage is not Stage.DONE:
+        elif status is not SequenceStatus.DONE:
             self._note(sequence, 0, sequence.published)
             if sequence.retention:
-                chain = sequence.names[: min(sequence.published, self.cache.depth(sequence.names))]
+                chain = sequence.page_hashes[
+                    : min(sequence.published, self.cache.depth(sequence.page_hashes))
+                ]
                 self.retainer.keep(sequence.retention, chain, self.clock())
             self._vacate(sequence)
 
     def _note(self, sequence: Sequence, start: int, end: int) -> None:
         if self.note_pages and start < end:
-            self.note_pages(sequence.namespace, sequence.names[start:end])
+            self.note_pages(sequence.namespace, sequence.page_hashes[start:end])
 
     def _announce(self, sequence: Sequence) -> None:
         """Not while it is filling: a fill that fails gives up the sequence's pages."""
-        if sequence.params is None and sequence.stage is Stage.RUNNING:
+        if sequence.params is None and sequence.status is SequenceStatus.RUNNING:
             self.tell(sequence, sequence.progress())
 
     def _vacate(self, sequence: Sequence) -> None:
         self.admitted.remove(sequence)
         if self._filler and (fill := self.fill_of.pop(sequence, None)):
             self._filler.cancel(fill)
-        self.cache.withdraw(sequence.names[sequence.published :], sequence)
+        self.cache.withdraw(sequence.page_hashes[sequence.published :], sequence)
         self._release(sequence.pages)
         sequence.pages = []
         sequence.scheduled = sequence.computed = sequence.published = 0

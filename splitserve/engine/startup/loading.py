@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, cast, get_args
 import torch
 
 from splitserve.config import WorkerConfig
-from splitserve.engine.core import Engine
-from splitserve.engine.logits_processor import Steerer
-from splitserve.engine.parallel.process_group import World
+from splitserve.engine.core import EngineCore
+from splitserve.engine.logits_processor import LogitsProcessor
+from splitserve.engine.parallel.process_group import ProcessGroup
 from splitserve.engine.parallel.steps import Leader
 from splitserve.engine.runner import Launcher, Runner, Vocabulary
 from splitserve.engine.scheduling.fill import Filler
@@ -32,7 +32,7 @@ from splitserve.engine.startup.sizing import (
 )
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.interface import Limits
-from splitserve.kernels.quantized import Code
+from splitserve.kernels.quantized import QuantFormat
 from splitserve.models import draft_heads
 from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.loading.loader import Loader
@@ -41,7 +41,7 @@ from splitserve.models.lora.slots import AdapterSlots
 from splitserve.models.shard import Shard
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.pretrained import checkpoint, fingerprint
-from splitserve.request import Params, Request, Scoring
+from splitserve.request import Request, SamplingParams, Scoring
 
 if TYPE_CHECKING:
     from splitserve.kernels.gpu.program import GpuProgram
@@ -52,7 +52,7 @@ _ALIKE_IN_RANKS = (
     "chunked_prefill_size", "disable_cuda_graph", "serves_adapters", "max_loras_per_batch",
     "enable_hierarchical_cache",
 )  # fmt: skip
-_ANY_SAMPLING = Params(1, 1.0, 1.0, 0, 0, frozenset(), min_tokens=1, top_logprobs=1)
+_ANY_SAMPLING = SamplingParams(1, 1.0, 1.0, 0, 0, frozenset(), min_tokens=1, top_logprobs=1)
 
 
 @dataclass(frozen=True)
@@ -63,10 +63,10 @@ class LoadedModel:
     runner: Runner  # of this rank
     launcher: Launcher  # of all ranks
     pool: torch.Tensor
-    head: draft_heads.Head | None
+    head: draft_heads.DraftHead | None
     fingerprint: dict[str, str]
     shard: Shard
-    world: World | None
+    process_group: ProcessGroup | None
 
     def compute_seconds_per_page(self) -> float:
         """At the start of a prompt, where it is least. Writes to page 0."""
@@ -85,7 +85,7 @@ class LoadedModel:
 
     def engine(
         self, policy: Policy, filler: Filler | None = None, drafting: Drafting | None = None
-    ) -> Engine:
+    ) -> EngineCore:
         config, pool = self.config, self.pool
         cache = RadixCache(
             len(pool),
@@ -95,7 +95,7 @@ class LoadedModel:
         )
         scheduler = Scheduler(cache, policy, filler, time.monotonic, drafting)
         max_length = min(self.context, len(pool) * config.page_size)
-        return Engine(scheduler, self.launcher, max_length, self.spec.vocabulary)
+        return EngineCore(scheduler, self.launcher, max_length, self.spec.vocabulary)
 
 
 def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> LoadedModel:
@@ -110,15 +110,17 @@ def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> Loade
         config = replace(config, chunked_prefill_size=context)
     shard = Shard(config.rank, config.tp_size, config.pp_size, config.ep_size)
     shard.check(spec)
-    world = World(config, shard, spec.vocabulary) if config.ranks > 1 else None
+    process_group = ProcessGroup(config, shard, spec.vocabulary) if config.ranks > 1 else None
     weights = open_weights(config, folder, spec)
     real_ids = min(spec.vocabulary, tokenizer_size or spec.vocabulary)
-    with world.fatal_on_error() if world else contextlib.nullcontext():
+    with process_group.fatal_on_error() if process_group else contextlib.nullcontext():
         try:
             kernels = choose_kernels(config, spec, weights.dtype)
             loader = Loader(spec, weights, kernels, weight_code(config, spec), shard)
-            identity = _identity(config, folder, loader, world)
-            model = _build(config, loader, context, Vocabulary(spec.vocabulary, real_ids), world)
+            identity = _identity(config, folder, loader, process_group)
+            model = _build(
+                config, loader, context, Vocabulary(spec.vocabulary, real_ids), process_group
+            )
         except torch.OutOfMemoryError as error:
             message = f"too little memory on the GPU: {first_line(error)[:200]}"
             raise StartupError(message) from error
@@ -126,7 +128,7 @@ def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> Loade
 
 
 def _identity(
-    config: WorkerConfig, folder: Path, loader: Loader, world: World | None
+    config: WorkerConfig, folder: Path, loader: Loader, process_group: ProcessGroup | None
 ) -> dict[str, str]:
     """Each machine's first rank reads the weights for their digest, and all ranks must agree."""
     spec, weights = loader.spec, loader.weights
@@ -140,10 +142,10 @@ def _identity(
     }
     if config.rank % (config.ranks // config.nnodes) == 0:
         identity["weights"] = weights.digest()
-    if not world:
+    if not process_group:
         return identity
     flags = {f"--{name.replace('_', '-')}": str(getattr(config, name)) for name in _ALIKE_IN_RANKS}
-    first, *others = world.share(identity | flags)
+    first, *others = process_group.share(identity | flags)
     for rank, other in enumerate(others, 1):
         if mismatch := fingerprint.difference(other, first):
             raise StartupError(f"rank {rank} does not match rank 0: {mismatch}")
@@ -163,17 +165,17 @@ def open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights
     return StoredWeights(checkpoint.weight_files(folder), dtype, spec.packing)
 
 
-def weight_code(config: WorkerConfig, spec: ModelSpec) -> Code | None:
+def weight_code(config: WorkerConfig, spec: ModelSpec) -> QuantFormat | None:
     """What a model's weights are quantized to as they load."""
-    if spec.packing or config.quantization not in get_args(Code):
+    if spec.packing or config.quantization not in get_args(QuantFormat):
         return None
-    return cast(Code, config.quantization)
+    return cast(QuantFormat, config.quantization)
 
 
 def warm_up(config: WorkerConfig, runner: Runner) -> Runner:
     """Compile all its kernels, so that no request waits."""
-    for steerer in (None, _any_steerer()):
-        runner.launch([Slice([0], 0, [0], _ANY_SAMPLING, steerer=steerer)]).wait()
+    for logits_processor in (None, _any_logits_processor()):
+        runner.launch([Slice([0], 0, [0], _ANY_SAMPLING, logits_processor=logits_processor)]).wait()
     # A stage's sends and receives are not captured.
     if uses_triton(config) and not config.disable_cuda_graph and config.pp_size == 1:
         cast("GpuProgram", runner.program).capture_graphs()
@@ -188,7 +190,11 @@ def _check_quantization(config: WorkerConfig, spec: ModelSpec) -> None:
 
 
 def _build(
-    config: WorkerConfig, loader: Loader, context: int, vocabulary: Vocabulary, world: World | None
+    config: WorkerConfig,
+    loader: Loader,
+    context: int,
+    vocabulary: Vocabulary,
+    process_group: ProcessGroup | None,
 ) -> LoadedModel:
     """Every rank runs this, and so they take its trial steps together."""
     spec, dtype, kernels = loader.spec, loader.weights.dtype, loader.kernels
@@ -208,7 +214,7 @@ def _build(
     slots = None
     if config.serves_adapters:
         slots = AdapterSlots(spec, kernels, dtype, config.max_loras_per_batch, config.max_lora_rank)
-    decoder = Decoder(replace(loader, slots=slots), context, world)
+    decoder = Decoder(replace(loader, slots=slots), context, process_group)
     head, head_name = _load_head(config, decoder, dtype)
 
     def runner_on(pool: torch.Tensor) -> Runner:
@@ -219,18 +225,21 @@ def _build(
         trial = runner_on(kernels.pool(one_page, kv_dtype))
         trial.launch(_largest_step(limits, config.page_size)).wait()
         pages = pool_pages(config, gpu_budget(config, reserved), page_bytes)
-    pages = min(world.share(pages)) if world else pages
+    pages = min(process_group.share(pages)) if process_group else pages
     pool = kernels.pool(one_page._replace(pages=pages), kv_dtype)
     runner = warm_up(config, runner_on(pool))
-    launcher, identity = Leader(runner, world) if world else runner, {"drafting_head": head_name}
+    launcher, identity = (
+        Leader(runner, process_group) if process_group else runner,
+        {"drafting_head": head_name},
+    )
     return LoadedModel(
-        config, spec, context, runner, launcher, pool, head, identity, loader.shard, world
+        config, spec, context, runner, launcher, pool, head, identity, loader.shard, process_group
     )
 
 
 def _load_head(
     config: WorkerConfig, target: Decoder, dtype: torch.dtype
-) -> tuple[draft_heads.Head | None, str]:
+) -> tuple[draft_heads.DraftHead | None, str]:
     """Pages carry what a head makes of their tokens, so its name is part of the fingerprint."""
     algorithm = config.speculative_algorithm or ""
     if algorithm not in draft_heads.ALGORITHMS:
@@ -241,18 +250,18 @@ def _load_head(
     return head, f"{algorithm} {weights.digest()}"
 
 
-def _any_steerer(length: int = 1) -> Steerer:
+def _any_logits_processor(length: int = 1) -> LogitsProcessor:
     params = replace(_ANY_SAMPLING, logit_bias=((0, 1.0),))
-    return Steerer(Request((0,) * length, b"", params), None)
+    return LogitsProcessor(Request((0,) * length, b"", params), None)
 
 
 def _largest_step(limits: Limits, page_size: int) -> list[Slice]:
     length = min(limits.context, limits.rows // limits.sequences)
-    pages, steerer = [0] * -(-length // page_size), _any_steerer(length)
+    pages, logits_processor = [0] * -(-length // page_size), _any_logits_processor(length)
     slices, unscored = [], limits.scored
     for _ in range(limits.sequences):
         scoring = Scoring(0, (0,) * unscored, 1).between(0, length - 1)
-        slices.append(Slice([0] * length, 0, pages, _ANY_SAMPLING, None, steerer, scoring))
+        slices.append(Slice([0] * length, 0, pages, _ANY_SAMPLING, None, logits_processor, scoring))
         unscored -= len(scoring.targets) if scoring else 0
     return slices
 

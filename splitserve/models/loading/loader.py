@@ -7,7 +7,7 @@ from torch import Tensor
 
 from splitserve.errors import StartupError
 from splitserve.kernels.interface import Kernels, Matrix, Norm, Routing, Stack
-from splitserve.kernels.quantized import Code, Quantized
+from splitserve.kernels.quantized import QuantFormat, Quantized
 from splitserve.models.layers import Experts, Layer, Linear, Mlp
 from splitserve.models.loading import projections
 from splitserve.models.loading.projections import Joined, Projection
@@ -23,7 +23,7 @@ class Loader:
     spec: ModelSpec
     weights: Weights
     kernels: Kernels
-    code: Code | None = None  # what matrices are quantized to
+    code: QuantFormat | None = None  # what matrices are quantized to
     shard: Shard = field(default_factory=Shard)
     slots: AdapterSlots | None = None
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.quantized import Quantized
 from splitserve.models.loading.projections import Projection
-from splitserve.models.quantization.config import Packing
+from splitserve.models.quantization.config import QuantConfig
 from splitserve.models.quantization.unpack import unpack
 from splitserve.pretrained import checkpoint
 
@@ -54,7 +54,10 @@ class RandomWeights:
 
 class StoredWeights:
     def __init__(
-        self, files: list[Path], dtype: torch.dtype | None = None, packing: Packing | None = None
+        self,
+        files: list[Path],
+        dtype: torch.dtype | None = None,
+        packing: QuantConfig | None = None,
     ) -> None:
         """Matrices are converted to `dtype`, which defaults to the embedding's stored type."""
         self._files, self._packing = files, packing

@@ -33,7 +33,7 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 
 
-class Change(NamedTuple):
+class LoraWeights(NamedTuple):
     """To one module's matrix: `scale * expand @ shrink`."""
 
     shrink: Tensor
@@ -44,7 +44,7 @@ class Change(NamedTuple):
 @dataclass(frozen=True)
 class Adapter:
     digest: str  # of all that decides its effect, and of nothing else
-    changes: dict[str, Change]  # by module
+    changes: dict[str, LoraWeights]  # by module
 
 
 def read_adapter(folder: Path) -> Adapter:
@@ -83,12 +83,12 @@ def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     return pairs
 
 
-def _change(module: str, pair: dict[str, Tensor], config: dict[str, Any]) -> Change:
+def _change(module: str, pair: dict[str, Tensor], config: dict[str, Any]) -> LoraWeights:
     rank = _setting(module, config.get("rank_pattern"), config.get("r", 8))
     if len(pair) < 2 or not 0 < len(pair["A"]) == pair["B"].shape[1] == rank:
         raise StartupError(f"{module} needs a lora_A and a lora_B of rank {rank!r}")
     alpha = _setting(module, config.get("alpha_pattern"), config.get("lora_alpha", 8))
-    return Change(
+    return LoraWeights(
         pair["A"], pair["B"], alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     )
 

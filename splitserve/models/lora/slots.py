@@ -14,7 +14,7 @@ from splitserve.kernels.interface import Kernels
 from splitserve.models.layers import LowRank
 from splitserve.models.loading import projections
 from splitserve.models.loading.projections import Joined, Projection
-from splitserve.models.lora.peft import Adapter, Change
+from splitserve.models.lora.peft import Adapter, LoraWeights
 from splitserve.models.shard import Shard
 from splitserve.models.spec import ModelSpec
 
@@ -26,7 +26,7 @@ class AdapterSlots:
         self._kernels, self._dtype, self.count, self._rank = kernels, dtype, count, rank
         self._targets = {each.module: each for each in adaptable(spec)}
         self._stacks: dict[Joined, LowRank] = {}
-        self.loaded: dict[str, dict[str, Change]] = {}  # by digest: our block of each change
+        self.loaded: dict[str, dict[str, LoraWeights]] = {}  # by digest: our block of each change
         self._placed: OrderedDict[str, int] = OrderedDict()  # least recently used first
 
     def add(self, joined: Joined) -> LowRank:
@@ -56,7 +56,7 @@ class AdapterSlots:
                     self._kernels.replace(stack, slot, matrix)
         return np.array([*map(self._placed.get, digests), -1], np.int32)
 
-    def _check(self, module: str, change: Change) -> None:
+    def _check(self, module: str, change: LoraWeights) -> None:
         if not (target := self._targets.get(module)):
             raise StartupError(
                 f"its target_modules have {module}: only the projections of this model's attention"
@@ -67,7 +67,7 @@ class AdapterSlots:
         if (rank := len(change.shrink)) > self._rank:
             raise StartupError(f"its rank is {rank}, and --max-lora-rank is {self._rank}")
 
-    def _matrices(self, joined: Joined, changes: dict[str, Change]) -> tuple[Tensor, Tensor]:
+    def _matrices(self, joined: Joined, changes: dict[str, LoraWeights]) -> tuple[Tensor, Tensor]:
         """Each projection has its own columns between the two. Zeros change no bit of a sum."""
         between, ends = len(joined) * self._rank, list(accumulate(len(p.rows) for p in joined))
         shrink = torch.zeros(between, len(joined[0].columns), dtype=self._dtype)
@@ -90,5 +90,5 @@ def adaptable(spec: ModelSpec) -> list[Projection]:
     return [part for joined in whole for part in joined]
 
 
-def _cut(change: Change, block: Projection) -> Change:
-    return Change(change.shrink[:, block.columns], change.expand[block.rows, :], change.scale)
+def _cut(change: LoraWeights, block: Projection) -> LoraWeights:
+    return LoraWeights(change.shrink[:, block.columns], change.expand[block.rows, :], change.scale)

@@ -8,7 +8,7 @@ from splitserve.errors import StartupError
 
 
 @dataclass(frozen=True)
-class Packing:
+class QuantConfig:
     """What a checkpoint's tensors do not say for themselves."""
 
     method: Literal["awq", "gptq", "fp8"]
@@ -17,7 +17,7 @@ class Packing:
     block: tuple[int, ...] = ()  # the rows and columns that share an FP8 scale
 
 
-def read_packing(config: Mapping[str, Any] | None) -> Packing | None:
+def read_quant_config(config: Mapping[str, Any] | None) -> QuantConfig | None:
     if not config:
         return None
 
@@ -33,12 +33,14 @@ def read_packing(config: Mapping[str, Any] | None) -> Packing | None:
     if method == "awq":
         require("version", str(config.get("version") or "gemm").lower(), "gemm")
         require("zero_point", config.get("zero_point", True), True)
-        return Packing("awq", require("bits", config.get("bits", 4), 4))
+        return QuantConfig("awq", require("bits", config.get("bits", 4), 4))
     if method == "gptq":
         layout = config.get("checkpoint_format") or config.get("format")
         require("checkpoint_format", layout, None, "gptq", "gptq_v2")
         require("is_marlin_format", config.get("is_marlin_format"), None, False)
-        return Packing("gptq", require("bits", config.get("bits"), 4, 8), int(layout != "gptq_v2"))
+        return QuantConfig(
+            "gptq", require("bits", config.get("bits"), 4, 8), int(layout != "gptq_v2")
+        )
     block = config.get("weight_block_size")
     if method == "compressed-tensors":
         require("format", config.get("format"), "float-quantized", "naive-quantized")
@@ -50,4 +52,4 @@ def read_packing(config: Mapping[str, Any] | None) -> Packing | None:
             block = weights.get("block_structure") or block
     if block and not (isinstance(block, list) and all(type(n) is int and n > 0 for n in block)):
         require("weight_block_size", block)
-    return Packing("fp8", 8, block=tuple(block or ()))
+    return QuantConfig("fp8", 8, block=tuple(block or ()))

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from splitserve.kernels.quantized import Code, Quantized
+from splitserve.kernels.quantized import QuantFormat, Quantized
 
 GROUPS = {"int8": 128, "int4": 32, "fp8": 128}
 _BLOCK_VALUES = 1 << 18  # Its copies stay in the processor's cache.
 _FITTING_ROUNDS = 4
 
 
-def quantize(weight: Tensor, code: Code) -> Quantized:
+def quantize(weight: Tensor, code: QuantFormat) -> Quantized:
     if code == "int4" and weight.shape[1] % 8:
         code = "int8"
     rows = len(weight) // 16 + 1 if weight.is_cuda else max(1, _BLOCK_VALUES // weight.shape[1])
@@ -19,7 +19,7 @@ def quantize(weight: Tensor, code: Code) -> Quantized:
     return Quantized(code, codes, zeros, scales, GROUPS[code])
 
 
-def _quantize_rows(weight: Tensor, code: Code) -> tuple[Tensor, Tensor, Tensor]:
+def _quantize_rows(weight: Tensor, code: QuantFormat) -> tuple[Tensor, Tensor, Tensor]:
     depth, group = weight.shape[1], GROUPS[code]
     values = torch.nn.functional.pad(weight.float(), (0, -depth % group)).unflatten(1, (-1, group))
     tiny = torch.finfo(torch.float32).eps ** 2

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.quantized import Quantized
-from splitserve.models.quantization.config import Packing
+from splitserve.models.quantization.config import QuantConfig
 
 # Where each of eight neighbouring columns is in one of AWQ's words.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def unpack(
-    packing: Packing, part: Callable[[str], Tensor | None], width: int, depth: int
+    packing: QuantConfig, part: Callable[[str], Tensor | None], width: int, depth: int
 ) -> Quantized | None:
     """A module's matrix, from its parts by name. None if the module was left as it was."""
     if packing.method == "fp8":

@@ -18,11 +18,11 @@ from splitserve.engine.startup.loading import load_model
 from splitserve.engine.startup.sizing import drafter_bytes
 from splitserve.errors import StartupError
 from splitserve.pretrained.tokenizer import Tokenizer
-from splitserve.request import Grammar, GrammarPart, Params, Request
+from splitserve.request import Grammar, GrammarPart, Request, SamplingParams
 from tests.support.checkpoints import edit_json, save_tiny
 from tests.support.engines import generate
 
-PLAIN = Params(40, 0.0, 1.0, 0, 0, frozenset({2}))
+PLAIN = SamplingParams(40, 0.0, 1.0, 0, 0, frozenset({2}))
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.4, "repetition_penalty": 1.3}
 RULES = GrammarPart("ebnf", 'root ::= one one one\none ::= [a-c] [a-c]? " the " [éè] " end é"', "")
 PROMPT = tuple(range(260, 270)) * 3

@@ -4,7 +4,13 @@ import random
 
 import pytest
 
-from splitserve.decode.speculative.cost_model import Clue, Cost, Guess, Offer, best_lengths
+from splitserve.decode.speculative.cost_model import (
+    Cost,
+    Draft,
+    DraftCandidate,
+    DraftKind,
+    best_lengths,
+)
 from splitserve.decode.speculative.lookups import Ngram
 from splitserve.decode.speculative.speculator import Speculator
 from tests.support.simulation import Simulation, expected_output
@@ -26,8 +32,8 @@ class Oracle:
         return True
 
     def guess(self, sequence=None):
-        clues = [Clue("oracle", 0.7)] * 6
-        return Guess(clues, self.tokens(sequence, 6)) if sequence else Guess(clues, cost=self.cost)
+        clues = [DraftKind("oracle", 0.7)] * 6
+        return Draft(clues, self.tokens(sequence, 6)) if sequence else Draft(clues, cost=self.cost)
 
     def seconds_behind(self, sequence):
         return 0
@@ -64,7 +70,7 @@ def test_good_guesses_are_used(drafter_cost, least):
 
 def test_drafts_shorten_under_load_and_only_where_rows_cost():
     def length(streams, cost, keys=0):
-        offers = dict.fromkeys(range(streams), Offer([0.8**n for n in range(1, 9)], keys))
+        offers = dict.fromkeys(range(streams), DraftCandidate([0.8**n for n in range(1, 9)], keys))
         return best_lengths(offers, [keys] * streams, cost, 999)[0][0]
 
     assert [length(streams, CPU) for streams in (1, 4, 32)] == [4, 2, 0]

@@ -1,15 +1,15 @@
 import pytest
 
-from splitserve.common.page_hash import namespace, page_names
+from splitserve.common.page_hash import hash_pages, namespace
 from splitserve.engine.scheduling.radix_cache import PageCounts, RadixCache
 
 
-def names(tokens, salt=None):
-    return page_names(namespace(salt), tokens, 2)
+def page_hashes(tokens, salt=None):
+    return hash_pages(namespace(salt), tokens, 2)
 
 
 def insert(cache, tokens):
-    chain = names(tokens)
+    chain = page_hashes(tokens)
     pages = cache.match(chain)
     cache.hold(pages)
     pages += [cache.publish(cache.allocate(1)[0], name) for name in chain[len(pages) :]]
@@ -17,9 +17,9 @@ def insert(cache, tokens):
 
 
 def test_a_name_covers_the_whole_prefix_and_the_salt():
-    assert names([1, 2, 3, 4, 5]) == names([1, 2, 3, 4])
-    assert names([1, 2, 3, 4])[1] != names([9, 2, 3, 4])[1]
-    assert len({names([1, 2], salt)[0] for salt in (None, "", "null", "a")}) == 4
+    assert page_hashes([1, 2, 3, 4, 5]) == page_hashes([1, 2, 3, 4])
+    assert page_hashes([1, 2, 3, 4])[1] != page_hashes([9, 2, 3, 4])[1]
+    assert len({page_hashes([1, 2], salt)[0] for salt in (None, "", "null", "a")}) == 4
 
 
 def test_the_least_recently_used_leaf_goes_first():
@@ -30,14 +30,14 @@ def test_the_least_recently_used_leaf_goes_first():
     depths = []
     for _ in range(4):
         cache.allocate(1)
-        depths.append((cache.depth(names(left)), cache.depth(names(right))))
+        depths.append((cache.depth(page_hashes(left)), cache.depth(page_hashes(right))))
     assert depths == [(3, 1), (2, 1), (1, 1), (0, 0)]
 
 
 def test_held_pages_are_never_evicted():
     cache = RadixCache(3, 2)
     insert(cache, [1, 1, 2, 2])
-    cache.hold(cache.match(names([1, 1])))
+    cache.hold(cache.match(page_hashes([1, 1])))
     assert cache.counts() == PageCounts(free=1, cached=1, held=1, quarantined=0, total=3)
     with pytest.raises(ValueError, match="2 available"):
         cache.allocate(3)
@@ -45,8 +45,8 @@ def test_held_pages_are_never_evicted():
 
 def test_without_reuse_nothing_is_kept_or_awaited():
     cache = RadixCache(3, 2, reuse=False)
-    cache.promise(names([1, 1]), "someone")
-    assert cache.producer(names([1, 1])[0]) is None
+    cache.promise(page_hashes([1, 1]), "someone")
+    assert cache.producer(page_hashes([1, 1])[0]) is None
     insert(cache, [1, 1])
     assert cache.counts().free == 3
 
@@ -54,8 +54,8 @@ def test_without_reuse_nothing_is_kept_or_awaited():
 def test_a_page_that_was_reused_is_not_where_it_was_even_under_the_same_name():
     cache = RadixCache(1, 2)
     insert(cache, [1, 1])
-    before = cache.locate(names([1, 1])[0])
+    before = cache.locate(page_hashes([1, 1])[0])
     insert(cache, [2, 2])
-    assert cache.locate(names([1, 1])[0]) is None
+    assert cache.locate(page_hashes([1, 1])[0]) is None
     insert(cache, [1, 1])
-    assert cache.locate(names([1, 1])[0]) not in (None, before)
+    assert cache.locate(page_hashes([1, 1])[0]) not in (None, before)

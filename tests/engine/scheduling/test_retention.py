@@ -6,7 +6,7 @@ def run(sim, token, pages, program=None, seconds=60):
     sequence = sim.submit([token] * (pages * PAGE), 1)
     sequence.retention = program and Retention(program, seconds)
     sim.run()
-    return sequence.names
+    return sequence.page_hashes
 
 
 def test_retained_pages_go_last_but_hold_nobody_up():
@@ -33,7 +33,7 @@ def test_retention_ends_with_a_release_or_its_time_which_is_capped():
     for token, seconds in enumerate([5, 10**9, 10**9]):
         run(sim, token, 2, str(token), seconds)
     counts = []
-    sim.roster.retainer.release("2")
+    sim.table.retainer.release("2")
     for sim.now in (4, 6, 599, 601):
         sim.step()
         counts.append(sim.cache.retained)
@@ -44,6 +44,6 @@ def test_a_call_that_ends_after_its_programs_release_retains_nothing():
     sim = Simulation(12)
     sim.submit([1] * 2 * PAGE, 4).retention = Retention("a", 60)
     sim.step()
-    sim.roster.release_program("a")
+    sim.table.release_program("a")
     sim.run()
     assert not sim.cache.retained

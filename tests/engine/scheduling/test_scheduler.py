@@ -3,7 +3,7 @@ import math
 import pytest
 
 from splitserve.engine.scheduling.fill import Delivery
-from splitserve.engine.scheduling.sequence import Stage
+from splitserve.engine.scheduling.sequence import SequenceStatus
 from splitserve.errors import SplitserveError, UnavailableError
 from splitserve.prefill.policy import MAX_OVERTAKE_SECONDS, longest_prefix_first
 from splitserve.request import Score
@@ -42,9 +42,9 @@ def test_prompts_get_the_small_budget_beside_a_stream():
 def test_the_newest_is_preempted_and_resumes():
     sim = Simulation(6)
     old, new = sim.submit([0] * 3, 16), sim.submit([1] * 3, 16)
-    while not (sim.output(new) and new.stage is Stage.WAITING):
+    while not (sim.output(new) and new.status is SequenceStatus.WAITING):
         assert sim.step()
-    assert old.stage is Stage.RUNNING
+    assert old.status is SequenceStatus.RUNNING
     sim.run()
     assert sim.output(new) == expected_output([1] * 3, 16)
 
@@ -52,7 +52,7 @@ def test_the_newest_is_preempted_and_resumes():
 def test_headroom_keeps_a_newcomer_out_instead():
     sim = Simulation(6, headroom_tokens=16)
     old, new = sim.submit([0] * 3, 16), sim.submit([1] * 3, 16)
-    while old.stage is not Stage.DONE:
+    while old.status is not SequenceStatus.DONE:
         assert not sim.output(new)
         sim.step()
     sim.run()
@@ -64,7 +64,7 @@ def test_a_cold_request_is_overtaken_for_a_bounded_time():
     sim.submit(DOCUMENT, 1)
     sim.run()
     cold = sim.submit([2] * 5, 1)
-    while cold.stage is not Stage.DONE:
+    while cold.status is not SequenceStatus.DONE:
         sim.submit([*DOCUMENT, 1], 1)
         sim.step()
         sim.now += 1
@@ -92,7 +92,7 @@ def test_a_fill_with_no_room_reserves_nothing_and_its_retry_is_no_hit():
     for _ in range(8):
         sim.step()
     sim.advance_fill(*sim.fills)
-    assert (filled.pages, filled.stage) == ([], Stage.WAITING)
+    assert (filled.pages, filled.status) == ([], SequenceStatus.WAITING)
     sim.source_cached = 16
     sim.run()
     trace = sim.events[filled][-1].trace
@@ -103,7 +103,7 @@ def test_small_requests_do_not_take_the_room_of_a_fill_that_came_first():
     sim = Simulation(5)
     large, small = sim.submit(DOCUMENT, 1, ["a"]), sim.submit([1], 4)
     sim.step()
-    assert (large.stage, small.stage) == (Stage.FILLING, Stage.WAITING)
+    assert (large.status, small.status) == (SequenceStatus.FILLING, SequenceStatus.WAITING)
 
 
 def test_a_preempted_fill_makes_room_before_any_stream_must():
@@ -114,7 +114,9 @@ def test_a_preempted_fill_makes_room_before_any_stream_must():
     sim.advance_fill(*sim.fills)
     sim.step()
     sim.step()
-    assert [each.stage for each in (*streams, filled)] == [Stage.RUNNING] * 2 + [Stage.WAITING]
+    assert [each.status for each in (*streams, filled)] == [SequenceStatus.RUNNING] * 2 + [
+        SequenceStatus.WAITING
+    ]
     sim.run()
     assert [len(sim.output(each)) for each in (*streams, filled)] == [5, 5, 1]
 
@@ -171,14 +173,14 @@ def test_broken_logits_end_one_request():
     sim.scheduler.commit([Score(0, math.nan), Score(1, -1.0)])
     sim.deliver_events()
     assert isinstance(sim.events[broken][-1], SplitserveError)
-    assert (broken.stage, sound.stage) == (Stage.DONE, Stage.RUNNING)
+    assert (broken.status, sound.status) == (SequenceStatus.DONE, SequenceStatus.RUNNING)
 
 
 def test_a_pipeline_keeps_a_step_in_flight_for_each_stage():
     sim = Simulation(64, stages=3)
     streams = [sim.submit([token], 20) for token in range(6)]
     for _ in range(12):
-        while len(sim.roster.in_flight) < 3:
+        while len(sim.table.in_flight) < 3:
             assert len(sim.scheduler.schedule().slices) == 2
         sim.commit()
     assert [len(sim.output(each)) for each in streams] == [4] * 6
@@ -189,6 +191,6 @@ def test_a_request_for_another_adapter_is_not_starved():
     first, other, later = (sim.submit([token], 3) for token in range(3))
     first.adapter, other.adapter, later.adapter = "aba"
     sim.step()
-    assert sim.roster.admitted == [first]
+    assert sim.table.admitted == [first]
     sim.run()
     assert len(sim.output(other)) == len(sim.output(later)) == 3

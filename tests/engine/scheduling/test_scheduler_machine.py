@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from splitserve.decode.speculative.lookups import Ngram
 from splitserve.decode.speculative.speculator import Speculator
 from splitserve.engine.scheduling.policy import arrival_order
-from splitserve.engine.scheduling.sequence import Progress, Stage
+from splitserve.engine.scheduling.sequence import Progress, SequenceStatus
 from splitserve.errors import SplitserveError, UnavailableError
 from splitserve.prefill.policy import longest_prefix_first
 from splitserve.request import Retention, Source, Token
@@ -59,40 +59,40 @@ class Machine(RuleBasedStateMachine):
 
     @rule(action=st.sampled_from(["a", "b", "flush"]))
     def release_or_flush(self, action):
-        self.sim.cache.flush() if action == "flush" else self.sim.roster.retainer.release(action)
+        self.sim.cache.flush() if action == "flush" else self.sim.table.retainer.release(action)
 
     @rule(prompt=prompts)
     def lend(self, prompt):
         self.sim.submit(prompt, lend=True)
 
-    @precondition(lambda self: len(self.sim.roster.in_flight) < self.depth)
+    @precondition(lambda self: len(self.sim.table.in_flight) < self.depth)
     @rule()
     def schedule(self):
         self.sim.scheduler.schedule()
 
-    @precondition(lambda self: self.sim.roster.in_flight)
+    @precondition(lambda self: self.sim.table.in_flight)
     @rule()
     def commit(self):
         self.sim.commit()
 
-    @precondition(lambda self: len(self.sim.roster.in_flight) < self.depth)
+    @precondition(lambda self: len(self.sim.table.in_flight) < self.depth)
     @rule(count=st.integers(1, 8))
     def overlapped_steps(self, count):
         for _ in range(count):
-            step, in_flight = self.sim.scheduler.schedule(), self.sim.roster.in_flight
+            step, in_flight = self.sim.scheduler.schedule(), self.sim.table.in_flight
             while in_flight and (not step or len(in_flight) == self.depth):
                 self.sim.commit()
 
-    @precondition(lambda self: not self.sim.roster.in_flight)
+    @precondition(lambda self: not self.sim.table.in_flight)
     @rule(count=st.integers(1, 8))
     def whole_steps(self, count):
         for _ in range(count):
             self.sim.step()
 
-    @precondition(lambda self: self.sim.roster.in_flight)
+    @precondition(lambda self: self.sim.table.in_flight)
     @rule()
     def fail_step(self):
-        self.sim.failed |= set(self.sim.roster.in_flight[0].slices)
+        self.sim.failed |= set(self.sim.table.in_flight[0].slices)
         self.sim.scheduler.fail_step(SplitserveError("injected"))
 
     @precondition(lambda self: self.sim.events)
@@ -126,22 +126,22 @@ class Machine(RuleBasedStateMachine):
         assert counts.free + counts.cached + counts.held + counts.quarantined == counts.total
         assert self.sim.cache.retained <= counts.total // 2
         assert counts.quarantined == sum(map(len, self.stalled))
-        assert self.sim.roster.pages_in_use or not counts.held
+        assert self.sim.table.pages_in_use or not counts.held
 
     @invariant()
     def sequences_hold_their_own_context(self):
-        assert sum(bool(each.prompt_length) for each in self.sim.roster.admitted) <= 4
-        assert len({each.adapter for each in self.sim.roster.admitted} - {""}) <= 1
-        for step in self.sim.roster.in_flight:
+        assert sum(bool(each.prompt_length) for each in self.sim.table.admitted) <= 4
+        assert len({each.adapter for each in self.sim.table.admitted} - {""}) <= 1
+        for step in self.sim.table.in_flight:
             assert sum(len(p.scoring.targets) for p in step.slices.values() if p.scoring) <= 2
-        for sequence in self.sim.roster.admitted:
+        for sequence in self.sim.table.admitted:
             assert sequence.computed <= sequence.scheduled <= sequence.length
             self.sim.check(sequence, sequence.pages, sequence.computed)
 
     @invariant()
     def announced_pages_stay_valid(self):
         self.sim.deliver_events()
-        for sequence in self.sim.roster.running:
+        for sequence in self.sim.table.running:
             for event in self.sim.events[sequence]:
                 if isinstance(event, Progress):
                     self.sim.check(sequence, event.pages, event.end)
@@ -153,12 +153,12 @@ class Machine(RuleBasedStateMachine):
     def the_changes_add_up_to_the_cache(self):
         for name, present in self.sim.cache.take_changes().items():
             (self.reported.add if present else self.reported.discard)(name)
-        assert self.reported == set(self.sim.cache.names())
+        assert self.reported == set(self.sim.cache.page_hashes())
 
     @invariant()
     def only_leaves_are_evicted(self):
         for sequence in self.sim.events:
-            present = [bool(self.sim.cache.depth([name])) for name in sequence.names]
+            present = [bool(self.sim.cache.depth([name])) for name in sequence.page_hashes]
             assert present == sorted(present, reverse=True)
 
     def teardown(self):
@@ -171,8 +171,8 @@ class Machine(RuleBasedStateMachine):
                 self.sim.scheduler.cancel(sequence)
         self.sim.run()
         for sequence, events in self.sim.events.items():
-            assert sequence.stage is Stage.DONE
-            assert not any(map(self.sim.cache.producer, sequence.names))
+            assert sequence.status is SequenceStatus.DONE
+            assert not any(map(self.sim.cache.producer, sequence.page_hashes))
             if sequence.params:
                 self.check_answer(sequence, events)
         assert self.sim.cache.available() == self.sim.cache.total

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.gateway.chat.output_parser import ReplyParser, ReplyShape
+from splitserve.gateway.chat.output_parser import OutputParser, ReplyShape
 from splitserve.gateway.chat.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
 from splitserve.reply import join_calls
 
@@ -17,7 +17,7 @@ def shape(form, **changes):
 
 
 def read(parts, shape):
-    parser = ReplyParser(shape, b"")
+    parser = OutputParser(shape, b"")
     for part in parts:
         parser.feed(part, last=False)
     parser.feed("", last=True)
@@ -87,7 +87,7 @@ def test_thoughts():
 
 
 def test_arguments_stream_before_their_call_ends():
-    parser = ReplyParser(shape(HERMES), b"")
+    parser = OutputParser(shape(HERMES), b"")
     parser.feed('<tool_call>\n{"name": "f", "arguments": {"a": "lo', last=False)
     assert [(call.name, call.arguments) for call in parser.take().calls] == [
         ("f", ""),

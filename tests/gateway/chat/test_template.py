@@ -4,7 +4,7 @@ from splitserve.errors import InvalidRequestError, StartupError
 from splitserve.gateway.chat import tool_formats
 from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.preprocess.defaults import Defaults
-from splitserve.gateway.preprocess.preprocessor import Ask, Planner
+from splitserve.gateway.preprocess.preprocessor import Preprocessor, PromptInput
 from splitserve.gateway.schema.base import parse
 from splitserve.gateway.schema.conversation import Conversation
 from splitserve.gateway.schema.options import Options
@@ -115,13 +115,17 @@ def test_a_broken_template_stops_the_start(load, source, cause):
     ],
 )
 def test_the_prompt_says_whether_a_thought_has_begun(load, tiny, tokenizer, fields, thinking):
-    planner = Planner(301, tokenizer, load(templates.HERMES), Defaults(tiny, 2, 301), "auto")
+    preprocessor = Preprocessor(
+        301, tokenizer, load(templates.HERMES), Defaults(tiny, 2, 301), "auto"
+    )
     assert (
-        planner.plan(Ask(chat(**fields), parse(Options, {"regex": "a"})), 512).shape.thinking
+        preprocessor.plan(
+            PromptInput(chat(**fields), parse(Options, {"regex": "a"})), 512
+        ).shape.thinking
         == thinking
     )
 
 
 def test_a_start_token_is_never_doubled(tiny, tokenizer):
-    planner = Planner(301, tokenizer, ChatTemplate(tokenizer.pretrained), None, "auto")
-    assert [planner.tokenize(prompt).count(1) for prompt in ("a", "<s>a", chat())] == [1, 1, 1]
+    preprocessor = Preprocessor(301, tokenizer, ChatTemplate(tokenizer.pretrained), None, "auto")
+    assert [preprocessor.tokenize(prompt).count(1) for prompt in ("a", "<s>a", chat())] == [1, 1, 1]

@@ -13,7 +13,7 @@ def test_only_a_busy_gateway_bunches_and_it_recovers(monkeypatch):
 
     async def scenario():
         deliveries = []
-        own = coalescer.Pace(lambda: deliveries.append(clock.now))
+        own = coalescer.TokenCoalescer(lambda: deliveries.append(clock.now))
 
         def delivered_at_once(asks, apart, busy):
             deliveries.clear()

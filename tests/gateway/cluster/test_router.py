@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.page_hash import page_names
+from splitserve.common.page_hash import hash_pages
 from splitserve.gateway.cluster.router import Placement, Router
 
 WORKERS = ["a", "b"]
@@ -9,7 +9,7 @@ PAGE = 16
 
 
 def chain(*pages):
-    return page_names(b"", pages, 1)
+    return hash_pages(b"", pages, 1)
 
 
 def new_router():

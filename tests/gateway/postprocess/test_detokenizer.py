@@ -5,13 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.errors import InvalidRequestError
-from splitserve.gateway.postprocess.detokenizer import TextStream
+from splitserve.gateway.postprocess.detokenizer import Detokenizer
 from splitserve.gateway.schema import stop_regex
 from splitserve.pretrained.tokenizer import Tokenizer
 
 
 def pieces(parts, *stops, patterns=()):
-    stream, result = TextStream(stops, patterns), []
+    stream, result = Detokenizer(stops, patterns), []
     for index, part in enumerate(parts):
         result.append(stream.feed(part, last=index == len(parts) - 1))
         if stream.stopped:
@@ -72,6 +72,6 @@ def test_a_fragment_gains_and_loses_nothing(model, text, request):
 
 
 def test_a_stop_string_that_came_too_early_is_text():
-    stream = TextStream(["b", "abc"])
+    stream = Detokenizer(["b", "abc"])
     assert stream.feed(b"ab", last=False, may_stop=False) == ""
     assert (stream.feed(b"xb", last=False), stream.stopped) == ("abx", True)

@@ -13,7 +13,7 @@ from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.bundles import Bundles
 from splitserve.kernels.cpu.op import OP, Kind
 from splitserve.kernels.cpu.tape import plan_tasks
-from splitserve.kernels.cpu.team import TASKS, new_board
+from splitserve.kernels.cpu.thread_pool import TASKS, new_board
 from splitserve.kernels.interface import Attention, Norm, PoolShape
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.system.cores import Cores

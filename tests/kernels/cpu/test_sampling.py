@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from splitserve.kernels.reference import ReferenceKernels
-from tests.support.kernels import assert_same_samples, cpu, draw, random, random_steering
+from tests.support.kernels import assert_same_samples, cpu, draw, random, random_logit_edits
 
 
 @pytest.mark.parametrize(
@@ -24,13 +24,15 @@ from tests.support.kernels import assert_same_samples, cpu, draw, random, random
         (0, 0, 1, 0, (77, 78)),
     ],
 )
-@pytest.mark.parametrize("steering", [None, random_steering(64, 1003)], ids=["plain", "steered"])
-def test_samples_match_the_reference(how, steering):
+@pytest.mark.parametrize("steering", [None, random_logit_edits(64, 1003)], ids=["plain", "steered"])
+def test_samples_match_the_reference(how, logit_edits):
     logits = torch.randn(64, 1003, generator=torch.Generator().manual_seed(0)) * 3
-    if steering and len(how) == 5 and not how[0]:
-        steering = steering._replace(masks=steering.masks | -1)  # A scored token has no mask.
+    if logit_edits and len(how) == 5 and not how[0]:
+        logit_edits = logit_edits._replace(
+            masks=logit_edits.masks | -1
+        )  # A scored token has no mask.
     kernels = cpu(2), ReferenceKernels()
-    assert_same_samples(*(draw(each, logits, *how, steering=steering) for each in kernels))
+    assert_same_samples(*(draw(each, logits, *how, logit_edits=logit_edits) for each in kernels))
 
 
 @pytest.mark.parametrize(
@@ -63,10 +65,10 @@ def test_broken_logits_give_a_nan_logprob(bad, temperature):
 
 
 def test_steering_changes_the_draw_and_not_the_logprobs():
-    logits, steering = random(30, 1003), random_steering(30, 1003)
-    samples, expected = draw(cpu(1), logits, 1, steering=steering), logits.log_softmax(dim=1)
+    logits, logit_edits = random(30, 1003), random_logit_edits(30, 1003)
+    samples, expected = draw(cpu(1), logits, 1, logit_edits=logit_edits), logits.log_softmax(dim=1)
     assert not torch.equal(samples.tokens, draw(cpu(1), logits, 1).tokens)
-    for row, words in zip(steering.mask_rows, steering.masks, strict=True):
+    for row, words in zip(logit_edits.mask_rows, logit_edits.masks, strict=True):
         token = samples.tokens[row].item()
         assert words[token // 32] >> token % 32 & 1
     torch.testing.assert_close(samples.logprobs.float(), expected[range(30), samples.tokens])

@@ -23,7 +23,7 @@ from splitserve.kernels.gpu import (
 from splitserve.kernels.gpu.attention import TritonAttention
 from splitserve.kernels.gpu.backend import GpuKernels
 from splitserve.kernels.gpu.device import Device
-from splitserve.kernels.interface import NO_STEERING, Limits, Norm, Routing, Sampling
+from splitserve.kernels.interface import NO_LOGIT_EDITS, Limits, Norm, Routing, Sampling
 from splitserve.models.quantization.quantize import quantize
 from tests.support import kernels as single
 
@@ -81,8 +81,10 @@ def launch_everything():
     kernels.compile(keep_states, single.LIMITS)(to_batch([Slice([0], 0, [0], None)]))
     launch_grouped(kernels)
     kernels.compile(None, Limits(2, 2, 2))
-    for steering in (None, single.random_steering(2, width)):
-        kernels.sample(x, Sampling.of([(1, 0, 1, 0, 0, 0, width, 0)] * 2), steering or NO_STEERING)
+    for logit_edits in (None, single.random_logit_edits(2, width)):
+        kernels.sample(
+            x, Sampling.of([(1, 0, 1, 0, 0, 0, width, 0)] * 2), logit_edits or NO_LOGIT_EDITS
+        )
 
 
 def launch_grouped(kernels):

@@ -16,7 +16,7 @@ from tests.support.kernels import (
     on_rows,
     quantized_products,
     random,
-    random_steering,
+    random_logit_edits,
 )
 
 
@@ -126,9 +126,9 @@ def sample(logits, *how, **more):
     ],
 )
 def test_sampling(how, steered):
-    logits, steering = random(6, 5003) * 2, random_steering(6, 5003) if steered else None
-    expected = draw(ReferenceKernels(), logits, *how, steering=steering)
-    assert_same_samples(sample(logits, *how, steering=steering), expected)
+    logits, logit_edits = random(6, 5003) * 2, random_logit_edits(6, 5003) if steered else None
+    expected = draw(ReferenceKernels(), logits, *how, logit_edits=logit_edits)
+    assert_same_samples(sample(logits, *how, logit_edits=logit_edits), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

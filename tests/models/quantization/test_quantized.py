@@ -13,7 +13,7 @@ from splitserve.errors import StartupError
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.models.loading.projections import whole
 from splitserve.models.loading.weights import StoredWeights
-from splitserve.models.quantization.config import read_packing
+from splitserve.models.quantization.config import read_quant_config
 from splitserve.models.quantization.quantize import quantize
 from splitserve.pretrained import checkpoint
 from tests.support.checkpoints import edit_json, logprobs_with, reference_logprobs, save_tiny
@@ -28,7 +28,7 @@ PACKED = Path(__file__).with_name("packed.safetensors")
     [("awq", "awq", 4), ("gptq4", "gptq", 4), ("gptq8", "gptq", 8), ("gptq4_act_order", "gptq", 4)],
 )
 def test_a_layer_is_read_as_the_library_that_packed_it_reads_it(module, method, bits):
-    packing = read_packing({"quant_method": method, "bits": bits})
+    packing = read_quant_config({"quant_method": method, "bits": bits})
     weights = StoredWeights([PACKED], torch.float16, packing)
     assert torch.equal(
         weights.matrix(whole(module, 32, 64)).widened().half(), weights.stored(f"{module}.widened")
@@ -111,7 +111,7 @@ def test_a_checkpoint_gives_transformers_logits_for_its_widened_weights(tmp_path
 def test_other_formats_are_refused_by_name(setting):
     name, value = setting.copy().popitem()
     with pytest.raises(StartupError, match=f"{name}={value!r}"):
-        read_packing(setting)
+        read_quant_config(setting)
 
 
 @pytest.mark.parametrize(("code", "bound"), [("int8", 0.007), ("fp8", 0.03), ("int4", 0.085)])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from splitserve.transfer.tiers import storage
 from splitserve.transfer.tiers.folder import FolderStore
-from splitserve.transfer.tiers.host_cache import Shelves
+from splitserve.transfer.tiers.host_cache import HostCache
 from splitserve.transfer.tiers.record import DamagedError, Records
 from tests.support.servers import at_once, until
 from tests.support.valkey import valkey
@@ -77,15 +77,15 @@ class Faulty(FolderStore):
 async def shelved(store):
     """Four pages have been kept, and host memory has room for the first three."""
     pool = torch.arange(8 * 16, dtype=torch.float32).view(8, 16)
-    shelves = Shelves(pool, 3, store, RECORDS)
-    await shelves.storage.ready()
+    host_cache = HostCache(pool, 3, store, RECORDS)
+    await host_cache.storage.ready()
     for page in reversed(range(4)):
-        await shelves.stage(NAMES[page : page + 1], [page])
-        shelves.keep(SPACE, NAMES[page : page + 1])
-        await until(lambda: not shelves.storage.busy)
+        await host_cache.stage(NAMES[page : page + 1], [page])
+        host_cache.keep(SPACE, NAMES[page : page + 1])
+        await until(lambda: not host_cache.storage.busy)
 
-    async def load(tier, rival=60):
-        count = await shelves.load(tier, SPACE, NAMES, range(4, 8), rival)
+    async def load(tier, recompute_seconds=60):
+        count = await host_cache.load(tier, SPACE, NAMES, range(4, 8), recompute_seconds)
         assert torch.equal(pool[4 : 4 + count], pool[:count])
         pool[4:] = 0
         return count
@@ -99,12 +99,12 @@ def test_a_tier_is_used_only_while_it_beats_computing(tmp_path, monkeypatch):
     async def scenario():
         load = await shelved(store := Faulty(tmp_path))
         assert [await load(tier) for tier in ("host", "storage")] == [3, 4]
-        assert [await load(tier, rival=1e-9) for tier in ("host", "storage")] == [0, 0]
+        assert [await load(tier, recompute_seconds=1e-9) for tier in ("host", "storage")] == [0, 0]
         store.before_get = lambda: time.sleep(0.6)
-        assert [await load("storage", rival=0.01) for _ in range(2)] == [4, 0]
+        assert [await load("storage", recompute_seconds=0.01) for _ in range(2)] == [4, 0]
         store.before_get = lambda: None
         async with asyncio.timeout(20):
-            while not await load("storage", rival=0.01):
+            while not await load("storage", recompute_seconds=0.01):
                 await asyncio.sleep(0.05)
 
     asyncio.run(scenario())
@@ -116,7 +116,7 @@ def test_a_store_that_hangs_is_waited_for_once(tmp_path, monkeypatch, caplog):
     async def scenario():
         load, thaw, calls = await shelved(store := Faulty(tmp_path)), threading.Event(), []
         store.before_get = lambda: (calls.append(1), thaw.wait(30))
-        assert [await load("storage", rival=0.02) for _ in range(3)] == [0] * 3
+        assert [await load("storage", recompute_seconds=0.02) for _ in range(3)] == [0] * 3
         assert len(calls) == 1 and "took more than" in caplog.text
         thaw.set()
 

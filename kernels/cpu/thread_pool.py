@@ -39,7 +39,7 @@ def new_board(stages: int) -> Array:
     return np.zeros((stages, _BOARD_WIDTH), np.int64)
 
 
-class Team:
+class ThreadPool:
     def __init__(self, cores: Cores) -> None:
         self.size, self._cores = len(cores.users), cores
         self._jobs: queue.SimpleQueue[tuple[Job, int] | None] = queue.SimpleQueue()
