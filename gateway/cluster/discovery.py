@@ -22,8 +22,8 @@ class Name:
 
     async def resolve(self) -> None:
         """While the name has no answer, the last one stands."""
-        host, _, port = self.given.rpartition(":")
-        question = host.strip("[]"), port, 0, socket.SOCK_STREAM
+        host, port = network.parse_address(self.given)
+        question = host, port, 0, socket.SOCK_STREAM
         try:
             found = await asyncio.wrap_future(self._thread.submit(socket.getaddrinfo, *question))
         except (OSError, UnicodeError) as error:
@@ -36,4 +36,4 @@ class Name:
         # One family only, or a worker that has both would count twice.
         family = min(each[0] for each in found)
         hosts = (str(each[4][0]) for each in found if each[0] == family)
-        self.addresses, self._problem = {network.address(h, int(port)) for h in hosts}, ""
+        self.addresses, self._problem = {network.address(h, port) for h in hosts}, ""

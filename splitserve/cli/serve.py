@@ -78,7 +78,7 @@ def _placed(
             memory_share=args.memory_share or 1 / max(map(users.__getitem__, gpus[index])),
         )
         if config.dist_init_addr:
-            leader, first_port = network.split(config.dist_init_addr)
+            leader, first_port = network.parse_address(config.dist_init_addr)
             config = replace(config, dist_init_addr=network.address(leader, first_port + index))
         if not config.threads:
             config = replace(config, threads=len(owned), shared_cores=f"{owned.start}:{table}")

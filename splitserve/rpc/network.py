@@ -24,8 +24,11 @@ def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def split(joined: str) -> tuple[str, int]:
-    host, _, port = joined.rpartition(":")
+def parse_address(text: str) -> tuple[str, int]:
+    """Split HOST:PORT, where an IPv6 host may be in brackets. Raise ValueError for other text."""
+    host, _, port = text.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise ValueError(f"{text!r} is not HOST:PORT")
     return host.strip("[]"), int(port)
 
 

@@ -4,6 +4,8 @@ import argparse
 import math
 from collections.abc import Callable
 
+from splitserve.rpc import network
+
 
 def number(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
     def convert(text: str) -> float:
@@ -20,9 +22,10 @@ def number(kind: type[float], least: float, most: float = math.inf) -> Callable[
 
 
 def address(text: str) -> str:
-    name, _, port = text.rpartition(":")
-    if not name or "/" in name or not port.isdecimal() or int(port) > 65535:
-        raise argparse.ArgumentTypeError(f"{text!r} is not HOST:PORT")
+    try:
+        network.parse_address(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
     return text
 
 

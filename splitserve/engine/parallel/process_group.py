@@ -131,7 +131,7 @@ class ProcessGroup:
 
 def _meet(config: WorkerConfig, size: int) -> str:
     """Returns the address at which the other ranks reach this one."""
-    host, port = network.split(config.dist_init_addr or "")
+    host, port = network.parse_address(config.dist_init_addr or "")
     own = network.reachable(config.host) if config.nnodes == 1 else _toward(host, config.host)
     # Neither library has any authentication, so each gets one interface and not all.
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
