@@ -1,10 +1,12 @@
-"""How the workers of one machine share its cores.
+"""Shares a machine's cores among its workers.
 
 Each worker owns some cores, and borrows the others while they are idle. A table in shared memory
-says who is using each. An owner takes its core back by writing there, and the borrower's thread
-leaves after its present task. Races are harmless: the table decides only how fast a step runs.
+says who is using each core. An owner takes its core back by writing there, and the borrower's
+thread leaves after its present task. Races are harmless: the table decides only how fast a step
+runs.
 """
 
+import ctypes
 import mmap
 import os
 from collections.abc import Iterator
@@ -13,34 +15,48 @@ from itertools import pairwise
 from typing import BinaryIO
 
 _SLOT_BYTES = 8
+_MFD_CLOEXEC = 1
 
 
-def new_table(cores: int) -> BinaryIO:
-    table = open(os.memfd_create("splitserve-cores"), "r+b")  # noqa: SIM115 (the caller closes it)
-    table.truncate(cores * _SLOT_BYTES)
-    return table
+def new_table(num_cores: int) -> BinaryIO:
+    """Create a table of idle cores, which other processes can open as /proc/PID/fd/FD.
+
+    The table is an anonymous file in memory. It needs no writable folder, its writes never reach
+    a disk, and it disappears with the last process that has it open.
+    """
+    # Python builds for old C libraries, such as conda-forge's, have no `os.memfd_create`.
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor = libc.memfd_create(b"splitserve-cores", _MFD_CLOEXEC)
+    if descriptor < 0:
+        error_number = ctypes.get_errno()
+        raise OSError(error_number, os.strerror(error_number))
+    os.ftruncate(descriptor, num_cores * _SLOT_BYTES)
+    return open(descriptor, "r+b")
 
 
-def share_out(cores: int, workers: int) -> list[range]:
-    """Each worker's own cores. Where there are too few, some own the same one."""
-    starts = [cores * worker // workers for worker in range(workers + 1)]
+def share_out(num_cores: int, num_workers: int) -> list[range]:
+    """Return the cores that each worker owns. If there are too few, some own the same one."""
+    starts = [num_cores * worker // num_workers for worker in range(num_workers + 1)]
     return [range(start, max(end, start + 1)) for start, end in pairwise(starts)]
 
 
 class Cores:
+    """One worker's view of the table: the cores that it owns, and who is using each core."""
+
     def __init__(self, owned: range, table_path: str | None = None) -> None:
-        """Without a table there is nobody to borrow from."""
+        """Map the shared table, or a private one if there is no other worker to borrow from."""
         if table_path:
             with open(table_path, "r+b") as file:
                 memory = mmap.mmap(file.fileno(), 0)
         else:
             memory = mmap.mmap(-1, owned.stop * _SLOT_BYTES)
-        self.users = memoryview(memory).cast("q")  # for each core, a pid or 0
-        self.user, self._owned = os.getpid(), owned
+        self.users = memoryview(memory).cast("q")  # for each core, its user's pid, or 0 if idle
+        self.user = os.getpid()
+        self._owned = owned
 
     @contextmanager
     def take(self) -> Iterator[list[int]]:
-        """The cores to use for one job: our own, then the idle ones."""
+        """Claim cores for one job, and yield them: first the owned ones, then the idle ones."""
         idle = [
             core for core, user in enumerate(self.users) if not user and core not in self._owned
         ]
@@ -51,5 +67,5 @@ class Cores:
             yield taken
         finally:
             for core in taken:
-                if self.users[core] == self.user:
+                if self.users[core] == self.user:  # Otherwise its owner has taken it back.
                     self.users[core] = 0
