@@ -5,9 +5,9 @@ device: cuda
 
 image:
   repository: splitserve
-  tag: "" # The chart's appVersion.
+  tag: "" # Empty means the chart's appVersion.
   pullPolicy: IfNotPresent
-  pullSecrets: [] # Names.
+  pullSecrets: [] # The names of Secrets.
 
 # How long a pod may take to download, load and compile before it is restarted.
 startupSeconds: 1800
@@ -43,14 +43,14 @@ lora:
 # Evicted pages go to host memory, and then to storage.
 tieredCache:
   enabled: false
-  # A worker's host memory for pages, in pools. It counts as its pods' memory.
+  # A worker's host memory for pages, as a multiple of its KV cache. It counts as its pods' memory.
   hostRatio: 2
-  hostGB: 0 # If not 0, instead of hostRatio.
+  hostGB: 0 # The same in gigabytes. If it is not 0, it replaces hostRatio.
   # Give a volume or a URL. With neither, pages stay in host memory only.
   storage:
     volume: {} # Any writable volume source. Every worker mounts it.
     urlSecret: "" # The name of a Secret whose key `url` is a redis:// or rediss:// URL.
-    sizeGB: 10 # For all who share it.
+    sizeGB: 10 # One limit for all the workers that share the storage.
 
 # `gateway`, `workers`, `prefill` and `decode` each take these pod settings:
 #   extraArgs, extraEnv, extraVolumes, extraVolumeMounts, resources, nodeSelector, tolerations,
@@ -89,7 +89,7 @@ workers:
     devices: [] # UCX's names, such as ["mlx5_0:1"]. Without them, pages use the pod's interface.
 
 prefill:
-  replicas: 1 # With 0, decode workers serve alone.
+  replicas: 1 # With 0, decode workers compute the prompts themselves.
   parallel: {}
   extraArgs: []
   extraEnv: []
