@@ -1,4 +1,4 @@
-{{/* What a role's process is given. Each takes (dict "root" $ "role" role "settings" settings). */}}
+{{/* The arguments and the environment of a role's process. Both templates take (dict "root" $ "role" role "settings" settings). */}}
 
 {{- define "splitserve.args" -}}
 {{- $ := .root }}
@@ -13,7 +13,7 @@
 - --cluster-tls=/etc/splitserve/cluster-tls
 {{- end }}
 {{- if eq $role "gateway" }}
-{{- /* Not the pod's address alone, because `kubectl port-forward` arrives on loopback. */}}
+{{- /* It listens on every address, because `kubectl port-forward` arrives on loopback. */}}
 - --host=0.0.0.0
 - --port={{ include "splitserve.port.http" $ }}
 - --grpc-port={{ include "splitserve.port.grpc" $ }}
@@ -35,7 +35,8 @@
 {{- include "splitserve.loraArgs" . }}
 {{- include "splitserve.tierArgs" . }}
 {{- end }}
-{{- $fixed := "the Services and probes depend on it" }}
+{{- /* Flags that the chart sets itself, each with the advice for one who puts it in extraArgs. */}}
+{{- $fixed :=  "the Services and probes depend on it" }}
 {{- $owned := dict "--model" "set model" "--model-path" "set model" "--device" "set device" "--drain-timeout" "set drainSeconds" "--port" $fixed "--grpc-port" $fixed "--probe-port" $fixed }}
 {{- range $short, $long := dict "tp" "tensor" "pp" "pipeline" "ep" "expert" }}
   {{- range list $short (print $short "-size") (print $long "-parallel-size") }}

@@ -1,4 +1,4 @@
-{{/* Short enough that "-gateway" still fits in a DNS label. */}}
+{{/* The prefix of every object's name. It is short enough that "-gateway" still fits in a DNS label. */}}
 {{- define "splitserve.name" -}}
 {{- $name := ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) -}}
 {{- $name | trunc 55 | trimSuffix "-" -}}
@@ -9,7 +9,7 @@ app.kubernetes.io/name: {{ .Chart.Name }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/* Takes (list $ component), as do the two below. */}}
+{{/* The labels that select one component. This and the next two take (list $ component). */}}
 {{- define "splitserve.componentSelector" -}}
 {{ include "splitserve.selector" (first .) }}
 app.kubernetes.io/component: {{ last . }}

@@ -1,4 +1,4 @@
-{{/* What the roles' pods share with the test pod. Takes (dict "root" $ "settings" settings). */}}
+{{/* The pod settings that the roles share with the test pod. Takes (dict "root" $ "settings" settings). */}}
 {{- define "splitserve.podBasics" -}}
 # A Service named splitserve would otherwise put SPLITSERVE_* variables in the environment.
 enableServiceLinks: false
@@ -42,8 +42,8 @@ securityContext:
   (list "tmp" "/tmp" $empty)
 }}
 {{- if ne .role "gateway" }}
-  {{- $each := regexFind "[0-9]+" .settings.shmSize }}
-  {{- $shm := print (mul (atoi $each) .settings.parallel.ranksPerPod) (trimPrefix $each .settings.shmSize) }}
+  {{- $perRank := regexFind "[0-9]+" .settings.shmSize }}
+  {{- $shm := print (mul (atoi $perRank) .settings.parallel.ranksPerPod) (trimPrefix $perRank .settings.shmSize) }}
   {{- $all = append $all (list "shm" "/dev/shm" (dict "emptyDir" (dict "medium" "Memory" "sizeLimit" $shm))) }}
   {{- with $values.tieredCache.storage.volume }}
     {{- $all = append $all (list "pages" "/var/cache/splitserve" .) }}

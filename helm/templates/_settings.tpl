@@ -1,12 +1,12 @@
-{{/* A role's values, with those of `workers` beneath. Takes (list $ role). */}}
+{{/* A role's values, merged over those of `workers`. Takes (list $ role). */}}
 {{- define "splitserve.settings" -}}
 {{- $ := first . }}
 {{- $role := last . }}
-{{- $own := index $.Values $role }}
+{{- $roleValues := index $.Values $role }}
 {{- $shared := ternary dict $.Values.workers (eq $role "gateway") }}
-{{- $settings := mergeOverwrite (deepCopy $shared) (deepCopy $own) }}
+{{- $settings := mergeOverwrite (deepCopy $shared) (deepCopy $roleValues) }}
 {{- range list "extraArgs" "extraEnv" "extraVolumes" "extraVolumeMounts" "tolerations" }}
-  {{- $_ := set $settings . (concat (get $shared . | default list) (get $own . | default list) | default list) }}
+  {{- $_ := set $settings . (concat (get $shared . | default list) (get $roleValues . | default list) | default list) }}
 {{- end }}
 {{- $_ := set $settings "gpu" (and (ne $role "gateway") (eq $.Values.device "cuda")) }}
 {{- $_ := set $settings "parallel" (include "splitserve.parallel" (list $role $settings.parallel) | fromYaml) }}
@@ -48,7 +48,7 @@
 {{- end }}
 {{- end }}
 
-{{/* This and the rest take (dict "root" $ "role" role "settings" settings). */}}
+{{/* A container's resources, with its GPUs. This and the next take (dict "root" $ "role" role "settings" settings). */}}
 {{- define "splitserve.resources" -}}
 {{- $resources := deepCopy (.settings.resources | default dict) }}
 {{- $limits := $resources.limits | default dict }}
@@ -71,7 +71,8 @@
 {{- end }}
 
 {{/*
-A surge needs a spare GPU, and waits for ever without one. So GPU workers are replaced in place
+A role's update strategy. Starting a new pod first needs a spare GPU, and waits for ever
+without one. So GPU workers are replaced in place
 whenever something else can serve meanwhile: another decode worker, or for prefill, decode alone.
 */}}
 {{- define "splitserve.rollingUpdate" -}}

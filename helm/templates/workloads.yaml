@@ -1,4 +1,4 @@
-{{/* Takes (dict "root" $ "role" role "settings" settings). */}}
+{{/* A role's pod template. Takes (dict "root" $ "role" role "settings" settings). */}}
 {{- define "splitserve.podTemplate" -}}
 {{- $ := .root }}
 {{- $role := .role }}
@@ -81,7 +81,7 @@ spec:
     size: {{ int $settings.parallel.nodes }}
     # Ranks meet only once, so none can join a group that is running.
     restartPolicy: RecreateGroupOnPodRestart
-    # The leader has it too.
+    # The leader uses this template too.
     workerTemplate: {{- include "splitserve.podTemplate" $context | nindent 6 }}
   {{- else }}
   selector:
@@ -89,7 +89,7 @@ spec:
   strategy:
     type: RollingUpdate
     rollingUpdate: {{- include "splitserve.rollingUpdate" $context | nindent 6 }}
-  # Time for a new pod to be found before an old one stops.
+  # This gives gateways time to find a new pod before an old one stops.
   minReadySeconds: 10
   progressDeadlineSeconds: {{ add $.Values.startupSeconds $.Values.drainSeconds 600 }}
   template: {{- include "splitserve.podTemplate" $context | nindent 4 }}

@@ -1,20 +1,4 @@
-{{/* A worker's flags for its ranks, adapters and tiers. Each takes what splitserve.args does. */}}
-
-{{- define "splitserve.parallelArgs" }}
-{{- $parallel := .settings.parallel }}
-{{- range $name, $size := pick $parallel "tp" "pp" "ep" }}
-{{- if gt (int $size) 1 }}
-- --{{ $name }}-size={{ int $size }}
-{{- end }}
-{{- end }}
-{{- if $parallel.spansNodes }}
-{{- /* The LeaderWorkerSet controller gives every container these variables. */}}
-- --nnodes={{ int $parallel.nodes }}
-- --node-rank=$(LWS_WORKER_INDEX)
-- --dist-init-addr=$(LWS_LEADER_ADDRESS):{{ include "splitserve.port.ranks" . }}
-{{- end }}
-{{- end }}
-
+{{/* A worker's flags for LoRA adapters. Takes the same dict as splitserve.args. */}}
 {{- define "splitserve.loraArgs" }}
 {{- $lora := .root.Values.lora }}
 {{- $adapters := $lora.adapters | default dict }}
@@ -57,29 +41,5 @@ A folder elsewhere may be in the image. Takes (list $ role name).
 {{- end }}
 {{- if and $holders (not (has $role $holders)) }}
   {{- fail (printf "lora.adapters.%s is on no volume of %s: use modelCache.volume or workers.extraVolumeMounts" (last .) $role) }}
-{{- end }}
-{{- end }}
-
-{{- define "splitserve.tierArgs" }}
-{{- $tiers := .root.Values.tieredCache }}
-{{- $storage := $tiers.storage }}
-{{- if and $storage.volume $storage.urlSecret }}
-  {{- fail "tieredCache.storage takes volume or urlSecret, not both" }}
-{{- else if and (or $storage.volume $storage.urlSecret) (not $tiers.enabled) }}
-  {{- fail "tieredCache.storage needs tieredCache.enabled" }}
-{{- end }}
-{{- range $kind, $source := $storage.volume }}
-  {{- if or $source.readOnly (has $kind (list "configMap" "secret" "projected" "downwardAPI" "image")) }}
-    {{- fail "tieredCache.storage.volume must be writable" }}
-  {{- end }}
-{{- end }}
-{{- if $tiers.enabled }}
-- --enable-hierarchical-cache
-{{- if $tiers.hostGB }}
-- --hicache-size={{ $tiers.hostGB }}
-{{- else }}
-- --hicache-ratio={{ $tiers.hostRatio }}
-{{- end }}
-- --hicache-storage-size={{ $storage.sizeGB }}
 {{- end }}
 {{- end }}
