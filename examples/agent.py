@@ -25,21 +25,28 @@ Answer: They cost 12 euros.
 
 
 def look_up(word):
-    return next((each for each in SECTIONS if word in each.lower()), "Nothing was found.").strip()
+    """Return the first section of the handbook that has the word."""
+    for section in SECTIONS:
+        if word in section.lower():
+            return section.strip()
+    return "Nothing was found."
 
 
 def multiply(product):
+    """Evaluate text such as "3 * 4"."""
     left, right = map(int, re.findall(r"\d+", product))
     return str(left * right)
 
 
+# Each tool's function, and a regex for its input.
 TOOLS = {"look_up": (look_up, "[a-z]{3,12}"), "multiply": (multiply, r"[0-9]{1,4} \* [0-9]{1,4}")}
 
 
 @sgl.function
-def agent(s, question, most_steps=3):
+def agent(s, question, max_steps=3):
+    """Let the model call tools until it chooses to answer."""
     s += INSTRUCTIONS + f"Question: {question}\n"
-    for _ in range(most_steps):
+    for _ in range(max_steps):
         s += "Tool: " + sgl.select("tool", [*TOOLS, "answer"]) + "\n"
         if s["tool"] == "answer":
             break
@@ -50,8 +57,10 @@ def agent(s, question, most_steps=3):
 
 
 def main(backend):
+    """Answer two questions at once."""
     questions = ["What do 4 bicycles cost?", "How heavy may my luggage be?"]
-    states = agent.run_batch([(each,) for each in questions], temperature=0, backend=backend)
+    rows = [{"question": question} for question in questions]
+    states = agent.run_batch(rows, temperature=0, backend=backend)
     return [state["answer"].strip() for state in states]
 
 

@@ -16,6 +16,7 @@ QUESTIONS = [
 
 @sgl.function
 def ask(s, document, questions):
+    """Answer each question in a branch of its own."""
     s += sgl.system("Answer from this document, in one sentence.\n\n" + document)
     forks = s.fork(len(questions))
     for fork, question in zip(forks, questions, strict=True):
@@ -25,6 +26,7 @@ def ask(s, document, questions):
 
 
 def main(backend):
+    """Return the answers about the handbook."""
     document = Path(__file__).with_name("handbook.txt").read_text()
     return ask.run(document, QUESTIONS, temperature=0, backend=backend)["answer"]
 

@@ -1,4 +1,4 @@
-"""A record from each of many messages. The instructions and examples are computed once."""
+"""Extracts a record from each of many messages. The instructions and examples are computed once."""
 
 from typing import Literal
 
@@ -34,6 +34,7 @@ MESSAGES = [
 
 @sgl.function
 def extract(s, message):
+    """Turn one message into JSON under the booking's schema."""
     s += sgl.system(INSTRUCTIONS)
     for example, booking in EXAMPLES.items():
         s += sgl.user(example) + sgl.assistant(booking.model_dump_json())
@@ -42,6 +43,7 @@ def extract(s, message):
 
 
 def main(backend):
+    """Return a booking for each message."""
     rows = [{"message": message} for message in MESSAGES]
     states = extract.run_batch(rows, temperature=0, progress_bar=True, backend=backend)
     return [Booking.model_validate_json(state["booking"]) for state in states]

@@ -7,6 +7,7 @@ adults and three children travel, and the adults bring their bicycles. What do t
 
 
 def branch(s, width, request, name, max_tokens):
+    """Add a request, and return `width` branches that each answer it."""
     s += sgl.user(request)
     forks = s.fork(width)
     forks += sgl.assistant(sgl.gen(name, max_tokens=max_tokens))
@@ -15,6 +16,7 @@ def branch(s, width, request, name, max_tokens):
 
 @sgl.function
 def solve(s, problem, width=2):
+    """Return the plan and the solution that the model is surest of."""
     s += sgl.system("You solve arithmetic problems with care.")
     plans = branch(s, width, f"{problem}\nGive a short plan, without solving it.", "plan", 40)
     leaves = [
@@ -33,6 +35,7 @@ def solve(s, problem, width=2):
 
 
 def main(backend):
+    """Solve the problem above."""
     return solve.run(PROBLEM, temperature=0.7, seed=1, backend=backend).ret_value
 
 

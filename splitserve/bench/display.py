@@ -1,4 +1,4 @@
-"""The tables, on standard output."""
+"""Prints a benchmark's figures as tables."""
 
 import sys
 
@@ -14,13 +14,14 @@ LABELS = {
     "prompt_tokens_per_s": "prompt tokens/s",
     "output_tokens_per_s": "output tokens/s",
 } | {
-    f"{name}_p{rank}_ms": f"{name.replace('_', ' ')} p{rank}, ms"
+    f"{name}_p{percentile}_ms": f"{name.replace('_', ' ')} p{percentile}, ms"
     for name in ("first_token", "per_token", "gap", "request")
-    for rank in (50, 99)
+    for percentile in (50, 99)
 }
 
 
 def show(workload: str, rows: dict[str, Json]) -> None:
+    """Print one workload's table, with a column for each server in `rows`, and its failures."""
     table = Table(box=None, pad_edge=False)
     table.add_column(workload, overflow="fold")
     for name in rows:
@@ -30,21 +31,26 @@ def show(workload: str, rows: dict[str, Json]) -> None:
     counts = (f"{row['failed']} of {row['failed'] + row['succeeded']}" for row in rows.values())
     table.add_row("failed", *counts)
     print()
-    Console(width=None if sys.stdout.isatty() else 1000, markup=False, emoji=False).print(table)
+    width = None if sys.stdout.isatty() else 1000  # In a file, no line is folded.
+    Console(width=width, markup=False, emoji=False).print(table)
     for name, row in rows.items():
         for failure in row["failures"]:
-            print("{0}: {count} failed: {cause}: {example}".format(name, **failure))
+            print(f"{name}: {failure['count']} failed: {failure['cause']}: {failure['example']}")
     if any(row["ratios"] is None for row in list(rows.values())[1:]):
         print("No ratio is given to or from a server with failed requests.")
     sys.stdout.flush()
 
 
-def number(value: float) -> str:
+def format_number(value: float) -> str:
+    """Write a figure with three significant digits, or as a whole number if it is large."""
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _cell(row: Json, key: str) -> str:
-    value, ratio = row["medians"][key], (row["ratios"] or {}).get(key)
+    value = row["medians"][key]
     if value is None:
         return "-"
-    return number(value) if ratio is None else f"{number(value)} ({ratio:.2f}x)"
+    ratio = (row["ratios"] or {}).get(key)
+    if ratio is None:
+        return format_number(value)
+    return f"{format_number(value)} ({ratio:.2f}x)"

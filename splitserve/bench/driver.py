@@ -12,44 +12,55 @@ from splitserve.bench.target import Target
 
 @dataclass
 class Round:
+    """What happened to the requests of one round."""
+
     replies: list[Reply] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     wall_s: float = 0
-    late_s: float = 0  # the most that an arrival was sent behind its schedule
+    late_s: float = 0  # the longest that any request was sent behind its schedule
 
 
-async def play(target: Target, load: list[Clients] | Arrivals, tick: Callable[[], None]) -> Round:
-    """Calls `tick` as each request ends."""
+async def play(
+    target: Target, load: list[Clients] | Arrivals, on_done: Callable[[], None]
+) -> Round:
+    """Send a warm-up request and then the load. Call `on_done` as each of its requests ends."""
     played = Round()
     async with connect(target) as connection:
-        if isinstance(first := await connection.warm_up(), Failure):
-            played.failures.append(Failure(f"{first.cause} in the warm-up", first.detail))
-        player = _Player(connection, played, tick, time.perf_counter())
+        warm_up = await connection.warm_up()
+        if isinstance(warm_up, Failure):
+            played.failures.append(Failure(f"{warm_up.cause} in the warm-up", warm_up.detail))
+        player = _Player(
+            connection=connection, played=played, on_done=on_done, began=time.perf_counter()
+        )
         async with asyncio.TaskGroup() as tasks:
             if isinstance(load, Arrivals):
-                await player.dispatch(load, tasks)
+                await player.send_on_schedule(load, tasks)
             else:
                 for clients in load:
                     waiting = iter(clients.conversations)
                     for _ in range(clients.count):
-                        tasks.create_task(player.client(waiting, clients.delay_s))
+                        tasks.create_task(player.run_client(waiting, clients.delay_s))
         played.wall_s = time.perf_counter() - player.began
     return played
 
 
 @dataclass(frozen=True)
 class _Player:
+    """Sends the conversations of one round, and records their outcomes in `played`."""
+
     connection: Connection
     played: Round
-    tick: Callable[[], None]
+    on_done: Callable[[], None]
     began: float
 
-    async def client(self, waiting: Iterator[Conversation], delay_s: float) -> None:
+    async def run_client(self, waiting: Iterator[Conversation], delay_s: float) -> None:
+        """Take conversations one at a time from an iterator that other clients share."""
         await asyncio.sleep(delay_s)
         for conversation in waiting:
             await self._converse(conversation, time.perf_counter())
 
-    async def dispatch(self, arrivals: Arrivals, tasks: asyncio.TaskGroup) -> None:
+    async def send_on_schedule(self, arrivals: Arrivals, tasks: asyncio.TaskGroup) -> None:
+        """Start a task for each conversation when it is due."""
         for second, conversation in arrivals.timed:
             due = self.began + second
             await asyncio.sleep(0)  # A burst must not keep the streams from being read.
@@ -59,19 +70,26 @@ class _Player:
             tasks.create_task(self._converse(conversation, due))
 
     async def _converse(self, conversation: Conversation, due: float) -> None:
-        system, tokens, schema = conversation.system, conversation.tokens, conversation.schema
-        messages = [{"role": "system", "content": system}] if system else []
+        """Send each turn after the reply before it. Once one fails, the rest fail unsent."""
+        messages = []
+        if conversation.system:
+            messages.append({"role": "system", "content": conversation.system})
         outcome: Reply | Failure | None = None
         for turn in conversation.turns:
             if isinstance(outcome, Failure):
                 outcome = Failure("not sent", "an earlier turn of its conversation failed")
             else:
                 messages.append({"role": "user", "content": turn})
-                outcome = await self.connection.ask(messages, tokens, schema, due)
+                outcome = await self.connection.chat(
+                    messages,
+                    max_tokens=conversation.max_tokens,
+                    schema=conversation.schema,
+                    due=due,
+                )
             if isinstance(outcome, Failure):
                 self.played.failures.append(outcome)
             else:
                 self.played.replies.append(outcome)
                 messages.append({"role": "assistant", "content": outcome.text})
-            self.tick()
+            self.on_done()
             due = time.perf_counter()

@@ -1,4 +1,4 @@
-"""What is sent and when, as plain values."""
+"""Describes which requests a benchmark sends and when, as plain values."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,32 +9,34 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Conversation:
-    """A request for each turn, sent with the earlier turns and their replies."""
+    """A series of user messages. Each is one request, which repeats the conversation so far."""
 
     turns: tuple[str, ...]
-    tokens: int  # of each reply: exactly, or with a schema at most
+    max_tokens: int  # Each reply must have exactly this many, unless a schema ends it sooner.
     system: str | None = None
     schema: Json | None = None
 
 
 @dataclass(frozen=True)
 class Clients:
-    """A closed loop: each client takes the next conversation when its last one ends."""
+    """A closed loop, in which each client takes the next conversation when its last one ends."""
 
     count: int
     conversations: list[Conversation]
-    delay_s: float = 0
+    delay_s: float = 0  # from the start of the round
 
 
 @dataclass(frozen=True)
 class Arrivals:
-    """An open loop: each conversation starts at its second, however slow the server is."""
+    """An open loop, in which each conversation starts on schedule, however slow the server is."""
 
-    timed: Iterable[tuple[float, Conversation]]
+    timed: Iterable[tuple[float, Conversation]]  # with the second of the round at which it starts
 
 
 @dataclass(frozen=True)
 class Load:
+    """A named source of rounds. Given the same seed, `make` returns the same requests."""
+
     name: str
-    requests: int  # in a round
-    make: Callable[[str], list[Clients] | Arrivals]  # The same seed makes the same requests.
+    num_requests: int  # in one round
+    make: Callable[[str], list[Clients] | Arrivals]

@@ -1,4 +1,4 @@
-"""The files that a run writes. They are checked before it, so that it is not wasted."""
+"""Writes the JSON report and the plot of a benchmark."""
 
 import contextlib
 import importlib
@@ -13,26 +13,35 @@ from splitserve.errors import StartupError, first_line
 
 @dataclass(frozen=True)
 class Outputs:
+    """The files that a run was asked to write."""
+
     json: Path | None
     plot: Path | None
 
     def check(self, trace: Path | None) -> None:
-        taken = {os.path.realpath(trace): "--trace"} if trace else {}
+        """Refuse files that cannot be written or that clash, before a run is wasted on them."""
+        flag_of_file = {os.path.realpath(trace): "--trace"} if trace else {}
         for flag, path in (("--json", self.json), ("--plot", self.plot)):
-            if path:
-                if (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
-                    raise StartupError(f"{flag} and {other} are the same file: {path}")
-                _check_writable(flag, path)
+            if not path:
+                continue
+            first_flag = flag_of_file.setdefault(os.path.realpath(path), flag)
+            if first_flag != flag:
+                raise StartupError(f"{flag} and {first_flag} are the same file: {path}")
+            _check_writable(flag, path)
         if self.plot:
             _check_plot(self.plot)
 
     def checkpoint(self, report: Json) -> None:
-        """In case the run is killed. A pipe gets only the last report, and `save` any error."""
+        """Write the report so far, in case the run is killed.
+
+        A pipe is skipped, so that it gets only the final report. Errors are left for `save`.
+        """
         with contextlib.suppress(OSError):
             if self.json and (self.json.is_file() or not self.json.exists()):
                 self.json.write_text(_text(report))
 
     def save(self, report: Json) -> None:
+        """Write the final report and the plot. A report that cannot be written is printed."""
         problems = []
         try:
             if self.json:
@@ -56,7 +65,7 @@ def _text(report: Json) -> str:
 
 
 def _check_writable(flag: str, path: Path) -> None:
-    """Leaves an earlier result as it is, and no empty file."""
+    """Check that a file can be written, without changing it or leaving an empty one behind."""
     try:
         if path.is_fifo():  # Closing it would end its reader.
             return

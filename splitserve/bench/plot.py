@@ -1,4 +1,4 @@
-"""A panel for each main figure, with a bar for each workload and server."""
+"""Plots a benchmark, with a panel for each main figure and a bar for each workload and server."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from splitserve.bench.display import LABELS, number
+from splitserve.bench.display import LABELS, format_number
 from splitserve.bench.load import Json
 
 _PANELS = (
@@ -21,6 +21,7 @@ _PANELS = (
 
 
 def draw(workloads: dict[str, Json], path: Path) -> None:
+    """Draw the `workloads` of a report into an image file."""
     names = list(next(iter(workloads.values())))
     height = 2.5 + 0.45 * len(workloads) * (len(names) + 0.5)
     with rc_context({"text.parse_math": False}):  # A server's name may have a $.
@@ -33,15 +34,17 @@ def draw(workloads: dict[str, Json], path: Path) -> None:
 
 
 def _panel(axes: Axes, key: str, workloads: dict[str, Json]) -> None:
-    for place, rows in enumerate(workloads.values()):
+    for position, rows in enumerate(workloads.values()):
         thickness = 0.8 / len(rows)
         for index, row in enumerate(rows.values()):
-            value, failed = row["medians"][key], row["failed"]
-            middle = place - 0.4 + thickness * (index + 0.5)
+            value = row["medians"][key]
+            failed = row["failed"]
+            middle = position - 0.4 + thickness * (index + 0.5)
             hatch = "//" if failed else None
             bar = axes.barh(middle, value or 0, thickness, color=f"C{index}", hatch=hatch)
-            label = "-" if value is None else number(value)
-            label += f" ({failed} failed)" if failed else ""
+            label = "-" if value is None else format_number(value)
+            if failed:
+                label += f" ({failed} failed)"
             axes.bar_label(bar, [label], padding=3, fontsize=8)
     better = "higher" if key.endswith("_per_s") else "lower"
     axes.set_title(f"{LABELS[key]} ({better} is better)", fontsize=10)

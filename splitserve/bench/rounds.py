@@ -1,4 +1,4 @@
-"""Servers take turns, so that a change in the machine's speed falls on all of them."""
+"""Runs a load on several servers in turn, so that a change in the machine's speed hits them all."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,16 +17,16 @@ async def take_turns(
     seed: int,
     record: Callable[[dict[str, Json]], None],
 ) -> None:
-    """Calls `record` with the comparison so far, whenever every server has had a round."""
+    """Run the rounds. After each, call `record` with the comparison of the servers so far."""
     summaries: dict[str, list[Json]] = {target.name: [] for target in targets}
     with progress.bar(transient=True) as bar:
-        task = bar.add_task(load.name, total=load.requests * rounds * len(targets))
-        for turn in range(rounds):
+        task = bar.add_task(load.name, total=load.num_requests * rounds * len(targets))
+        for index in range(rounds):
             for target in targets:
-                where = f"{load.name}, round {turn + 1} of {rounds}, {target.name}"
-                bar.update(task, description=where)
-                # The same prompts for each server, and none that an earlier round left cached.
-                requests = load.make(f"{seed}{load.name}{turn}")
+                description = f"{load.name}, round {index + 1} of {rounds}, {target.name}"
+                bar.update(task, description=description)
+                # Each server gets the same prompts, and no earlier round has left them cached.
+                requests = load.make(f"{seed}{load.name}{index}")
                 played = await driver.play(target, requests, partial(bar.advance, task))
                 summaries[target.name].append(figures.summarize(played, goal))
             record(figures.compare(summaries))

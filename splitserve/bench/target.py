@@ -1,4 +1,4 @@
-"""The servers to measure, from `[NAME=]URL`."""
+"""Parses the `[NAME=]URL` arguments that name the servers to measure."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +9,8 @@ from splitserve.errors import StartupError
 
 @dataclass(frozen=True)
 class Target:
+    """A server to measure."""
+
     name: str
     url: str  # what comes before /chat/completions
     model: str | None = None
@@ -16,7 +18,11 @@ class Target:
 
 
 def parse_targets(texts: Sequence[str], model: str | None, key: str | None) -> list[Target]:
-    targets = [Target(*_name_and_url(text), model, key) for text in texts]
+    """Return a target for each argument. Their names must differ."""
+    targets = []
+    for text in texts:
+        name, url = _name_and_url(text)
+        targets.append(Target(name=name, url=url, model=model, key=key))
     names = [target.name for target in targets]
     for name in names:
         if names.count(name) > 1:
@@ -25,11 +31,13 @@ def parse_targets(texts: Sequence[str], model: str | None, key: str | None) -> l
 
 
 def _name_and_url(text: str) -> tuple[str, str]:
+    """Return a server's name, which defaults to its address, and its base URL up to /v1."""
     name, equals, url = text.partition("=")
     if not equals or "://" in name:
-        name, url = "", text
+        name = ""
+        url = text
     if any(mark in url for mark in "@?#"):
-        # It is not repeated, since it may hold a secret.
+        # The error does not quote the URL, which may hold a secret.
         raise StartupError("a server's URL cannot have a user or a query: a key goes in --api-key")
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")

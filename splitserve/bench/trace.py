@@ -1,13 +1,13 @@
-"""Mooncake's traces: JSON lines with a time, two lengths, and an id for each block of prompt."""
+"""Reads request traces in Mooncake's format, and turns them into a load."""
 
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
 from splitserve.bench.load import Arrivals, Conversation, Load
+from splitserve.common.arithmetic import ceil_div
 from splitserve.errors import StartupError
 
 BLOCK_TOKENS = 512
@@ -22,25 +22,30 @@ _WORDS = _COMMON.split()
 
 @dataclass(frozen=True)
 class Entry:
+    """One request of a trace."""
+
     timestamp: float  # in milliseconds
     input_length: int
     output_length: int
-    hash_ids: tuple[int, ...]
+    hash_ids: tuple[int, ...]  # one for each block of the prompt; equal ids mean equal text
 
 
 def read(path: Path) -> list[Entry]:
-    """In order of time."""
+    """Return the requests in a trace file, in order of time."""
     try:
         data = path.read_bytes()
     except OSError as error:
         raise StartupError(f"--trace {path}: {error.strerror}") from error
-    # By its BOM, if any: PowerShell writes UTF-16.
+    # PowerShell writes UTF-16, with a BOM.
     text = data.decode(json.detect_encoding(data), errors="replace")
     entries = []
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    for number, line in enumerate(lines, 1):
+        line = line.strip().lstrip("\ufeff")  # Files that were joined have a BOM each.
+        if not line:
+            continue
         try:
-            if line := line.strip().lstrip("\ufeff"):  # Joined files have a BOM each.
-                entries.append(_entry(line))
+            entries.append(_parse_entry(line))
         except ValueError as error:
             raise StartupError(f"--trace {path}, line {number}: {error}") from error
     if not entries:
@@ -48,7 +53,8 @@ def read(path: Path) -> list[Entry]:
     return sorted(entries, key=lambda entry: entry.timestamp)
 
 
-def _entry(line: str) -> Entry:
+def _parse_entry(line: str) -> Entry:
+    """Parse one line, or raise ValueError with what is wrong with it."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
@@ -58,44 +64,55 @@ def _entry(line: str) -> Entry:
     for name in ("timestamp", "input_length", "output_length", "hash_ids"):
         if name not in row:
             raise ValueError(f"{name} is missing")
-    timestamp, ids = row["timestamp"], row["hash_ids"]
+    timestamp = row["timestamp"]
     if type(timestamp) not in (int, float) or not 0 <= timestamp < 2**63:
         raise ValueError(f"timestamp is {json.dumps(timestamp)}, not a number of milliseconds")
-    prompt = _whole("input_length", row["input_length"], least=1)
-    reply = _whole("output_length", row["output_length"], least=0)
-    if not isinstance(ids, list):
+    input_length = _whole_number("input_length", row["input_length"], minimum=1)
+    output_length = _whole_number("output_length", row["output_length"], minimum=0)
+    hash_ids = row["hash_ids"]
+    if not isinstance(hash_ids, list):
         raise ValueError("hash_ids is not a list")
-    if len(ids) != (blocks := math.ceil(prompt / BLOCK_TOKENS)):
+    num_blocks = ceil_div(input_length, BLOCK_TOKENS)
+    if len(hash_ids) != num_blocks:
         raise ValueError(
-            f"input_length {prompt} needs {blocks} hash_ids, one for each {BLOCK_TOKENS} tokens,"
-            f" and has {len(ids)}"
+            f"input_length {input_length} needs {num_blocks} hash_ids,"
+            f" one for each {BLOCK_TOKENS} tokens, and has {len(hash_ids)}"
         )
-    return Entry(timestamp, prompt, reply, tuple(_whole("a hash id", each) for each in ids))
+    return Entry(
+        timestamp=timestamp,
+        input_length=input_length,
+        output_length=output_length,
+        hash_ids=tuple(_whole_number("a hash id", hash_id) for hash_id in hash_ids),
+    )
 
 
-def _whole(name: str, value: object, least: int | None = None) -> int:
+def _whole_number(name: str, value: object, minimum: int | None = None) -> int:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if type(value) is not int or abs(value) >= 2**64 or (least is not None and value < least):
-        bound = "" if least is None else f" of at least {least}"
+    if type(value) is not int or abs(value) >= 2**64 or (minimum is not None and value < minimum):
+        bound = "" if minimum is None else f" of at least {minimum}"
         raise ValueError(f"{name} is {json.dumps(value)}, not a whole number{bound}")
     return value
 
 
 def replay(entries: list[Entry], time_scale: float, length_scale: float) -> Load:
-    # One prompt at a time: those of a whole trace can take gigabytes.
+    """Return a load that sends a trace's requests, with their times and lengths scaled."""
+
+    # Prompts are made one at a time, because those of a whole trace can take gigabytes.
     def arrive(seed: str) -> Iterator[tuple[float, Conversation]]:
         for entry in entries:
             second = (entry.timestamp - entries[0].timestamp) / 1e3 * time_scale
-            tokens = max(1, round(entry.output_length * length_scale))
-            yield second, Conversation((_prompt(entry, length_scale, seed),), tokens)
+            max_tokens = max(1, round(entry.output_length * length_scale))
+            prompt = _prompt(entry, length_scale, seed)
+            yield second, Conversation(turns=(prompt,), max_tokens=max_tokens)
 
     return Load("trace", len(entries), lambda seed: Arrivals(arrive(seed)))
 
 
 def _prompt(entry: Entry, scale: float, seed: str) -> str:
+    """Make up a prompt in which each block's words depend only on the seed and its hash id."""
     words: list[str] = []
-    for index, block in enumerate(entry.hash_ids):
-        tokens = min(BLOCK_TOKENS, entry.input_length - index * BLOCK_TOKENS)
-        words += Random(f"{seed} {block}").choices(_WORDS, k=max(1, round(tokens * scale)))
+    for index, hash_id in enumerate(entry.hash_ids):
+        num_tokens = min(BLOCK_TOKENS, entry.input_length - index * BLOCK_TOKENS)
+        words += Random(f"{seed} {hash_id}").choices(_WORDS, k=max(1, round(num_tokens * scale)))
     return " ".join(words)

@@ -27,7 +27,7 @@ REPORT: Json = {
 
 
 def _prose(rng: Random, sentences: int) -> str:
-    """About 14 tokens a sentence."""
+    """Make up sentences of about 14 tokens each."""
     pick = rng.choice
     return " ".join(
         f"The {pick(PLACES)} {pick(THINGS)} was {pick(EVENTS)} in {pick(MONTHS)} "
@@ -36,34 +36,45 @@ def _prose(rng: Random, sentences: int) -> str:
     )
 
 
-def _unrelated(rng: Random, count: int, sentences: int, tokens: int) -> list[Conversation]:
-    return [Conversation((_prose(rng, sentences),), tokens) for _ in range(count)]
+def _unrelated(rng: Random, count: int, sentences: int, max_tokens: int) -> list[Conversation]:
+    """Make prompts that have no prefix in common."""
+    return [
+        Conversation(turns=(_prose(rng, sentences),), max_tokens=max_tokens) for _ in range(count)
+    ]
 
 
 def _reports(rng: Random, count: int) -> list[Conversation]:
+    """Make requests for JSON under a schema, which share a system prompt."""
     system = f"Report the last sentence as JSON. Earlier entries: {_prose(rng, 15)}"
-    return [Conversation((_prose(rng, 1),), 256, system, REPORT) for _ in range(count)]
+    return [
+        Conversation(turns=(_prose(rng, 1),), max_tokens=256, system=system, schema=REPORT)
+        for _ in range(count)
+    ]
 
 
 def _single(rng: Random) -> list[Clients]:
-    return [Clients(1, _unrelated(rng, 3, sentences=2, tokens=128))]
+    return [Clients(1, _unrelated(rng, 3, sentences=2, max_tokens=128))]
 
 
 def _batch(rng: Random) -> list[Clients]:
-    return [Clients(16, _unrelated(rng, 32, sentences=5, tokens=64))]
+    return [Clients(16, _unrelated(rng, 32, sentences=5, max_tokens=64))]
 
 
 def _docqa(rng: Random) -> list[Clients]:
     documents = [_prose(rng, 70) for _ in range(3)] * 16
     rng.shuffle(documents)
-    asked = [Conversation((f"Is this true? {_prose(rng, 1)}",), 24, each) for each in documents]
-    return [Clients(16, asked)]
+    questions = [
+        Conversation(turns=(f"Is this true? {_prose(rng, 1)}",), max_tokens=24, system=document)
+        for document in documents
+    ]
+    return [Clients(16, questions)]
 
 
 def _chat(rng: Random) -> list[Clients]:
     system = _prose(rng, 40)
-    turns = [tuple(_prose(rng, 2) for _ in range(4)) for _ in range(8)]
-    return [Clients(8, [Conversation(each, 40, system) for each in turns])]
+    dialogues = [tuple(_prose(rng, 2) for _ in range(4)) for _ in range(8)]
+    conversations = [Conversation(turns=turns, max_tokens=40, system=system) for turns in dialogues]
+    return [Clients(8, conversations)]
 
 
 def _extract(rng: Random) -> list[Clients]:
@@ -71,8 +82,8 @@ def _extract(rng: Random) -> list[Clients]:
 
 
 def _mixed(rng: Random) -> list[Clients]:
-    readers = _unrelated(rng, 4, sentences=2, tokens=200)
-    uploads = _unrelated(rng, 3, sentences=70, tokens=1)
+    readers = _unrelated(rng, 4, sentences=2, max_tokens=200)
+    uploads = _unrelated(rng, 3, sentences=70, max_tokens=1)
     return [Clients(4, readers), Clients(1, uploads, delay_s=1.5)]
 
 
@@ -80,7 +91,7 @@ def _copy(rng: Random) -> list[Clients]:
     def edit(passage: str) -> Conversation:
         old = rng.choice([word for word in passage.split() if word in THINGS])
         task = f'Repeat this passage word for word, but change "{old}" to "crane".'
-        return Conversation((f"{task}\n\n{passage}",), 150)
+        return Conversation(turns=(f"{task}\n\n{passage}",), max_tokens=150)
 
     return [Clients(1, [edit(_prose(rng, 11)) for _ in range(3)])]
 
@@ -102,29 +113,42 @@ WORKLOADS: dict[str, Callable[[Random], list[Clients]]] = {
 
 
 def closed_loop(name: str) -> Load:
-    requests = sum(len(each.turns) for each in _conversations(name, Random(0)))
-    return Load(name, requests, lambda seed: WORKLOADS[name](Random(seed)))
+    """Return a workload in which each client sends a request when its last one ends."""
+    num_requests = sum(len(conversation.turns) for conversation in _conversations(name, Random(0)))
+    return Load(name, num_requests, lambda seed: WORKLOADS[name](Random(seed)))
 
 
 def poisson(name: str, rate: float, requests: int | None) -> Load:
-    """The workload's requests at `rate` a second, with fresh ones if it has too few."""
-    count = requests or closed_loop(name).requests
-    return Load(name, count, lambda seed: Arrivals(_arrive(name, rate, count, Random(seed))))
+    """Return a workload whose requests arrive at random, `rate` a second on average.
+
+    If `requests` is more than the workload has, further sets of prompts are made.
+    """
+    num_requests = requests or closed_loop(name).num_requests
+
+    def make(seed: str) -> Arrivals:
+        return Arrivals(_arrivals(name, Random(seed), rate=rate, num_requests=num_requests))
+
+    return Load(name, num_requests, make)
 
 
 def _conversations(name: str, rng: Random) -> list[Conversation]:
-    return [each for clients in WORKLOADS[name](rng) for each in clients.conversations]
+    groups = WORKLOADS[name](rng)
+    return [conversation for clients in groups for conversation in clients.conversations]
 
 
-def _arrive(name: str, rate: float, left: int, rng: Random) -> Iterator[tuple[float, Conversation]]:
+def _arrivals(
+    name: str, rng: Random, *, rate: float, num_requests: int
+) -> Iterator[tuple[float, Conversation]]:
+    """Yield conversations with their starting seconds, until they have `num_requests` turns."""
     second = 0.0
+    remaining = num_requests
     while True:
         conversations = _conversations(name, rng)
         rng.shuffle(conversations)
-        for each in conversations:
-            yield second, replace(each, turns=each.turns[:left])
-            left -= len(each.turns)
-            if left <= 0:
+        for conversation in conversations:
+            yield second, replace(conversation, turns=conversation.turns[:remaining])
+            remaining -= len(conversation.turns)
+            if remaining <= 0:
                 return
             # Only a first turn can be scheduled, so longer conversations begin less often.
-            second += rng.expovariate(rate / len(each.turns))
+            second += rng.expovariate(rate / len(conversation.turns))

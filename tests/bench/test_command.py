@@ -1,4 +1,4 @@
-"""The whole command, against servers that fail."""
+"""The whole `splitserve bench` command, against servers that fail."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ from tests.support.servers import Process, wait_until
 
 
 @pytest.fixture(autouse=True)
-def _alone(monkeypatch, tmp_path):
+def _clean_environment(monkeypatch, tmp_path):
     monkeypatch.delenv("SPLITSERVE_API_KEY", raising=False)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     monkeypatch.chdir(tmp_path)
@@ -66,7 +66,8 @@ def test_a_failure_is_counted_with_its_cause_and_no_ratio(answer, cause, example
         pytest.raises(SplitserveError, match="1 of the requests failed"),
     ):
         run(f"good={good.url} bad={bad.url} --workload single --rounds 1 --json out.json")
-    row, shown = saved()["workloads"]["single"]["bad"], capsys.readouterr().out
+    row = saved()["workloads"]["single"]["bad"]
+    shown = capsys.readouterr().out
     assert (row["succeeded"], row["failed"], row["ratios"]) == (2, 1, None)
     assert example in row["failures"][0]["example"]
     assert f"bad: 1 failed: {cause}" in shown and "x)" not in shown
@@ -99,7 +100,7 @@ def test_arrivals_do_not_wait_for_replies():
 
 
 def play(server, second):
-    arrivals = Arrivals([(second, Conversation(("Hi",), 2))])
+    arrivals = Arrivals([(second, Conversation(turns=("Hi",), max_tokens=2))])
     return uvloop.run(driver.play(Target("a", f"{server.url}/v1"), arrivals, lambda: None))
 
 
@@ -121,13 +122,17 @@ def test_a_silent_server_is_a_failure(monkeypatch):
 @pytest.mark.parametrize("source", ["--api-key", "SPLITSERVE_API_KEY", "OPENAI_API_KEY"])
 def test_the_key_is_sent_and_never_shown(source, monkeypatch, capsys):
     monkeypatch.setenv("OPENAI_API_KEY", "outranked")
-    flag = "--api-key s3cret" if source == "--api-key" else monkeypatch.setenv(source, "s3cret")
+    flag = ""
+    if source == "--api-key":
+        flag = "--api-key s3cret"
+    else:
+        monkeypatch.setenv(source, "s3cret")
 
     def quote(handler, number):
         return number == 1 and handler.answer(b'{"error": "s3cret is over its quota"}', 429)
 
     with Faulty(quote, key="s3cret") as server, pytest.raises(SplitserveError, match="1 of"):
-        run(f"{server.url} --workload single --rounds 1 --json out.json {flag or ''}")
+        run(f"{server.url} --workload single --rounds 1 --json out.json {flag}")
     everything = json.dumps(saved()) + capsys.readouterr().out
     assert "[key] is over" in everything and "s3cret" not in everything
 
@@ -181,8 +186,8 @@ def test_results_that_can_no_longer_be_written_are_printed(tmp_path, capsys):
     assert json.loads(shown[shown.index("{") :])["complete"]
 
 
-@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
-def test_finished_rounds_outlive_the_command(how, status, request, tmp_path):
+@pytest.mark.parametrize(("signal_number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_finished_rounds_outlive_the_command(signal_number, status, request, tmp_path):
     over = threading.Event()
     line = "--workload", "single", "--json", tmp_path / "out.json"
     with (
@@ -190,7 +195,7 @@ def test_finished_rounds_outlive_the_command(how, status, request, tmp_path):
         Process("bench", f"a={server.url}", *line, cwd=request.config.rootpath) as process,
     ):
         wait_until(lambda: len(server.bodies) == 4, 60)
-        process.popen.send_signal(how)
+        process.popen.send_signal(signal_number)
         assert process.popen.wait(60) == status
         assert "Traceback" not in process.log
         over.set()

@@ -1,3 +1,5 @@
+"""The figures that a benchmark computes, and how it reads and checks a stream."""
+
 import json
 
 import pytest
@@ -10,12 +12,21 @@ from splitserve.bench.workloads import REPORT
 from tests.support.faulty import ending, event, text
 
 GOAL = Goal(first_token_ms=500, per_token_ms=100)
-GOOD = Reply("", [0.1, 0.3], 0.4, 10, 5)  # Four tokens came in its second event.
+
+
+def reply(times, total_s, output_tokens):
+    return Reply(
+        text="", times=times, total_s=total_s, prompt_tokens=10, output_tokens=output_tokens
+    )
+
+
+GOOD = reply([0.1, 0.3], total_s=0.4, output_tokens=5)  # Four tokens came in its second event.
 
 
 def test_goodput_needs_both_targets():
-    late, slow = Reply("", [0.6, 0.61], 0.7, 10, 2), Reply("", [0.2, 0.5], 0.5, 10, 2)
-    one_token = Reply("", [0.4], 0.4, 10, 1)
+    late = reply([0.6, 0.61], total_s=0.7, output_tokens=2)
+    slow = reply([0.2, 0.5], total_s=0.5, output_tokens=2)
+    one_token = reply([0.4], total_s=0.4, output_tokens=1)
     played = Round([GOOD, late, slow, one_token], [Failure("HTTP 429", "")], wall_s=2)
     figures = summarize(played, GOAL)["figures"]
     expected = {

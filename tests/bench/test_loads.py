@@ -1,3 +1,5 @@
+"""The built-in workloads, random arrivals, and traces."""
+
 import hashlib
 import json
 from itertools import pairwise
@@ -41,8 +43,12 @@ def read(tmp_path):
 def test_a_workload_never_changes(name, requests, clients, digest):
     load = workloads.closed_loop(name)
     groups = load.make("seed")
-    assert (load.requests, [group.count for group in groups]) == (requests, clients)
-    sent = [(c.system, c.turns, c.tokens) for group in groups for c in group.conversations]
+    assert (load.num_requests, [group.count for group in groups]) == (requests, clients)
+    sent = [
+        (chat.system, chat.turns, chat.max_tokens)
+        for group in groups
+        for chat in group.conversations
+    ]
     assert hashlib.sha256(repr(sent).encode()).hexdigest()[:8] == digest
     assert groups != load.make("another")
 
@@ -52,7 +58,7 @@ def test_poisson_arrivals_have_the_rate_and_fresh_prompts(name, turns):
     load = workloads.poisson(name, rate=20, requests=4001)
     timed = list(load.make("seed").timed)
     assert timed == list(load.make("seed").timed)
-    assert len({turn for _, each in timed for turn in each.turns}) == 4001
+    assert len({turn for _, chat in timed for turn in chat.turns}) == 4001
     gaps = [b - a for (a, _), (b, _) in pairwise(timed)]
     assert [mean(gaps), stdev(gaps)] == pytest.approx([turns / 20] * 2, rel=0.15)
 
@@ -60,8 +66,8 @@ def test_poisson_arrivals_have_the_rate_and_fresh_prompts(name, turns):
 def test_a_trace_is_scaled_and_equal_ids_are_equal_text(read):
     load = trace.replay(read(LINES.encode()), time_scale=3, length_scale=0.125)
     timed = list(load.make("seed").timed)
-    assert [(second, each.tokens) for second, each in timed] == [(0, 25), (3, 1), (6, 1)]
-    first, longer, branch = (each.turns[0].split() for _, each in timed)
+    assert [(second, chat.max_tokens) for second, chat in timed] == [(0, 25), (3, 1), (6, 1)]
+    first, longer, branch = (chat.turns[0].split() for _, chat in timed)
     assert [len(first), len(longer), len(branch)] == [138, 192, 128]
     assert longer[:138] == first
     assert branch[:64] == first[:64] and branch[64:] != first[64:128]

@@ -19,13 +19,19 @@ def ending(tokens):
 
 
 class Faulty(ThreadingHTTPServer):
-    """`fault(handler, number)` may answer a request itself, and then returns True."""
+    """A server that calls `fault(handler, number)` for each request, counted from 1.
+
+    The fault may answer the request itself, and then returns True.
+    """
 
     request_queue_size = 256
 
     def __init__(self, fault=None, key=None):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.fault, self.key, self.bodies, self.lock = fault, key, [], threading.Lock()
+        self.fault = fault
+        self.key = key
+        self.bodies = []
+        self.lock = threading.Lock()
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def __enter__(self):
@@ -43,7 +49,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer(b'{"data": [{"id": "listed"}]}')
 
     def do_POST(self):
-        body, server = json.loads(self.rfile.read(int(self.headers["Content-Length"]))), self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server = self.server
         if self._refused("/v1/chat/completions"):
             return
         if body["messages"][0]["content"] != "Hello.":  # The warm-up is spared.
