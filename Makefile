@@ -61,16 +61,19 @@ check-stubs:
 	|| { echo "The stubs are out of date: run make stubs"; exit 1; }
 
 $(INSTALLED): pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("splitserve needs Python 3.11 or newer: set PYTHON")'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("splitserve needs Python 3.11 to 3.14: set PYTHON")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.$(EXTRAS)'
 	@touch $@
 
 # Without a GPU the tests only bind calls to FlashInfer's signatures, which needs no CUDA library.
-# Of SGLang they run only the frontend.
+# Of SGLang they run only the frontend, which is plain Python. SGLang has no wheel for Python 3.14,
+# so every version takes the one for 3.12.
 $(TESTABLE): $(INSTALLED)
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/pip install --constraint constraints.txt --no-deps flashinfer-python sglang
+	$(BIN)/pip install --constraint constraints.txt --no-deps flashinfer-python
+	$(BIN)/pip install --constraint constraints.txt --no-deps --python-version 3.12 --upgrade \
+		--target "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')" sglang
 	@touch $@
 
 # Stubs refuse a runtime older than their generator, so it matches the lower bounds in pyproject.toml.
