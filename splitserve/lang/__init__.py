@@ -1,1 +1,6 @@
-"""The program language: SGLang's frontend, with a runtime that knows its structure."""
+"""The program language, which is SGLang's frontend with a runtime that batches a fork's calls.
+
+A program (`function`) adds `expressions` to its `state`. Each state is a `branch` with a queue of
+steps, and one `execution` advances all the branches of a run. A `backend` runs their model calls:
+a splitserve gateway (`gateway_backend`) or any OpenAI-compatible server (`openai_backend`).
+"""

@@ -1,4 +1,4 @@
-"""What a program needs of whatever runs its calls."""
+"""The interface between a program and the server that runs its calls."""
 
 import secrets
 import threading
@@ -14,23 +14,29 @@ from splitserve.lang.expressions import Gen, Select
 
 @dataclass(frozen=True)
 class Call:
+    """One `gen` or `select`, with the text that comes before it."""
+
     turns: Turns
     step: Gen | Select  # with the run's defaults filled in
-    memory: Any  # from the result of the call before it, or None
-    forked: bool = False  # It is a branch's first, so other branches have the same memory.
+    memory: Any  # what the back end put in the result of the call before, or None
+    forked: bool = False  # It is the first call after a fork, so other branches have its memory.
 
 
 @dataclass(frozen=True)
 class Progress:
-    text: str  # that is new
-    meta: Callable[[], dict[str, Any]] = dict
+    """New text from a call that is still running."""
+
+    text: str
+    meta_info: Callable[[], dict[str, Any]] = dict  # built only if someone asks
 
 
 @dataclass(frozen=True)
 class Result:
-    values: list[str]  # `n` of them. The first joins the program's text.
-    metas: list[dict[str, Any]]
-    memory: Any = None
+    """The outcome of a call."""
+
+    values: list[str]  # `n` of them. The first is added to the program's text.
+    meta_infos: list[dict[str, Any]]  # one for each value
+    memory: Any = None  # for the branch's next call
 
 
 @dataclass(eq=False)
@@ -38,56 +44,63 @@ class Session:
     """One run of a program, as its back end sees it."""
 
     retention_seconds: float
-    speculated_tokens: int | None
+    num_api_spec_tokens: int | None
     cache_salt: str | None
     model: str | None  # an adapter's name
     name: str = field(default_factory=lambda: secrets.token_hex(16))
-    has_work: bool = True
+    has_work: bool = True  # true between the back end's `begin` and `end`
     cancelled: threading.Event = field(default_factory=threading.Event)
-    _stops: set[Callable[[], object]] = field(default_factory=set)
+    _stop_callbacks: set[Callable[[], object]] = field(default_factory=set)
 
     def cancel(self) -> None:
+        """Stop every request of this run that is in progress."""
         self.cancelled.set()
-        for stop in self._stops.copy():
+        for stop in self._stop_callbacks.copy():
             stop()
 
     @contextmanager
     def stopping(self, stop: Callable[[], object]) -> Iterator[None]:
-        """Call `stop` at the end, and at once if the program is cancelled."""
-        self._stops.add(stop)
+        """Call `stop` when the block ends, or as soon as the program is cancelled."""
+        self._stop_callbacks.add(stop)
         try:
             if self.cancelled.is_set():
                 stop()
             yield
         finally:
-            self._stops.discard(stop)
+            self._stop_callbacks.discard(stop)
             stop()
 
 
 class Backend(ABC):
-    """Its methods are called from many threads."""
+    """A server that runs programs' calls. Its methods are called from many threads."""
 
     def batches(self, calls: Sequence[Call]) -> list[list[int]]:
-        """Of calls that follow one fork: which go to `run` together."""
+        """Group the first calls of a fork into batches for `run`, as lists of their indices."""
         return [[index] for index in range(len(calls))]
 
     @abstractmethod
     def run(self, calls: list[Call], session: Session) -> Iterator[tuple[int, Progress | Result]]:
-        """Each call ends with its result. Text that no progress has given comes with that."""
+        """Run a batch of calls, and yield their events, each with its call's index.
+
+        A call's last event is its result, which has all the text, streamed or not.
+        """
 
     @abstractmethod
-    def render(self, turns: Turns) -> str: ...
+    def render(self, turns: Turns) -> str:
+        """Return the turns as the text that the model sees."""
 
     def begin(self, session: Session) -> None:  # noqa: B027
-        """A program has work."""
+        """Note that a program has work to do."""
 
     def end(self, session: Session) -> None:  # noqa: B027
-        """It has none left."""
+        """Note that a program has no work left."""
 
     def flush_cache(self) -> None:
+        """Drop the server's cached prefixes."""
         raise NotImplementedError(f"{type(self).__name__} cannot flush a cache")
 
     def get_server_info(self) -> dict[str, Any]:
+        """Return the server's description of itself."""
         raise NotImplementedError(f"{type(self).__name__} has no server info")
 
 
@@ -95,12 +108,15 @@ _default: Backend | None = None
 
 
 def set_default_backend(backend: Backend) -> None:
+    """Set the back end for programs that are run without `backend=`."""
     global _default
-    _default = chosen(backend)
+    _default = resolve_backend(backend)
 
 
-def chosen(backend: Backend | None) -> Backend:
-    if (backend := backend or _default) is None:
+def resolve_backend(backend: Backend | None) -> Backend:
+    """Return the back end that was given, or else the default one."""
+    backend = backend or _default
+    if backend is None:
         raise ValueError("there is no back end: call set_default_backend, or give backend=")
     if not isinstance(backend, Backend):
         raise TypeError(f"a back end is a RuntimeEndpoint, an Engine or an OpenAI, not {backend!r}")
@@ -108,8 +124,10 @@ def chosen(backend: Backend | None) -> Backend:
 
 
 def flush_cache(backend: Backend | None = None) -> None:
-    chosen(backend).flush_cache()
+    """Drop the cached prefixes of a back end, or of the default one."""
+    resolve_backend(backend).flush_cache()
 
 
 def get_server_info(backend: Backend | None = None) -> dict[str, Any]:
-    return chosen(backend).get_server_info()
+    """Return the `/server_info` of a back end, or of the default one."""
+    return resolve_backend(backend).get_server_info()

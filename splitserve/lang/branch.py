@@ -1,4 +1,4 @@
-"""One line of a program: what it has so far, and the steps that it has yet to take."""
+"""One branch of a program: what it has so far, and the steps that it has yet to take."""
 
 import hashlib
 from collections import Counter, deque
@@ -11,46 +11,56 @@ from splitserve.common.transcript import Turn, Turns
 from splitserve.lang.backend import Call, Progress, Result
 from splitserve.lang.expressions import Gen, Select
 
+_SEED_BYTES = 7  # so that a seed fits a signed 64-bit integer
+
 
 @dataclass(frozen=True)
 class Context:
-    """It never changes, so a fork shares it."""
+    """A branch's text and variables at one step. It is immutable, so a fork can share it."""
 
     turns: Turns = transcript.EMPTY
     variables: Mapping[str, Any] = field(default_factory=dict)
-    metas: Mapping[str, Any] = field(default_factory=dict)
-    memory: Any = None
+    meta_infos: Mapping[str, Any] = field(default_factory=dict)  # by variable
+    memory: Any = None  # what the back end passes from one call to the next
 
     def with_text(self, text: str) -> "Context":
+        """Return a copy with text added to the open turn."""
         return replace(self, turns=transcript.with_text(self.turns, text))
 
     def with_turn(self, role: str) -> "Context":
+        """Return a copy with a new, empty turn. An empty role stands for text outside the roles."""
         return replace(self, turns=(*self.turns, Turn(role, "")))
 
-    def with_values(self, variables: Mapping[str, Any], metas: Mapping[str, Any]) -> "Context":
+    def with_values(self, variables: Mapping[str, Any], meta_infos: Mapping[str, Any]) -> "Context":
+        """Return a copy with these variables set."""
         return replace(
-            self, variables={**self.variables, **variables}, metas={**self.metas, **metas}
+            self,
+            variables={**self.variables, **variables},
+            meta_infos={**self.meta_infos, **meta_infos},
         )
 
 
 class Mark:
-    """A branch's context at some step, once it has got there. Other branches can wait for it."""
+    """A point in a branch that other branches can wait for. Once reached, it has its context."""
 
     def __init__(self) -> None:
-        self.reached, self.context = False, Context()
+        self.reached = False
+        self.context = Context()
 
     def reach(self, context: Context) -> Context:
-        self.reached, self.context = True, context
+        """Record the context and return it unchanged, so that this can serve as a `Change`."""
+        self.reached = True
+        self.context = context
         return context
 
 
 @dataclass(frozen=True)
 class Change:
-    """A step that needs no model."""
+    """A step that changes the context without calling the model."""
 
     apply: Callable[[Context], Context]
-    names: Iterable[str] = ()  # of the variables that it sets
-    after: Iterable[Mark] = ()
+    sets: Iterable[str] = ()  # the names of the variables that it sets
+    after: Iterable[Mark] = ()  # It waits until these have been reached.
 
 
 Step: TypeAlias = Change | Gen | Select
@@ -58,91 +68,113 @@ Step: TypeAlias = Change | Gen | Select
 
 @dataclass
 class Output:
-    """Of one call, so far."""
+    """What one call has generated so far."""
 
     text: str = ""
-    meta: Callable[[], dict[str, Any]] = dict
+    meta_info: Callable[[], dict[str, Any]] = dict  # built only if someone asks
     done: bool = False
 
 
 class Branch:
+    """A context and a queue of steps. The program adds steps far ahead of those that are taken."""
+
     def __init__(self, path: str = "", role: str = "") -> None:
         self.context = Context()
         self.steps: deque[Step] = deque()
-        self.output: Output | None = None  # while its first step is a call that has been sent
-        self.first_outputs: dict[str, Output] = {}
-        self.unset: Counter[str] = Counter()  # variables, by the steps that have yet to set them
-        self.siblings: list[Branch] = []  # of its fork, until its first call has been sent
-        # These two are as of its last step, which may be far ahead of its context.
-        self.role, self.names = role, set[str]()
-        self._path, self._places = path, 0
+        self.output: Output | None = None  # set while the first step is a call that has been sent
+        self.first_outputs: dict[str, Output] = {}  # for each variable, of the first call to set it
+        self.pending_writes: Counter[str] = Counter()  # for each variable, the steps yet to set it
+        self.siblings: list[Branch] = []  # all of its fork, until its first call has been sent
+        # The open role and the variables, as they will be after the last step in the queue.
+        self.role = role
+        self.variable_names: set[str] = set()
+        self._path = path
+        self._num_child_paths = 0
 
     @property
     def turns(self) -> Turns:
-        """With the text that is being generated."""
+        """The turns so far, including the text that is being generated."""
         return transcript.with_text(self.context.turns, self.output.text if self.output else "")
 
     @property
     def wants_call(self) -> bool:
+        """True if the next step is a call of the model that has not been sent."""
         return bool(self.steps) and not self.output and not isinstance(self.steps[0], Change)
 
-    def new_place(self) -> str:
-        """A name for a call or a child, which is the same in every run of the program."""
-        self._places += 1
-        return f"{self._path}/{self._places}"
+    def new_child_path(self) -> str:
+        """Return a name for a call or a child branch that is the same in every run."""
+        self._num_child_paths += 1
+        return f"{self._path}/{self._num_child_paths}"
 
     def with_defaults(self, step: Gen, defaults: Mapping[str, Any]) -> Gen:
-        """Under a run's seed each call has its own, or a fork's branches would all be alike."""
+        """Fill in a step's options from the run's.
+
+        Each call derives its own seed from the run's, or a fork's branches would all be alike.
+        """
         options = dict(defaults)
         if "seed" in options:
-            digest = hashlib.sha256(f"{options['seed']}{self.new_place()}".encode()).digest()
-            options["seed"] = int.from_bytes(digest[:7])
+            digest = hashlib.sha256(f"{options['seed']}{self.new_child_path()}".encode()).digest()
+            options["seed"] = int.from_bytes(digest[:_SEED_BYTES])
         return replace(step, options=options | dict(step.options))
 
     def add(self, step: Step) -> None:
+        """Put a step at the end of the queue."""
         self.steps.append(step)
-        self.unset.update(_names(step))
-        self.names.update(_names(step))
+        self.pending_writes.update(_variables_set_by(step))
+        self.variable_names.update(_variables_set_by(step))
 
     def advance(self) -> bool:
-        """Take the steps that wait for nothing. Returns whether there were any."""
-        before = len(self.steps)
-        while self.steps and isinstance(step := self.steps[0], Change):
-            if not all(mark.reached for mark in step.after):
+        """Take steps until one must wait for the model or a mark. Return whether any was taken."""
+        num_steps = len(self.steps)
+        while self.steps:
+            step = self.steps[0]
+            if not isinstance(step, Change) or not all(mark.reached for mark in step.after):
                 break
             self._finish_step(step.apply(self.context))
-        return len(self.steps) < before
+        return len(self.steps) < num_steps
 
     def begin_call(self) -> Call:
+        """Mark the next step as sent, and return the call for the back end."""
         step = self.steps[0]
         assert not isinstance(step, Change)
-        call = Call(self.context.turns, step, self.context.memory, bool(self.siblings))
-        self.output, self.siblings = Output(), []
+        call = Call(
+            turns=self.context.turns,
+            step=step,
+            memory=self.context.memory,
+            forked=bool(self.siblings),
+        )
+        self.output = Output()
+        self.siblings = []
         if step.name is not None:
             self.first_outputs.setdefault(step.name, self.output)
         return call
 
     def receive(self, event: Progress | Result) -> None:
+        """Take in an event of the call that was sent. Its result finishes the step."""
         output = self.output
         assert output
         if isinstance(event, Progress):
-            output.text, output.meta = output.text + event.text, event.meta
+            output.text += event.text
+            output.meta_info = event.meta_info
             return
-        output.text, output.meta, output.done = event.values[0], event.metas[0].copy, True
+        output.text = event.values[0]
+        output.meta_info = event.meta_infos[0].copy
+        output.done = True
         context = replace(self.context.with_text(output.text), memory=event.memory)
-        for name in _names(self.steps[0]):
-            several = len(event.values) > 1
-            value, meta = (event.values, event.metas) if several else (output.text, output.meta())
-            context = context.with_values({name: value}, {name: meta})
+        for name in _variables_set_by(self.steps[0]):
+            if len(event.values) > 1:
+                context = context.with_values({name: event.values}, {name: event.meta_infos})
+            else:
+                context = context.with_values({name: output.text}, {name: output.meta_info()})
         self.output = None
         self._finish_step(context)
 
     def _finish_step(self, context: Context) -> None:
         self.context = context
-        self.unset.subtract(_names(self.steps.popleft()))
+        self.pending_writes.subtract(_variables_set_by(self.steps.popleft()))
 
 
-def _names(step: Step) -> Iterable[str]:
+def _variables_set_by(step: Step) -> Iterable[str]:
     if isinstance(step, Change):
-        return step.names
+        return step.sets
     return () if step.name is None else (step.name,)

@@ -1,4 +1,4 @@
-"""The ways in which `select` turns its choices' logprobs into a decision."""
+"""The methods by which `select` turns its choices' logprobs into a decision."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,25 +9,32 @@ from splitserve.errors import InvalidRequestError
 
 # For each choice, each token as [logprob, id, text]. A text's first token has no logprob.
 Scored: TypeAlias = Sequence[Sequence[list[Any]]]
-_Rank: TypeAlias = Callable[[Scored, Scored], tuple[Sequence[Any], dict[str, Any]]]
+MetaInfo: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class ChoiceMethod:
-    rank: _Rank  # gives each choice's merit, and facts for the meta info
-    needs_unconditional: bool = False
+    """A way to rank choices.
 
-    def decide(self, in_context: Scored, alone: Scored) -> tuple[int, dict[str, Any]]:
-        """The index of the best choice, or of the first among equals, and the meta info."""
+    `rank` takes the choices as scored after the program's text, and as scored with no text before
+    them. It returns a score for each, of which the largest wins, and more fields for the meta info.
+    """
+
+    rank: Callable[[Scored, Scored], tuple[Sequence[Any], MetaInfo]]
+    needs_unconditional: bool = False  # whether `rank` uses its second argument
+
+    def decide(self, in_context: Scored, alone: Scored) -> tuple[int, MetaInfo]:
+        """Return the index of the best choice, or of the first among equals, and the meta info."""
         if any(tokens[0][0] is None for tokens in in_context):
             message = "select: a text's first token has no logprob, so it needs more text before it"
             raise InvalidRequestError(message, "choices")
-        merits, facts = self.rank(in_context, alone)
-        return max(range(len(merits)), key=merits.__getitem__), {
-            "normalized_prompt_logprobs": [fmean(_logprobs(each)) for each in in_context],
+        scores, method_info = self.rank(in_context, alone)
+        best = max(range(len(scores)), key=lambda index: scores[index])
+        return best, {
+            "normalized_prompt_logprobs": [_mean_logprob(tokens) for tokens in in_context],
             "input_token_logprobs": in_context,
             "output_token_logprobs": [[] for _ in in_context],
-            **facts,
+            **method_info,
         }
 
 
@@ -35,26 +42,38 @@ def _logprobs(tokens: Sequence[list[Any]]) -> list[float]:
     return [token[0] or 0.0 for token in tokens]
 
 
-def _by_mean(in_context: Scored, alone: Scored) -> tuple[list[float], dict[str, Any]]:
-    return [fmean(_logprobs(each)) for each in in_context], {}
+def _mean_logprob(tokens: Sequence[list[Any]]) -> float:
+    return fmean(_logprobs(tokens))
 
 
-def _token_by_token(in_context: Scored, alone: Scored) -> tuple[list[list[float]], dict[str, Any]]:
-    """The likeliest first token wins, then the second. A short choice goes on with its mean."""
-    width, rows = max(map(len, in_context)), map(_logprobs, in_context)
-    matrix = [row + [fmean(row)] * (width - len(row)) for row in rows]
+def _by_mean(in_context: Scored, alone: Scored) -> tuple[list[float], MetaInfo]:
+    """Score each choice by the mean logprob of its tokens."""
+    return [_mean_logprob(tokens) for tokens in in_context], {}
+
+
+def _token_by_token(in_context: Scored, alone: Scored) -> tuple[list[list[float]], MetaInfo]:
+    """Score each choice by its list of logprobs, so that earlier tokens decide first.
+
+    A choice with fewer tokens than the longest is padded with its mean logprob.
+    """
+    longest = max(len(tokens) for tokens in in_context)
+    matrix = []
+    for tokens in in_context:
+        padding = [_mean_logprob(tokens)] * (longest - len(tokens))
+        matrix.append(_logprobs(tokens) + padding)
     return matrix, {"greedy_logprob_matrix": matrix}
 
 
-def _by_gain(in_context: Scored, alone: Scored) -> tuple[list[float], dict[str, Any]]:
-    """How much likelier the context makes each choice."""
-    pairs = zip(in_context, alone, strict=True)
-    gains = [fmean(_logprobs(given)) - fmean(_logprobs(bare)) for given, bare in pairs]
-    facts = {
+def _by_gain(in_context: Scored, alone: Scored) -> tuple[list[float], MetaInfo]:
+    """Score each choice by how much the program's text raises its mean logprob."""
+    gains = [
+        _mean_logprob(conditional) - _mean_logprob(unconditional)
+        for conditional, unconditional in zip(in_context, alone, strict=True)
+    ]
+    return gains, {
         "unconditional_token_logprobs": alone,
         "normalized_unconditional_prompt_logprobs": gains,
     }
-    return gains, facts
 
 
 token_length_normalized = ChoiceMethod(_by_mean)

@@ -1,4 +1,4 @@
-"""What a program adds to its state: text, roles, and calls of the model."""
+"""The expressions that a program adds to its state: text, roles, and calls of the model."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,10 +17,10 @@ _PATTERNS = {
 
 
 class SamplingOptions(TypedDict, total=False):
-    """For one `gen`, or for all of a run. None means absent."""
+    """The options of one `gen`, or of a whole run. None means that an option is absent."""
 
     max_tokens: int | None
-    max_new_tokens: int | None  # the same
+    max_new_tokens: int | None  # another name for max_tokens
     min_tokens: int | None
     n: int | None
     stop: str | Sequence[str] | None
@@ -43,13 +43,17 @@ class SamplingOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Gen:
+    """A call that generates text, and stores it in the variable `name`."""
+
     name: str | None
-    options: Mapping[str, Any]  # with `regex` or `json_schema`, if it has one
+    options: Mapping[str, Any]  # sampling options, and perhaps `regex` or `json_schema`
     dtype: str | None = None
 
 
 @dataclass(frozen=True)
 class Select:
+    """A call that picks one of some strings, and stores it in the variable `name`."""
+
     name: str | None
     choices: tuple[str, ...]
     method: ChoiceMethod
@@ -57,6 +61,8 @@ class Select:
 
 @dataclass(frozen=True)
 class RoleEdge:
+    """The beginning or the end of a chat message."""
+
     role: str
     begins: bool
 
@@ -66,6 +72,8 @@ Part: TypeAlias = str | RoleEdge | Gen | Select
 
 @dataclass(frozen=True)
 class Expr:
+    """A sequence of parts, which `+` joins with text or with other expressions."""
+
     parts: tuple[Part, ...] = ()
 
     def __add__(self, other: "Expr | str") -> "Expr":
@@ -79,6 +87,7 @@ class Expr:
 
 
 def parts_of(value: object) -> tuple[Part, ...]:
+    """Return the parts of an expression, or text as a single part."""
     if isinstance(value, Expr):
         return value.parts
     if isinstance(value, str):
@@ -86,11 +95,12 @@ def parts_of(value: object) -> tuple[Part, ...]:
     raise TypeError(f"a program takes text and expressions, not {type(value).__name__}")
 
 
-def sampling(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that are set, each under one name and in one form."""
-    for name in given.keys() - SamplingOptions.__annotations__.keys():
-        raise TypeError(f"{name!r} is not a sampling option")
-    options = {name: value for name, value in given.items() if value is not None}
+def normalize_options(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the sampling options that are set, each under one name and in one form."""
+    for name in raw:
+        if name not in SamplingOptions.__annotations__:
+            raise TypeError(f"{name!r} is not a sampling option")
+    options = {name: value for name, value in raw.items() if value is not None}
     if "max_new_tokens" in options:
         options.setdefault("max_tokens", options.pop("max_new_tokens"))
     for name in options.keys() & {"stop", "stop_regex"}:
@@ -110,30 +120,45 @@ def gen(
     choices_method: ChoiceMethod | None = None,
     **options: Any,
 ) -> Expr:
-    """`options` are `SamplingOptions`. A schema is a dict, its JSON, or a pydantic model."""
-    forms = {"regex": regex, "json_schema": json_schema, "schema": schema, "dtype": dtype}
-    given = [form for form, value in (forms | {"choices": choices}).items() if value is not None]
-    if len(given) > 1:
-        raise ValueError(f"gen: {given[0]} cannot be combined with {given[1]}")
-    chosen = sampling({"max_tokens": max_tokens, **options})
+    """Generate text, and store it in the variable `name`.
+
+    At most one of `regex`, `json_schema`, `schema`, `dtype` and `choices` constrains the text. A
+    schema is a dict, its JSON, or a pydantic model. `options` are `SamplingOptions`.
+    """
+    constraints = {
+        "regex": regex,
+        "json_schema": json_schema,
+        "schema": schema,
+        "dtype": dtype,
+        "choices": choices,
+    }
+    used = [keyword for keyword, value in constraints.items() if value is not None]
+    if len(used) > 1:
+        raise ValueError(f"gen: {used[0]} cannot be combined with {used[1]}")
+    sampling = normalize_options({"max_tokens": max_tokens, **options})
     if choices is not None:
-        method = choices_method or token_length_normalized
-        return select(name, choices, chosen.get("temperature", 0), method)
+        return select(
+            name,
+            choices,
+            temperature=sampling.get("temperature", 0),
+            choices_method=choices_method or token_length_normalized,
+        )
     if dtype is not None:
-        return _typed(name, getattr(dtype, "__name__", dtype), chosen)
+        return _typed(name, getattr(dtype, "__name__", dtype), sampling)
     if regex is not None:
-        chosen["regex"] = regex
-    elif given:
-        chosen["json_schema"] = _schema_text(forms[given[0]])
-    return Expr((Gen(name, chosen),))
+        sampling["regex"] = regex
+    elif used:
+        sampling["json_schema"] = _schema_text(constraints[used[0]])
+    return Expr((Gen(name, sampling),))
 
 
 def gen_int(name: str | None = None, max_tokens: int | None = None, **options: Any) -> Expr:
+    """Generate an integer. The value is its text."""
     return gen(name, max_tokens, dtype=int, **options)
 
 
 def gen_string(name: str | None = None, max_tokens: int | None = None, **options: Any) -> Expr:
-    """The value has its double quotes."""
+    """Generate a string in double quotes. The value keeps the quotes."""
     return gen(name, max_tokens, dtype=str, **options)
 
 
@@ -156,24 +181,35 @@ def select(
 
 @dataclass(frozen=True)
 class Role:
+    """A chat role. Calling it wraps content in a message."""
+
     name: str
 
     def __call__(self, content: Expr | str = "") -> Expr:
         return self.begin() + content + self.end()
 
     def begin(self) -> Expr:
+        """Open a message of this role."""
         return Expr((RoleEdge(self.name, begins=True),))
 
     def end(self) -> Expr:
+        """Close the message of this role."""
         return Expr((RoleEdge(self.name, begins=False),))
 
 
-system, user, assistant = Role("system"), Role("user"), Role("assistant")
-system_begin, user_begin, assistant_begin = system.begin, user.begin, assistant.begin
-system_end, user_end, assistant_end = system.end, user.end, assistant.end
+system = Role("system")
+user = Role("user")
+assistant = Role("assistant")
+system_begin = system.begin
+system_end = system.end
+user_begin = user.begin
+user_end = user.end
+assistant_begin = assistant.begin
+assistant_end = assistant.end
 
 
 def image(*source: object) -> NoReturn:
+    """Refuse an image or a video, since input is text only."""
     raise NotImplementedError("image and video: splitserve's input is text only")
 
 
@@ -181,11 +217,12 @@ video = image
 
 
 def _typed(name: str | None, dtype: object, options: dict[str, Any]) -> Expr:
+    """Return a `gen` that is constrained to the text of a Python type."""
     if not isinstance(dtype, str) or dtype not in _PATTERNS:
         raise ValueError(f"gen: dtype must be one of {', '.join(_PATTERNS)}")
     stops = [" ", "\n"] if dtype in ("int", "float") else []
-    own = {"regex": _PATTERNS[dtype], "stop": options.get("stop", []) + stops}
-    return Expr((Gen(name, options | own, dtype),))
+    constraint = {"regex": _PATTERNS[dtype], "stop": options.get("stop", []) + stops}
+    return Expr((Gen(name, options | constraint, dtype),))
 
 
 def _schema_text(schema: Any) -> str:

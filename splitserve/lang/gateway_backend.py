@@ -1,4 +1,4 @@
-"""The back end for a splitserve gateway."""
+"""The back end that runs programs on a splitserve gateway."""
 
 import atexit
 import contextlib
@@ -12,23 +12,26 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from splitserve.client import http as http_client
 from splitserve.client.connection import Connection, Tls
+from splitserve.client.http import fetch
 from splitserve.common.transcript import Turns
 from splitserve.errors import OverloadedError, SplitserveError, UnavailableError
 from splitserve.lang.backend import Backend, Call, Progress, Result, Session
-from splitserve.lang.gateway_messages import Exchange, width, write_turns
+from splitserve.lang.gateway_messages import ForkExchange, num_choices, write_turns
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.request import MAX_CHOICES
 from splitserve.rpc import network
 
-_PATIENCE_SECONDS = {OverloadedError: 600.0, UnavailableError: 10.0}
+# How long a request is retried after each kind of refusal.
+_RETRY_SECONDS = {OverloadedError: 600.0, UnavailableError: 10.0}
+_FIRST_PAUSE_SECONDS = 0.05
+_MAX_DOUBLINGS = 5
 _RELEASE_SECONDS = 5.0
 _endpoints: weakref.WeakSet["RuntimeEndpoint"] = weakref.WeakSet()
 
 
 class RuntimeEndpoint(Backend):
-    """`base_url` is the gateway's HTTP address. It tells which port takes gRPC."""
+    """A splitserve gateway, given by its HTTP address. Calls go to the gRPC port that it names."""
 
     def __init__(
         self,
@@ -39,35 +42,38 @@ class RuntimeEndpoint(Backend):
         grpc_address: str | None = None,
         admin_api_key: str | None = None,
     ) -> None:
-        """`verify` is the file of an authority to trust, for https."""
+        """Connect to a gateway. For https, `verify` is the file of a certificate authority."""
         url = urlsplit(base_url)
         if url.scheme not in ("http", "https") or not url.hostname:
             raise ValueError(f"base_url must be like http://127.0.0.1:30000, not {base_url!r}")
         if verify is False:
             raise ValueError("verify: checking cannot be turned off: give the authority's file")
-        self.url, self._tls = base_url.rstrip("/"), url.scheme == "https" and (verify or True)
+        self.url = base_url.rstrip("/")
+        self._tls: Tls = (verify or True) if url.scheme == "https" else False
         self._admin_key = admin_api_key or api_key
-        info = http_client.fetch(f"{self.url}/model_info", api_key, self._tls)
+        info = fetch(f"{self.url}/model_info", api_key, self._tls)
         if "grpc_port" not in info:
             raise SplitserveError(f"{self.url} is not splitserve: use the OpenAI back end")
         address = grpc_address or network.address(url.hostname, info["grpc_port"])
         self._connection = Connection(address, api_key, self._tls, None)
-        self._running, self._program_ended = Counter[Session](), threading.Condition()
+        self._running: Counter[Session] = Counter()
+        self._program_ended = threading.Condition()
         _endpoints.add(self)
 
     def batches(self, calls: Sequence[Call]) -> list[list[int]]:
+        """Put as many calls in each request as the server's limit on choices allows."""
         batches: list[list[int]] = []
-        room = 0
+        capacity = 0
         for index, call in enumerate(calls):
-            if not batches or width(call) > room:
+            if not batches or num_choices(call) > capacity:
                 batches.append([])
-                room = MAX_CHOICES
+                capacity = MAX_CHOICES
             batches[-1].append(index)
-            room -= width(call)
+            capacity -= num_choices(call)
         return batches
 
     def run(self, calls: list[Call], session: Session) -> Iterator[tuple[int, Progress | Result]]:
-        exchange = Exchange(calls, session)
+        exchange = ForkExchange(calls, session)
         return exchange.read(self._responses(exchange.request, session))
 
     def render(self, turns: Turns) -> str:
@@ -78,20 +84,20 @@ class RuntimeEndpoint(Backend):
             self._running[session] += 1
 
     def end(self, session: Session) -> None:
-        with contextlib.suppress(SplitserveError):  # Then it ends with its time.
+        with contextlib.suppress(SplitserveError):  # The retention then runs out by itself.
             self._release(session)
         with self._program_ended:
             self._running -= Counter([session])
             self._program_ended.notify_all()
 
     def flush_cache(self) -> None:
-        http_client.fetch(f"{self.url}/flush_cache", self._admin_key, self._tls, "POST")
+        fetch(f"{self.url}/flush_cache", self._admin_key, self._tls, "POST")
 
     def get_server_info(self) -> dict[str, Any]:
-        return http_client.fetch(f"{self.url}/server_info", self._admin_key, self._tls)
+        return fetch(f"{self.url}/server_info", self._admin_key, self._tls)
 
     def close(self) -> None:
-        """Programs that are still running fail."""
+        """Close the connection. Programs that are still running fail."""
         self._release_all()
         self._connection.close()
 
@@ -99,7 +105,7 @@ class RuntimeEndpoint(Backend):
         return self
 
     def __exit__(self, error: object, *rest: object) -> None:
-        """Programs that are still running may finish, unless the block has raised."""
+        """Wait for running programs, unless the block has raised, and then close."""
         try:
             with self._program_ended:
                 self._program_ended.wait_for(lambda: error or not self._running)
@@ -107,10 +113,11 @@ class RuntimeEndpoint(Backend):
             self.close()
 
     def _release(self, session: Session) -> None:
+        """Tell the server that it need no longer retain a program's pages."""
         self._connection.call("Release", pb.ReleaseRequest(program=session.name), _RELEASE_SECONDS)
 
     def _release_all(self) -> None:
-        """A program that has just ended is waited for: its text is still being rendered."""
+        """Release every program. First wait for any that has ended and is rendering its text."""
         with self._program_ended:
             self._program_ended.wait_for(
                 lambda: all(session.has_work for session in self._running), _RELEASE_SECONDS
@@ -121,8 +128,10 @@ class RuntimeEndpoint(Backend):
                 self._release(session)
 
     def _responses(self, request: pb.ForkRequest, session: Session) -> Iterator[pb.ForkResponse]:
-        """A request that is turned away has done nothing, so it is sent again."""
-        since, answered = dict[type, float](), False
+        """Send a request and yield its responses. Retry a refusal, since it has done nothing."""
+        answered = False
+        refusal: type[SplitserveError] | None = None
+        retry_until = 0.0
         for attempt in itertools.count():
             call = self._connection.call("Fork", request)
             try:
@@ -132,11 +141,13 @@ class RuntimeEndpoint(Backend):
                         yield response
                 return
             except (OverloadedError, UnavailableError) as error:
-                kind, now = type(error), time.monotonic()
-                since = {kind: since.get(kind, now)}
-                late = now - since[kind] > _PATIENCE_SECONDS[kind]
-                pause = random.uniform(0.5, 1) * 0.05 * 2 ** min(attempt, 5)
-                if answered or late or session.cancelled.wait(pause):
+                now = time.monotonic()
+                if type(error) is not refusal:  # Another kind of refusal restarts the clock.
+                    refusal = type(error)
+                    retry_until = now + _RETRY_SECONDS[refusal]
+                longest_pause = _FIRST_PAUSE_SECONDS * 2 ** min(attempt, _MAX_DOUBLINGS)
+                pause = random.uniform(0.5, 1) * longest_pause
+                if answered or now > retry_until or session.cancelled.wait(pause):
                     raise
 
 

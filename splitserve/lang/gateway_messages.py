@@ -1,4 +1,4 @@
-"""A program's calls to a Fork request, and its responses to their results."""
+"""Turns a program's calls into one gRPC Fork request, and its responses into their results."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -25,19 +25,25 @@ _LOGPROB_OPTIONS = (
 )
 
 
-def width(call: Call) -> int:
-    """How many choices the server runs for it."""
+def num_choices(call: Call) -> int:
+    """Return how many choices the server runs for a call."""
     if isinstance(call.step, Gen):
         return int(call.step.options.get("n", 1))
-    return len(call.step.choices) * (1 + call.step.method.needs_unconditional)
+    passes = 2 if call.step.method.needs_unconditional else 1
+    return passes * len(call.step.choices)
 
 
 def write_turns(turns: Turns) -> list[pb.Turn]:
+    """Convert turns to their gRPC messages."""
     return [pb.Turn(role=turn.role, text=turn.text) for turn in turns]
 
 
-class Exchange:
-    """One request. Its calls have one memory: the tokens of the call before their fork."""
+class ForkExchange:
+    """One Fork request, and the readers of its responses.
+
+    A `gen` is one branch of the request, and a `select` has a branch for each choice. The calls
+    come from one fork, so they have the same memory: the tokens of the call before it.
+    """
 
     def __init__(self, calls: Sequence[Call], session: Session) -> None:
         prefix = transcript.common([call.turns for call in calls])
@@ -45,91 +51,125 @@ class Exchange:
         if session.retention_seconds:
             hint = pb.Retention(program=session.name, seconds=session.retention_seconds)
             self.request.retention.CopyFrom(hint)
-        self._readers = [_Reader(call) for call in calls]
-        self._places: list[tuple[int, int]] = []  # of each branch: its call, and its number there
-        for index, call in enumerate(calls):
+        self._readers = [_CallReader(call) for call in calls]
+        # For each branch of the request: its call's index, and its own index within that call.
+        self._origins: list[tuple[int, int]] = []
+        for call_index, call in enumerate(calls):
             turns = write_turns(transcript.after(prefix, call.turns))
-            for number, branch in enumerate(_branches(call.step, session)):
+            for branch_index, branch in enumerate(_branches(call.step, session)):
                 branch.turns.extend(turns)
                 self.request.branches.append(branch)
-                self._places.append((index, number))
+                self._origins.append((call_index, branch_index))
 
     def read(self, responses: Iterable[pb.ForkResponse]) -> Iterator[tuple[int, Progress | Result]]:
+        """Yield the events in the responses, each with the index of its call."""
         for response in responses:
-            index, number = self._places[response.branch]
-            if event := self._readers[index].read(number, response):
-                yield index, event
+            call_index, branch_index = self._origins[response.branch]
+            if event := self._readers[call_index].read(branch_index, response):
+                yield call_index, event
 
 
-class _Reader:
+class _CallReader:
+    """Collects the responses that belong to one call."""
+
     def __init__(self, call: Call) -> None:
-        self._step, self._unfinished = call.step, width(call)
+        self._step = call.step
+        self._num_unfinished = num_choices(call)
         self._chunks: list[Chunk] = []
-        self._prompts: dict[int, list[int]] = {}
+        self._prompts: dict[int, list[int]] = {}  # the prompt's tokens, by branch
 
     def read(self, branch: int, response: pb.ForkResponse) -> Progress | Result | None:
-        chunk, step = read_chunk(response.response), self._step
+        """Return the result once every choice has finished, and until then the first's new text."""
+        step = self._step
+        chunk = read_chunk(response.response)
         self._prompts.setdefault(branch, list(response.prompt_token_ids))
-        self._chunks.append(replace(chunk, choice=branch + chunk.choice))  # One of the two is 0.
-        self._unfinished -= chunk.finish is not None
-        if not self._unfinished and isinstance(step, Gen):
-            return _generated(step, collect(self._chunks), self._prompts[0])
-        if not self._unfinished and isinstance(step, Select):
-            return _selected(step, collect(self._chunks), self._prompts)
-        if isinstance(step, Gen) and chunk.text and not chunk.choice:
-            return Progress(chunk.text, partial(self._meta_so_far, step, len(self._chunks)))
+        # A gen has one branch with n choices. A select has many branches with one choice each.
+        self._chunks.append(replace(chunk, choice=branch + chunk.choice))
+        if chunk.finish is not None:
+            self._num_unfinished -= 1
+        if not self._num_unfinished:
+            if isinstance(step, Gen):
+                return _gen_result(step, collect(self._chunks), self._prompts[0])
+            return _select_result(step, collect(self._chunks), self._prompts)
+        if isinstance(step, Gen) and chunk.text and chunk.choice == 0:
+            return Progress(chunk.text, partial(self._meta_info_so_far, step, len(self._chunks)))
         return None
 
-    def _meta_so_far(self, step: Gen, count: int) -> dict[str, Any]:
-        chunks = [chunk for chunk in self._chunks[:count] if not chunk.choice]
+    def _meta_info_so_far(self, step: Gen, num_chunks: int) -> dict[str, Any]:
+        chunks = [chunk for chunk in self._chunks[:num_chunks] if chunk.choice == 0]
         tokens = [token for chunk in chunks for token in chunk.tokens]
-        return meta_info(tokens, chunks[0].echo, chunks[-1].finish, _logprobs(step))
+        return meta_info(tokens, chunks[0].echo, chunks[-1].finish, _logprobs_wanted(step))
 
 
 def _branches(step: Gen | Select, session: Session) -> Iterator[pb.Branch]:
-    common = {"cache_salt": session.cache_salt, "model": session.model}
+    """Yield the branches that a call needs, without their turns."""
+    session_options = {"cache_salt": session.cache_salt, "model": session.model}
     if isinstance(step, Gen):
-        options = {k: v for k, v in step.options.items() if k not in _LOGPROB_OPTIONS}
-        wanted = _logprobs(step) or LogprobsWanted()
+        options = {
+            name: value for name, value in step.options.items() if name not in _LOGPROB_OPTIONS
+        }
+        wanted = _logprobs_wanted(step) or LogprobsWanted()
         options |= {"top_logprobs": wanted.top, "echo": wanted.echo_from is not None}
-        written = write_request([], _NEUTRAL | options | common)
-        yield pb.Branch(options=written, echo_from=wanted.echo_from)
+        request = write_request([], _NEUTRAL | options | session_options)
+        yield pb.Branch(options=request, echo_from=wanted.echo_from)
         return
-    scoring = write_request([], {"max_tokens": 0, "echo": True} | common)
-    for alone in (False, True)[: 1 + step.method.needs_unconditional]:
+    scoring = write_request([], {"max_tokens": 0, "echo": True} | session_options)
+    for choice in step.choices:
+        yield pb.Branch(options=scoring, choice=choice, unconditional=False)
+    if step.method.needs_unconditional:
         for choice in step.choices:
-            yield pb.Branch(options=scoring, choice=choice, unconditional=alone)
+            yield pb.Branch(options=scoring, choice=choice, unconditional=True)
 
 
-def _logprobs(step: Gen) -> LogprobsWanted | None:
-    asked, start, top, with_text = map(step.options.get, _LOGPROB_OPTIONS)
-    start = -1 if start is None else start
-    return LogprobsWanted(start, top or 0, bool(with_text)) if asked else None
-
-
-def _generated(step: Gen, completions: list[Completion], prompt: list[int]) -> Result:
-    metas = []
-    for each in completions:
-        # To the server, a stop string cuts a grammar short. It is how a number ends.
-        ended = step.dtype and each.finish.matched_stop
-        finish = replace(each.finish, reason="stop") if ended else each.finish
-        metas.append(meta_info(each.tokens, each.echo, finish, _logprobs(step)))
-    first = completions[0]
-    return Result(
-        [each.text for each in completions], metas, prompt + _spelling(first.tokens, first.text)
+def _logprobs_wanted(step: Gen) -> LogprobsWanted | None:
+    options = step.options
+    if not options.get("return_logprob"):
+        return None
+    return LogprobsWanted(
+        start=options.get("logprob_start_len", -1),
+        top=options.get("top_logprobs_num") or 0,
+        with_text=bool(options.get("return_text_in_logprobs")),
     )
 
 
-def _spelling(tokens: Sequence[ScoredToken], text: str) -> list[int]:
-    """The tokens that lie wholly in the text. A stop string or an end token does not."""
-    size, ends = len(text.encode()), accumulate(len(token.data) for token in tokens)
-    return [t.token_id for t, end in zip(tokens, ends, strict=True) if t.data and end <= size]
+def _gen_result(step: Gen, completions: list[Completion], prompt: list[int]) -> Result:
+    """Build a gen's result. Its memory is the tokens of the prompt and of the first value."""
+    meta_infos = []
+    for completion in completions:
+        finish = completion.finish
+        # The server sees a stop string as cutting a grammar short, but it is how a number ends.
+        if step.dtype and finish.matched_stop:
+            finish = replace(finish, reason="stop")
+        meta_infos.append(
+            meta_info(completion.tokens, completion.echo, finish, _logprobs_wanted(step))
+        )
+    first = completions[0]
+    return Result(
+        values=[completion.text for completion in completions],
+        meta_infos=meta_infos,
+        memory=prompt + _tokens_within(first.tokens, first.text),
+    )
 
 
-def _selected(step: Select, scored: list[Completion], prompts: dict[int, list[int]]) -> Result:
-    entries = [[entry(token) for token in each.echo.tokens] for each in scored if each.echo]
+def _tokens_within(tokens: Sequence[ScoredToken], text: str) -> list[int]:
+    """Return the ids of the tokens that lie wholly in the text, unlike a stop or an end token."""
+    num_bytes = len(text.encode())
+    ends = accumulate(len(token.data) for token in tokens)
+    return [
+        token.token_id
+        for token, end in zip(tokens, ends, strict=True)
+        if token.data and end <= num_bytes
+    ]
+
+
+def _select_result(
+    step: Select, completions: list[Completion], prompts: dict[int, list[int]]
+) -> Result:
+    """Build a select's result. Its memory is the tokens of the prompt with the best choice."""
+    echoes = [completion.echo for completion in completions if completion.echo]
+    scored = [[entry(token) for token in echo.tokens] for echo in echoes]
     count = len(step.choices)
-    best, meta = step.method.decide(entries[:count], entries[count:])
-    finish = scored[best].finish
+    best, info = step.method.decide(in_context=scored[:count], alone=scored[count:])
+    finish = completions[best].finish
     counts = {"prompt_tokens": finish.prompt_tokens, "cached_tokens": finish.trace.cached}
-    return Result([step.choices[best]], [meta | counts], prompts[best])
+    return Result(values=[step.choices[best]], meta_infos=[info | counts], memory=prompts[best])

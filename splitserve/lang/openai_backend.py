@@ -1,4 +1,4 @@
-"""The back end for any server that speaks OpenAI's API."""
+"""The back end that runs programs on any server that speaks OpenAI's API."""
 
 import json
 from collections.abc import Iterator
@@ -36,35 +36,36 @@ _STOPPED: dict[str, Any] = {"finish_reason": {"type": "stop"}}
 
 
 class OpenAI(Backend):
-    """A program with roles uses chat completions, and one without uses completions."""
+    """An OpenAI-compatible server.
+
+    A program with roles uses chat completions, and one without uses completions.
+    """
 
     def __init__(self, model_name: str, is_chat_model: bool | None = None, **client: Any) -> None:
-        """`client` is for `openai.OpenAI`: `base_url`, `api_key` and so on."""
+        """Make a client. `client` has the keywords of `openai.OpenAI`, such as `base_url`."""
         try:
             import openai
         except ImportError:
             raise ImportError("this back end needs: pip install 'splitserve[openai]'") from None
-        self._openai, self._client = openai, openai.OpenAI(**client)
-        self._model, self._is_chat_model = model_name, is_chat_model
+        self._openai = openai
+        self._client = openai.OpenAI(**client)
+        self._model = model_name
+        self._is_chat_model = is_chat_model
 
     def run(self, calls: list[Call], session: Session) -> Iterator[tuple[int, Progress | Result]]:
         (call,) = calls
-        if call.forked:  # With one tail for all, the branches would not be samples of their own.
+        if call.forked:  # Branches that shared one surplus text would not be separate samples.
             call = replace(call, memory=None)
         with self._errors():
             if isinstance(call.step, Select):
-                yield (
-                    0,
-                    replace(
-                        self._select(call.turns, call.step, session.model or self._model),
-                        memory=call.memory,
-                    ),
-                )
+                result = self._select(call.turns, call.step, session.model or self._model)
+                yield 0, replace(result, memory=call.memory)
             else:
-                yield from ((0, each) for each in self._answer(call, call.step, session))
+                for event in self._generate_or_reuse(call, call.step, session):
+                    yield 0, event
 
     def render(self, turns: Turns) -> str:
-        """The server's own template cannot be seen, so this is a plain one."""
+        """Render turns with a plain template, since the server's own cannot be seen."""
         closed = (f"{role.upper()}:{text}\n" if role else text for role, text in turns[:-1])
         role, text = turns[-1]
         return "".join(closed) + (f"{role.upper()}:{text}" if role else text)
@@ -73,8 +74,11 @@ class OpenAI(Backend):
         return len(turns) > 1 if self._is_chat_model is None else self._is_chat_model
 
     def _generate(self, turns: Turns, step: Gen, session: Session) -> Iterator[Progress | Result]:
-        options, count = dict(step.options), step.options.get("n", 1)
-        texts, metas = [""] * count, [dict[str, Any]() for _ in range(count)]
+        """Run a `gen` as one streamed request."""
+        options = dict(step.options)
+        count = options.get("n", 1)
+        texts = [""] * count
+        meta_infos: list[dict[str, Any]] = [{} for _ in range(count)]
         with self._stream(turns, options, session) as chunks:
             for chunk in chunks:
                 if session.cancelled.is_set():
@@ -83,18 +87,21 @@ class OpenAI(Backend):
                     piece = choice.delta.content if hasattr(choice, "delta") else choice.text
                     texts[choice.index] += piece or ""
                     if choice.finish_reason:
-                        metas[choice.index]["finish_reason"] = {"type": choice.finish_reason}
-                    if piece and not choice.index:
+                        meta_infos[choice.index]["finish_reason"] = {"type": choice.finish_reason}
+                    if piece and choice.index == 0:
                         yield Progress(piece)
                 if usage := chunk.usage:
                     counts = {"prompt_tokens", "completion_tokens"}
-                    metas = [meta | usage.model_dump(include=counts) for meta in metas]
-        for text, meta in zip(texts, metas, strict=True):
-            _check(text, meta, options)
-        yield Result(texts, metas)
+                    meta_infos = [
+                        meta_info | usage.model_dump(include=counts) for meta_info in meta_infos
+                    ]
+        for text, meta_info in zip(texts, meta_infos, strict=True):
+            _check_reply(text, meta_info, options)
+        yield Result(texts, meta_infos)
 
     def _stream(self, turns: Turns, options: dict[str, Any], session: Session) -> Any:
-        options = {name: own for name, own in options.items() if _NEUTRAL.get(name) != own}
+        """Send a request, and return its stream of chunks."""
+        options = {name: value for name, value in options.items() if _NEUTRAL.get(name) != value}
         if options.get("return_logprob"):
             raise InvalidRequestError(
                 "return_logprob: needs a splitserve back end", "return_logprob"
@@ -102,7 +109,8 @@ class OpenAI(Backend):
         create: Any = self._client.completions.create
         prompt: dict[str, Any] = {"prompt": self.render(turns)}
         if self._is_chat(turns):
-            create, prompt = self._client.chat.completions.create, {"messages": _messages(turns)}
+            create = self._client.chat.completions.create
+            prompt = {"messages": _messages(turns)}
             if turns[-1].role and turns[-1].text:
                 options |= {"continue_final_message": True, "add_generation_prompt": False}
             if schema := options.pop("json_schema", None):
@@ -119,12 +127,16 @@ class OpenAI(Backend):
             **prompt,
         )
 
-    def _answer(self, call: Call, step: Gen, session: Session) -> Iterator[Progress | Result]:
-        """From what an earlier call wrote past its stop, or else by writing past this one's."""
+    def _generate_or_reuse(
+        self, call: Call, step: Gen, session: Session
+    ) -> Iterator[Progress | Result]:
+        """Run a `gen`. Under API speculation, first try to take its value from surplus text."""
         memory = call.memory
-        if session.speculated_tokens and can_speculate(step):
-            if memory and (value := memory.reuse(call.turns, step)) is not None:
-                yield Result([value], [_STOPPED | {"speculated": True}], memory)
+        if session.num_api_spec_tokens and can_speculate(step):
+            value = memory.reuse(call.turns, step) if memory else None
+            if value is not None:
+                meta_info = _STOPPED | {"speculated": True}
+                yield Result(values=[value], meta_infos=[meta_info], memory=memory)
                 return
             if step.options.get("stop"):
                 memory, result = self._speculate(call, step, session)
@@ -137,53 +149,68 @@ class OpenAI(Backend):
     def _speculate(
         self, call: Call, step: Gen, session: Session
     ) -> tuple[Speculation, Result | None]:
-        most = max(session.speculated_tokens or 0, step.options["max_tokens"])
-        options = {name: own for name, own in step.options.items() if name != "stop"}
-        # Few chat servers continue a reply, so it is begun anew in the hope that it begins alike.
+        """Generate past a call's stops. Return the text, and the call's result if it holds that."""
+        max_tokens = max(session.num_api_spec_tokens or 0, step.options["max_tokens"])
+        options = {name: value for name, value in step.options.items() if name != "stop"}
+        # Few chat servers continue a reply, so first ask for a whole one and hope it begins alike.
         turns = call.turns
-        tried = call.memory and call.memory.turns[:-1] == turns[:-1]
-        if self._is_chat(turns) and turns[-1].role and not tried:
+        tried_whole_reply = call.memory and call.memory.turns[:-1] == turns[:-1]
+        if self._is_chat(turns) and turns[-1].role and not tried_whole_reply:
             turns = (*turns[:-1], turns[-1]._replace(text=""))
-        *_, written = self._generate(turns, Gen(None, options | {"max_tokens": most}), session)
-        assert isinstance(written, Result)
-        text, meta = written.values[0], written.metas[0]
-        density = len(text) / max(1, meta.get("completion_tokens", most))
-        complete = meta["finish_reason"]["type"] == "stop"
-        memory = Speculation(transcript.with_text(turns, text), step, density, complete)
-        if (value := memory.reuse(call.turns, step)) is not None:
-            return memory, Result([value], [meta | _STOPPED], memory)
-        as_asked = turns == call.turns and most == step.options["max_tokens"]  # It met no stop.
-        return memory, replace(written, memory=memory) if as_asked else None
+        unstopped = Gen(name=None, options=options | {"max_tokens": max_tokens})
+        *_, result = self._generate(turns, unstopped, session)
+        assert isinstance(result, Result)
+        text = result.values[0]
+        meta_info = result.meta_infos[0]
+        num_tokens = max(1, meta_info.get("completion_tokens", max_tokens))
+        memory = Speculation(
+            turns=transcript.with_text(turns, text),
+            step=step,
+            characters_per_token=len(text) / num_tokens,
+            complete=meta_info["finish_reason"]["type"] == "stop",
+        )
+        value = memory.reuse(call.turns, step)
+        if value is not None:
+            return memory, Result(values=[value], meta_infos=[meta_info | _STOPPED], memory=memory)
+        if turns == call.turns and max_tokens == step.options["max_tokens"]:
+            # The request was the call's own, except for stop strings that it never met.
+            return memory, replace(result, memory=memory)
+        return memory, None
 
     def _select(self, turns: Turns, step: Select, model: str) -> Result:
+        """Run a `select` by asking for the logprobs of the text with each choice."""
         if self._is_chat(turns):
             message = "select: a chat API gives no logprobs of a prompt: use a splitserve back end"
             raise InvalidRequestError(message, "choices")
         text = self.render(turns)
         context, *wholes = self._score(model, [text, *(text + choice for choice in step.choices)])
-        starts = [shared_length([t[2] for t in context], [t[2] for t in each]) for each in wholes]
-        scored = [whole[start:] for whole, start in zip(wholes, starts, strict=True)]
+        # A choice's tokens begin where the text with the choice first differs from that without.
+        scored = [whole[shared_length(_texts(context), _texts(whole)) :] for whole in wholes]
         alone = []
         if step.method.needs_unconditional:
-            bare = self._score(model, ["".join(token[2] for token in each) for each in scored])
-            alone = [own[-len(each) :] for own, each in zip(bare, scored, strict=True)]
-        best, meta = step.method.decide(scored, alone)
-        return Result([step.choices[best]], [meta])
+            bare = self._score(model, ["".join(_texts(tokens)) for tokens in scored])
+            for bare_tokens, tokens in zip(bare, scored, strict=True):
+                alone.append(bare_tokens[-len(tokens) :])  # A BOS token may come before them.
+        best, meta_info = step.method.decide(scored, alone)
+        return Result(values=[step.choices[best]], meta_infos=[meta_info])
 
     def _score(self, model: str, prompts: list[str]) -> list[list[list[Any]]]:
+        """Return the tokens of each prompt, as [logprob, None, text]."""
         reply = self._client.completions.create(
             model=model, prompt=prompts, max_tokens=0, echo=True, logprobs=0
         )
         scored = []
         for choice in sorted(reply.choices, key=lambda choice: choice.index):
-            if not (own := choice.logprobs) or not own.tokens or not own.token_logprobs:
+            logprobs = choice.logprobs
+            if not logprobs or not logprobs.tokens or not logprobs.token_logprobs:
                 raise InvalidRequestError("select: this server gives no logprobs of a prompt")
-            pairs = zip(own.token_logprobs, own.tokens, strict=True)
+            pairs = zip(logprobs.token_logprobs, logprobs.tokens, strict=True)
             scored.append([[logprob, None, token] for logprob, token in pairs])
         return scored
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
+        """Turn the openai package's errors into ours."""
         try:
             yield
         except self._openai.APIStatusError as error:
@@ -194,7 +221,12 @@ class OpenAI(Backend):
             raise SplitserveError(error.message) from error
 
 
+def _texts(tokens: list[list[Any]]) -> list[str]:
+    return [text for _, _, text in tokens]
+
+
 def _messages(turns: Turns) -> list[dict[str, str]]:
+    """Convert turns to chat messages. A program with no roles becomes one user message."""
     if len(turns) == 1:
         return [{"role": "user", "content": turns[0].text}]
     if turns[-1].role != "assistant" or any(text.strip() for role, text in turns if not role):
@@ -202,12 +234,13 @@ def _messages(turns: Turns) -> list[dict[str, str]]:
     return transcript.messages(turns if turns[-1].text else turns[:-1])
 
 
-def _check(text: str, meta: dict[str, Any], options: dict[str, Any]) -> None:
-    """Some servers ignore a field that they do not know."""
-    if "finish_reason" not in meta:
+def _check_reply(text: str, meta_info: dict[str, Any], options: dict[str, Any]) -> None:
+    """Raise unless a reply is finished and fits its constraint, which some servers ignore."""
+    if "finish_reason" not in meta_info:
         raise UnavailableError("the server's reply broke off")
-    stops = any(map(options.get, ("stop", "stop_regex", "stop_token_ids")))
-    whole = meta["finish_reason"]["type"] == "stop" and not stops  # or it may have been cut short
+    has_stops = any(options.get(name) for name in ("stop", "stop_regex", "stop_token_ids"))
+    # A limit or a stop may have cut the text short, even inside a character.
+    whole = meta_info["finish_reason"]["type"] == "stop" and not has_stops
     start = text if whole else text.rstrip("\ufffd")
     try:
         if "json_schema" in options and whole:

@@ -1,4 +1,4 @@
-"""The order in which to run a batch, so that each prefix is used while it is in the cache."""
+"""Orders a batch, so that each prefix is reused while it is still in the cache."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -8,10 +8,10 @@ from splitserve.request import shared_length
 
 
 def for_reuse(rows: Sequence[Mapping[str, Any]]) -> list[int]:
-    """Indices, with rows that have long values in common next to each other.
+    """Return the rows' indices, ordered so that rows with long values in common are neighbours.
 
     Where an argument goes in the prompt is not known before the program runs. The one in which
-    rows share the most text has the most to gain, so it is sorted by first.
+    rows share the most text has the most to gain, so it is the first sort key.
     """
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [[_text(row.get(name)) for row in rows] for name in names]
@@ -24,4 +24,5 @@ def _text(value: object) -> str:
 
 
 def _shared_characters(column: list[str]) -> int:
+    """Count the characters that each value shares with the start of the one sorted before it."""
     return sum(shared_length(*pair) for pair in pairwise(sorted(column)))

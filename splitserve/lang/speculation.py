@@ -1,4 +1,4 @@
-"""API speculation: a call writes past its stop, and later calls take their values from the rest."""
+"""API speculation: one call writes past its stop string, and later calls reuse the surplus."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,36 +6,61 @@ from typing import Any
 from splitserve.common.transcript import Turns
 from splitserve.lang.expressions import Gen
 
+# Options that may differ between the call that wrote a text and one that reuses it.
 _PER_CALL = {"stop", "max_tokens", "seed"}
-_NEED_A_CALL = "regex", "json_schema", "stop_regex", "stop_token_ids", "min_tokens"
+# Options that only the server can apply.
+_NEED_A_REQUEST = "regex", "json_schema", "stop_regex", "stop_token_ids", "min_tokens"
 
 
 def can_speculate(step: Gen) -> bool:
-    return step.options.get("n", 1) == 1 and not any(map(step.options.get, _NEED_A_CALL))
+    """Return whether a call's value could be cut out of freely generated text."""
+    if step.options.get("n", 1) != 1:
+        return False
+    return not any(step.options.get(name) for name in _NEED_A_REQUEST)
 
 
 @dataclass(frozen=True)
 class Speculation:
-    turns: Turns  # with all that the model wrote
-    step: Gen  # that it was sampled for
+    """The text that the model wrote for a call whose stop strings were left out."""
+
+    turns: Turns  # including all that the model wrote
+    step: Gen  # the call that it was written for
     characters_per_token: float
-    complete: bool  # The model ended it, not a limit.
+    complete: bool  # The model ended the text, and no limit cut it short.
 
     def reuse(self, turns: Turns, step: Gen) -> str | None:
-        """The call's value, if the program's text is what the model wrote, and its end is there."""
-        (*closed, (role, written)), text = self.turns, turns[-1].text
-        same_text = (
-            turns[:-1] == tuple(closed) and turns[-1].role == role and written.startswith(text)
-        )
-        if not same_text or _sampling(step) != _sampling(self.step):
+        """Return a call's value from the surplus, or None if it needs a request of its own.
+
+        The program's text must be what the model wrote, and the surplus must hold the value's end.
+        """
+        if not self._begins_with(turns) or _sampling_options(step) != _sampling_options(self.step):
             return None
-        tail = written[len(text) :]
-        stops = [(tail.find(stop), len(stop)) for stop in step.options.get("stop", ()) if stop]
-        found = [(at + length, at) for at, length in stops if at >= 0]
-        value = tail[: min(found)[1]] if found else tail
-        fits = len(value) <= step.options["max_tokens"] * self.characters_per_token
-        return value if fits and (found or self.complete) else None
+        surplus = self.turns[-1].text[len(turns[-1].text) :]
+        stop_start = _first_stop(surplus, step.options.get("stop", ()))
+        if stop_start is None and not self.complete:
+            return None
+        value = surplus[:stop_start]
+        max_length = step.options["max_tokens"] * self.characters_per_token
+        return value if len(value) <= max_length else None
+
+    def _begins_with(self, turns: Turns) -> bool:
+        written = self.turns[-1]
+        return (
+            turns[:-1] == self.turns[:-1]
+            and turns[-1].role == written.role
+            and written.text.startswith(turns[-1].text)
+        )
 
 
-def _sampling(step: Gen) -> dict[str, Any]:
+def _first_stop(text: str, stops: list[str]) -> int | None:
+    """Return where the stop string begins that a server would find first: the first to end."""
+    matches = []
+    for stop in stops:
+        start = text.find(stop)
+        if stop and start >= 0:
+            matches.append((start + len(stop), start))
+    return min(matches)[1] if matches else None
+
+
+def _sampling_options(step: Gen) -> dict[str, Any]:
     return {name: value for name, value in step.options.items() if name not in _PER_CALL}

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import splitserve as sgl
-from splitserve.lang.openai_backend import _check
+from splitserve.lang.openai_backend import _check_reply
 from tests.e2e.test_programs import CASES, run
 
 PRIMER = "".join(f"Number: {n}\nNext: {n + 1}\nEnd\n" for n in (1, 3, 5))
@@ -85,7 +85,7 @@ def test_speculation_in_a_chat_asks_for_each_whole_reply(api, monkeypatch):
 )
 def test_a_reply_that_is_cut_short_must_begin_like_its_regex(text, reason, stop, enforced):
     with contextlib.nullcontext() if enforced else pytest.raises(sgl.InvalidRequestError):
-        _check(text, {"finish_reason": {"type": reason}}, {"regex": r"\d+-\d+", "stop": stop})
+        _check_reply(text, {"finish_reason": {"type": reason}}, {"regex": r"\d+-\d+", "stop": stop})
 
 
 def test_what_it_cannot_do_is_refused_by_name(api, split):

@@ -1,4 +1,4 @@
-"""Mistakes that are found before any call, and faults of a back end."""
+"""Mistakes in a program that are found before any call, and faults of a back end."""
 
 import asyncio
 import time
