@@ -15,7 +15,7 @@ from splitserve.rpc import wire
 from splitserve.rpc.security import Cluster
 from splitserve.transfer.nixl_agent import TransferError
 from splitserve.transfer.peer import DeclinedError, Lease, Peer
-from splitserve.transfer.pools import Pools
+from splitserve.transfer.pool_reader import PoolReader
 
 logger = logging.getLogger(__name__)
 _UNUSED_PEER_SECONDS = 600
@@ -27,7 +27,7 @@ class PageClient:
     engine: EngineCore  # Set once the engine, which needs its filler first, exists.
 
     def __init__(
-        self, pools: Pools, fingerprint: dict[str, str], timeout: float, cluster: Cluster
+        self, pools: PoolReader, fingerprint: dict[str, str], timeout: float, cluster: Cluster
     ) -> None:
         self._pools, self._fingerprint, self._timeout = pools, fingerprint, timeout
         self._cluster, self.totals = cluster, pools.totals

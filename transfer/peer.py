@@ -12,7 +12,7 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc.security import Cluster
 from splitserve.transfer.nixl_agent import TransferError
-from splitserve.transfer.pools import Pools
+from splitserve.transfer.pool_reader import PoolReader
 
 logger = logging.getLogger(__name__)
 _MEASURE_SECONDS = 1.0
@@ -51,7 +51,7 @@ class Lease:
 class Peer:
     """An address. The process behind it is known by its boot id, and may be replaced."""
 
-    def __init__(self, address: str, pools: Pools, timeout: float, cluster: Cluster) -> None:
+    def __init__(self, address: str, pools: PoolReader, timeout: float, cluster: Cluster) -> None:
         self._pools, self._timeout, self._metadata = pools, timeout, cluster.metadata
         self._channel = cluster.channel(address)
         self._stub = rpc.PrefillServiceStub(self._channel)

@@ -19,7 +19,7 @@ from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc import network
 from splitserve.rpc.security import Cluster
 from splitserve.transfer.client import PageClient
-from splitserve.transfer.pools import Pools
+from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.rank_group import RankGroup
 from splitserve.transfer.server import PageServer, Starter
 from splitserve.transfer.tiers.manager import TierManager
@@ -48,7 +48,7 @@ class Worker:
             rank, model.process_group.followers if model.process_group else (), self._cluster
         )
         page_client = PageClient(
-            Pools(rank_group), model.fingerprint, config.transfer_timeout, self._cluster
+            PoolReader(rank_group), model.fingerprint, config.transfer_timeout, self._cluster
         )
         self._tier_manager = None
         if config.enable_hierarchical_cache:

@@ -13,7 +13,7 @@ from splitserve.engine.core import EngineCore
 from splitserve.engine.startup.loading import LoadedModel
 from splitserve.errors import SplitserveError
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.transfer.pools import TransferTotals
+from splitserve.transfer.pool_reader import TransferTotals
 from splitserve.transfer.rank_group import RankGroup
 from splitserve.worker.lora import Adapters
 

@@ -14,7 +14,7 @@ from splitserve.engine.startup.loading import load_model
 from splitserve.request import Request, SamplingParams, Source
 from splitserve.rpc.security import Cluster
 from splitserve.transfer.client import PageClient
-from splitserve.transfer.pools import Pools
+from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.rank_group import RankGroup
 from splitserve.worker.rank import Rank
 from tests.support.servers import Process
@@ -33,7 +33,7 @@ class Decode:
     def __init__(self, folder, source, timeout):
         config = WorkerConfig(str(folder), max_total_tokens=512, poison_freed_pages=True)
         self.model, self.source = load_model(config), source
-        self.transport = Pools(RankGroup(Rank(self.model), (), Cluster(config)))
+        self.transport = PoolReader(RankGroup(Rank(self.model), (), Cluster(config)))
         page_client = PageClient(self.transport, self.model.fingerprint, timeout, Cluster(config))
         self.engine = page_client.engine = self.model.engine(
             decode_policy(config, arrival_order), page_client

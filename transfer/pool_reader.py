@@ -17,7 +17,7 @@ class TransferTotals:
     bytes_per_second: float = 0  # at the latest pairing
 
 
-class Pools:
+class PoolReader:
     def __init__(self, rank_group: RankGroup) -> None:
         self._rank_group, self.totals = rank_group, TransferTotals()
 

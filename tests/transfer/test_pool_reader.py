@@ -2,7 +2,7 @@ import asyncio
 from types import SimpleNamespace
 
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.transfer.pools import Pools
+from splitserve.transfer.pool_reader import PoolReader
 
 
 def test_reads_that_overlap_are_all_counted():
@@ -14,6 +14,6 @@ def test_reads_that_overlap_are_all_counted():
         peer = pb.Pool(pages=8)
         await asyncio.gather(pools.read(peer, [0], [0]), pools.read(peer, [1, 2], [1, 2]))
 
-    pools = Pools(SimpleNamespace(ask=slow_rank))
+    pools = PoolReader(SimpleNamespace(ask=slow_rank))
     asyncio.run(read_at_once())
     assert pools.totals.bytes == 300
