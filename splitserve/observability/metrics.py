@@ -1,71 +1,153 @@
-"""What workers say of themselves, as Prometheus metrics."""
+"""Turns the state that workers report into Prometheus metrics."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Literal
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 
+_SHARED_LABELS_HELP = (
+    "The role label is the worker's role, prefill or decode."
+    " Where a gateway reports on its workers, the worker label is the worker's address."
+)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class _Family:
-    kind: str
-    summary: str
-    field: str  # of an InfoResponse, with {} for the label's value
-    label: str = ""
-    values: tuple[str, ...] = ("",)
+    """One metric, and where its values are in an `InfoResponse`."""
+
+    name: str  # without the prefix splitserve_worker_, and without a counter's _total
+    type: Literal["gauge", "counter"]
+    help: str
+    field: str  # a dotted path, in which {} stands for the value of `label`
+    label: str = ""  # the name of the metric's own label, if it has one
+    label_values: tuple[str, ...] = ("",)
 
 
-_FAMILIES = {
-    "requests": _Family("gauge", "Live sequences.", "load.{}", "state", ("waiting", "running")),
-    "backlog_tokens": _Family(
-        "gauge", "Prompt tokens still to compute or fetch.", "load.backlog_tokens"
+_FAMILIES = (
+    _Family(
+        name="requests",
+        type="gauge",
+        help="This is the number of unfinished sequences on the worker. The state label is running"
+        " for those that have been admitted and can be computed, and waiting for those that are"
+        " queued, preempted or still fetching their KV pages.",
+        field="load.{}",
+        label="state",
+        label_values=("waiting", "running"),
     ),
-    "pages": _Family(
-        "gauge",
-        "Pages of the pool.",
-        "pages.{}",
-        "state",
-        ("free", "cached", "held", "quarantined"),
+    _Family(
+        name="backlog_tokens",
+        type="gauge",
+        help="This is the number of prompt tokens that the worker has yet to compute or fetch for"
+        " its unfinished sequences.",
+        field="load.backlog_tokens",
     ),
-    "prompt_tokens": _Family(
-        "counter",
-        "Prompt tokens, by where their keys and values came from.",
-        "totals.{}_tokens",
-        "source",
-        ("cache", "peer", "host", "storage", "computed"),
+    _Family(
+        name="pages",
+        type="gauge",
+        help="This is the number of pages in the worker's KV pool. The state label is free for"
+        " empty pages, cached for unused pages that the prefix cache can reuse or evict, held for"
+        " pages in use, and quarantined for pages that a timed-out transfer may still write.",
+        field="pages.{}",
+        label="state",
+        label_values=("free", "cached", "held", "quarantined"),
     ),
-    "generated_tokens": _Family("counter", "Tokens sampled.", "totals.generated_tokens"),
-    "drafted_tokens": _Family("counter", "Guesses that were checked.", "totals.drafted_tokens"),
-    "accepted_tokens": _Family("counter", "Guesses that were right.", "totals.accepted_tokens"),
-    "preemptions": _Family(
-        "counter", "Sequences put back for lack of pages.", "totals.preemptions"
+    _Family(
+        name="prompt_tokens",
+        type="counter",
+        help="This counts the prompt tokens for which the worker obtained keys and values. The"
+        " source label is cache for its own prefix cache, peer for another worker, host for the"
+        " host memory tier, storage for the storage tier, and computed for its own prefill.",
+        field="totals.{}_tokens",
+        label="source",
+        label_values=("cache", "peer", "host", "storage", "computed"),
     ),
-    "transfer_bytes": _Family("counter", "Bytes read from peers.", "transfers.bytes"),
-    "transfer_seconds": _Family("counter", "Time spent reading from peers.", "transfers.seconds"),
-    "transfer_failures": _Family("counter", "Fills that failed.", "transfers.failures"),
-    "transfer_bandwidth_bytes_per_second": _Family(
-        "gauge", "As measured at the latest pairing.", "transfers.bytes_per_second"
+    _Family(
+        name="generated_tokens",
+        type="counter",
+        help="This counts the output tokens that the worker generated, including accepted draft"
+        " tokens.",
+        field="totals.generated_tokens",
     ),
-}
+    _Family(
+        name="drafted_tokens",
+        type="counter",
+        help="This counts the draft tokens that speculative decoding proposed and the model"
+        " checked.",
+        field="totals.drafted_tokens",
+    ),
+    _Family(
+        name="accepted_tokens",
+        type="counter",
+        help="This counts the draft tokens of speculative decoding that matched what the model"
+        " sampled, and were kept.",
+        field="totals.accepted_tokens",
+    ),
+    _Family(
+        name="preemptions",
+        type="counter",
+        help="This counts the times that the worker put a sequence back in its queue because the"
+        " KV pool ran out of pages.",
+        field="totals.preemptions",
+    ),
+    _Family(
+        name="transfer_bytes",
+        type="counter",
+        help="This counts the bytes of KV pages that the worker read from other workers.",
+        field="transfers.bytes",
+    ),
+    _Family(
+        name="transfer_seconds",
+        type="counter",
+        help="This adds up the seconds that the worker's successful reads of KV pages from other"
+        " workers took. Reads that overlap each count in full.",
+        field="transfers.seconds",
+    ),
+    _Family(
+        name="transfer_failures",
+        type="counter",
+        help="This counts the worker's failed attempts to fetch KV pages from another worker. After"
+        " one, it tries the next source or computes the pages itself.",
+        field="transfers.failures",
+    ),
+    _Family(
+        name="transfer_bandwidth_bytes_per_second",
+        type="gauge",
+        help="This is the rate at which the worker read KV pages in a test when it last connected"
+        " to another worker. It is 0 until then.",
+        field="transfers.bytes_per_second",
+    ),
+)
 
 
 class WorkerMetrics(Collector):
+    """Collects the splitserve_worker_ metrics, for one worker or for all those of a gateway.
+
+    `workers` returns the workers' present state by address. A worker that reports on itself gives
+    the address "", and its samples then have no `worker` label.
+    """
+
     def __init__(self, workers: Callable[[], Mapping[str, pb.InfoResponse]]) -> None:
-        """The workers by address. A worker's own is "", and gets no label."""
         self._workers = workers
 
     def collect(self) -> Iterator[Metric]:
         workers = self._workers()
-        for name, family in _FAMILIES.items():
-            metric = Metric(f"splitserve_worker_{name}", family.summary, family.kind)
-            sample = metric.name + "_total" * (family.kind == "counter")
-            for address, info in workers.items():
-                for value in family.values:
-                    labels = {"role": info.role, "worker": address, family.label: value}
-                    given = {label: own for label, own in labels.items() if own}
-                    metric.add_sample(sample, given, attrgetter(family.field.format(value))(info))
-            yield metric
+        for family in _FAMILIES:
+            yield _build_metric(family, workers)
+
+
+def _build_metric(family: _Family, workers: Mapping[str, pb.InfoResponse]) -> Metric:
+    name = f"splitserve_worker_{family.name}"
+    metric = Metric(name, f"{family.help} {_SHARED_LABELS_HELP}", family.type)
+    sample_name = f"{name}_total" if family.type == "counter" else name
+    for address, info in workers.items():
+        for label_value in family.label_values:
+            labels = {"role": info.role, "worker": address, family.label: label_value}
+            nonempty_labels = {label: text for label, text in labels.items() if text}
+            read_value = attrgetter(family.field.format(label_value))
+            metric.add_sample(sample_name, nonempty_labels, read_value(info))
+    return metric
