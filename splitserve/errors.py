@@ -1,4 +1,4 @@
-"""The errors that users see. Each message names the cause."""
+"""The errors that users see, and their HTTP and gRPC statuses. Each message names the cause."""
 
 from typing import ClassVar
 
@@ -8,7 +8,10 @@ class StartupError(Exception):
 
 
 class SplitserveError(Exception):
-    """A request failed. The class decides the status on both HTTP and gRPC."""
+    """A request failed. The class decides the status on both HTTP and gRPC.
+
+    `field` is the name of the request's field that is at fault, if there is one.
+    """
 
     http_status: ClassVar[int] = 500
     grpc_status: ClassVar[str] = "INTERNAL"
@@ -19,21 +22,21 @@ class SplitserveError(Exception):
 
 
 class InvalidRequestError(SplitserveError):
-    """The request cannot be served as it stands."""
+    """The request is malformed or beyond a limit, so sending it again will not help."""
 
     http_status = 400
     grpc_status = "INVALID_ARGUMENT"
 
 
 class AuthenticationError(SplitserveError):
-    """The key is missing or wrong."""
+    """The API key is missing or wrong."""
 
     http_status = 401
     grpc_status = "UNAUTHENTICATED"
 
 
 class NotFoundError(SplitserveError):
-    """The request names a model that is not served here."""
+    """The request names something that the server does not have, such as a model or an adapter."""
 
     http_status = 404
     grpc_status = "NOT_FOUND"
@@ -61,17 +64,20 @@ class UnavailableError(SplitserveError):
 
 
 def from_grpc_status(status: str, message: str, field: str | None = None) -> SplitserveError:
-    """The error for the name of a gRPC status."""
-    kinds = {kind.grpc_status: kind for kind in SplitserveError.__subclasses__()}
-    return kinds.get(status, SplitserveError)(message, field)
+    """Return the error for the name of a gRPC status, or a plain `SplitserveError` if none fits."""
+    classes = {subclass.grpc_status: subclass for subclass in SplitserveError.__subclasses__()}
+    error_class = classes.get(status, SplitserveError)
+    return error_class(message, field)
 
 
 def from_http_status(status: int, message: str) -> SplitserveError:
-    kinds = {kind.http_status: kind for kind in SplitserveError.__subclasses__()}
-    return kinds.get(status, SplitserveError)(message)
+    """Return the error for an HTTP status, or a plain `SplitserveError` if none fits."""
+    classes = {subclass.http_status: subclass for subclass in SplitserveError.__subclasses__()}
+    error_class = classes.get(status, SplitserveError)
+    return error_class(message)
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, cut to fit in a line of ours."""
+    """Return the first line of an error's message, or its class's name if it has no message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -1,4 +1,4 @@
-"""What a caller gets back, as plain values."""
+"""What a caller gets back, as plain values: a stream of chunks, or whole completions."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +12,8 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class Finish:
+    """Why a choice ended, and how many tokens it took."""
+
     reason: FinishReason
     prompt_tokens: int
     completion_tokens: int
@@ -21,6 +23,8 @@ class Finish:
 
 @dataclass(frozen=True)
 class Candidate:
+    """One of the likeliest tokens at a position."""
+
     token_id: int
     logprob: float
     data: bytes  # what the token adds to the text
@@ -28,15 +32,17 @@ class Candidate:
 
 @dataclass(frozen=True)
 class ScoredToken:
+    """A token of the prompt or of the output, with its logprob."""
+
     token_id: int
     logprob: float | None  # None for a prompt's first token, and in a prompt that is not scored
-    data: bytes
-    top: tuple[Candidate, ...] = ()
+    data: bytes  # what the token adds to the text
+    top: tuple[Candidate, ...] = ()  # the likeliest tokens at its position
 
 
 @dataclass(frozen=True)
 class Echo:
-    """The prompt, given back."""
+    """The prompt's text and tokens, given back to a request that sets `echo`."""
 
     text: str
     tokens: tuple[ScoredToken, ...]
@@ -44,9 +50,12 @@ class Echo:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """In a chunk this is a piece of a call, and only its first piece has `id` and `name`."""
+    """The model's call of a tool.
 
-    index: int
+    In a chunk this is a piece of a call, and only the call's first piece has `id` and `name`.
+    """
+
+    index: int  # which of the choice's calls it is
     id: str
     name: str
     arguments: str
@@ -54,7 +63,9 @@ class ToolCall:
 
 @dataclass(frozen=True, kw_only=True)
 class _Content:
-    choice: int = 0  # prompt after prompt, `n` for each
+    """The fields that a chunk and a completion share."""
+
+    choice: int = 0  # The first prompt has the first `n` choices, the second the next `n`.
     echo: Echo | None = None
     text: str = ""
     reasoning: str = ""
@@ -63,44 +74,52 @@ class _Content:
 
     @property
     def token_ids(self) -> tuple[int, ...]:
+        """The ids of the generated tokens."""
         return tuple(token.token_id for token in self.tokens)
 
     @property
     def logprobs(self) -> tuple[float, ...]:
+        """The logprobs of the generated tokens."""
         return tuple(token.logprob for token in self.tokens if token.logprob is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk(_Content):
-    """A piece of one choice. Its text can lag its tokens. Only the last has a `finish`."""
+    """A streamed piece of one choice. Only the choice's last chunk has a `finish`.
+
+    The text can lag the tokens, while it might be part of a character or of a stop string.
+    """
 
     finish: Finish | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completion(_Content):
+    """One whole choice."""
+
     finish: Finish
 
 
 def collect(chunks: Iterable[Chunk]) -> list[Completion]:
-    """A reply that is not streamed is its stream, joined."""
-    choices: dict[int, list[Chunk]] = {}
+    """Join the chunks of a finished stream into one completion for each choice, in order."""
+    chunks_by_choice: dict[int, list[Chunk]] = {}
     for chunk in chunks:
-        choices.setdefault(chunk.choice, []).append(chunk)
-    return [_join(choices[choice]) for choice in sorted(choices)]
+        chunks_by_choice.setdefault(chunk.choice, []).append(chunk)
+    return [_join_chunks(chunks_by_choice[choice]) for choice in sorted(chunks_by_choice)]
 
 
 def join_calls(pieces: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
-    calls: dict[int, ToolCall] = {}
+    """Join the streamed pieces of tool calls into whole calls."""
+    calls: dict[int, ToolCall] = {}  # by index
     for piece in pieces:
-        call = calls.get(piece.index)
-        calls[piece.index] = (
-            replace(call, arguments=call.arguments + piece.arguments) if call else piece
-        )
+        if call := calls.get(piece.index):
+            calls[piece.index] = replace(call, arguments=call.arguments + piece.arguments)
+        else:
+            calls[piece.index] = piece
     return tuple(calls.values())
 
 
-def _join(chunks: Sequence[Chunk]) -> Completion:
+def _join_chunks(chunks: Sequence[Chunk]) -> Completion:
     finish = chunks[-1].finish
     assert finish is not None
     return Completion(

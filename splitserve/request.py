@@ -1,8 +1,8 @@
-"""A request and the tokens that answer it, as plain values."""
+"""A tokenized request and the tokens that answer it, as the values that workers deal in."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 2048  # over all of a request's prompts
@@ -25,20 +25,22 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
+    logit_bias: tuple[tuple[int, float], ...] = ()  # pairs of a token id and its bias
     top_logprobs: int = 0
 
 
 @dataclass(frozen=True)
 class GrammarPart:
+    """One constraint as the caller wrote it: a JSON schema, a regular expression or EBNF."""
+
     kind: Literal["json_schema", "regex", "ebnf"]
     source: str
-    field: str  # where the caller gave it, for errors
+    field: str  # the request's field that it came from, which errors name
 
 
 @dataclass(frozen=True)
 class Grammar:
-    """What the output must match: Lark rules, in which `@g0` stands for the first part."""
+    """What the output must match: Lark rules, in which `@g0`, `@g1`, ... stand for the parts."""
 
     rules: str
     parts: tuple[GrammarPart, ...]
@@ -47,7 +49,7 @@ class Grammar:
 
 @dataclass(frozen=True)
 class Scoring:
-    """Asks for the logprob of `targets[i]` under the logits at position `start + i`."""
+    """A call for prompt logprobs: that of `targets[i]` under the logits at position `start + i`."""
 
     start: int
     targets: tuple[int, ...]
@@ -55,12 +57,16 @@ class Scoring:
 
     @property
     def end(self) -> int:
+        """The position after the last one that is scored."""
         return self.start + len(self.targets)
 
     def between(self, start: int, end: int) -> "Scoring | None":
+        """Return the scoring of the positions from `start` up to `end`, or None if it is empty."""
         start = max(start, self.start)
         targets = self.targets[start - self.start : max(0, end - self.start)]
-        return Scoring(start, targets, self.top_logprobs) if targets else None
+        if not targets:
+            return None
+        return Scoring(start=start, targets=targets, top_logprobs=self.top_logprobs)
 
 
 @dataclass(frozen=True)
@@ -68,16 +74,18 @@ class Request:
     """All that decides an answer. To resume on any worker, submit it with the output so far."""
 
     prompt: tuple[int, ...]
-    namespace: bytes
-    params: SamplingParams | None  # None asks only for the prompt's keys and values
-    output: tuple[int, ...] = ()
+    namespace: bytes  # from `page_hash.namespace`: only requests with the same one share pages
+    params: SamplingParams | None  # None computes only the prompt's keys and values
+    output: tuple[int, ...] = ()  # what was generated before the request was resumed
     grammar: Grammar | None = None
     scoring: Scoring | None = None
-    adapter: str = ""  # the digest of its content
+    adapter: str = ""  # the digest of a LoRA adapter's content, or empty for the base model
 
     @property
     def max_length(self) -> int:
-        return len(self.prompt) + (self.params.max_tokens if self.params else 0)
+        """The largest number of tokens that the prompt and the output can reach together."""
+        max_tokens = self.params.max_tokens if self.params else 0
+        return len(self.prompt) + max_tokens
 
 
 @dataclass(frozen=True)
@@ -85,16 +93,17 @@ class Source:
     """A worker that a prompt's pages can come from."""
 
     address: str
-    cached_tokens: int | None = None  # If set, it only lends from its cache, about this many.
-    lenders: tuple["Source", ...] = ()  # where it can in turn get the prompt's start
-    context: Mapping[str, str] = field(default_factory=dict)  # for its logs and spans
+    # If this is set, the worker computes nothing, and serves about this many tokens from its cache.
+    cached_tokens: int | None = None
+    lenders: tuple["Source", ...] = ()  # the workers from which it may fetch the prompt's start
+    context: Mapping[str, str] = field(default_factory=dict)  # the request's `tracing.Context`
 
 
 class Retention(NamedTuple):
-    """A hint that a program will come back for its pages."""
+    """A hint that a program will come back for its pages, which should be evicted last."""
 
     program: str
-    seconds: float
+    seconds: float  # counted from the end of the program's latest request
 
 
 class Score(NamedTuple):
@@ -102,45 +111,68 @@ class Score(NamedTuple):
 
     token: int
     logprob: float
-    top: tuple[tuple[int, float], ...] = ()
+    top: tuple[tuple[int, float], ...] = ()  # pairs of a token id and its logprob
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Where a request's work went. `cached` and `computed` add up to the prompt's tokens."""
+    """Where a request's tokens came from, and where its time went.
 
-    cached: int = 0
-    computed: int = 0
-    transferred: int = 0
+    `cached` and `computed` add up to the prompt's tokens.
+    """
+
+    cached: int = 0  # prompt tokens that were found in a cache
+    computed: int = 0  # prompt tokens that had to be computed
+    transferred: int = 0  # tokens whose keys and values were fetched from another worker
     queue_ms: float = 0
     prefill_ms: float = 0
     transfer_ms: float = 0
     decode_ms: float = 0
-    drafted: int = 0  # guesses that were checked
-    accepted: int = 0  # those that were right
-    cached_host: int = 0  # of the cached, those that were loaded from host memory
-    cached_storage: int = 0  # and from storage
+    drafted: int = 0  # draft tokens that speculative decoding checked
+    accepted: int = 0  # draft tokens that were kept
+    cached_host: int = 0  # cached tokens that were loaded from host memory
+    cached_storage: int = 0  # cached tokens that were loaded from storage
 
     @classmethod
-    def read(cls, message: object) -> "Trace":
-        """From a protobuf message with the same fields."""
-        return cls(*[getattr(message, name) for name in cls.__dataclass_fields__])
+    def read(cls, message: Any) -> "Trace":
+        """Build a trace from a protobuf message with the same fields."""
+        # This runs for every token, so the fields are spelled out and not looked up by name.
+        return cls(
+            cached=message.cached,
+            computed=message.computed,
+            transferred=message.transferred,
+            queue_ms=message.queue_ms,
+            prefill_ms=message.prefill_ms,
+            transfer_ms=message.transfer_ms,
+            decode_ms=message.decode_ms,
+            drafted=message.drafted,
+            accepted=message.accepted,
+            cached_host=message.cached_host,
+            cached_storage=message.cached_storage,
+        )
 
 
 @dataclass(frozen=True)
 class Token:
+    """One generated token, as a worker reports it."""
+
     id: int
     logprob: float
-    top: tuple[tuple[int, float], ...]
-    finish: Literal["stop", "length"] | None
+    top: tuple[tuple[int, float], ...]  # the likeliest tokens, as pairs of an id and a logprob
+    finish: Literal["stop", "length"] | None  # why the output ends, on its last token
     trace: Trace  # up to this token, since a stop string can end a request at any of them
     prompt_scores: tuple[Score, ...] = ()  # on the first token, if the request has a `scoring`
 
 
-def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """Of the prefix that they have in common."""
-    low, high = 0, min(len(one), len(other))
-    while low < high:  # Slices are compared far faster than their items.
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """Return the length of the longest common prefix of two sequences of the same type."""
+    # A binary search, because Python compares slices far faster than it loops over items.
+    low = 0
+    high = min(len(first), len(second))
+    while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
     return low

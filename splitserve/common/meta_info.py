@@ -1,4 +1,4 @@
-"""A reply's facts in the shape that SGLang calls `meta_info`."""
+"""Describes a reply in the shape that SGLang calls `meta_info`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -6,18 +6,24 @@ from typing import Any, NamedTuple
 
 from splitserve.reply import Candidate, Echo, Finish, ScoredToken
 
-_LEAST = -9999.0  # JSON has no infinity.
+_MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class LogprobsWanted(NamedTuple):
-    start: int = -1  # of the prompt's; -1 asks for none of them
-    top: int = 0
-    with_text: bool = False
+    """The logprobs that a request wants, in SGLang's terms."""
+
+    start: int = -1  # logprob_start_len: where the prompt's logprobs begin, or -1 for none
+    top: int = 0  # top_logprobs_num
+    with_text: bool = False  # return_text_in_logprobs
 
     @property
     def echo_from(self) -> int | None:
-        """The logits at `start` score the token after it. From 0, the first token is listed too."""
-        return None if self.start < 0 else self.start and self.start + 1
+        """The position of the first prompt token to list, or None to list none."""
+        if self.start < 0:
+            return None
+        if self.start == 0:
+            return 0  # The first token is listed too, without a logprob.
+        return self.start + 1  # The logits at `start` score the token after it.
 
 
 def meta_info(
@@ -26,30 +32,45 @@ def meta_info(
     finish: Finish | None,
     logprobs: LogprobsWanted | None,
 ) -> dict[str, Any]:
+    """Return the `meta_info` of a reply so far. `finish` is None until the reply has ended."""
     info: dict[str, Any] = {"finish_reason": None, "completion_tokens": len(tokens)}
     if finish:
         info |= {
-            "finish_reason": _reason(finish, tokens),
+            "finish_reason": _finish_reason(finish, tokens),
             "prompt_tokens": finish.prompt_tokens,
             "cached_tokens": finish.trace.cached,
             "trace": asdict(finish.trace),
         }
     if logprobs:
-        for side, own in (("input", echo.tokens if echo else ()), ("output", tokens)):
-            info[f"{side}_token_logprobs"] = [entry(token, logprobs.with_text) for token in own]
-            if logprobs.top:
-                info[f"{side}_top_logprobs"] = [
-                    [entry(each, logprobs.with_text) for each in token.top] or None for token in own
-                ]
+        prompt_tokens = echo.tokens if echo else ()
+        info |= _logprob_fields("input", prompt_tokens, logprobs)
+        info |= _logprob_fields("output", tokens, logprobs)
     return info
 
 
 def entry(token: ScoredToken | Candidate, with_text: bool = True) -> list[Any]:
-    logprob = None if token.logprob is None else max(_LEAST, token.logprob)
-    return [logprob, token.token_id, token.data.decode(errors="replace") if with_text else None]
+    """Return a token as SGLang lists it: [logprob, token id, text or None]."""
+    logprob = None if token.logprob is None else max(_MIN_LOGPROB, token.logprob)
+    text = token.data.decode(errors="replace") if with_text else None
+    return [logprob, token.token_id, text]
 
 
-def _reason(finish: Finish, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
+def _logprob_fields(
+    side: str, tokens: Sequence[ScoredToken], logprobs: LogprobsWanted
+) -> dict[str, Any]:
+    """Return the fields that list the logprobs of one side, "input" or "output"."""
+    entries = [entry(token, logprobs.with_text) for token in tokens]
+    fields: dict[str, Any] = {f"{side}_token_logprobs": entries}
+    if logprobs.top:
+        top_lists = []
+        for token in tokens:
+            candidates = [entry(candidate, logprobs.with_text) for candidate in token.top]
+            top_lists.append(candidates or None)
+        fields[f"{side}_top_logprobs"] = top_lists
+    return fields
+
+
+def _finish_reason(finish: Finish, tokens: Sequence[ScoredToken]) -> dict[str, Any]:
     if finish.reason == "length":
         return {"type": "length", "length": finish.completion_tokens}
     end_token = tokens[-1].token_id if tokens else None

@@ -1,4 +1,7 @@
-"""Pages are named by content: a hash chained over a namespace and every token up to their end."""
+"""Identifies a page by its content: a hash chained over a namespace and all tokens up to its end.
+
+Stored pages are filed under these hashes, so the way in which they are computed must not change.
+"""
 
 import hashlib
 import json
@@ -7,18 +10,27 @@ from collections.abc import Sequence
 
 
 def namespace(cache_salt: str | None, adapter: str = "") -> bytes:
-    """Requests share pages only within a namespace. `adapter` is a digest of its content."""
-    fields = {"salt": cache_salt} | ({"adapter": adapter} if adapter else {})
+    """Return the hash that starts a request's chain. Only requests with the same one share pages.
+
+    `adapter` is the digest of the LoRA adapter's content, or empty for the base model.
+    """
+    fields = {"salt": cache_salt}
+    if adapter:
+        fields["adapter"] = adapter
     return _hash(json.dumps(fields).encode())
 
 
 def hash_pages(parent: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
-    """The names of the full pages in `tokens`. `parent` is the page before, or the namespace."""
-    names = []
+    """Return the hashes of the full pages in `tokens`.
+
+    `parent` is the hash of the page before them, or the namespace at the start of a sequence.
+    """
+    page_hashes = []
     for end in range(page_size, len(tokens) + 1, page_size):
-        parent = _hash(parent + array("I", tokens[end - page_size : end]).tobytes())
-        names.append(parent)
-    return names
+        token_bytes = array("I", tokens[end - page_size : end]).tobytes()
+        parent = _hash(parent + token_bytes)
+        page_hashes.append(parent)
+    return page_hashes
 
 
 def _hash(content: bytes) -> bytes:

@@ -5,47 +5,69 @@ from typing import NamedTuple, TypeAlias
 
 from splitserve.request import shared_length
 
-ROLES = "system", "user", "assistant"
+ROLES = ("system", "user", "assistant")
 
 
 class Turn(NamedTuple):
-    role: str  # empty outside the roles
+    """A stretch of a program's text that has one role."""
+
+    role: str  # one of ROLES, or empty for text outside any role
     text: str
 
 
-# The last turn is open: new text joins it. A role ends when a turn without one follows it.
 Turns: TypeAlias = tuple[Turn, ...]
+"""A transcript. Its last turn is open: new text joins it.
+
+A role ends when a turn without a role follows it.
+"""
 
 EMPTY: Turns = (Turn("", ""),)
 
 
 def with_text(turns: Turns, text: str) -> Turns:
-    return *turns[:-1], Turn(turns[-1].role, turns[-1].text + text)
+    """Return the transcript with `text` added to its open turn."""
+    open_turn = turns[-1]
+    return (*turns[:-1], Turn(open_turn.role, open_turn.text + text))
 
 
 def joined(prefix: Turns, rest: Turns) -> Turns:
-    """The first turn of `rest` continues the last of `prefix`."""
-    return with_text(prefix, rest[0].text) + rest[1:] if rest else prefix
+    """Return `prefix` followed by `rest`, whose first turn continues the prefix's open turn."""
+    if not rest:
+        return prefix
+    return with_text(prefix, rest[0].text) + rest[1:]
 
 
 def after(prefix: Turns, whole: Turns) -> Turns:
-    """What `joined` would add to the prefix to make the whole."""
+    """Return what follows `prefix` in `whole`. This is the inverse of `joined`."""
     continued = whole[len(prefix) - 1]
-    return Turn(continued.role, continued.text[len(prefix[-1].text) :]), *whole[len(prefix) :]
+    added_text = continued.text[len(prefix[-1].text) :]
+    return (Turn(continued.role, added_text), *whole[len(prefix) :])
 
 
 def messages(turns: Turns) -> list[dict[str, str]]:
+    """Return the turns that have a role, as chat messages."""
     return [{"role": turn.role, "content": turn.text} for turn in turns if turn.role]
 
 
 def common(transcripts: Sequence[Turns]) -> Turns:
-    """Their longest prefix. All begin outside the roles, so there is one."""
+    """Return the longest prefix that the transcripts share, which may end within a turn.
+
+    Every transcript begins with a turn outside the roles, so the result has at least one turn.
+    """
     prefix = transcripts[0]
     for other in transcripts[1:]:
-        same = shared_length(prefix, other)
-        if same < min(len(prefix), len(other)) and prefix[same].role == other[same].role:
-            role, text = prefix[same]
-            prefix = *prefix[:same], Turn(role, text[: shared_length(text, other[same].text)])
-        else:
-            prefix = prefix[:same]
+        prefix = _common_prefix(prefix, other)
     return prefix
+
+
+def _common_prefix(first: Turns, second: Turns) -> Turns:
+    num_equal = shared_length(first, second)
+    equal_turns = first[:num_equal]
+    if num_equal == min(len(first), len(second)):
+        return equal_turns
+    first_turn = first[num_equal]
+    second_turn = second[num_equal]
+    if first_turn.role != second_turn.role:
+        return equal_turns
+    shared_text = first_turn.text[: shared_length(first_turn.text, second_turn.text)]
+    return (*equal_turns, Turn(first_turn.role, shared_text))

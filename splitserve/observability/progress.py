@@ -1,4 +1,4 @@
-"""The progress bar, on standard error."""
+"""Progress bars, which are drawn on standard error."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +10,10 @@ from rich.console import Console
 
 
 def bar(*, transient: bool = False) -> progress.Progress:
-    """Without a terminal, one that is not `transient` is printed once, at its end."""
+    """Return a progress display. A `transient` one is erased at its end.
+
+    Without a terminal, a transient display prints nothing, and any other prints once, at its end.
+    """
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -20,7 +23,7 @@ def bar(*, transient: bool = False) -> progress.Progress:
         disable=transient and not sys.stderr.isatty(),
         transient=transient,
         redirect_stdout=sys.stdout.isatty(),
-        refresh_per_second=2,  # Drawing takes time from the streams.
+        refresh_per_second=2,  # Drawing takes time from the requests that it counts.
     )
 
 
@@ -28,9 +31,13 @@ def bar(*, transient: bool = False) -> progress.Progress:
 def counting(
     what: str, total: int, done: int = 0, *, shown: bool = True
 ) -> Iterator[Callable[[], None]]:
-    """Gives what to call, from any thread, as each item ends."""
+    """Show a bar that counts items, and yield the function that adds one. Any thread may call it.
+
+    `what` is the bar's label, and the count goes from `done` to `total`.
+    """
     if not shown:
         yield lambda: None
         return
     with bar() as display:
-        yield partial(display.advance, display.add_task(what, total=total, completed=done))
+        task = display.add_task(what, total=total, completed=done)
+        yield partial(display.advance, task)

@@ -1,4 +1,4 @@
-"""Follows a request across the roles: its id in the logs, and OpenTelemetry spans if asked for."""
+"""Follows a request across the roles, by its id in the logs and by OpenTelemetry spans."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,11 +14,15 @@ Context: TypeAlias = Mapping[str, str]
 """What one role passes to the next: W3C trace headers, and the request's id."""
 
 REQUEST_ID = "x-request-id"
+_EXPORT_TIMEOUT_SECONDS = 2
 
 
 @contextmanager
 def exporting(role: str, endpoint: str | None) -> Iterator[None]:
-    """Outside this, and without an endpoint, spans record nothing."""
+    """Export spans to an OTLP endpoint for as long as the block runs.
+
+    Outside the block, or without an endpoint, spans record nothing.
+    """
     if not endpoint:
         yield
         return
@@ -30,7 +34,8 @@ def exporting(role: str, endpoint: str | None) -> Iterator[None]:
     except ImportError as error:
         raise StartupError("--otlp-traces-endpoint needs splitserve's otel extra") from error
     provider = TracerProvider(resource=Resource.create({"service.name": f"splitserve-{role}"}))
-    exporter = OTLPSpanExporter(endpoint, insecure=not endpoint.startswith("https:"), timeout=2)
+    uses_tls = endpoint.startswith("https:")
+    exporter = OTLPSpanExporter(endpoint, insecure=not uses_tls, timeout=_EXPORT_TIMEOUT_SECONDS)
     provider.add_span_processor(BatchSpanProcessor(exporter))
     trace.set_tracer_provider(provider)
     try:
@@ -40,27 +45,32 @@ def exporting(role: str, endpoint: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def span(name: str, given: Context) -> Iterator[Context]:
-    """One role's part of a request, within one task. Gives the context for the next role."""
-    request_id = given.get(REQUEST_ID, "")
+def span(name: str, parent: Context) -> Iterator[Context]:
+    """Record one role's work on a request as a span, and yield the context for the next role.
+
+    The current task's log lines get the request's id. The block must stay within that task.
+    """
+    request_id = parent.get(REQUEST_ID, "")
     logs.request_id.set(request_id)
-    # An error's message may quote the request, so only its kind is recorded.
+    # An error's message may quote the request, so only its status is recorded.
     with trace.get_tracer("splitserve", VERSION).start_as_current_span(
         name,
-        propagate.extract(given),
-        trace.SpanKind.SERVER,
-        {"splitserve.request_id": request_id},
+        context=propagate.extract(parent),
+        kind=trace.SpanKind.SERVER,
+        attributes={"splitserve.request_id": request_id},
         record_exception=False,
         set_status_on_exception=False,
-    ) as current:
-        onward = {REQUEST_ID: request_id}
-        propagate.inject(onward)
+    ) as current_span:
+        next_context = {REQUEST_ID: request_id}
+        propagate.inject(next_context)
         try:
-            yield onward
+            yield next_context
         except SplitserveError as error:
-            current.set_status(trace.StatusCode.ERROR, error.grpc_status)
+            current_span.set_status(trace.StatusCode.ERROR, error.grpc_status)
             raise
 
 
 def note(facts: Mapping[str, str | float]) -> None:
-    trace.get_current_span().set_attributes({f"splitserve.{k}": v for k, v in facts.items()})
+    """Add facts to the current span, as attributes whose names begin with "splitserve."."""
+    attributes = {f"splitserve.{name}": value for name, value in facts.items()}
+    trace.get_current_span().set_attributes(attributes)

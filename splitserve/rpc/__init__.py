@@ -1,1 +1,7 @@
-"""How processes talk over gRPC: addresses, credentials, errors and message encoding."""
+"""How processes talk over gRPC.
+
+- `network` has addresses, ports, and the settings of channels and servers.
+- `security` has keys and certificates.
+- `status` maps our errors to gRPC statuses and back.
+- `wire` converts requests and tokens to the worker protocol's messages and back.
+"""

@@ -10,7 +10,8 @@ import psutil
 
 from splitserve.errors import StartupError
 
-_MESSAGE_BYTES = 64 << 20
+_MAX_PORT = 65535
+_MAX_REQUEST_BYTES = 64 << 20
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # A long prompt's scores come in one message.
     ("grpc.enable_http_proxy", 0),
@@ -21,40 +22,45 @@ CHANNEL_OPTIONS = [
 
 
 def address(host: str, port: int) -> str:
+    """Return HOST:PORT, with an IPv6 host in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def parse_address(text: str) -> tuple[str, int]:
     """Split HOST:PORT, where an IPv6 host may be in brackets. Raise ValueError for other text."""
     host, _, port = text.rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+    if not host or "/" in host or not port.isdecimal() or int(port) > _MAX_PORT:
         raise ValueError(f"{text!r} is not HOST:PORT")
     return host.strip("[]"), int(port)
 
 
 def address_toward(host: str) -> str | None:
-    """Our own, on the route to a host. Connecting a UDP socket sends nothing."""
+    """Return this machine's IP address on the route to a host, or None if there is no route."""
     try:
         family, kind, _, _, target = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
-            probe.connect(target)
+            probe.connect(target)  # Connecting a UDP socket picks a route, and sends nothing.
             return str(probe.getsockname()[0])
     except OSError:
         return None
 
 
 def interface_of(host: str) -> str | None:
-    wanted = {each[4][0] for each in socket.getaddrinfo(host, None)}
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, own in interfaces if wanted & {a.address for a in own}), None)
+    """Return the name of the network interface that has one of a host's addresses, if any."""
+    host_ips = {socket_address[0] for *_, socket_address in socket.getaddrinfo(host, None)}
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address in host_ips for entry in entries):
+            return interface
+    return None
 
 
 def reachable(host: str) -> str:
-    """Where a local client finds a server that is bound to `host`."""
+    """Return the address at which a local client finds a server that is bound to `host`."""
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether a host is a loopback address or "localhost". No name is looked up."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -62,7 +68,10 @@ def is_loopback(host: str) -> bool:
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
-    """A bound socket. Until it listens it only reserves the port: a server can still bind it."""
+    """Return a TCP socket that is bound to a port. If the port is busy, the error names `flag`.
+
+    Until the socket listens it only reserves the port, and a server can still bind it.
+    """
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
@@ -85,10 +94,17 @@ def grpc_server(
     tls: grpc.ServerCredentials | None,
     more_options: Sequence[tuple[str, int]] = (),
 ) -> tuple[grpc.aio.Server, int]:
-    """A server that has not been started, and its port."""
-    # With gRPC's default, a second server on a busy port would silently take half its traffic.
-    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", _MESSAGE_BYTES)]
-    server = grpc.aio.server(interceptors=[guard], options=[*options, *more_options])
+    """Return a gRPC server that has not been started, and its port. Port 0 picks a free one.
+
+    `guard` sees every call first. If the port cannot be had, the error names `flag`.
+    """
+    options = [
+        # With gRPC's default, a second server on a busy port would silently take half its traffic.
+        ("grpc.so_reuseport", 0),
+        ("grpc.max_receive_message_length", _MAX_REQUEST_BYTES),
+        *more_options,
+    ]
+    server = grpc.aio.server(interceptors=[guard], options=options)
     with bind(host, port, flag) as reservation:
         port = reservation.getsockname()[1]
         try:

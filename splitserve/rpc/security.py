@@ -1,4 +1,4 @@
-"""Keys and certificates: for callers of a gateway, and between the roles."""
+"""Keys and certificates, both for the callers of a gateway and between the roles."""
 
 import contextlib
 import hashlib
@@ -14,42 +14,52 @@ from splitserve.config import RoleConfig
 from splitserve.errors import StartupError, first_line
 from splitserve.rpc import network
 
-# Workers are reached by addresses that change, so their certificates all have this one name.
+# Workers are reached by addresses that change, so their certificates all have this one DNS name.
 _CLUSTER_NAME = "splitserve"
 # Pings end the streams of a peer that is frozen or cut off, and so free what it holds.
-_KEEPALIVE = [
+_KEEPALIVE_OPTIONS = [
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
+_HANDSHAKE_ROUND_TRIPS = 3  # enough for every version of TLS
 
 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
-    return (("authorization", f"Bearer {key}"),) if key else ()
+    """Return the gRPC metadata, or the HTTP headers, that present a key. No key gives none."""
+    if not key:
+        return ()
+    return (("authorization", f"Bearer {key}"),)
 
 
 def is_authorized(authorization: str, key: str | None) -> bool:
-    """Hashed first, so that the time taken tells nothing of the key, not even its length."""
+    """Return whether an Authorization header presents the key. If there is no key, any does."""
     if key is None:
         return True
-    scheme, _, offered = authorization.partition(" ")
-    digests = (hashlib.sha256(each.encode()).digest() for each in (offered.strip(), key))
-    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+    scheme, _, presented = authorization.partition(" ")
+    # Hashes are compared, so that the time taken tells nothing of the key, not even its length.
+    presented_hash = hashlib.sha256(presented.strip().encode()).digest()
+    key_hash = hashlib.sha256(key.encode()).digest()
+    return hmac.compare_digest(presented_hash, key_hash) and scheme.lower() == "bearer"
 
 
 class RequireKey(grpc.aio.ServerInterceptor):
-    """On every call but the standard health checks."""
+    """Refuses every gRPC call that lacks the key, except the standard health checks.
+
+    `refusal` is the message of the UNAUTHENTICATED error.
+    """
 
     def __init__(self, key: str | None, refusal: str) -> None:
-        self._key, self._refusal = key, refusal
+        self._key = key
+        self._refusal = refusal
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
     ) -> Any:
-        offered = dict(details.invocation_metadata or ()).get("authorization", "")
-        if details.method.startswith("/grpc.health.") or is_authorized(offered, self._key):
+        authorization = dict(details.invocation_metadata or ()).get("authorization", "")
+        if details.method.startswith("/grpc.health.") or is_authorized(authorization, self._key):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 
@@ -58,33 +68,62 @@ class RequireKey(grpc.aio.ServerInterceptor):
 
 
 class Cluster:
-    """How the roles reach and recognise one another."""
+    """Makes the channels and servers between the roles, with --cluster-token and --cluster-tls.
+
+    Every call on such a channel must pass `metadata`, which holds the token.
+    """
 
     def __init__(self, config: RoleConfig) -> None:
-        self._token, self.metadata = config.cluster_token, bearer(config.cluster_token)
-        self._as_client: grpc.ChannelCredentials | None = None
-        self._as_server: grpc.ServerCredentials | None = None
+        self._token = config.cluster_token
+        self.metadata = bearer(config.cluster_token)
+        self._client_credentials: grpc.ChannelCredentials | None = None
+        self._server_credentials: grpc.ServerCredentials | None = None
         if config.cluster_tls:
-            files = [Path(config.cluster_tls, name) for name in ("tls.crt", "tls.key", "ca.crt")]
-            chain, key, authority = _read_certificates("--cluster-tls", *files)
-            _check_membership(*files)
-            self._as_client = grpc.ssl_channel_credentials(authority, key, chain)
-            self._as_server = grpc.ssl_server_credentials([(key, chain)], authority, True)
+            self._load_tls(Path(config.cluster_tls))
 
     def channel(self, address: str) -> grpc.aio.Channel:
-        # With a connection of its own, a new channel is a new attempt after a partition.
-        options = [*network.CHANNEL_OPTIONS, *_KEEPALIVE, ("grpc.use_local_subchannel_pool", 1)]
-        if not self._as_client:
+        """Return a new channel to another role."""
+        options: list[tuple[str, int | str]] = [
+            *network.CHANNEL_OPTIONS,
+            *_KEEPALIVE_OPTIONS,
+            # With a connection of its own, a new channel is a new attempt after a partition.
+            ("grpc.use_local_subchannel_pool", 1),
+        ]
+        if not self._client_credentials:
             return grpc.aio.insecure_channel(address, options)
-        named = [*options, ("grpc.ssl_target_name_override", _CLUSTER_NAME)]
-        return grpc.aio.secure_channel(address, self._as_client, named)
+        options.append(("grpc.ssl_target_name_override", _CLUSTER_NAME))
+        return grpc.aio.secure_channel(address, self._client_credentials, options)
 
     def server(self, host: str, port: int) -> tuple[grpc.aio.Server, int]:
-        guard = RequireKey(self._token, "the cluster token is missing or wrong")
-        return network.grpc_server(host, port, "--port", guard, self._as_server, _KEEPALIVE)
+        """Return a server for the other roles, which has not been started, and its port."""
+        return network.grpc_server(
+            host=host,
+            port=port,
+            flag="--port",
+            guard=RequireKey(self._token, "the cluster token is missing or wrong"),
+            tls=self._server_credentials,
+            more_options=_KEEPALIVE_OPTIONS,
+        )
+
+    def _load_tls(self, folder: Path) -> None:
+        """Set up mutual TLS, in which one certificate serves as both client and server."""
+        chain_path = folder / "tls.crt"
+        key_path = folder / "tls.key"
+        authority_path = folder / "ca.crt"
+        chain, key, authority = _read_certificates(
+            "--cluster-tls", chain_path, key_path, authority_path
+        )
+        _check_membership(chain_path, key_path, authority_path)
+        self._client_credentials = grpc.ssl_channel_credentials(
+            root_certificates=authority, private_key=key, certificate_chain=chain
+        )
+        self._server_credentials = grpc.ssl_server_credentials(
+            [(key, chain)], root_certificates=authority, require_client_auth=True
+        )
 
 
 def front_credentials(certfile: str | None, keyfile: str | None) -> grpc.ServerCredentials | None:
+    """Return the TLS credentials of a gateway's public gRPC port, or None if it has no TLS."""
     if not certfile and not keyfile:
         return None
     if not certfile or not keyfile:
@@ -94,41 +133,54 @@ def front_credentials(certfile: str | None, keyfile: str | None) -> grpc.ServerC
 
 
 def _read_certificates(flag: str, chain: Path, key: Path, *authorities: Path) -> list[bytes]:
-    """gRPC would report a bad file only as a port that it cannot bind."""
+    """Check PEM files, and return their contents in the order given. An error names `flag`.
+
+    gRPC would report a bad file only as a port that it cannot bind.
+    """
     try:
         contents = [path.read_bytes() for path in (chain, key, *authorities)]
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(chain, key, password="")
+        context.load_cert_chain(chain, key, password="")  # Without this, OpenSSL would prompt.
         for authority in authorities:
             context.load_verify_locations(authority)
     except ssl.SSLError as error:
-        problem = "PEM files, with an unencrypted key that matches the certificate"
-        raise StartupError(f"{flag} needs {problem} ({error.reason or 'not PEM'})") from error
+        expected = "PEM files, with an unencrypted key that matches the certificate"
+        raise StartupError(f"{flag} needs {expected} ({error.reason or 'not PEM'})") from error
     except OSError as error:
         raise StartupError(f"{flag}: {first_line(error)}") from error
     return contents
 
 
 def _check_membership(chain: Path, key: Path, authority: Path) -> None:
-    """A handshake with ourselves. Between roles, a bad certificate would only look like silence."""
-    ends, to_server, to_client = [], ssl.MemoryBIO(), ssl.MemoryBIO()
-    for protocol, pipes, name in (
-        (ssl.PROTOCOL_TLS_CLIENT, (to_client, to_server), _CLUSTER_NAME),
-        (ssl.PROTOCOL_TLS_SERVER, (to_server, to_client), None),
-    ):
+    """Check that the other roles will accept a certificate, by a handshake with it in memory.
+
+    Between two roles, a bad certificate would only look like a peer that does not answer.
+    """
+
+    def mutual_tls_context(protocol: int) -> ssl.SSLContext:
         context = ssl.SSLContext(protocol)
         context.load_cert_chain(chain, key)
         context.load_verify_locations(authority)
         context.verify_mode = ssl.CERT_REQUIRED
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-        ends.append(context.wrap_bio(*pipes, server_side=not name, server_hostname=name))
+        return context
+
+    to_server = ssl.MemoryBIO()
+    to_client = ssl.MemoryBIO()
+    client = mutual_tls_context(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(
+        incoming=to_client, outgoing=to_server, server_hostname=_CLUSTER_NAME
+    )
+    server = mutual_tls_context(ssl.PROTOCOL_TLS_SERVER).wrap_bio(
+        incoming=to_server, outgoing=to_client, server_side=True
+    )
     try:
-        for end in ends * 3:
-            with contextlib.suppress(ssl.SSLWantReadError):
-                end.do_handshake()
+        for _ in range(_HANDSHAKE_ROUND_TRIPS):
+            for side in (client, server):
+                with contextlib.suppress(ssl.SSLWantReadError):  # It is the other side's turn.
+                    side.do_handshake()
     except ssl.SSLError as error:
+        reason = getattr(error, "verify_message", error.reason)
         raise StartupError(
             f"--cluster-tls needs a current certificate from ca.crt, with the DNS name"
-            f" {_CLUSTER_NAME}, for both clients and servers:"
-            f" {getattr(error, 'verify_message', error.reason)}"
+            f" {_CLUSTER_NAME}, for both clients and servers: {reason}"
         ) from error

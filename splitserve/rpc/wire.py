@@ -1,4 +1,8 @@
-"""Requests and their results, to and from the worker protocol."""
+"""Converts requests and their results to the worker protocol's messages, and back.
+
+Several dataclasses of `splitserve.request` have the same field names as their messages, and are
+converted by name. `encode_output` and `decode_output` run for every token.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
@@ -21,83 +25,105 @@ from splitserve.request import (
 
 
 def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
-    """The branches, by id, have one namespace and adapter. What they share is sent once."""
+    """Encode requests, given by branch id, as one Submit. They have one namespace and adapter.
+
+    Each grammar is sent once, and so is the prefix that a prompt shares with the first.
+    """
     first = next(iter(branches.values()))
-    grammars = list(dict.fromkeys(own.grammar for own in branches.values() if own.grammar))
+    grammars = list(dict.fromkeys(branch.grammar for branch in branches.values() if branch.grammar))
     submit = pb.Submit(prompt=first.prompt, namespace=first.namespace, adapter=first.adapter)
     submit.grammars.extend(pb.Grammar(**asdict(grammar)) for grammar in grammars)
     for branch_id, request in branches.items():
         assert request.params
-        fields: Any = {**vars(request.params), "logit_bias": dict(request.params.logit_bias)}
-        prompt = request.prompt
-        shared = len(prompt) if prompt is first.prompt else shared_length(prompt, first.prompt)
+        if request.prompt is first.prompt:
+            num_shared_tokens = len(request.prompt)
+        else:
+            num_shared_tokens = shared_length(request.prompt, first.prompt)
         submit.branches.add(
             id=branch_id,
             output=request.output,
-            params=pb.Params(**fields),
+            params=_encode_params(request.params),
             scoring=encode_scoring(request.scoring),
-            shared_tokens=shared,
-            suffix=prompt[shared:],
+            shared_tokens=num_shared_tokens,
+            suffix=request.prompt[num_shared_tokens:],
             grammar=grammars.index(request.grammar) if request.grammar else None,
         )
     return submit
 
 
 def decode_requests(submit: pb.Submit) -> dict[int, Request]:
-    prompt, grammars = tuple(submit.prompt), list(map(_decode_grammar, submit.grammars))
+    """Return a Submit's requests, by branch id."""
+    first_prompt = tuple(submit.prompt)
+    grammars = [_decode_grammar(grammar) for grammar in submit.grammars]
     return {
         branch.id: Request(
-            prompt[: branch.shared_tokens] + tuple(branch.suffix),
-            submit.namespace,
-            _decode_params(branch.params),
-            tuple(branch.output),
-            grammars[branch.grammar] if branch.HasField("grammar") else None,
-            decode_scoring(branch.scoring),
-            submit.adapter,
+            prompt=first_prompt[: branch.shared_tokens] + tuple(branch.suffix),
+            namespace=submit.namespace,
+            params=_decode_params(branch.params),
+            output=tuple(branch.output),
+            grammar=grammars[branch.grammar] if branch.HasField("grammar") else None,
+            scoring=decode_scoring(branch.scoring),
+            adapter=submit.adapter,
         )
         for branch in submit.branches
     }
 
 
 def encode_sources(sources: Iterable[Source]) -> list[pb.Source]:
+    """Encode sources without their tracing context, which the enclosing message carries."""
     return [
         pb.Source(
-            address=s.address, cached_tokens=s.cached_tokens, lenders=encode_sources(s.lenders)
+            address=source.address,
+            cached_tokens=source.cached_tokens,
+            lenders=encode_sources(source.lenders),
         )
-        for s in sources
+        for source in sources
     ]
 
 
 def decode_sources(sources: Iterable[pb.Source], context: Mapping[str, str]) -> list[Source]:
+    """Decode sources, and give each the tracing context that calls to it should carry."""
     return [
         Source(
-            source.address,
-            source.cached_tokens if source.HasField("cached_tokens") else None,
-            tuple(decode_sources(source.lenders, context)),
-            context,
+            address=source.address,
+            cached_tokens=source.cached_tokens if source.HasField("cached_tokens") else None,
+            lenders=tuple(decode_sources(source.lenders, context)),
+            context=context,
         )
         for source in sources
     ]
 
 
 def encode_scoring(scoring: Scoring | None) -> pb.Scoring | None:
+    """Encode a scoring. None leaves the enclosing message's field unset."""
     return pb.Scoring(**vars(scoring)) if scoring else None
 
 
 def decode_scoring(scoring: pb.Scoring) -> Scoring | None:
+    """Decode a scoring. An unset field has no targets, and gives None."""
     targets = tuple(scoring.targets)
-    return Scoring(scoring.start, targets, scoring.top_logprobs) if targets else None
+    if not targets:
+        return None
+    return Scoring(start=scoring.start, targets=targets, top_logprobs=scoring.top_logprobs)
 
 
 def encode_scores(scores: Iterable[Score]) -> list[pb.Score]:
-    return [pb.Score(id=each.token, logprob=each.logprob, **_top(each.top)) for each in scores]
+    """Encode the logprobs of prompt tokens."""
+    return [
+        pb.Score(id=score.token, logprob=score.logprob, **_encode_top(score.top))
+        for score in scores
+    ]
 
 
 def decode_scores(scores: Iterable[pb.Score]) -> tuple[Score, ...]:
-    return tuple(map(_decode_score, scores))
+    """Decode the logprobs of prompt tokens."""
+    return tuple(
+        Score(token=score.id, logprob=score.logprob, top=_decode_top(score)) for score in scores
+    )
 
 
 def encode_output(branch_id: int, event: Token | SplitserveError) -> pb.Output:
+    """Encode a branch's next token, or the error that ends it."""
     if isinstance(event, SplitserveError):
         error = pb.Error(grpc_status=event.grpc_status, message=str(event), field=event.field)
         return pb.Output(id=branch_id, error=error)
@@ -107,22 +133,31 @@ def encode_output(branch_id: int, event: Token | SplitserveError) -> pb.Output:
         finish=event.finish,
         trace=pb.Trace(**vars(event.trace)),
         prompt_scores=encode_scores(event.prompt_scores),
-        **_top(event.top),
+        **_encode_top(event.top),
     )
     return pb.Output(id=branch_id, token=token)
 
 
 def decode_output(output: pb.Output) -> Token | SplitserveError:
+    """Decode a branch's next token, or the error that ends it. The error is not raised."""
     if output.HasField("error"):
         error = output.error
         return from_grpc_status(error.grpc_status, error.message, error.field or None)
-    token: Any = output.token
-    scores = decode_scores(token.prompt_scores) if token.prompt_scores else ()
-    return Token(*_decode_score(token), token.finish or None, Trace.read(token.trace), scores)
+    token: Any = output.token  # Its `finish` is a plain string to the type checker.
+    return Token(
+        id=token.id,
+        logprob=token.logprob,
+        top=_decode_top(token),
+        finish=token.finish or None,
+        trace=Trace.read(token.trace),
+        prompt_scores=decode_scores(token.prompt_scores) if token.prompt_scores else (),
+    )
 
 
-def fields_of(message: Any, **instead: object) -> dict[str, Any]:
-    return {f.name: getattr(message, f.name) for f in message.DESCRIPTOR.fields} | instead
+def fields_of(message: Any, **overrides: object) -> dict[str, Any]:
+    """Return all of a protobuf message's fields by name, with `overrides` in place of some."""
+    fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+    return fields | overrides
 
 
 def _decode_grammar(grammar: pb.Grammar) -> Grammar:
@@ -130,15 +165,26 @@ def _decode_grammar(grammar: pb.Grammar) -> Grammar:
     return Grammar(**fields_of(grammar, parts=parts))
 
 
+def _encode_params(params: SamplingParams) -> pb.Params:
+    fields: dict[str, Any] = {**vars(params), "logit_bias": dict(params.logit_bias)}
+    return pb.Params(**fields)
+
+
 def _decode_params(params: pb.Params) -> SamplingParams:
-    ends, bias = frozenset(params.end_tokens), tuple(sorted(params.logit_bias.items()))
-    return SamplingParams(**fields_of(params, end_tokens=ends, logit_bias=bias))
+    end_tokens = frozenset(params.end_tokens)
+    logit_bias = tuple(sorted(params.logit_bias.items()))
+    return SamplingParams(**fields_of(params, end_tokens=end_tokens, logit_bias=logit_bias))
 
 
-def _top(top: tuple[tuple[int, float], ...]) -> dict[str, Any]:
-    return dict(zip(("top_ids", "top_logprobs"), zip(*top, strict=True), strict=False))
+def _encode_top(top: tuple[tuple[int, float], ...]) -> dict[str, Any]:
+    """Return the two fields in which a Token or a Score lists the likeliest tokens."""
+    if not top:
+        return {}
+    token_ids, logprobs = zip(*top, strict=True)
+    return {"top_ids": token_ids, "top_logprobs": logprobs}
 
 
-def _decode_score(score: Any) -> Score:
-    top = tuple(zip(score.top_ids, score.top_logprobs, strict=True)) if score.top_ids else ()
-    return Score(score.id, score.logprob, top)
+def _decode_top(message: pb.Token | pb.Score) -> tuple[tuple[int, float], ...]:
+    if not message.top_ids:
+        return ()
+    return tuple(zip(message.top_ids, message.top_logprobs, strict=True))

@@ -1,1 +1,6 @@
-"""The operating system: limits of the machine, sharing cores, and child processes."""
+"""What the code needs of the operating system.
+
+- `host` finds how many cores, GPUs and bytes of memory this process may use.
+- `cores` shares a machine's cores among its workers.
+- `child_process` ties a child process to the `serve` or `Engine` that started it.
+"""

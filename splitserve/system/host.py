@@ -1,4 +1,4 @@
-"""What this process may use of the machine. A container's limits count."""
+"""Finds what this process may use of the machine. A container's limits count."""
 
 import ctypes
 import math
@@ -9,27 +9,29 @@ from pathlib import Path
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_CGROUP_V2_PREFIX = "0::/"  # of a line in /proc/self/cgroup
 _PR_SET_PDEATHSIG = 1
 
 
 def core_count() -> int:
-    cores = len(os.sched_getaffinity(0))
-    quotas = [text.split() for text in _settings("cpu.max")]
-    quotas += map(
-        list, zip(*map(_settings, ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")), strict=False)
-    )
-    limits = [math.ceil(int(quota) / int(period)) for quota, period in quotas if quota.isdigit()]
-    return min([cores, *limits])
+    """Return how many cores this process may use, by its affinity and its cgroups' CPU quotas."""
+    limits = [len(os.sched_getaffinity(0))]
+    for quota, period in _cpu_quotas():
+        if quota.isdigit():  # No limit is written as "max" or "-1".
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
 
 
 def memory_bytes() -> int:
-    settings = [*_settings("memory.max"), *_settings("memory/memory.limit_in_bytes")]
-    return min([psutil.virtual_memory().total, *(int(text) for text in settings if text.isdigit())])
+    """Return the memory that this process may use: the machine's, or its cgroups' lowest limit."""
+    settings = [*_cgroup_values("memory.max"), *_cgroup_values("memory/memory.limit_in_bytes")]
+    limits = [int(setting) for setting in settings if setting.isdigit()]
+    return min([psutil.virtual_memory().total, *limits])
 
 
 def gpu_count() -> int:
-    """The NVIDIA GPUs that torch can use. Without a driver, torch is not even imported."""
+    """Return how many NVIDIA GPUs torch can use. Without a driver, torch is not even imported."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -44,19 +46,33 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _settings(name: str) -> Iterator[str]:
-    """A cgroup file's value in this process's group, and in each group above it."""
-    group = Path(_own_group())
+def _cpu_quotas() -> Iterator[tuple[str, str]]:
+    """Yield each cgroup's quota and period. cgroup v2 has them in one file, and v1 in two."""
+    for setting in _cgroup_values("cpu.max"):
+        quota, period = setting.split()
+        yield quota, period
+    v1_quotas = _cgroup_values("cpu/cpu.cfs_quota_us")
+    v1_periods = _cgroup_values("cpu/cpu.cfs_period_us")
+    yield from zip(v1_quotas, v1_periods, strict=False)
+
+
+def _cgroup_values(file_name: str) -> Iterator[str]:
+    """Yield a cgroup file's value in this process's group, and in each group above it."""
+    group = Path(_current_cgroup())
     for folder in (group, *group.parents):
         try:
-            yield (_CGROUPS / folder / name).read_text().strip()
+            yield (_CGROUP_ROOT / folder / file_name).read_text().strip()
         except OSError:
             continue
 
 
-def _own_group() -> str:
+def _current_cgroup() -> str:
+    """Return the path of this process's v2 group below the root, or "" if it has none."""
     try:
         lines = Path("/proc/self/cgroup").read_text().splitlines()
     except OSError:
         return ""
-    return next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), "")
+    for line in lines:
+        if line.startswith(_CGROUP_V2_PREFIX):
+            return line.removeprefix(_CGROUP_V2_PREFIX)
+    return ""

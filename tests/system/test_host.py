@@ -1,3 +1,5 @@
+"""The cores and the memory that a process may use, under cgroup v1 and v2."""
+
 import pytest
 
 from splitserve.system import host
@@ -16,8 +18,8 @@ from splitserve.system import host
     ids=["v2", "v1"],
 )
 def test_a_containers_limits_count(files, tmp_path, monkeypatch):
-    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host, "_own_group", lambda: "pod/box")
+    monkeypatch.setattr(host, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(host, "_current_cgroup", lambda: "pod/box")
     monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(64))
     assert host.core_count() == 64
     for name, text in files.items():

@@ -1,0 +1,29 @@
+"""Every field of a token survives the worker protocol."""
+
+from dataclasses import fields
+
+import pytest
+
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.request import Score, Token, Trace
+from splitserve.rpc import wire
+
+# `Trace.read` spells out the fields, so each has its own value here, and none its default.
+TRACE = Trace(**{field.name: number for number, field in enumerate(fields(Trace), start=1)})
+SCORES = (Score(token=1, logprob=-1.5), Score(token=2, logprob=-0.5, top=((2, -0.5), (0, -3.0))))
+
+
+@pytest.mark.parametrize(
+    "token",
+    [
+        Token(id=0, logprob=0.0, top=(), finish=None, trace=Trace()),
+        Token(
+            id=7, logprob=-0.25, top=((7, -0.25),), finish="stop", trace=TRACE, prompt_scores=SCORES
+        ),
+    ],
+    ids=["bare", "full"],
+)
+def test_a_token_is_decoded_as_it_was_encoded(token):
+    output = pb.Output.FromString(wire.encode_output(3, token).SerializeToString())
+    assert output.id == 3
+    assert wire.decode_output(output) == token
