@@ -1,1 +1,11 @@
-"""Moving pages between workers."""
+"""Moves KV pages between workers, and between a worker's pool and its tiers.
+
+A worker that lacks pages opens a lease on a peer over gRPC, and reads the pages over NIXL. A fill
+that fails is only a cache miss.
+
+- `server` grants leases on this worker's pages.
+- `client` carries out this worker's fills. `peer` is its connection to one other worker.
+- `pool_reader` has every rank read its shard of the pages, through `rank_group`.
+- `nixl_agent` does one rank's reads. `shard_map` says which bytes, and `net_device` over what.
+- `tiers/` keeps pages in host memory and in storage.
+"""

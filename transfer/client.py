@@ -1,4 +1,4 @@
-"""Carries out fills by pulling pages from other workers, chunk by chunk."""
+"""Carries out fills by fetching pages from other workers, chunk by chunk."""
 
 import asyncio
 import logging
@@ -22,89 +22,125 @@ _UNUSED_PEER_SECONDS = 600
 
 
 class PageClient:
-    """A `Filler`. The work runs on the event loop that creates it."""
+    """The `Filler` that fetches pages from other workers.
 
-    engine: EngineCore  # Set once the engine, which needs its filler first, exists.
+    The engine's thread calls `start` and `cancel`. Each fill then runs as a task on the event loop
+    that created this object.
+    """
+
+    engine: EngineCore  # Set after construction, because an engine needs its filler first.
 
     def __init__(
-        self, pools: PoolReader, fingerprint: dict[str, str], timeout: float, cluster: Cluster
+        self, reader: PoolReader, fingerprint: dict[str, str], timeout: float, cluster: Cluster
     ) -> None:
-        self._pools, self._fingerprint, self._timeout = pools, fingerprint, timeout
-        self._cluster, self.totals = cluster, pools.totals
-        self._last_used: dict[str, float] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self.totals = reader.totals
+        self._reader = reader
+        self._fingerprint = fingerprint
+        self._timeout = timeout
+        self._cluster = cluster
         self._loop = asyncio.get_running_loop()
-        self._peers: dict[str, Peer] = {}
+        self._peers: dict[str, Peer] = {}  # by address
+        self._last_used: dict[str, float] = {}  # by address
+        self._closing: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._tasks: dict[Fill, asyncio.Task[None]] = {}
-        self._stalled_reads: Counter[str] = Counter()  # by boot id
+        self._stalled_reads: Counter[str] = Counter()  # by the peer's boot id
 
     def start(self, fill: Fill) -> None:
         self._loop.call_soon_threadsafe(self._start, fill)
 
     def cancel(self, fill: Fill) -> None:
-        self._loop.call_soon_threadsafe(lambda: fill in self._tasks and self._tasks[fill].cancel())
+        self._loop.call_soon_threadsafe(self._cancel, fill)
 
     def _start(self, fill: Fill) -> None:
         logs.request_id.set(fill.source.context.get(tracing.REQUEST_ID, ""))
-        self._tasks[fill] = asyncio.create_task(self._pull(self._peer(fill.source.address), fill))
-        self._tasks[fill].add_done_callback(lambda _: self._end(fill))
+        peer = self._peer_at(fill.source.address)
+        task = asyncio.create_task(self._fetch(peer, fill))
+        task.add_done_callback(lambda _: self._end(fill))
+        self._tasks[fill] = task
 
-    def _peer(self, address: str) -> Peer:
-        if address not in self._peers:
-            self._close_unused()  # A new address often replaces one that will never come back.
-            self._peers[address] = Peer(address, self._pools, self._timeout, self._cluster)
-        self._last_used[address] = time.monotonic()
-        return self._peers[address]
-
-    def _close_unused(self) -> None:
-        busy = {fill.source.address for fill in self._tasks}
-        for address, used in list(self._last_used.items()):
-            unused = time.monotonic() - used > _UNUSED_PEER_SECONDS and address not in busy
-            if unused and not self._stalled_reads:
-                del self._last_used[address]
-                self._closing.add(task := asyncio.create_task(self._peers.pop(address).close()))
-                task.add_done_callback(self._closing.discard)
+    def _cancel(self, fill: Fill) -> None:
+        if fill in self._tasks:
+            self._tasks[fill].cancel()
 
     def _end(self, fill: Fill) -> None:
+        """Tell the engine that the fill will write no more pages, and log why if it fell short."""
         task = self._tasks.pop(fill)
         self.engine.post(self.engine.scheduler.fills.end, fill)
-        if task.cancelled() or not (error := task.exception()):
+        error = None if task.cancelled() else task.exception()
+        if error is None:
             return
-        failed = not isinstance(error, DeclinedError)
-        self.totals.failures += failed
-        level = logging.WARNING if failed else logging.DEBUG
+        if isinstance(error, DeclinedError):
+            level = logging.DEBUG
+        else:
+            level = logging.WARNING
+            self.totals.failures += 1
         unexpected = None if isinstance(error, TransferError) else error
         logger.log(level, "no pages from %s: %s", fill.source.address, error, exc_info=unexpected)
 
-    async def _pull(self, peer: Peer, fill: Fill) -> None:
-        fills, order = self.engine.scheduler.fills, self._order(fill)
-        async with peer.lease(order) as lease:
-            chunk = await _next_chunk(lease)
-            cached = chunk.end_tokens if order.cached_only else chunk.cached_tokens
-            ours = await self.engine.call(fills.reserve, fill, cached)
-            queued, from_tiers = 0.0, _within(chunk.tier_tokens, cached - fill.start)
-            while ours:
-                began, count = time.monotonic(), len(chunk.pages)
-                await self._read(peer, lease, list(chunk.pages), ours[:count])
-                await lease.ask(confirm=pb.Confirm())
+    def _peer_at(self, address: str) -> Peer:
+        if address not in self._peers:
+            # A new address often replaces one that will never come back.
+            self._close_unused_peers()
+            self._peers[address] = Peer(
+                address=address, reader=self._reader, timeout=self._timeout, cluster=self._cluster
+            )
+        self._last_used[address] = time.monotonic()
+        return self._peers[address]
+
+    def _close_unused_peers(self) -> None:
+        if self._stalled_reads:  # Such a read outlives its fill, and still uses its connection.
+            return
+        in_use = {fill.source.address for fill in self._tasks}
+        for address, last_used in list(self._last_used.items()):
+            if time.monotonic() - last_used > _UNUSED_PEER_SECONDS and address not in in_use:
+                del self._last_used[address]
+                closing = asyncio.create_task(self._peers.pop(address).close())
+                self._closing.add(closing)
+                closing.add_done_callback(self._closing.discard)
+
+    async def _fetch(self, peer: Peer, fill: Fill) -> None:
+        """Lease the fill's pages. Read, confirm and deliver each chunk as the peer announces it."""
+        fills = self.engine.scheduler.fills
+        opening = self._opening_for(fill)
+        async with peer.lease(opening) as lease:
+            chunk = await lease.next_chunk()
+            num_cached_tokens = chunk.end_tokens if opening.cached_only else chunk.cached_tokens
+            unfilled_pages = await self.engine.call(fills.reserve, fill, num_cached_tokens)
+            tier_tokens = _cap_tier_tokens(chunk.tier_tokens, num_cached_tokens - fill.start)
+            reported_queue_seconds = 0.0
+            while unfilled_pages:
+                started = time.monotonic()
+                num_pages = len(chunk.pages)
+                await self._read(
+                    peer,
+                    lease,
+                    remote_pages=list(chunk.pages),
+                    local_pages=unfilled_pages[:num_pages],
+                )
+                await lease.confirm()
                 delivery = Delivery(
                     end=chunk.end_tokens,
-                    queue_seconds=chunk.queue_seconds - queued,
-                    transfer_seconds=time.monotonic() - began,
+                    queue_seconds=chunk.queue_seconds - reported_queue_seconds,
+                    transfer_seconds=time.monotonic() - started,
                     scores=wire.decode_scores(chunk.scores),
-                    tier_tokens=from_tiers,
+                    tier_tokens=tier_tokens,
                 )
-                from_tiers = {}
                 self.engine.post(fills.deliver, fill, delivery)
-                ours, queued = [] if order.cached_only else ours[count:], chunk.queue_seconds
-                if ours:
-                    chunk = await _next_chunk(lease)
+                if opening.cached_only:  # The peer announces all that it has in one chunk.
+                    break
+                tier_tokens = {}  # They count once, with the first chunk.
+                reported_queue_seconds = chunk.queue_seconds
+                unfilled_pages = unfilled_pages[num_pages:]
+                if unfilled_pages:
+                    chunk = await lease.next_chunk()
 
-    def _order(self, fill: Fill) -> pb.Open:
-        # One of the lenders is this worker, which knows better than a gateway what it holds.
-        lenders = (
-            replace(each, cached_tokens=max(each.cached_tokens or 0, fill.start))
-            for each in fill.source.lenders
+    def _opening_for(self, fill: Fill) -> pb.Open:
+        """Return the first message of the fill's lease."""
+        # The peer may get the prompt's start from other workers. One of those is this worker,
+        # which knows better than the gateway how much it holds.
+        prefix_sources = (
+            replace(source, cached_tokens=max(source.cached_tokens or 0, fill.start))
+            for source in fill.source.lenders
         )
         return pb.Open(
             tokens=fill.tokens,
@@ -113,53 +149,64 @@ class PageClient:
             fingerprint=self._fingerprint,
             scoring=wire.encode_scoring(fill.scoring),
             cached_only=fill.source.cached_tokens is not None,
-            lenders=wire.encode_sources(lenders),
+            lenders=wire.encode_sources(prefix_sources),
             context=fill.source.context,
             adapter=fill.sequence.adapter,
         )
 
-    async def _read(self, peer: Peer, lease: Lease, theirs: list[int], ours: list[int]) -> None:
-        """When this ends, however it ends, the pages are at rest or in quarantine."""
-        guarded = asyncio.create_task(self._read_or_quarantine(peer, lease.pool, theirs, ours))
+    async def _read(
+        self, peer: Peer, lease: Lease, remote_pages: list[int], local_pages: list[int]
+    ) -> None:
+        """Read pages from a peer.
+
+        However this ends, even by cancellation, the local pages are by then either no longer
+        written or in quarantine.
+        """
+        reading = asyncio.create_task(
+            self._read_or_quarantine(
+                peer, lease.pool, remote_pages=remote_pages, local_pages=local_pages
+            )
+        )
         try:
-            await asyncio.shield(guarded)
+            await asyncio.shield(reading)
         except asyncio.CancelledError:
-            await asyncio.gather(guarded, return_exceptions=True)
+            await asyncio.gather(reading, return_exceptions=True)
             raise
 
     async def _read_or_quarantine(
-        self, peer: Peer, pool: pb.Pool, theirs: list[int], ours: list[int]
+        self, peer: Peer, pool: pb.Pool, remote_pages: list[int], local_pages: list[int]
     ) -> None:
         if self._stalled_reads[pool.boot_id]:
             raise TransferError("an earlier read from it has not ended")
-        read = asyncio.create_task(self._pools.read(pool, theirs, ours))
+        read = asyncio.create_task(self._reader.read(pool, remote_pages, local_pages))
         await asyncio.wait([read], timeout=self._timeout)
         if not read.done():
-            self._quarantine(read, pool.boot_id, ours)
+            self._quarantine(read, pool.boot_id, local_pages)
             raise TransferError(f"a read did not end in {self._timeout:g} s")
         if error := read.exception():
             peer.unpair(pool)
             raise error
 
     def _quarantine(self, read: asyncio.Task[None], boot_id: str, pages: list[int]) -> None:
-        def lift(read: asyncio.Task[None]) -> None:
+        """Keep a stalled read's pages out of use, and read no more from its peer, until it ends."""
+
+        def end_quarantine(read: asyncio.Task[None]) -> None:
             if not read.cancelled():
                 logger.info("a stalled read has ended: %s", read.exception() or "it completed")
-                self._stalled_reads -= Counter([boot_id])
+                self._stalled_reads -= Counter([boot_id])  # This drops a count that reaches 0.
                 self.engine.post(self.engine.scheduler.cache.end_quarantine, pages)
 
         self._stalled_reads[boot_id] += 1
         self.engine.post(self.engine.scheduler.cache.quarantine, pages)
-        read.add_done_callback(lift)
+        read.add_done_callback(end_quarantine)
 
 
-def _within(tier_tokens: Mapping[str, int], most: int) -> dict[str, int]:
-    """A source may have loaded pages that we already had."""
-    host = min(tier_tokens.get("host", 0), max(0, most))
-    return {"host": host, "storage": min(tier_tokens.get("storage", 0), max(0, most - host))}
+def _cap_tier_tokens(tier_tokens: Mapping[str, int], max_tokens: int) -> dict[str, int]:
+    """Limit the peer's counts of tokens loaded from each tier to `max_tokens` in all.
 
-
-async def _next_chunk(lease: Lease) -> pb.PrefillResponse:
-    while not (response := await lease.ask(wait=pb.Wait())).pages:
-        pass  # A heartbeat.
-    return response
+    The peer may have loaded pages that this worker already had, and those must not count twice.
+    """
+    max_tokens = max(0, max_tokens)
+    from_host = min(tier_tokens.get("host", 0), max_tokens)
+    from_storage = min(tier_tokens.get("storage", 0), max_tokens - from_host)
+    return {"host": from_host, "storage": from_storage}

@@ -1,4 +1,7 @@
-"""Which network devices NIXL may use. It has no authentication, so it never gets them all."""
+"""Chooses the network devices that NIXL may use.
+
+NIXL has no authentication, so by default it gets one interface, and never all of them.
+"""
 
 import os
 from pathlib import Path
@@ -9,22 +12,36 @@ from splitserve.errors import StartupError
 from splitserve.rpc import network
 
 
-def choose(host: str, asked: str | None) -> str:
-    """The flag, or else UCX's own variable, or else the interface that the worker listens on."""
-    if chosen := asked or os.environ.get("UCX_NET_DEVICES"):
-        known = [*psutil.net_if_addrs(), "all"]
-        # An RDMA device is named with its port, as in mlx5_0:1.
-        for name in chosen.split(","):
-            if ":" not in name and name not in known:
-                raise StartupError(f"--transfer-interface {name}: this machine has no such one")
-        return chosen
+def choose(host: str, requested: str | None) -> str:
+    """Return the value for UCX_NET_DEVICES.
+
+    `requested` is --transfer-interface, and comes first. Next comes the variable's present value,
+    and last the interface of `host`, the address that the worker listens on.
+    """
+    if devices := requested or os.environ.get("UCX_NET_DEVICES"):
+        _check_devices(devices)
+        return devices
     if network.is_loopback(host):
         return "lo"
-    if found := _default_route() if host in ("0.0.0.0", "::") else network.interface_of(host):
-        return found
-    raise StartupError(f"no one interface has the address {host}: give --transfer-interface")
+    listens_everywhere = host in ("0.0.0.0", "::")
+    interface = _default_route_interface() if listens_everywhere else network.interface_of(host)
+    if not interface:
+        raise StartupError(f"no one interface has the address {host}: give --transfer-interface")
+    return interface
 
 
-def _default_route() -> str | None:
-    routes = (line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:])
-    return next((name for name, destination, *_ in routes if destination == "00000000"), None)
+def _check_devices(devices: str) -> None:
+    known = [*psutil.net_if_addrs(), "all"]
+    for name in devices.split(","):
+        is_rdma = ":" in name  # An RDMA device is named with its port, as in mlx5_0:1.
+        if not is_rdma and name not in known:
+            raise StartupError(f"--transfer-interface {name}: this machine has no such one")
+
+
+def _default_route_interface() -> str | None:
+    routes = Path("/proc/net/route").read_text().splitlines()[1:]  # The first line is a heading.
+    for route in routes:
+        interface, destination, *_ = route.split()
+        if destination == "00000000":
+            return interface
+    return None

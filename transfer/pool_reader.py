@@ -1,4 +1,4 @@
-"""A worker's pool as a whole. Each rank reads its own part from the peer's ranks that have it."""
+"""Reads whole pages from a peer's pool, by having each rank of this worker read its shard."""
 
 import time
 from collections.abc import Sequence
@@ -11,36 +11,49 @@ from splitserve.transfer.rank_group import RankGroup
 
 @dataclass
 class TransferTotals:
+    """Counts of this worker's reads from peers. The fields are those of `pb.Transfers`."""
+
     bytes: int = 0
     seconds: float = 0
     failures: int = 0
-    bytes_per_second: float = 0  # at the latest pairing
+    bytes_per_second: float = 0  # as measured at the latest pairing
 
 
 class PoolReader:
+    """Rank 0's interface to the NIXL agents of all ranks, as if the worker had only one."""
+
     def __init__(self, rank_group: RankGroup) -> None:
-        self._rank_group, self.totals = rank_group, TransferTotals()
+        self._rank_group = rank_group
+        self.totals = TransferTotals()
 
     async def connect(self, peer: pb.Pool) -> None:
-        await self._rank_group.ask("Connect", pb.ConnectRequest(peer=peer))
+        """Prepare every rank to read from a peer."""
+        await self._rank_group.call_all("Connect", pb.ConnectRequest(peer=peer))
 
     async def disconnect(self, peer: pb.Pool) -> None:
-        await self._rank_group.ask("Disconnect", pb.DisconnectRequest(boot_id=peer.boot_id))
+        """Have every rank forget a peer."""
+        await self._rank_group.call_all("Disconnect", pb.DisconnectRequest(boot_id=peer.boot_id))
 
-    async def read(self, peer: pb.Pool, theirs: Sequence[int], ours: Sequence[int]) -> None:
-        """Copy pages into our pool. Do not cancel this: shield it, and keep the pages held."""
-        if len(theirs) != len(ours) or max(theirs) >= peer.pages:
+    async def read(
+        self, peer: pb.Pool, remote_pages: Sequence[int], local_pages: Sequence[int]
+    ) -> None:
+        """Copy a peer's pages into this worker's pool.
+
+        Do not cancel this, because NIXL would go on writing. Shield it, and keep the pages held.
+        """
+        if len(remote_pages) != len(local_pages) or max(remote_pages) >= peer.pages:
             raise TransferError("the peer announced pages that it cannot have")
-        began = time.perf_counter()
-        order = pb.ReadRequest(boot_id=peer.boot_id, theirs=theirs, ours=ours)
-        replies = await self._rank_group.ask(
-            "Read", order
-        )  # Other reads add to the totals meanwhile.
-        self.totals.bytes += sum(each.bytes for each in replies)
-        self.totals.seconds += time.perf_counter() - began
+        started = time.perf_counter()
+        request = pb.ReadRequest(boot_id=peer.boot_id, theirs=remote_pages, ours=local_pages)
+        # The wait is not part of the `+=` below, because other reads add to the totals meanwhile.
+        responses = await self._rank_group.call_all("Read", request)
+        self.totals.bytes += sum(response.bytes for response in responses)
+        self.totals.seconds += time.perf_counter() - started
 
     async def measure(self, peer: pb.Pool) -> float:
-        """Bytes per second, on the slowest rank's link."""
-        rates = await self._rank_group.ask("Measure", pb.MeasureRequest(boot_id=peer.boot_id))
-        self.totals.bytes_per_second = float(min(each.bytes_per_second for each in rates))
+        """Measure the bandwidth from a peer, and return the slowest rank's bytes per second."""
+        request = pb.MeasureRequest(boot_id=peer.boot_id)
+        responses = await self._rank_group.call_all("Measure", request)
+        slowest = min(response.bytes_per_second for response in responses)
+        self.totals.bytes_per_second = float(slowest)
         return self.totals.bytes_per_second

@@ -1,4 +1,7 @@
-"""Which bytes of a page one rank reads from another, when their workers are cut differently."""
+"""Maps one rank's shard of a page onto the shards of a peer, whose parallel sizes may differ.
+
+A shard of a page is laid out as [kv_head, layer], and one head at one layer is the unit here.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,33 +10,61 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 
 
 class Run(NamedTuple):
-    """In units of one head at one layer, from the start of a page."""
+    """A stretch of units that is contiguous in both shards. Starts count from the page's start."""
 
-    ours: int
-    theirs: int
+    local_start: int
+    remote_start: int
     length: int
 
 
-def sources(own: pb.Shard, peer: Sequence[pb.Shard], turn: int) -> list[tuple[pb.Shard, list[Run]]]:
-    """Where several of the peer's ranks have the same heads, `turn` spreads readers over them."""
-    copies: dict[tuple[int, int], list[pb.Shard]] = {}
-    for shard in peer:
-        copies.setdefault((shard.first_head, shard.first_layer), []).append(shard)
-    chosen = (alike[turn % len(alike)] for alike in copies.values())
-    return [(shard, runs) for shard in chosen if (runs := _runs(own, shard))]
+class ShardRead(NamedTuple):
+    """What to read of each page from one rank of a peer."""
+
+    remote: pb.Shard
+    runs: list[Run]
 
 
-def _runs(ours: pb.Shard, theirs: pb.Shard) -> list[Run]:
-    both = ours, theirs
-    heads = range(max(s.first_head for s in both), min(s.first_head + s.heads for s in both))
-    layers = range(max(s.first_layer for s in both), min(s.first_layer + s.layers for s in both))
+def shard_reads(local: pb.Shard, peer_shards: Sequence[pb.Shard], rank: int) -> list[ShardRead]:
+    """Return the reads that together fill the local shard of a page, each unit once.
 
-    def run(head: int, length: int) -> Run:
-        at = [(head - s.first_head) * s.layers + layers.start - s.first_layer for s in both]
-        return Run(at[0], at[1], length)
+    Several of the peer's ranks may hold the same heads. The reader's `rank` then picks one of
+    them, so that readers are spread over the replicas.
+    """
+    replicas_by_start: dict[tuple[int, int], list[pb.Shard]] = {}
+    for shard in peer_shards:
+        replicas_by_start.setdefault((shard.first_head, shard.first_layer), []).append(shard)
+    reads = []
+    for replicas in replicas_by_start.values():
+        remote = replicas[rank % len(replicas)]
+        if runs := _shared_runs(local, remote):
+            reads.append(ShardRead(remote, runs))
+    return reads
 
+
+def _shared_runs(local: pb.Shard, remote: pb.Shard) -> list[Run]:
+    """Return the runs that cover the heads and layers that both shards hold."""
+    heads = range(
+        max(local.first_head, remote.first_head),
+        min(local.first_head + local.heads, remote.first_head + remote.heads),
+    )
+    layers = range(
+        max(local.first_layer, remote.first_layer),
+        min(local.first_layer + local.layers, remote.first_layer + remote.layers),
+    )
     if not heads or not layers:
         return []
-    if ours.layers == theirs.layers == len(layers):  # Then the heads follow one another in both.
-        return [run(heads.start, len(heads) * len(layers))]
-    return [run(head, len(layers)) for head in heads]
+
+    def run_from(head: int, length: int) -> Run:
+        return Run(
+            local_start=_offset(local, head, layers.start),
+            remote_start=_offset(remote, head, layers.start),
+            length=length,
+        )
+
+    if local.layers == remote.layers == len(layers):  # Then the heads follow one another in both.
+        return [run_from(heads.start, len(heads) * len(layers))]
+    return [run_from(head, len(layers)) for head in heads]
+
+
+def _offset(shard: pb.Shard, head: int, layer: int) -> int:
+    return (head - shard.first_head) * shard.layers + layer - shard.first_layer

@@ -1,4 +1,4 @@
-"""A rank other than the first. It lives exactly as long as that one."""
+"""Runs a follower: any rank of a worker but rank 0. It lives exactly as long as rank 0."""
 
 import asyncio
 import threading
@@ -14,15 +14,23 @@ from splitserve.worker.rank import Rank
 
 
 async def serve_follower(model: LoadedModel, drain: asyncio.Event) -> None:
-    """Draining is up to rank 0, which needs this one until it has finished."""
-    config, process_group, rank = model.config, model.process_group, Rank(model)
+    """Run the steps that rank 0 sends and answer its calls, until it hangs up.
+
+    `drain` is ignored, because rank 0 needs this rank until it has finished draining.
+    """
+    config = model.config
+    process_group = model.process_group
+    rank = Rank(model)
     assert process_group and process_group.reservation
     threading.Thread(
         target=follow, args=(model.runner, process_group), name="engine", daemon=True
     ).start()
-    server, _ = Cluster(config).server(config.host, process_group.reservation.getsockname()[1])
+    reserved_port = process_group.reservation.getsockname()[1]
+    server, _ = Cluster(config).server(config.host, reserved_port)
     rpc.add_RankServiceServicer_to_server(rank, server)
     await server.start()
-    async with probes.serving(config, lambda: True, lambda: True, CollectorRegistry()):
+    async with probes.serving(
+        config, live=lambda: True, ready=lambda: True, registry=CollectorRegistry()
+    ):
         await rank.leader_gone.wait()
     process_group.leave("rank 0 has hung up")

@@ -1,4 +1,4 @@
-"""A worker from ready to drained. With several ranks, this is the first."""
+"""Runs a worker from ready to drained. In a worker with several ranks, this is rank 0."""
 
 import asyncio
 import contextlib
@@ -23,16 +23,23 @@ from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.rank_group import RankGroup
 from splitserve.transfer.server import PageServer, Starter
 from splitserve.transfer.tiers.manager import TierManager
-from splitserve.worker.lora import Adapters
+from splitserve.worker.lora import LoraManager
 from splitserve.worker.rank import Rank
-from splitserve.worker.status import Status
+from splitserve.worker.status import WorkerService
 
 logger = logging.getLogger(__name__)
-_FLUSH_SECONDS = 0.3
+# The engine's thread needs the GIL back after each kernel call. Python's default wait is 5 ms.
+_GIL_SWITCH_SECONDS = 0.0005
+_DRAIN_POLL_SECONDS = 0.05
+_FLUSH_SECONDS = 0.3  # for the last errors to reach their callers before the server stops
 
 
 class Worker:
-    """Every worker can pull pages and lend them. Its role adds a policy and a service."""
+    """An engine, with the services and the background tasks that every role needs.
+
+    Every worker can fetch pages from others and serve its own. The role supplies the scheduling
+    `policy`, the `start` function that answers a call for pages, and any services of its own.
+    """
 
     def __init__(
         self,
@@ -42,85 +49,129 @@ class Worker:
         start: Starter,
         drafting: Drafting | None = None,
     ) -> None:
-        config, rank = model.config, Rank(model)
-        self._model, self._start, self._cluster = model, start, Cluster(config)
-        rank_group = self._rank_group = RankGroup(
-            rank, model.process_group.followers if model.process_group else (), self._cluster
-        )
+        config = model.config
+        rank = Rank(model)
+        self._model = model
+        self._start = start
+        self._cluster = Cluster(config)
+        followers = model.process_group.followers if model.process_group else ()
+        self._rank_group = RankGroup(rank, followers, self._cluster)
         page_client = PageClient(
-            PoolReader(rank_group), model.fingerprint, config.transfer_timeout, self._cluster
+            reader=PoolReader(self._rank_group),
+            fingerprint=model.fingerprint,
+            timeout=config.transfer_timeout,
+            cluster=self._cluster,
         )
-        self._tier_manager = None
+        self._tier_manager: TierManager | None = None
         if config.enable_hierarchical_cache:
             self._tier_manager = TierManager(
-                rank_group, page_client, model.compute_seconds_per_page()
+                rank_group=self._rank_group,
+                peer_filler=page_client,
+                recompute_seconds=model.compute_seconds_per_page(),
             )
-        engine = self.engine = model.engine(policy, self._tier_manager or page_client, drafting)
-        page_client.engine = engine
+        self.engine = model.engine(policy, self._tier_manager or page_client, drafting)
+        page_client.engine = self.engine
         if self._tier_manager:
-            self._tier_manager.attach(engine)
-        self._adapters = Adapters(config, engine, rank_group)
-        self._status = Status(role, model, engine, page_client.totals, self._adapters, rank_group)
+            self._tier_manager.attach(self.engine)
+        self._lora_manager = LoraManager(config, self.engine, self._rank_group)
+        self._worker_service = WorkerService(
+            role=role,
+            model=model,
+            engine=self.engine,
+            transfers=page_client.totals,
+            lora_manager=self._lora_manager,
+            rank_group=self._rank_group,
+        )
 
     async def serve(
         self, drain: asyncio.Event, *add_services: Callable[[grpc.aio.Server], None]
     ) -> None:
-        """Answer calls until drained or cancelled."""
-        # The engine's thread needs the GIL back after each kernel call. The default wait is 5 ms.
-        sys.setswitchinterval(0.0005)
-        config, engine, status = self._model.config, self.engine, self._status
-        lender = await self._prepare()
+        """Answer calls until `drain` is set and the work has ended, or until cancelled.
+
+        Each of `add_services` registers a service of the role on the gRPC server.
+        """
+        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+        config = self._model.config
+        page_server = await self._prepare()
         server, port = self._cluster.server(config.host, config.port)
-        rpc.add_WorkerServiceServicer_to_server(status, server)
-        rpc.add_PrefillServiceServicer_to_server(lender, server)
+        rpc.add_WorkerServiceServicer_to_server(self._worker_service, server)
+        rpc.add_PrefillServiceServicer_to_server(page_server, server)
         for add_service in add_services:
             add_service(server)
-        registry = CollectorRegistry()
-        registry.register(WorkerMetrics(lambda: {"": status.info()}))
-        ProcessCollector(registry=registry)
-        checks = lambda: not engine.stuck, lambda: not engine.stuck and not engine.draining
+        probe_server = probes.serving(
+            config, live=self._is_live, ready=self._is_ready, registry=self._metrics_registry()
+        )
         await server.start()
         try:
-            async with probes.serving(config, *checks, registry), asyncio.TaskGroup() as tasks:
-                address, tokens = network.address(config.host, port), engine.pages.total
-                logger.info(
-                    "ready on %s, with a pool of %d tokens", address, tokens * config.page_size
-                )
-                jobs = [engine.run(), status.guard_engine(), self._guard_ranks()]
-                jobs.append(self._adapters.free_unused_forever())
-                jobs += [self._tier_manager.save_forever()] if self._tier_manager else []
-                running = list(map(tasks.create_task, jobs))
+            async with probe_server, asyncio.TaskGroup() as task_group:
+                address = network.address(config.host, port)
+                num_pool_tokens = self.engine.pages.total * config.page_size
+                logger.info("ready on %s, with a pool of %d tokens", address, num_pool_tokens)
+                tasks = self._start_tasks(task_group)
                 await drain.wait()
                 await self._drain()
-                for task in running:
+                for task in tasks:
                     task.cancel()
         finally:
             await server.stop(grace=None)
 
     async def _prepare(self) -> PageServer:
-        model, shards = self._model, await self._rank_group.assemble()
-        await self._adapters.load_given()
+        """Wait for the ranks, the adapters and the stores. Return the server of the pages."""
+        model = self._model
+        shards = await self._rank_group.assemble()
+        await self._lora_manager.load_from_flags()
         if self._tier_manager:
-            await self._tier_manager.finish_saving()  # By then each store has been measured.
-        pool = pb.Pool(boot_id=shards[0].agent_name, pages=len(model.pool), shards=shards)
-        # Between two messages a reader may wait for its own step, and then for a whole read.
-        lease_seconds = 3 * model.config.transfer_timeout
-        return PageServer(self.engine, pool, model.fingerprint, lease_seconds, self._start)
+            # Nothing is queued yet, but this also waits until each store has been measured.
+            await self._tier_manager.finish_saving()
+        return PageServer(
+            engine=self.engine,
+            pool=pb.Pool(boot_id=shards[0].agent_name, pages=len(model.pool), shards=shards),
+            fingerprint=model.fingerprint,
+            # Between two messages a reader may wait for its own step, and then for a whole read.
+            lease_seconds=3 * model.config.transfer_timeout,
+            start=self._start,
+        )
 
-    async def _guard_ranks(self) -> None:
+    def _metrics_registry(self) -> CollectorRegistry:
+        registry = CollectorRegistry()
+        registry.register(WorkerMetrics(lambda: {"": self._worker_service.info()}))
+        ProcessCollector(registry=registry)
+        return registry
+
+    def _is_live(self) -> bool:
+        return not self.engine.stuck
+
+    def _is_ready(self) -> bool:
+        return not self.engine.stuck and not self.engine.draining
+
+    def _start_tasks(self, task_group: asyncio.TaskGroup) -> list[asyncio.Task[None]]:
+        """Start the engine and the background tasks. If one of them fails, the worker ends."""
+        coroutines = [
+            self.engine.run(),
+            self._worker_service.run_watchdog(),
+            self._exit_if_a_rank_is_lost(),
+            self._lora_manager.free_unused_forever(),
+        ]
+        if self._tier_manager:
+            coroutines.append(self._tier_manager.save_forever())
+        return [task_group.create_task(coroutine) for coroutine in coroutines]
+
+    async def _exit_if_a_rank_is_lost(self) -> None:
         if process_group := self._model.process_group:
-            process_group.leave(
-                f"rank {await self._rank_group.until_one_is_lost()} does not answer"
-            )
+            lost_rank = await self._rank_group.wait_for_lost_rank()
+            process_group.leave(f"rank {lost_rank} does not answer")
 
     async def _drain(self) -> None:
-        """Take no new work, let the rest finish, and at the limit send it to other workers."""
+        """Refuse new work, and let the rest finish.
+
+        What is left at --drain-timeout fails as unavailable, so that it moves to other workers.
+        """
         self.engine.draining = True
         logger.info("draining %d requests", len(self.engine.live()))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._model.config.drain_timeout):
                 while self.engine.live():
-                    await asyncio.sleep(0.05)
+                    await asyncio.sleep(_DRAIN_POLL_SECONDS)
                 if self._tier_manager:
                     await self._tier_manager.finish_saving()
         self.engine.turn_away_all()

@@ -1,138 +1,175 @@
-"""The Rank service: what each rank does beside its steps, when rank 0 asks."""
+"""The Rank service: what each rank does for rank 0 besides steps. worker.proto has the calls."""
 
 import asyncio
 import functools
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
-import grpc
-
 from splitserve.engine.startup.loading import LoadedModel
-from splitserve.errors import InvalidRequestError, SplitserveError, StartupError
+from splitserve.errors import InvalidRequestError, StartupError
 from splitserve.models.lora.peft import read_adapter
 from splitserve.pretrained import checkpoint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.rpc.status import abort_on_error
 from splitserve.system.host import memory_bytes
 from splitserve.transfer.nixl_agent import NixlAgent
 from splitserve.transfer.tiers.host_cache import HostCache
-from splitserve.transfer.tiers.record import Records
+from splitserve.transfer.tiers.record import RecordFormat
 from splitserve.transfer.tiers.storage import open_store
 
-logger = logging.getLogger(__name__)
 
+def _local_or_remote(method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
+    """Let a method be called both over gRPC and directly, as rank 0 calls its own service.
 
-def _call(method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
-    """Rank 0 calls its own service with no context, and gets the error itself."""
+    A direct call has no context, and gets an error as the exception itself.
+    """
 
     @functools.wraps(method)
-    async def answer(self: Any, request: Any, context: Any = None) -> Any:
-        try:
+    async def handler(self: Any, request: Any, context: Any = None) -> Any:
+        if context is None:
             return await method(self, request)
-        except SplitserveError as error:
-            if context is None:
-                raise
-            await context.abort(grpc.StatusCode[error.grpc_status], str(error))
+        async with abort_on_error(context):
+            return await method(self, request)
 
-    return answer
+    return handler
 
 
 class Rank:
+    """One rank's NIXL agent, tiers and LoRA slots, behind the Rank service."""
+
     def __init__(self, model: LoadedModel) -> None:
-        config, shard, spec = model.config, model.shard, model.spec
-        self._slots, starts = model.runner.slots, (shard.kv_heads(spec)[0], shard.layers(spec)[0])
-        self._transport = NixlAgent(model.pool, config.host, config.transfer_interface, starts)
-        self.shard, self._turn = self._transport.shard, shard.index
-        self.leader_gone = asyncio.Event()
+        config = model.config
+        self._index = model.shard.index
+        self._lora_slots = model.runner.slots
+        self._agent = NixlAgent(
+            pool=model.pool,
+            host=config.host,
+            interface=config.transfer_interface,
+            first_head=model.shard.kv_heads(model.spec)[0],
+            first_layer=model.shard.layers(model.spec)[0],
+        )
+        self.shard = self._agent.shard
+        self.leader_gone = asyncio.Event()  # Set when rank 0 ends its Attend call.
         if config.enable_hierarchical_cache:
-            self.host_cache = _host_cache(model, self.shard)
+            self.host_cache = _build_host_cache(model, self.shard)
 
     async def Attend(self, request: object, context: Any) -> AsyncIterator[pb.AttendResponse]:
         try:
             yield pb.AttendResponse(shard=self.shard)
-            await asyncio.Future()
+            await asyncio.Future()  # The stream stays open until rank 0 is gone.
         finally:
             self.leader_gone.set()
 
-    @_call
+    @_local_or_remote
     async def Connect(self, request: pb.ConnectRequest) -> pb.ConnectResponse:
-        await self._transport.connect(request.peer, self._turn)
+        await self._agent.connect(request.peer, self._index)
         return pb.ConnectResponse()
 
-    @_call
+    @_local_or_remote
     async def Disconnect(self, request: pb.DisconnectRequest) -> pb.DisconnectResponse:
-        await self._transport.disconnect(request.boot_id)
+        await self._agent.disconnect(request.boot_id)
         return pb.DisconnectResponse()
 
-    @_call
+    @_local_or_remote
     async def Read(self, request: pb.ReadRequest) -> pb.ReadResponse:
-        size = await self._transport.read(request.boot_id, request.theirs, request.ours)
-        return pb.ReadResponse(bytes=size)
-
-    @_call
-    async def Measure(self, request: pb.MeasureRequest) -> pb.MeasureResponse:
-        return pb.MeasureResponse(bytes_per_second=await self._transport.measure(request.boot_id))
-
-    @_call
-    async def Load(self, request: pb.LoadRequest) -> pb.LoadResponse:
-        wanted = request.namespace, request.names, request.pages
-        return pb.LoadResponse(
-            pages=await self.host_cache.load(request.tier, *wanted, request.rival_seconds)
+        num_bytes = await self._agent.read(
+            request.boot_id, remote_pages=request.theirs, local_pages=request.ours
         )
+        return pb.ReadResponse(bytes=num_bytes)
 
-    @_call
+    @_local_or_remote
+    async def Measure(self, request: pb.MeasureRequest) -> pb.MeasureResponse:
+        bytes_per_second = await self._agent.measure(request.boot_id)
+        return pb.MeasureResponse(bytes_per_second=bytes_per_second)
+
+    @_local_or_remote
+    async def Load(self, request: pb.LoadRequest) -> pb.LoadResponse:
+        num_pages = await self.host_cache.load(
+            tier=request.tier,
+            namespace=request.namespace,
+            page_hashes=request.names,
+            pages=request.pages,
+            recompute_seconds=request.rival_seconds,
+        )
+        return pb.LoadResponse(pages=num_pages)
+
+    @_local_or_remote
     async def Stage(self, request: pb.StageRequest) -> pb.StageResponse:
-        await self.host_cache.stage(request.names, request.pages)
+        await self.host_cache.stage(page_hashes=request.names, pages=request.pages)
         return pb.StageResponse()
 
-    @_call
+    @_local_or_remote
     async def Keep(self, request: pb.KeepRequest) -> pb.KeepResponse:
-        self.host_cache.keep(request.namespace, list(request.names))
+        self.host_cache.keep(request.namespace, page_hashes=list(request.names))
         return pb.KeepResponse()
 
-    @_call
+    @_local_or_remote
     async def Tiers(self, request: pb.TiersRequest) -> pb.TiersResponse:
         if request.clear_host:
-            self.host_cache.host.clear()
-        if storage := self.host_cache.storage:
-            await storage.ready()
-        return pb.TiersResponse(writing=bool(storage and storage.busy))
+            self.host_cache.clear()
+        storage = self.host_cache.storage
+        if not storage:
+            return pb.TiersResponse(writing=False)
+        await storage.ready()
+        return pb.TiersResponse(writing=storage.busy)
 
-    @_call
+    @_local_or_remote
     async def LoadAdapter(self, request: pb.LoadAdapterRequest) -> pb.LoadAdapterResponse:
         try:
-            return pb.LoadAdapterResponse(digest=await asyncio.to_thread(self._load, request.path))
+            digest = await asyncio.to_thread(self._load_adapter, request.path)
         except StartupError as error:
             raise InvalidRequestError(f"cannot use the adapter {request.path}: {error}") from error
+        return pb.LoadAdapterResponse(digest=digest)
 
-    @_call
+    @_local_or_remote
     async def KeepAdapters(self, request: pb.KeepAdaptersRequest) -> pb.KeepAdaptersResponse:
-        loaded = self._slots.loaded if self._slots else {}
-        for digest in loaded.keys() - set(request.digests):
-            del loaded[digest]
+        if self._lora_slots:
+            loaded = self._lora_slots.loaded
+            for digest in loaded.keys() - set(request.digests):
+                del loaded[digest]
         return pb.KeepAdaptersResponse()
 
-    def _load(self, path: str) -> str:
-        if not self._slots:
+    def _load_adapter(self, path: str) -> str:
+        """Fetch and load an adapter, and return the digest of its content."""
+        if not self._lora_slots:
             raise StartupError("the worker was started without --enable-lora")
-        self._slots.load(adapter := read_adapter(checkpoint.fetch_adapter(path)))
+        adapter = read_adapter(checkpoint.fetch_adapter(path))
+        self._lora_slots.load(adapter)
         return adapter.digest
 
 
-def _host_cache(model: LoadedModel, shard: pb.Shard) -> HostCache:
-    config, pool, page_bytes = model.config, model.pool, model.pool[0].nbytes
-    own_bytes = (config.hicache_size or 0) * 1e9 / config.ranks
-    host_pages = int(own_bytes // page_bytes if own_bytes else config.hicache_ratio * len(pool))
-    if (needed := host_pages * page_bytes * config.ranks / config.nnodes) > memory_bytes():
+def _build_host_cache(model: LoadedModel, shard: pb.Shard) -> HostCache:
+    config = model.config
+    max_pages = _num_host_pages(model)
+    record_format = RecordFormat(_stored_fingerprint(model, shard), model.pool[0].nbytes)
+    store = open_store(config.hicache_storage, int(config.hicache_storage_size * 1e9))
+    return HostCache(pool=model.pool, max_pages=max_pages, store=store, record_format=record_format)
+
+
+def _num_host_pages(model: LoadedModel) -> int:
+    """Return the size of the host tier: --hicache-size, or else --hicache-ratio times the pool."""
+    config = model.config
+    page_bytes = model.pool[0].nbytes  # of this rank's shard
+    if config.hicache_size:
+        bytes_per_rank = config.hicache_size * 1e9 / config.ranks
+        num_pages = int(bytes_per_rank // page_bytes)
+    else:
+        num_pages = int(config.hicache_ratio * len(model.pool))
+    bytes_per_node = num_pages * page_bytes * config.ranks / config.nnodes
+    if bytes_per_node > memory_bytes():
         raise StartupError(
-            f"the host tier would take {needed / 1e9:.0f} GB, which is more memory than there is:"
-            " see --hicache-size"
+            f"the host tier would take {bytes_per_node / 1e9:.0f} GB, which is more memory than"
+            " there is: see --hicache-size"
         )
+    return max(1, num_pages)
+
+
+def _stored_fingerprint(model: LoadedModel, shard: pb.Shard) -> dict[str, str]:
+    """Return the fingerprint under which this rank's shard of a page is stored."""
     # How workers talk to each other has no bearing on what a page holds.
-    fingerprint = {name: own for name, own in model.fingerprint.items() if name != "protocol"} | {
+    fingerprint = {name: value for name, value in model.fingerprint.items() if name != "protocol"}
+    return fingerprint | {
         "parallel": model.shard.numerics,
         "heads": f"{shard.first_head}+{shard.heads}",
         "layers": f"{shard.first_layer}+{shard.layers}",
     }
-    store = open_store(config.hicache_storage, int(config.hicache_storage_size * 1e9))
-    return HostCache(pool, max(1, host_pages), store, Records(fingerprint, page_bytes))

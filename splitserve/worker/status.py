@@ -7,51 +7,67 @@ import os
 from collections.abc import AsyncIterator
 from typing import Any
 
-import grpc
-
 from splitserve.engine.core import EngineCore
 from splitserve.engine.startup.loading import LoadedModel
-from splitserve.errors import SplitserveError
 from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.rpc.status import abort_on_error
 from splitserve.transfer.pool_reader import TransferTotals
 from splitserve.transfer.rank_group import RankGroup
-from splitserve.worker.lora import Adapters
+from splitserve.worker.lora import LoraManager
 
 logger = logging.getLogger(__name__)
-_UPDATE_SECONDS = 0.1
-_UPDATES_PER_HEARTBEAT = 5
-_TICK_SECONDS = 0.5
+# Watch looks for news at this interval, and after this many looks sends an update in any case.
+_POLL_SECONDS = 0.1
+_POLLS_PER_HEARTBEAT = 5
+_TICK_SECONDS = 0.5  # of the watchdog
 
 
-class _Watcher:
-    """The cache's changes that one gateway has not been sent. None asks for a snapshot."""
+class _UnsentChanges:
+    """The changes to the prefix cache that one gateway has not been sent."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, max_changes: int) -> None:
+        # Whether each page hash was added or removed. None means that a snapshot is due.
         self.changes: dict[bytes, bool] | None = None
-        self._most = most
+        self._max_changes = max_changes
 
-    def note(self, changes: dict[bytes, bool]) -> None:
+    def add(self, changes: dict[bytes, bool]) -> None:
         if self.changes is not None:
             self.changes |= changes
-            if len(self.changes) > self._most:  # The gateway has fallen far behind.
+            if len(self.changes) > self._max_changes:  # The gateway has fallen far behind.
                 self.changes = None
 
+    def take(self) -> dict[bytes, bool] | None:
+        changes = self.changes
+        self.changes = {}
+        return changes
 
-class Status:
+    @property
+    def has_news(self) -> bool:
+        return self.changes is None or bool(self.changes)
+
+
+class WorkerService:
+    """Reports a worker's state and cache, takes its admin calls, and watches for a stuck engine."""
+
     def __init__(
         self,
         role: str,
         model: LoadedModel,
         engine: EngineCore,
         transfers: TransferTotals,
-        adapters: Adapters,
+        lora_manager: LoraManager,
         rank_group: RankGroup,
     ) -> None:
-        self._role, self._model, self._config = role, model, model.config
-        self._engine, self._transfers = engine, transfers
-        self._adapters, self._rank_group = adapters, rank_group
+        self._role = role
+        self._model = model
+        self._config = model.config
+        self._engine = engine
+        self._transfers = transfers
+        self._lora_manager = lora_manager
+        self._rank_group = rank_group
 
     def info(self) -> pb.InfoResponse:
+        """Return the worker's present state."""
         engine = self._engine
         return pb.InfoResponse(
             role=self._role,
@@ -67,7 +83,7 @@ class Status:
             totals=vars(engine.scheduler.table.totals),
             transfers=vars(self._transfers),
             parallel=self._model.shard.numerics,
-            adapters=self._adapters.named.values(),
+            adapters=self._lora_manager.entries.values(),
             adapter_digests=sorted(engine.adapters),
         )
 
@@ -75,54 +91,59 @@ class Status:
         return self.info()
 
     async def Flush(self, request: pb.FlushRequest, context: object) -> pb.FlushResponse:
-        pages = await self._engine.call(self._engine.scheduler.cache.flush)
+        num_pages = await self._engine.call(self._engine.scheduler.cache.flush)
         if self._config.enable_hierarchical_cache:
-            await self._rank_group.ask("Tiers", pb.TiersRequest(clear_host=True))
-        return pb.FlushResponse(pages=pages)
+            await self._rank_group.call_all("Tiers", pb.TiersRequest(clear_host=True))
+        return pb.FlushResponse(pages=num_pages)
 
     async def SetAdapter(
         self, request: pb.SetAdapterRequest, context: Any
     ) -> pb.SetAdapterResponse:
-        try:  # Shielded, so that the ranks agree even if the caller leaves.
-            entry = await asyncio.shield(self._adapters.set(request.adapter))
-        except SplitserveError as error:
-            await context.abort(grpc.StatusCode[error.grpc_status], str(error))
+        async with abort_on_error(context):
+            # Shielded, so that the ranks agree even if the caller leaves.
+            entry = await asyncio.shield(self._lora_manager.set(request.adapter))
         return pb.SetAdapterResponse(adapter=entry)
 
     async def Watch(self, request: object, context: object) -> AsyncIterator[pb.WatchResponse]:
-        watcher = _Watcher(2 * self._engine.pages.total)
-        self._engine.cache_listeners.append(watcher.note)
+        unsent = _UnsentChanges(max_changes=2 * self._engine.pages.total)
+        self._engine.cache_listeners.append(unsent.add)
         try:
             for number in itertools.count():
                 info = self.info()
-                yield self._update(watcher, pb.WatchResponse(number=number, info=info))
-                for _ in range(_UPDATES_PER_HEARTBEAT):
-                    await asyncio.sleep(_UPDATE_SECONDS)
-                    if watcher.changes != {} or self._engine.draining or self.info() != info:
+                yield self._watch_response(number, info, unsent.take())
+                for _ in range(_POLLS_PER_HEARTBEAT):
+                    await asyncio.sleep(_POLL_SECONDS)
+                    if unsent.has_news or self._engine.draining or self.info() != info:
                         break
         finally:
-            self._engine.cache_listeners.remove(watcher.note)
+            self._engine.cache_listeners.remove(unsent.add)
 
-    async def guard_engine(self) -> None:
-        """Ticks are counted, not seconds: a process that was frozen whole is not stuck."""
-        limit = self._config.watchdog_timeout / _TICK_SECONDS
+    async def run_watchdog(self) -> None:
+        """Mark the engine as stuck once a step has taken --watchdog-timeout. At twice that, exit.
+
+        Time is counted in ticks of this loop, so a process that was frozen whole is not stuck.
+        """
+        max_ticks = self._config.watchdog_timeout / _TICK_SECONDS
         while True:
-            turn = asyncio.ensure_future(self._engine.call(lambda: None))
-            for ticks in itertools.count(1):
+            ping = asyncio.ensure_future(self._engine.call(lambda: None))  # It runs between steps.
+            for num_ticks in itertools.count(1):
                 await asyncio.sleep(_TICK_SECONDS)
-                self._engine.stuck = ticks >= limit and not turn.done()
-                if turn.done():
+                self._engine.stuck = num_ticks >= max_ticks and not ping.done()
+                if ping.done():
                     break
-                if ticks >= 2 * limit:
+                if num_ticks >= 2 * max_ticks:
                     logger.critical("the engine is stuck in a step: see --watchdog-timeout")
-                    os._exit(1)  # Its thread cannot be stopped, or waited for.
+                    os._exit(1)  # The engine's thread can be neither stopped nor waited for.
 
-    def _update(self, watcher: _Watcher, update: pb.WatchResponse) -> pb.WatchResponse:
-        changes, watcher.changes = watcher.changes, {}
+    def _watch_response(
+        self, number: int, info: pb.InfoResponse, changes: dict[bytes, bool] | None
+    ) -> pb.WatchResponse:
+        """Return an update with these changes to the cache, or with a snapshot in place of None."""
+        update = pb.WatchResponse(number=number, info=info)
         if changes is None:
-            # Changes from before this may still follow, and lead to the same result.
+            # Changes from before the snapshot may still follow it, and lead to the same result.
             update.snapshot = True
             changes = dict.fromkeys(self._engine.scheduler.cache.page_hashes(), True)
-        update.added.extend(name for name, present in changes.items() if present)
-        update.removed.extend(name for name, present in changes.items() if not present)
+        update.added.extend(page_hash for page_hash, added in changes.items() if added)
+        update.removed.extend(page_hash for page_hash, added in changes.items() if not added)
         return update

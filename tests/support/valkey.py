@@ -1,3 +1,5 @@
+"""Runs a real Valkey server for a test."""
+
 from contextlib import contextmanager
 
 from splitserve.rpc import network
@@ -7,9 +9,9 @@ from tests.support.servers import Process
 
 @contextmanager
 def valkey(folder):
-    """A real server, with a password."""
+    """Start a server with a password on loopback, and yield its process, which has a `url`."""
     require("valkey-server")
-    with network.bind("127.0.0.1", 0, "") as reserved:
+    with network.bind("127.0.0.1", 0, flag="") as reserved:
         port = reserved.getsockname()[1]
         flags = "--bind", "127.0.0.1", "--port", port, "--save", "", "--requirepass", "hunter2"
         with Process(*flags, command=["valkey-server"], cwd=folder) as process:

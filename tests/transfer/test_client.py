@@ -1,8 +1,8 @@
-"""A decode engine in this process, pulling from a real prefill worker over real NIXL."""
+"""A decode engine in this process fetches pages from a real prefill worker over real NIXL."""
 
 import asyncio
 import os
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import psutil
 import pytest
@@ -11,49 +11,76 @@ from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.startup.loading import load_model
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.request import Request, SamplingParams, Source
 from splitserve.rpc.security import Cluster
 from splitserve.transfer.client import PageClient
+from splitserve.transfer.peer import Lease
 from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.rank_group import RankGroup
 from splitserve.worker.rank import Rank
-from tests.support.servers import Process
+from tests.support.release import export_release
+from tests.support.servers import COMMAND, Process, until
+
+PARAMS = SamplingParams(
+    max_tokens=8, temperature=1.0, top_p=1.0, top_k=0, seed=0, end_tokens=frozenset()
+)
 
 
-@pytest.fixture
-def prefill(tiny):
+@contextmanager
+def prefill_worker(model, transfer_timeout, command=COMMAND, environment=os.environ):
+    flags = "--model", model, "--port", 0, "--transfer-timeout", transfer_timeout
     # Over TCP a read needs the source's help, so freezing the source stalls it.
-    flags = "--model", tiny, "--port", 0, "--transfer-timeout", 1, "--poison-freed-pages"
-    with Process("prefill", *flags, env=os.environ | {"UCX_TLS": "tcp"}) as process:
+    environment = environment | {"UCX_TLS": "tcp"}
+    with Process(
+        "prefill", *flags, "--poison-freed-pages", command=command, env=environment
+    ) as process:
         process.address = process.wait_for(r"ready on (\S+),")[1]
         yield process
 
 
+@pytest.fixture
+def prefill(tiny):
+    with prefill_worker(tiny, transfer_timeout=1) as process:
+        yield process
+
+
 class Decode:
-    def __init__(self, folder, source, timeout):
+    """A decode engine whose only source of pages is the worker at `source_address`."""
+
+    def __init__(self, folder, source_address, timeout):
         config = WorkerConfig(str(folder), max_total_tokens=512, poison_freed_pages=True)
-        self.model, self.source = load_model(config), source
-        self.transport = PoolReader(RankGroup(Rank(self.model), (), Cluster(config)))
-        page_client = PageClient(self.transport, self.model.fingerprint, timeout, Cluster(config))
-        self.engine = page_client.engine = self.model.engine(
-            decode_policy(config, arrival_order), page_client
+        self.model = load_model(config)
+        self.source_address = source_address
+        self.cluster = Cluster(config)
+        self.reader = PoolReader(RankGroup(Rank(self.model), followers=(), cluster=self.cluster))
+        page_client = PageClient(
+            reader=self.reader,
+            fingerprint=self.model.fingerprint,
+            timeout=timeout,
+            cluster=self.cluster,
         )
+        self.engine = self.model.engine(decode_policy(config, arrival_order), page_client)
+        page_client.engine = self.engine
 
     def before_next_read(self, fault):
         async def read(*args):
-            del self.transport.read
+            del self.reader.read
             await fault()
-            await self.transport.read(*args)
+            await self.reader.read(*args)
 
-        self.transport.read = read
+        self.reader.read = read
 
-    def submit(self, salt, listener=lambda event: None, remote=True):
-        request = Request(tuple(range(100)), salt, SamplingParams(8, 1.0, 1.0, 0, 0, frozenset()))
-        return self.engine.submit(request, listener, [Source(self.source)] * remote)
+    def submit(self, namespace, listener=lambda event: None, remote=True):
+        request = Request(prompt=tuple(range(100)), namespace=namespace, params=PARAMS)
+        sources = [Source(self.source_address)] if remote else []
+        return self.engine.submit(request, listener, sources)
 
-    async def generate(self, salt, remote=True):
+    async def generate(self, namespace, remote=True):
+        """Return the output's ids and logprobs, and how many tokens were transferred for it."""
         events = asyncio.Queue()
-        self.submit(salt, events.put_nowait, remote)
+        self.submit(namespace, events.put_nowait, remote=remote)
         tokens = [await events.get() for _ in range(8)]
         return [(token.id, token.logprob) for token in tokens], tokens[-1].trace.transferred
 
@@ -65,6 +92,7 @@ class Decode:
 
 @asynccontextmanager
 async def running(folder, prefill, timeout=1):
+    """Yield a `Decode` that is paired with the prefill worker. It must end with no page held."""
     decode = Decode(folder, prefill.address, timeout)
     task = asyncio.create_task(decode.engine.run())
     try:
@@ -88,28 +116,34 @@ def test_a_stalled_read_is_quarantined_until_it_ends(tiny, prefill, ending):
         async with running(tiny, prefill) as decode:
             decode.before_next_read(freeze)
             assert await decode.generate(b"stalled") == (decode.expected, 0)
-            await asyncio.sleep(2)  # No timer frees them.
+            await asyncio.sleep(2)  # No timer frees the pages.
             assert decode.engine.pages.quarantined == 7
             getattr(source, ending)()
             await decode.until(lambda pages: not pages.quarantined)
             assert await decode.generate(b"stalled") == (decode.expected, 0)
-            moved = 99 if ending == "resume" else 0
-            assert await decode.generate(b"later") == (decode.expected, moved)
+            num_transferred = 99 if ending == "resume" else 0
+            assert await decode.generate(b"later") == (decode.expected, num_transferred)
 
     asyncio.run(scenario())
 
 
 def test_a_cancelled_fill_keeps_its_pages_until_its_read_ends(tiny, prefill):
     async def scenario():
+        reading = asyncio.Event()
+        may_go_on = asyncio.Event()
+
+        async def pause():
+            reading.set()
+            await may_go_on.wait()
+
         async with running(tiny, prefill) as decode:
-            reading, go_on = asyncio.Event(), asyncio.Event()
-            decode.before_next_read(lambda: reading.set() or go_on.wait())
+            decode.before_next_read(pause)
             sequence = decode.submit(b"cancelled")
             await reading.wait()
             decode.engine.cancel(sequence)
             await asyncio.sleep(0.3)
             assert (sequence.pages, decode.engine.pages.held) == ([], 7)
-            go_on.set()
+            may_go_on.set()
 
     asyncio.run(scenario())
 
@@ -132,3 +166,35 @@ def test_a_worker_gives_no_pages_to_a_different_model(tiny, prefill, caplog):
 
     asyncio.run(scenario())
     assert "weights differs" in caplog.text
+
+
+async def failures_when_the_source_drains(folder, prefill):
+    """Check that a request is answered without a draining source. Return the failures counted."""
+    async with (
+        running(folder, prefill, timeout=30) as decode,
+        decode.cluster.channel(prefill.address) as channel,
+    ):
+        # The worker goes on draining for as long as this lease is open.
+        lease = Lease(rpc.PrefillServiceStub(channel).Prefill(), timeout=30)
+        opening = pb.Open(tokens=[1], fingerprint=decode.model.fingerprint)
+        await lease.send(pb.PrefillRequest(open=opening))
+        prefill.popen.terminate()
+        await until(lambda: "draining 1 requests" in prefill.log)
+        assert await decode.generate(b"refused") == (decode.expected, 0)
+        return decode.reader.totals.failures
+
+
+def test_a_source_that_is_draining_is_a_miss_and_no_failure(tiny):
+    with prefill_worker(tiny, transfer_timeout=30) as prefill:
+        assert asyncio.run(failures_when_the_source_drains(tiny, prefill)) == 0
+
+
+@pytest.mark.thorough
+def test_a_source_of_the_release_serves_pages_until_it_is_draining(tiny, tmp_path, caplog):
+    release = export_release(tmp_path)
+    with prefill_worker(
+        tiny, transfer_timeout=30, command=release.command, environment=release.environment
+    ) as prefill:
+        # The release does not mark its refusal, so that counts like any other UNAVAILABLE.
+        assert asyncio.run(failures_when_the_source_drains(tiny, prefill)) == 1
+    assert "the worker is draining" in caplog.text

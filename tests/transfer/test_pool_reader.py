@@ -1,3 +1,5 @@
+"""The totals that a worker keeps of its reads from peers."""
+
 import asyncio
 from types import SimpleNamespace
 
@@ -6,14 +8,14 @@ from splitserve.transfer.pool_reader import PoolReader
 
 
 def test_reads_that_overlap_are_all_counted():
-    async def slow_rank(method, order):
+    async def slow_rank(method, request):
         await asyncio.sleep(0)
-        return [pb.ReadResponse(bytes=100 * len(order.ours))]
+        return [pb.ReadResponse(bytes=100 * len(request.ours))]
 
     async def read_at_once():
         peer = pb.Pool(pages=8)
-        await asyncio.gather(pools.read(peer, [0], [0]), pools.read(peer, [1, 2], [1, 2]))
+        await asyncio.gather(reader.read(peer, [0], [0]), reader.read(peer, [1, 2], [1, 2]))
 
-    pools = PoolReader(SimpleNamespace(ask=slow_rank))
+    reader = PoolReader(SimpleNamespace(call_all=slow_rank))
     asyncio.run(read_at_once())
-    assert pools.totals.bytes == 300
+    assert reader.totals.bytes == 300

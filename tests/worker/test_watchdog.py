@@ -1,3 +1,5 @@
+"""What a worker does when its engine is stuck in a step."""
+
 import asyncio
 import threading
 
@@ -13,19 +15,28 @@ from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.transfer.nixl_agent import TransferError
 from splitserve.transfer.peer import Lease
 from splitserve.transfer.server import PageServer, lend_cached
-from splitserve.worker.status import Status
+from splitserve.worker.status import WorkerService
 from tests.support.servers import until
 
 
 def test_a_stuck_engine_is_reported_and_then_ends_its_process(tiny, monkeypatch):
-    model, exits = load_model(WorkerConfig(str(tiny), watchdog_timeout=0.2)), []
+    model = load_model(WorkerConfig(str(tiny), watchdog_timeout=0.2))
     engine = model.engine(decode_policy(model.config, arrival_order))
-    status, go_on = Status("decode", model, engine, None, None, None), threading.Event()
+    service = WorkerService(
+        role="decode",
+        model=model,
+        engine=engine,
+        transfers=None,
+        lora_manager=None,
+        rank_group=None,
+    )
+    go_on = threading.Event()
+    exits = []
     monkeypatch.setattr("splitserve.worker.status._TICK_SECONDS", 0.02)
     monkeypatch.setattr("splitserve.worker.status.os._exit", exits.append)
 
     async def scenario():
-        tasks = [asyncio.create_task(each) for each in (engine.run(), status.guard_engine())]
+        tasks = [asyncio.create_task(engine.run()), asyncio.create_task(service.run_watchdog())]
         await asyncio.sleep(0.5)
         assert not engine.stuck  # An idle engine is alive.
         engine.post(go_on.wait, 30)
@@ -46,17 +57,19 @@ def test_a_stuck_engine_ends_its_leases(tiny):
 
     async def scenario():
         server = grpc.aio.server()
-        lender = PageServer(engine, pb.Pool(), {}, 30, lend_cached)
-        rpc.add_PrefillServiceServicer_to_server(lender, server)
+        page_server = PageServer(
+            engine, pool=pb.Pool(), fingerprint={}, lease_seconds=30, start=lend_cached
+        )
+        rpc.add_PrefillServiceServicer_to_server(page_server, server)
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
-            lease = Lease(rpc.PrefillServiceStub(channel).Prefill(), 30)
-            await lease.ask(open=pb.Open(tokens=[1], cached_only=True))
-            await lease.ask(wait=pb.Wait())
+            lease = Lease(rpc.PrefillServiceStub(channel).Prefill(), timeout=30)
+            await lease.send(pb.PrefillRequest(open=pb.Open(tokens=[1], cached_only=True)))
+            await lease.send(pb.PrefillRequest(wait=pb.Wait()))
             engine.stuck = True
             with pytest.raises(TransferError, match="stuck"):
-                await lease.ask(wait=pb.Wait())
-        await server.stop(None)
+                await lease.send(pb.PrefillRequest(wait=pb.Wait()))
+        await server.stop(grace=None)
 
     asyncio.run(scenario())

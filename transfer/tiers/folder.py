@@ -1,4 +1,4 @@
-"""A store in a folder, which several workers may share."""
+"""A page store in a folder, which several workers may share."""
 
 import contextlib
 import fcntl
@@ -7,15 +7,28 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 # Whatever else is in the folder is neither counted nor deleted.
-_OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}\.page")
-_KEPT_AFTER_TRIM = 0.9  # Trimming looks at every file, so it makes room for many.
+_PAGE_FILE_NAME = re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}\.page")
+_FULLNESS_AFTER_EVICTION = 0.9  # Eviction looks at every file, so it frees space for many pages.
+_USAGE_DIGITS = 20  # The count has a fixed width, so that each write replaces all of it.
+
+
+class _PageFile(NamedTuple):
+    """A stored page. These sort by the time of their last use."""
+
+    last_used_ns: int
+    num_bytes: int
+    path: Path
 
 
 class FolderStore:
-    def __init__(self, folder: Path, most_bytes: int) -> None:
-        self._folder, self._most_bytes = folder, most_bytes
+    """A `Store` with one file for each page. A file's modification time is its last use."""
+
+    def __init__(self, folder: Path, max_bytes: int) -> None:
+        self._folder = folder
+        self._max_bytes = max_bytes
         folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def __str__(self) -> str:
@@ -31,9 +44,10 @@ class FolderStore:
     def touch(self, keys: Sequence[str]) -> list[bool]:
         present = []
         for key in keys:
+            now = time.time_ns()
             try:
-                os.utime(self._path(key), ns=(now := time.time_ns(), now))
-            except PermissionError:  # It is another user's, and can still be read.
+                os.utime(self._path(key), ns=(now, now))
+            except PermissionError:  # The file is another user's, and can still be read.
                 present.append(True)
             except FileNotFoundError:
                 present.append(False)
@@ -42,23 +56,29 @@ class FolderStore:
         return present
 
     def put(self, key: str, record: bytes) -> None:
-        """A reader sees all of a file or none. After a power cut the checksum decides."""
-        path, partial = self._path(key), self._folder / ".splitserve-partial"
-        if len(record) > self._most_bytes:
+        """Write a page's file, after evicting others if the folder is full.
+
+        A reader sees all of the file or none of it. After a power cut, the checksum decides.
+        """
+        if len(record) > self._max_bytes:
             return
-        with self._locked() as usage:
-            used = int(text) if (text := os.pread(usage, 20, 0).strip()).isdigit() else None
-            if used is None or used + len(record) > self._most_bytes:
-                used = self._trim(int(self._most_bytes * _KEPT_AFTER_TRIM) - len(record))
-            os.pwrite(usage, b"%20d" % (used + len(record)), 0)  # First, so it is never too low.
+        path = self._path(key)
+        partial_path = self._folder / ".splitserve-partial"
+        with self._locked_usage_file() as usage_file:
+            used_bytes = _read_usage(usage_file)
+            if used_bytes is None or used_bytes + len(record) > self._max_bytes:
+                target_bytes = int(self._max_bytes * _FULLNESS_AFTER_EVICTION) - len(record)
+                used_bytes = self._evict_down_to(target_bytes)
+            # The count is raised first, so that a crash never leaves it too low.
+            _write_usage(usage_file, used_bytes + len(record))
             try:
-                with open(partial, "wb", opener=_private) as file:
+                with open(partial_path, "wb", opener=_open_private) as file:
                     file.write(record)
                 path.parent.mkdir(0o700, exist_ok=True)
-                partial.replace(path)
+                partial_path.replace(path)
             except OSError:
-                partial.unlink(missing_ok=True)
-                os.pwrite(usage, b"%20d" % used, 0)
+                partial_path.unlink(missing_ok=True)
+                _write_usage(usage_file, used_bytes)
                 raise
 
     def drop(self, key: str) -> None:
@@ -68,31 +88,45 @@ class FolderStore:
         return self._folder / key[:2] / f"{key}.page"
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[int]:
-        """The file that counts the pages' bytes. Its lock is the right to write."""
+    def _locked_usage_file(self) -> Iterator[int]:
+        """Lock and yield the file that counts the pages' bytes. Only its holder may add pages."""
         self._folder.mkdir(0o700, parents=True, exist_ok=True)  # It may be deleted at any time.
-        usage = _private(str(self._folder / ".splitserve-usage"), os.O_RDWR | os.O_CREAT)
+        usage_file = _open_private(str(self._folder / ".splitserve-usage"), os.O_RDWR | os.O_CREAT)
         try:
-            fcntl.flock(usage, fcntl.LOCK_EX)
-            yield usage
+            fcntl.flock(usage_file, fcntl.LOCK_EX)
+            yield usage_file
         finally:
-            os.close(usage)
+            os.close(usage_file)
 
-    def _trim(self, most_bytes: int) -> int:
-        """Delete the least recently used. Returns the bytes that are left."""
+    def _evict_down_to(self, target_bytes: int) -> int:
+        """Delete the least recently used pages until the rest fit, and return the rest's bytes."""
+        files = sorted(self._page_files(), reverse=True)
+        used_bytes = sum(file.num_bytes for file in files)
+        while files and used_bytes > target_bytes:
+            oldest = files.pop()
+            oldest.path.unlink(missing_ok=True)
+            used_bytes -= oldest.num_bytes
+        return used_bytes
+
+    def _page_files(self) -> list[_PageFile]:
         files = []
         for path in self._folder.glob("??/*.page"):
-            with contextlib.suppress(FileNotFoundError):
-                if _OURS.fullmatch(path.name):
-                    files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
-        files.sort(reverse=True)
-        used = sum(size for _, size, _ in files)
-        while files and used > most_bytes:
-            _, size, path = files.pop()
-            path.unlink(missing_ok=True)
-            used -= size
-        return used
+            if _PAGE_FILE_NAME.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):
+                    stat = path.stat()
+                    files.append(_PageFile(stat.st_mtime_ns, stat.st_size, path))
+        return files
 
 
-def _private(path: str, flags: int) -> int:
+def _read_usage(usage_file: int) -> int | None:
+    """Return the count of stored bytes, or None if the file is new or damaged."""
+    text = os.pread(usage_file, _USAGE_DIGITS, 0).strip()
+    return int(text) if text.isdigit() else None
+
+
+def _write_usage(usage_file: int, num_bytes: int) -> None:
+    os.pwrite(usage_file, str(num_bytes).rjust(_USAGE_DIGITS).encode(), 0)
+
+
+def _open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)

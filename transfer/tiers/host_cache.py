@@ -1,99 +1,140 @@
-"""One rank's tiers, and its copies between them and its pool. No step waits for any of it."""
+"""One rank's host tier, and the copies between its tiers and its pool. No step waits for them."""
 
 import asyncio
 import contextlib
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 
 import numpy as np
 import torch
 
-from splitserve.transfer.tiers.record import Records
+from splitserve.transfer.tiers.record import RecordFormat
 from splitserve.transfer.tiers.storage import Storage, Store
 
 
 class HostCache:
+    """A least-recently-used cache of pages in host memory, in front of the storage tier.
+
+    Saving takes two calls. `stage` copies pages that nobody holds, so the engine may reuse one
+    during its copy. Rank 0 then tells `keep` which pages were not reused.
+    """
+
     def __init__(
-        self, pool: torch.Tensor, host_pages: int, store: Store | None, records: Records
+        self, pool: torch.Tensor, max_pages: int, store: Store | None, record_format: RecordFormat
     ) -> None:
-        self._pool, self._host_pages = pool.flatten(1).view(torch.uint8), host_pages
+        self._pool = pool.flatten(1).view(torch.uint8)  # one row of bytes for each page
+        self._max_pages = max_pages
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
-        self.host: OrderedDict[bytes, memoryview] = OrderedDict()  # least recently used first
+        # The contents of pages by their hashes, least recently used first.
+        self._contents: OrderedDict[bytes, memoryview] = OrderedDict()
         self._staged: dict[bytes, memoryview] = {}
-        self.storage = Storage(store, records, self.host.get) if store else None
-        self._host_seconds = min(self._seconds_to_copy() for _ in range(3))
+        self.storage = Storage(store, record_format, self._contents.get) if store else None
+        self._seconds_per_page = min(self._time_one_copy() for _ in range(3))
 
     async def load(
         self,
         tier: str,
         namespace: bytes,
-        names: Sequence[bytes],
+        page_hashes: Sequence[bytes],
         pages: Sequence[int],
         recompute_seconds: float,
     ) -> int:
-        """Fill the first pages, and return how many. `recompute_seconds` is for one page."""
-        found: list[memoryview] = []
-        if tier == "host" and self._host_seconds < recompute_seconds:
-            found = [self.host[name] for name in takewhile(self.host.__contains__, names)]
+        """Fill pages of the pool from a tier, up to the first that it lacks. Return how many.
+
+        `recompute_seconds` is the time to compute one page. A tier that is no faster gives none.
+        """
+        contents: list[memoryview] = []
+        if tier == "host" and self._seconds_per_page < recompute_seconds:
+            contents = self._cached_prefix(page_hashes)
         elif tier == "storage" and self.storage:
-            found = await self.storage.read(namespace, names, recompute_seconds)
-            self._shelve(dict(zip(names, found, strict=False)))
-        if found:
-            await asyncio.to_thread(self._copy_in, found, pages)
-        return len(found)
+            contents = await self.storage.read(namespace, page_hashes, recompute_seconds)
+            self._insert(dict(zip(page_hashes, contents, strict=False)))
+        if contents:
+            await asyncio.to_thread(self._copy_into_pool, contents, pages)
+        return len(contents)
 
-    async def stage(self, names: Sequence[bytes], pages: Sequence[int]) -> None:
-        """The pages are not held, so their copies count only once rank 0 has vouched for them."""
-        wanted = {
-            name: page for name, page in zip(names, pages, strict=True) if name not in self.host
+    async def stage(self, page_hashes: Sequence[bytes], pages: Sequence[int]) -> None:
+        """Copy out of the pool the pages that host memory lacks, and set them aside for `keep`."""
+        missing = {
+            page_hash: page
+            for page_hash, page in zip(page_hashes, pages, strict=True)
+            if page_hash not in self._contents
         }
-        copies = await asyncio.to_thread(self._copy_out, list(wanted.values())) if wanted else []
-        self._staged = dict(zip(wanted, copies, strict=True))
+        copies: list[memoryview] = []
+        if missing:
+            copies = await asyncio.to_thread(self._copy_from_pool, list(missing.values()))
+        self._staged = dict(zip(missing, copies, strict=True))
 
-    def keep(self, namespace: bytes, names: Sequence[bytes]) -> None:
-        staged, self._staged = self._staged, {}
-        self._shelve(
-            {name: own for name in names if (own := self.host.get(name, staged.get(name)))}
-        )
-        if self.storage and names:
-            self.storage.write(namespace, names)
+    def keep(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
+        """Cache these pages, or mark them as used, and queue them for storage.
 
-    def _shelve(self, chain: dict[bytes, memoryview]) -> None:
-        for name in reversed(chain):  # A page must outlast those that follow it.
-            self.host[name] = chain[name]
-            self.host.move_to_end(name)
-        while len(self.host) > self._host_pages:
-            self.host.popitem(last=False)
+        All other staged copies are discarded.
+        """
+        chain = {}
+        for page_hash in page_hashes:
+            if content := self._contents.get(page_hash, self._staged.get(page_hash)):
+                chain[page_hash] = content
+        self._staged = {}
+        self._insert(chain)
+        if self.storage and page_hashes:
+            self.storage.write(namespace, page_hashes)
 
-    def _copy_out(self, pages: Sequence[int]) -> list[memoryview]:
-        with self._beside_the_steps():
+    def clear(self) -> None:
+        """Empty the host tier. Storage keeps its pages."""
+        self._contents.clear()
+
+    def _cached_prefix(self, page_hashes: Sequence[bytes]) -> list[memoryview]:
+        contents = []
+        for page_hash in page_hashes:
+            if page_hash not in self._contents:
+                break
+            contents.append(self._contents[page_hash])
+        return contents
+
+    def _insert(self, chain: dict[bytes, memoryview]) -> None:
+        """Add consecutive pages of a sequence as the most recently used, and evict the excess."""
+        # A page is useless without those before it, so the last must be evicted first.
+        for page_hash in reversed(chain):
+            self._contents[page_hash] = chain[page_hash]
+            self._contents.move_to_end(page_hash)
+        while len(self._contents) > self._max_pages:
+            self._contents.popitem(last=False)
+
+    def _copy_from_pool(self, pages: Sequence[int]) -> list[memoryview]:
+        with self._on_copy_stream():
             return [self._pool[page].to("cpu", copy=True).numpy().data for page in pages]
 
-    def _copy_in(self, contents: Sequence[memoryview], pages: Sequence[int]) -> None:
-        with self._beside_the_steps():
+    def _copy_into_pool(self, contents: Sequence[memoryview], pages: Sequence[int]) -> None:
+        with self._on_copy_stream():
             for content, page in zip(contents, pages, strict=False):
-                _copy(self._pool[page], content)
+                _write_page(self._pool[page], content)
 
-    def _seconds_to_copy(self) -> float:
-        page, content = torch.zeros_like(self._pool[0]), self._copy_out([0])[0]
-        began = time.perf_counter()
-        with self._beside_the_steps():
-            _copy(page, content)
-        return time.perf_counter() - began
+    def _time_one_copy(self) -> float:
+        """Return the seconds that it takes to load one page from host memory."""
+        scratch_page = torch.zeros_like(self._pool[0])
+        (content,) = self._copy_from_pool([0])
+        started = time.perf_counter()
+        with self._on_copy_stream():
+            _write_page(scratch_page, content)
+        return time.perf_counter() - started
 
     @contextlib.contextmanager
-    def _beside_the_steps(self) -> Iterator[None]:
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+    def _on_copy_stream(self) -> Iterator[None]:
+        """Run a GPU's copies on their own CUDA stream, beside the steps, and wait for them."""
+        if not self._stream:
             yield
-        if self._stream:
-            self._stream.synchronize()
+            return
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
 
 
-def _copy(page: torch.Tensor, content: memoryview) -> None:
+def _write_page(page: torch.Tensor, content: memoryview) -> None:
     values = np.frombuffer(content, np.uint8)
-    if page.is_cuda:  # torch takes no buffer that is read-only.
-        page.copy_(torch.from_numpy(values if values.flags.writeable else values.copy()))
-    else:
+    if not page.is_cuda:
         np.copyto(page.numpy(), values)
+        return
+    if not values.flags.writeable:  # torch takes no buffer that is read-only.
+        values = values.copy()
+    page.copy_(torch.from_numpy(values))

@@ -1,124 +1,165 @@
-"""Rank 0's part: it has every finished page copied to the tiers, and fills pages from them."""
+"""Rank 0's control of the tiers: it has every finished page saved, and fills pages from them."""
 
 import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Sequence
 
 from splitserve.engine.core import EngineCore
 from splitserve.engine.scheduling.fill import TIERS, Delivery, Fill, Filler
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.transfer.rank_group import RankGroup
+from splitserve.transfer.tiers.storage import PageChain
 
 logger = logging.getLogger(__name__)
-_PAGES_AT_ONCE = 64
-_MAX_QUEUED = 4096
+_PAGES_PER_CALL = 64
+_MAX_QUEUED_CHAINS = 4096  # Beyond this, pages go unsaved.
+_POLL_SECONDS = 0.02
 
 
 class TierManager:
-    """A `Filler`, which leaves the fills from other workers to `peers`."""
+    """The `Filler` of a worker that has tiers. It passes fills from other workers to `peer_filler`.
+
+    `recompute_seconds` is the time to compute one page. A tier is used only while it is faster.
+    """
 
     def __init__(
-        self, rank_group: RankGroup, peers: Filler, compute_seconds_per_page: float
+        self, rank_group: RankGroup, peer_filler: Filler, recompute_seconds: float
     ) -> None:
-        self._rank_group, self._peers, self._recompute_seconds = (
-            rank_group,
-            peers,
-            compute_seconds_per_page,
-        )
+        self._rank_group = rank_group
+        self._peer_filler = peer_filler
+        self._recompute_seconds = recompute_seconds
         self._loop = asyncio.get_running_loop()
-        self._unsaved: asyncio.Queue[tuple[bytes, list[bytes]]] = asyncio.Queue(_MAX_QUEUED)
-        self._loading: dict[Fill, asyncio.Task[None]] = {}
+        self._unsaved: asyncio.Queue[PageChain] = asyncio.Queue(_MAX_QUEUED_CHAINS)
+        self._tasks: dict[Fill, asyncio.Task[None]] = {}
         self._cancelled: set[Fill] = set()
 
     def attach(self, engine: EngineCore) -> None:
-        """Not at once, because an engine needs its filler first."""
-        self._engine, engine.first_sources = engine, [TIERS]
+        """Make the tiers the engine's first source of pages, and subscribe to its finished pages.
+
+        This cannot be done at construction, because an engine needs its filler first.
+        """
+        self._engine = engine
+        engine.first_sources = [TIERS]
         engine.scheduler.table.note_pages = self._note_pages
 
     def start(self, fill: Fill) -> None:
-        if fill.source is not TIERS:
-            self._peers.start(fill)
-        else:
+        if fill.source is TIERS:
             self._loop.call_soon_threadsafe(self._start, fill)
+        else:
+            self._peer_filler.start(fill)
 
     def cancel(self, fill: Fill) -> None:
-        if fill.source is not TIERS:
-            self._peers.cancel(fill)
-        else:  # A copy that has begun must end before its pages are let go.
+        if fill.source is TIERS:
             self._loop.call_soon_threadsafe(self._cancel, fill)
+        else:
+            self._peer_filler.cancel(fill)
 
     async def save_forever(self) -> None:
-        """Pages are copied as they are made, so that evicting one never waits for a copy."""
+        """Copy pages to the tiers as they are finished, so that an eviction never waits."""
         while True:
-            namespace, names = await self._unsaved.get()
-            for end in range(len(names), 0, -_PAGES_AT_ONCE):
-                await self._save(namespace, names[max(0, end - _PAGES_AT_ONCE) : end])
+            namespace, page_hashes = await self._unsaved.get()
+            # The chain's start is saved last, so that the tiers evict it last.
+            for end in range(len(page_hashes), 0, -_PAGES_PER_CALL):
+                start = max(0, end - _PAGES_PER_CALL)
+                await self._save(namespace, page_hashes[start:end])
             self._unsaved.task_done()
 
     async def finish_saving(self) -> None:
+        """Wait until every rank has written its queued pages to storage."""
         await self._unsaved.join()
-        while any(each.writing for each in await self._rank_group.ask("Tiers", pb.TiersRequest())):
-            await asyncio.sleep(0.02)
+        while True:
+            responses = await self._rank_group.call_all("Tiers", pb.TiersRequest())
+            if not any(response.writing for response in responses):
+                return
+            await asyncio.sleep(_POLL_SECONDS)
 
-    def _note_pages(self, namespace: bytes, names: list[bytes]) -> None:
-        """From the engine's thread: these are new, or have just been used."""
-        self._loop.call_soon_threadsafe(self._enqueue, namespace, names)
+    def _note_pages(self, namespace: bytes, page_hashes: list[bytes]) -> None:
+        """Queue pages that are new or have just been used. The engine's thread calls this."""
+        self._loop.call_soon_threadsafe(self._enqueue, namespace, page_hashes)
 
-    def _enqueue(self, namespace: bytes, names: list[bytes]) -> None:
+    def _enqueue(self, namespace: bytes, page_hashes: list[bytes]) -> None:
         with contextlib.suppress(asyncio.QueueFull):
-            self._unsaved.put_nowait((namespace, names))
+            self._unsaved.put_nowait(PageChain(namespace, page_hashes))
 
-    async def _save(self, namespace: bytes, names: list[bytes]) -> None:
+    async def _save(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
+        """Have every rank copy these pages, and keep those that were not reused meanwhile."""
+        # A location is a page of the pool, and a count of how often that has been emptied.
         locate = self._engine.scheduler.cache.locate
-        places = {name: place for name in names if (place := locate(name))}
-        pages = [page for page, _ in places.values()]
-        await self._rank_group.ask("Stage", pb.StageRequest(names=places, pages=pages))
-        intact = [name for name in names if locate(name) == places.get(name) or name not in places]
-        await self._rank_group.ask("Keep", pb.KeepRequest(namespace=namespace, names=intact))
+        locations = {}
+        for page_hash in page_hashes:
+            if location := locate(page_hash):
+                locations[page_hash] = location
+        pages = [page for page, _ in locations.values()]
+        await self._rank_group.call_all("Stage", pb.StageRequest(names=locations, pages=pages))
+        # A page that had left the pool was not copied, but the tiers may have it already.
+        intact = [
+            page_hash
+            for page_hash in page_hashes
+            if page_hash not in locations or locate(page_hash) == locations[page_hash]
+        ]
+        await self._rank_group.call_all("Keep", pb.KeepRequest(namespace=namespace, names=intact))
 
     def _start(self, fill: Fill) -> None:
-        self._loading[fill] = asyncio.create_task(self._load(fill))
-        self._loading[fill].add_done_callback(lambda _: self._end(fill))
+        task = asyncio.create_task(self._load(fill))
+        task.add_done_callback(lambda _: self._end(fill))
+        self._tasks[fill] = task
 
     def _cancel(self, fill: Fill) -> None:
-        if fill in self._loading:
+        """Stop a fill after its present copy, which must end before the pages are released."""
+        if fill in self._tasks:
             self._cancelled.add(fill)
 
     def _end(self, fill: Fill) -> None:
-        task = self._loading.pop(fill)
+        task = self._tasks.pop(fill)
         self._cancelled.discard(fill)
         self._engine.post(self._engine.scheduler.fills.end, fill)
-        if not task.cancelled() and (error := task.exception()):
-            logger.warning("no pages from the tiers: %s", error)
+        if not task.cancelled() and task.exception():
+            logger.warning("no pages from the tiers: %s", task.exception())
 
     async def _load(self, fill: Fill) -> None:
-        fills, size = self._engine.scheduler.fills, self._engine.scheduler.cache.page_size
-        # A page that the tiers lack is not yet a miss: another worker may have it.
-        pages = await self._engine.call(fills.reserve, fill, fill.sequence.prompt_length) or []
-        done = fill.start // size
-        while pages and fill not in self._cancelled:
-            began, own = time.monotonic(), pages[:_PAGES_AT_ONCE]
-            names = fill.sequence.page_hashes[done : done + len(own)]
-            tier, count = await self._ask_tiers(fill.namespace, names, own)
-            if not count:
+        """Load and deliver the fill's pages, a batch at a time, until the tiers lack one."""
+        fills = self._engine.scheduler.fills
+        page_size = self._engine.scheduler.cache.page_size
+        # The whole prompt is passed as cached, since a page that the tiers lack is not yet a miss:
+        # another worker may have it.
+        unfilled_pages = await self._engine.call(fills.reserve, fill, fill.sequence.prompt_length)
+        num_filled = fill.start // page_size
+        while unfilled_pages and fill not in self._cancelled:
+            started = time.monotonic()
+            pages = unfilled_pages[:_PAGES_PER_CALL]
+            page_hashes = fill.sequence.page_hashes[num_filled : num_filled + len(pages)]
+            tier, num_loaded = await self._load_from_nearest(fill.namespace, page_hashes, pages)
+            if not num_loaded:
                 return
-            pages, done = pages[count:], done + count
-            delivery = Delivery(done * size, 0, time.monotonic() - began, (), {tier: count * size})
+            unfilled_pages = unfilled_pages[num_loaded:]
+            num_filled += num_loaded
+            delivery = Delivery(
+                end=num_filled * page_size,
+                queue_seconds=0,
+                transfer_seconds=time.monotonic() - started,
+                tier_tokens={tier: num_loaded * page_size},
+            )
             self._engine.post(fills.deliver, fill, delivery)
 
-    async def _ask_tiers(
-        self, namespace: bytes, names: list[bytes], pages: list[int]
+    async def _load_from_nearest(
+        self, namespace: bytes, page_hashes: list[bytes], pages: list[int]
     ) -> tuple[str, int]:
-        """The nearest tier that gave every rank the first page, and how many it gave them all."""
+        """Load from the nearest tier that has the first page on every rank.
+
+        Return the tier, and the number of pages that all the ranks got from it.
+        """
         for tier in ("host", "storage"):
-            order = pb.LoadRequest(
+            request = pb.LoadRequest(
                 tier=tier,
                 namespace=namespace,
-                names=names,
+                names=page_hashes,
                 pages=pages,
                 rival_seconds=self._recompute_seconds,
             )
-            if count := min(each.pages for each in await self._rank_group.ask("Load", order)):
+            responses = await self._rank_group.call_all("Load", request)
+            num_loaded = min(response.pages for response in responses)
+            if num_loaded:
                 break
-        return tier, count
+        return tier, num_loaded

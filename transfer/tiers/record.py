@@ -1,4 +1,7 @@
-"""The stored form of a page. docs/tiered-cache.md describes it, and later versions must read it."""
+"""The stored form of a page: a header, the fingerprint, the page's bytes and a checksum.
+
+docs/tiered-cache.md describes it. Later versions must read it, so no byte of it may change.
+"""
 
 import hashlib
 import json
@@ -9,39 +12,47 @@ import xxhash
 
 VERSION = 1
 _MAGIC = b"SSKVPAGE"
-# The magic, the version, the fingerprint's size, the content's size, the namespace and the name.
-_HEAD = struct.Struct("<8sIIQ16s16s")
+# The magic, the version, the fingerprint's size, the content's size, the namespace, the page hash.
+_HEADER = struct.Struct("<8sIIQ16s16s")
 _CHECKSUM_BYTES = 16
 
 
 class DamagedError(Exception):
-    pass
+    """A record is corrupt, or is not the one that its key stands for."""
 
 
-class Records:
-    """Of the pages that have one fingerprint."""
+class RecordFormat:
+    """Makes the keys and the records of the pages that have one fingerprint and one size."""
 
     def __init__(self, fingerprint: Mapping[str, str], page_bytes: int) -> None:
         self._fingerprint = json.dumps(fingerprint, sort_keys=True, separators=(",", ":")).encode()
-        self._prefix = hashlib.sha256(self._fingerprint).hexdigest()[:16]
+        self._fingerprint_digest = hashlib.sha256(self._fingerprint).hexdigest()[:16]
         self.page_bytes = page_bytes
 
-    def key(self, name: bytes) -> str:
-        return f"{name.hex()}-{self._prefix}"
+    def key(self, page_hash: bytes) -> str:
+        """Return the key under which a page is stored."""
+        return f"{page_hash.hex()}-{self._fingerprint_digest}"
 
-    def encode(self, namespace: bytes, name: bytes, content: bytes | memoryview) -> bytes:
-        checksum = xxhash.xxh3_128(head := self._head(namespace, name))
+    def encode(self, namespace: bytes, page_hash: bytes, content: bytes | memoryview) -> bytes:
+        """Return the record for a page's content."""
+        preamble = self._preamble(namespace, page_hash)
+        checksum = xxhash.xxh3_128(preamble)
         checksum.update(content)
-        return b"".join((head, content, checksum.digest()))
+        return b"".join((preamble, content, checksum.digest()))
 
-    def decode(self, namespace: bytes, name: bytes, record: bytes) -> memoryview:
-        head, body = self._head(namespace, name), memoryview(record)[:-_CHECKSUM_BYTES]
+    def decode(self, namespace: bytes, page_hash: bytes, record: bytes) -> memoryview:
+        """Return the content of a record, or raise `DamagedError` unless it is this page's."""
+        preamble = self._preamble(namespace, page_hash)
+        body = memoryview(record)[:-_CHECKSUM_BYTES]
         if xxhash.xxh3_128_digest(body) != record[-_CHECKSUM_BYTES:]:
             raise DamagedError("its checksum is wrong")
-        if not record.startswith(head) or len(body) != len(head) + self.page_bytes:
-            raise DamagedError("it has another version, fingerprint, namespace or name")
-        return body[len(head) :]
+        if not record.startswith(preamble) or len(body) != len(preamble) + self.page_bytes:
+            raise DamagedError("it has another version, fingerprint, namespace or page hash")
+        return body[len(preamble) :]
 
-    def _head(self, namespace: bytes, name: bytes) -> bytes:
-        sizes = len(self._fingerprint), self.page_bytes
-        return _HEAD.pack(_MAGIC, VERSION, *sizes, namespace, name) + self._fingerprint
+    def _preamble(self, namespace: bytes, page_hash: bytes) -> bytes:
+        """Return all that comes before the content: the header and the fingerprint."""
+        header = _HEADER.pack(
+            _MAGIC, VERSION, len(self._fingerprint), self.page_bytes, namespace, page_hash
+        )
+        return header + self._fingerprint

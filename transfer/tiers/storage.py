@@ -1,4 +1,4 @@
-"""The storage tier. Whatever its store does wrong, or slowly, is a miss and a warning."""
+"""The storage tier. A store that fails or is slow causes only cache misses and a warning."""
 
 import asyncio
 import contextlib
@@ -11,141 +11,191 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from splitserve.errors import StartupError, first_line
 from splitserve.transfer.tiers.folder import FolderStore
-from splitserve.transfer.tiers.record import DamagedError, Records
+from splitserve.transfer.tiers.record import DamagedError, RecordFormat
 
 logger = logging.getLogger(__name__)
-_LEAST_PATIENCE_SECONDS = 1.0
+_NUM_READ_THREADS = 4
+_MIN_READ_TIMEOUT_SECONDS = 1.0
+_AVERAGED_PAGES = 32  # In the mean time per page, all earlier reads weigh as much as this many.
 _PROBE_SECONDS = 5.0  # between two measurements of a store that is not in use
-_WARNING_SECONDS = 30.0
-_MAX_QUEUED = 4096
-_PROBE = bytes(16)
+_PROBE_HASH = bytes(16)  # both the namespace and the hash of the page that is read to measure
+_WARNING_SECONDS = 30.0  # between two warnings of the same problem
+_MAX_QUEUED_CHAINS = 4096  # Beyond this, pages go unwritten.
+
+
+class PageChain(NamedTuple):
+    """Consecutive pages of one sequence."""
+
+    namespace: bytes
+    page_hashes: Sequence[bytes]
 
 
 class Store(Protocol):
-    """Its methods may block, and raise `OSError`. To make room it deletes the least used."""
+    """Holds records by key, and deletes the least recently used to stay within its size.
+
+    Its methods may block, and may raise `OSError`.
+    """
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
-        """Up to the first that is missing."""
+        """Return the records of these keys, up to the first that is missing."""
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
-        """Mark each as used, in order, and say whether it is there."""
+        """Mark the keys as used, in order, and return whether each is present."""
 
-    def put(self, key: str, record: bytes) -> None: ...
+    def put(self, key: str, record: bytes) -> None:
+        """Store a record, unless it is larger than the whole store."""
 
-    def drop(self, key: str) -> None: ...
+    def drop(self, key: str) -> None:
+        """Delete a record, if it is present."""
 
 
-def open_store(place: str | None, most_bytes: int) -> Store | None:
-    if place == "none":
+def open_store(location: str | None, max_bytes: int) -> Store | None:
+    """Open the store that --hicache-storage names: a folder, a Valkey or Redis URL, or "none".
+
+    The default is a folder in the user's cache directory.
+    """
+    if location == "none":
         return None
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
-        if place and "://" in place:
+        if location and "://" in location:
             from splitserve.transfer.tiers.valkey import ValkeyStore
 
-            return ValkeyStore(place, most_bytes)
-        return FolderStore(Path(place or f"{home}/splitserve/pages").expanduser(), most_bytes)
+            return ValkeyStore(location, max_bytes)
+        folder = Path(location or f"{cache_home}/splitserve/pages")
+        return FolderStore(folder.expanduser(), max_bytes)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot use --hicache-storage: {first_line(error)}") from error
 
 
 class Storage:
+    """Reads and writes one rank's pages in a store, on background threads.
+
+    It keeps timing the store, and reads only while that is faster than computing. A write takes
+    its bytes from `content_of`, which returns a page by its hash if host memory still has it.
+    """
+
     def __init__(
-        self, store: Store, records: Records, content_of: Callable[[bytes], memoryview | None]
+        self,
+        store: Store,
+        record_format: RecordFormat,
+        content_of: Callable[[bytes], memoryview | None],
     ) -> None:
-        """`content_of` gives a page by its name, if host memory still has it."""
-        self._store, self._records, self._content_of = store, records, content_of
-        self.seconds_per_page = math.inf  # until it has been measured, and after a fault
+        self._store = store
+        self._format = record_format
+        self._content_of = content_of
+        self.seconds_per_page = math.inf  # until the store has been measured, and after a fault
         self.failures = 0
-        self._readers = ThreadPoolExecutor(4, "storage")
+        self._warned_at: dict[str, float] = {}  # by problem
+        self._readers = ThreadPoolExecutor(_NUM_READ_THREADS, thread_name_prefix="storage")
         self._probing = self._readers.submit(self._probe)
-        self._probed_at, self._warned_at = time.monotonic(), dict[str, float]()
-        self._unwritten: queue.Queue[tuple[bytes, Sequence[bytes]]] = queue.Queue(_MAX_QUEUED)
+        self._probed_at = time.monotonic()
+        self._unwritten: queue.Queue[PageChain] = queue.Queue(_MAX_QUEUED_CHAINS)
         threading.Thread(target=self._write_forever, name="storage", daemon=True).start()
 
     @property
     def busy(self) -> bool:
+        """True while pages are queued or being written."""
         return bool(self._unwritten.unfinished_tasks)
 
     async def ready(self) -> None:
+        """Wait, for a few seconds at most, until the latest measurement of the store has ended."""
         await asyncio.wait([asyncio.wrap_future(self._probing)], timeout=_PROBE_SECONDS)
 
     async def read(
-        self, namespace: bytes, names: Sequence[bytes], recompute_seconds: float
+        self, namespace: bytes, page_hashes: Sequence[bytes], recompute_seconds: float
     ) -> list[memoryview]:
-        """The first pages of a chain. `recompute_seconds` is for one page."""
+        """Return the contents of these pages, up to the first that is missing or damaged.
+
+        `recompute_seconds` is the time to compute one page. A store that is no faster gives none.
+        """
         if self.seconds_per_page >= recompute_seconds:
             self._probe_if_due()
             return []
-        patience = max(_LEAST_PATIENCE_SECONDS, recompute_seconds * len(names))
-        try:  # A read that hangs has only its own buffers, so it can be left behind.
-            async with asyncio.timeout(patience):
-                return await asyncio.wrap_future(self._readers.submit(self._read, namespace, names))
-        except OSError as error:
-            self.seconds_per_page, self._probed_at = math.inf, time.monotonic()
-            self._warn("cannot be read", str(error) or f"it took more than {patience:.1f} s")
+        timeout = max(_MIN_READ_TIMEOUT_SECONDS, recompute_seconds * len(page_hashes))
+        try:
+            # A read that hangs writes only its own buffers, so it can be left behind.
+            async with asyncio.timeout(timeout):
+                reading = self._readers.submit(self._read, namespace, page_hashes)
+                return await asyncio.wrap_future(reading)
+        except OSError as error:  # This includes TimeoutError, which has no message.
+            self.seconds_per_page = math.inf
+            self._probed_at = time.monotonic()
+            self._warn("cannot be read", str(error) or f"it took more than {timeout:.1f} s")
             return []
 
-    def write(self, namespace: bytes, names: Sequence[bytes]) -> None:
+    def write(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
+        """Queue pages to be written, or to be marked as used if the store has them."""
         with contextlib.suppress(queue.Full):
-            self._unwritten.put_nowait((namespace, names))
+            self._unwritten.put_nowait(PageChain(namespace, page_hashes))
 
-    def _read(self, namespace: bytes, names: Sequence[bytes]) -> list[memoryview]:
-        began, keys, pages = time.perf_counter(), list(map(self._records.key, names)), []
-        for name, key, record in zip(names, keys, self._store.get(keys), strict=False):
+    def _read(self, namespace: bytes, page_hashes: Sequence[bytes]) -> list[memoryview]:
+        """Read and check records, and add the time that this took to `seconds_per_page`."""
+        started = time.perf_counter()
+        keys = [self._format.key(page_hash) for page_hash in page_hashes]
+        contents = []
+        for page_hash, key, record in zip(page_hashes, keys, self._store.get(keys), strict=False):
             try:
-                pages.append(self._records.decode(namespace, name, record))
+                contents.append(self._format.decode(namespace, page_hash, record))
             except DamagedError as error:
                 self._warn("has a damaged page", f"{key}: {error}")
-                self._store.drop(key)  # So that it is written anew.
+                self._store.drop(key)  # Only a page that is absent gets written again.
                 break
-        if pages and self.seconds_per_page < math.inf:
-            took = (time.perf_counter() - began) / len(pages)
-            self.seconds_per_page += (took - self.seconds_per_page) * len(pages) / (len(pages) + 32)
-        return pages
+        if contents and self.seconds_per_page < math.inf:
+            seconds_per_page = (time.perf_counter() - started) / len(contents)
+            weight = len(contents) / (len(contents) + _AVERAGED_PAGES)
+            self.seconds_per_page += weight * (seconds_per_page - self.seconds_per_page)
+        return contents
 
     def _probe_if_due(self) -> None:
         if self._probing.done() and time.monotonic() - self._probed_at > _PROBE_SECONDS:
-            self._probing, self._probed_at = self._readers.submit(self._probe), time.monotonic()
+            self._probing = self._readers.submit(self._probe)
+            self._probed_at = time.monotonic()
 
     def _probe(self) -> None:
-        """Times the read of a page of zeros. A full disk can still be read."""
-        key = self._records.key(_PROBE)
-        with contextlib.suppress(OSError):
-            if not self._store.touch([key])[0]:
-                zeros = bytes(self._records.page_bytes)
-                self._store.put(key, self._records.encode(_PROBE, _PROBE, zeros))
+        """Measure `seconds_per_page` afresh, by reading a page of zeros."""
+        key = self._format.key(_PROBE_HASH)
+        with contextlib.suppress(OSError):  # A full disk can still be read.
+            (is_present,) = self._store.touch([key])
+            if not is_present:
+                zeros = bytes(self._format.page_bytes)
+                self._store.put(key, self._format.encode(_PROBE_HASH, _PROBE_HASH, zeros))
         try:
-            self.seconds_per_page = min(map(self._seconds_to_read, [_PROBE] * 3))
+            self.seconds_per_page = min(self._time_probe_read() for _ in range(3))
         except OSError as error:
             self._warn("cannot be read", str(error))
 
-    def _seconds_to_read(self, name: bytes) -> float:
-        began = time.perf_counter()
-        self._read(name, [name])
-        return time.perf_counter() - began
+    def _time_probe_read(self) -> float:
+        started = time.perf_counter()
+        self._read(_PROBE_HASH, [_PROBE_HASH])
+        return time.perf_counter() - started
 
     def _write_forever(self) -> None:
         while True:
-            namespace, names = self._unwritten.get()
+            namespace, page_hashes = self._unwritten.get()
             try:
                 if self.seconds_per_page < math.inf:
-                    self._write(namespace, names[::-1])  # A page must outlast those that follow it.
+                    # A page is useless without those before it, so the last must be evicted first.
+                    self._write(namespace, page_hashes[::-1])
             except OSError as error:
                 self._warn("cannot be written", str(error))
             self._unwritten.task_done()
 
-    def _write(self, namespace: bytes, names: Sequence[bytes]) -> None:
-        keys = list(map(self._records.key, names))
-        for name, key, present in zip(names, keys, self._store.touch(keys), strict=True):
-            if not present and (content := self._content_of(name)):
-                self._store.put(key, self._records.encode(namespace, name, content))
+    def _write(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
+        keys = [self._format.key(page_hash) for page_hash in page_hashes]
+        present = self._store.touch(keys)
+        for page_hash, key, is_present in zip(page_hashes, keys, present, strict=True):
+            if is_present:
+                continue
+            if content := self._content_of(page_hash):
+                self._store.put(key, self._format.encode(namespace, page_hash, content))
 
     def _warn(self, problem: str, detail: str) -> None:
+        """Count a failure, and log it unless the same problem was logged a short while ago."""
         self.failures += 1
         if time.monotonic() - self._warned_at.get(problem, -math.inf) > _WARNING_SECONDS:
             self._warned_at[problem] = time.monotonic()

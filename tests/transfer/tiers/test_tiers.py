@@ -14,34 +14,40 @@ from hypothesis import strategies as st
 from splitserve.transfer.tiers import storage
 from splitserve.transfer.tiers.folder import FolderStore
 from splitserve.transfer.tiers.host_cache import HostCache
-from splitserve.transfer.tiers.record import DamagedError, Records
+from splitserve.transfer.tiers.record import DamagedError, RecordFormat
 from tests.support.servers import at_once, until
 from tests.support.valkey import valkey
 
-SPACE, NAMES = b"s" * 16, [bytes([n]) * 16 for n in range(1, 5)]
-RECORDS = Records({"weights": "w"}, 64)
-RECORD = RECORDS.encode(SPACE, NAMES[0], bytes(range(64)))
+NAMESPACE = b"s" * 16
+PAGE_HASHES = [bytes([number]) * 16 for number in range(1, 5)]
+FORMAT = RecordFormat({"weights": "w"}, page_bytes=64)
+RECORD = FORMAT.encode(NAMESPACE, PAGE_HASHES[0], bytes(range(64)))
 
 
 @given(st.integers(0, len(RECORD) - 1), st.integers(0, 7))
-def test_any_cut_or_flipped_bit_is_noticed(at, bit):
-    flipped = RECORD[:at] + bytes([RECORD[at] ^ 1 << bit]) + RECORD[at + 1 :]
-    for damaged in (RECORD[:at], flipped):
+def test_any_cut_or_flipped_bit_is_noticed(offset, bit):
+    flipped = RECORD[:offset] + bytes([RECORD[offset] ^ 1 << bit]) + RECORD[offset + 1 :]
+    for damaged in (RECORD[:offset], flipped):
         with pytest.raises(DamagedError):
-            RECORDS.decode(SPACE, NAMES[0], damaged)
+            FORMAT.decode(NAMESPACE, PAGE_HASHES[0], damaged)
 
 
 def test_a_whole_record_in_the_wrong_place_is_noticed():
-    assert RECORDS.decode(SPACE, NAMES[0], RECORD) == bytes(range(64))
-    other = Records({"weights": "x"}, 64)
-    assert other.key(NAMES[0]) != RECORDS.key(NAMES[0])
-    for records, *place in (other, SPACE, NAMES[0]), (RECORDS, *NAMES[:2]), (RECORDS, SPACE, SPACE):
+    assert FORMAT.decode(NAMESPACE, PAGE_HASHES[0], RECORD) == bytes(range(64))
+    other_format = RecordFormat({"weights": "x"}, page_bytes=64)
+    assert other_format.key(PAGE_HASHES[0]) != FORMAT.key(PAGE_HASHES[0])
+    wrong_places = [
+        (other_format, NAMESPACE, PAGE_HASHES[0]),
+        (FORMAT, PAGE_HASHES[0], PAGE_HASHES[1]),
+        (FORMAT, NAMESPACE, NAMESPACE),
+    ]
+    for record_format, namespace, page_hash in wrong_places:
         with pytest.raises(DamagedError):
-            records.decode(*place, RECORD)
+            record_format.decode(namespace, page_hash, RECORD)
 
 
 @pytest.fixture(params=["folder", "valkey"])
-def place(request, tmp_path):
+def location(request, tmp_path):
     if request.param == "folder":
         yield str(tmp_path)
     else:
@@ -49,24 +55,31 @@ def place(request, tmp_path):
             yield server.url
 
 
-def test_those_who_share_a_store_keep_it_within_its_size(place, tmp_path):
-    (tmp_path / "ab").mkdir()
-    (foreign := tmp_path / "ab" / "notes.page").write_bytes(bytes(5000))
-    stores = [storage.open_store(place, 2000) for _ in range(4)]
-    keys = [RECORDS.key(n.to_bytes(16, "little")) for n in range(200)]
-    at_once(lambda n: [stores[n].put(key, bytes(100)) for key in keys[n:100:4]], range(4))
+def test_those_who_share_a_store_keep_it_within_its_size(location, tmp_path):
+    foreign_file = tmp_path / "ab" / "notes.page"
+    foreign_file.parent.mkdir()
+    foreign_file.write_bytes(bytes(5000))
+    stores = [storage.open_store(location, max_bytes=2000) for _ in range(4)]
+    keys = [FORMAT.key(number.to_bytes(16, "little")) for number in range(200)]
+
+    def put_a_quarter(index):
+        for key in keys[index:100:4]:
+            stores[index].put(key, bytes(100))
+
+    at_once(put_a_quarter, range(4))
     for key in keys[100:]:
         stores[0].put(key, key[:4].encode() * 25)
         stores[1].touch(keys[100:101])
     present = [key for key in keys if stores[2].get([key])]
-    assert 15 <= len(present) <= 20 and present == [keys[100], *keys[1 - len(present) :]]
+    assert 15 <= len(present) <= 20
+    assert present == [keys[100], *keys[1 - len(present) :]]
     assert stores[3].get([keys[-1], keys[0], keys[-2]]) == [keys[-1][:4].encode() * 25]
-    assert foreign.exists()
+    assert foreign_file.exists()
 
 
-class Faulty(FolderStore):
+class FaultyStore(FolderStore):
     def __init__(self, folder):
-        super().__init__(folder, 10**6)
+        super().__init__(folder, max_bytes=10**6)
         self.before_get = lambda: None
 
     def get(self, keys):
@@ -74,21 +87,26 @@ class Faulty(FolderStore):
         return super().get(keys)
 
 
-async def shelved(store):
-    """Four pages have been kept, and host memory has room for the first three."""
+async def save_four_pages(store):
+    """Save four pages, of which host memory holds the first three. Return a function to load them.
+
+    That function checks the pages that a tier gives, and returns how many they are.
+    """
     pool = torch.arange(8 * 16, dtype=torch.float32).view(8, 16)
-    host_cache = HostCache(pool, 3, store, RECORDS)
+    host_cache = HostCache(pool, max_pages=3, store=store, record_format=FORMAT)
     await host_cache.storage.ready()
     for page in reversed(range(4)):
-        await host_cache.stage(NAMES[page : page + 1], [page])
-        host_cache.keep(SPACE, NAMES[page : page + 1])
+        await host_cache.stage([PAGE_HASHES[page]], [page])
+        host_cache.keep(NAMESPACE, [PAGE_HASHES[page]])
         await until(lambda: not host_cache.storage.busy)
 
     async def load(tier, recompute_seconds=60):
-        count = await host_cache.load(tier, SPACE, NAMES, range(4, 8), recompute_seconds)
-        assert torch.equal(pool[4 : 4 + count], pool[:count])
+        num_loaded = await host_cache.load(
+            tier, NAMESPACE, PAGE_HASHES, pages=range(4, 8), recompute_seconds=recompute_seconds
+        )
+        assert torch.equal(pool[4 : 4 + num_loaded], pool[:num_loaded])
         pool[4:] = 0
-        return count
+        return num_loaded
 
     return load
 
@@ -97,7 +115,8 @@ def test_a_tier_is_used_only_while_it_beats_computing(tmp_path, monkeypatch):
     monkeypatch.setattr(storage, "_PROBE_SECONDS", 0.2)
 
     async def scenario():
-        load = await shelved(store := Faulty(tmp_path))
+        store = FaultyStore(tmp_path)
+        load = await save_four_pages(store)
         assert [await load(tier) for tier in ("host", "storage")] == [3, 4]
         assert [await load(tier, recompute_seconds=1e-9) for tier in ("host", "storage")] == [0, 0]
         store.before_get = lambda: time.sleep(0.6)
@@ -111,13 +130,21 @@ def test_a_tier_is_used_only_while_it_beats_computing(tmp_path, monkeypatch):
 
 
 def test_a_store_that_hangs_is_waited_for_once(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(storage, "_LEAST_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(storage, "_MIN_READ_TIMEOUT_SECONDS", 0.1)
+    thaw = threading.Event()
+    calls = []
+
+    def hang():
+        calls.append("get")
+        thaw.wait(30)
 
     async def scenario():
-        load, thaw, calls = await shelved(store := Faulty(tmp_path)), threading.Event(), []
-        store.before_get = lambda: (calls.append(1), thaw.wait(30))
+        store = FaultyStore(tmp_path)
+        load = await save_four_pages(store)
+        store.before_get = hang
         assert [await load("storage", recompute_seconds=0.02) for _ in range(3)] == [0] * 3
-        assert len(calls) == 1 and "took more than" in caplog.text
+        assert len(calls) == 1
+        assert "took more than" in caplog.text
         thaw.set()
 
     asyncio.run(scenario())
@@ -128,7 +155,7 @@ def test_a_full_disk_is_a_warning_and_leaves_no_file(tmp_path, monkeypatch, capl
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     async def scenario():
-        load = await shelved(Faulty(tmp_path))
+        load = await save_four_pages(FaultyStore(tmp_path))
         assert [await load(tier) for tier in ("host", "storage")] == [3, 0]
 
     monkeypatch.setattr("pathlib.Path.replace", full)
