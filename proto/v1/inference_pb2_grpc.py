@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Generates text, and runs the calls of programs.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -72,7 +73,8 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Generates text, and runs the calls of programs.
+    """
 
     def Generate(self, request, context):
         """Streams completions. Cancelling the call cancels the work.
@@ -82,40 +84,42 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Gives the tokens that Generate would run for a prompt.
+        """Returns the tokens that Generate would run for a prompt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Detokenize(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns the text of some tokens.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetModelInfo(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Describes the model that is served.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Fork(self, request, context):
-        """Runs a program's calls over one prefix, which is computed once and moved once.
+        """Runs a program's calls over one prefix, which is computed and transferred only once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Render(self, request, context):
-        """Gives the text that the model sees for a program's turns.
+        """Returns the text that the model sees for a program's turns.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Ends a program's retention before its time.
+        """Ends a program's retention early, so that its pages can be evicted like any others.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -168,7 +172,8 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Missing associated documentation comment in .proto file."""
+    """Generates text, and runs the calls of programs.
+    """
 
     @staticmethod
     def Generate(request,

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerServiceStub(object):
-    """Served by every worker.
+    """Reports and administers a worker. Every worker serves this.
     """
 
     def __init__(self, channel):
@@ -58,18 +58,19 @@ class WorkerServiceStub(object):
 
 
 class WorkerServiceServicer(object):
-    """Served by every worker.
+    """Reports and administers a worker. Every worker serves this.
     """
 
     def Info(self, request, context):
-        """Answers at once, whatever the engine is doing.
+        """Returns the worker's state at once, whatever its engine is doing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Watch(self, request, context):
-        """A snapshot of the cache and then its changes, with the worker's state, at least twice a second.
+        """Streams a snapshot of the prefix cache and then its changes, each with the worker's state. It
+        sends at least two responses a second.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -83,7 +84,7 @@ class WorkerServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def SetAdapter(self, request, context):
-        """Loads or unloads an adapter, unless a later change of its name is known.
+        """Loads or unloads a LoRA adapter, unless the worker knows of a later change to that name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -121,7 +122,7 @@ def add_WorkerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class WorkerService(object):
-    """Served by every worker.
+    """Reports and administers a worker. Every worker serves this.
     """
 
     @staticmethod
@@ -234,7 +235,8 @@ class WorkerService(object):
 
 
 class DecodeServiceStub(object):
-    """Missing associated documentation comment in .proto file."""
+    """Generates tokens. Decode workers serve this.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -250,11 +252,12 @@ class DecodeServiceStub(object):
 
 
 class DecodeServiceServicer(object):
-    """Missing associated documentation comment in .proto file."""
+    """Generates tokens. Decode workers serve this.
+    """
 
     def Generate(self, request_iterator, context):
-        """One stream carries all of a gateway's requests, so that a step's tokens are one message.
-        When the stream ends, its requests are cancelled.
+        """Runs all of one gateway's requests on one stream, so that a step's tokens are one message. When
+        the stream ends, its requests are cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -277,7 +280,8 @@ def add_DecodeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class DecodeService(object):
-    """Missing associated documentation comment in .proto file."""
+    """Generates tokens. Decode workers serve this.
+    """
 
     @staticmethod
     def Generate(request_iterator,
@@ -308,7 +312,8 @@ class DecodeService(object):
 
 
 class PrefillServiceStub(object):
-    """A decode worker serves this too, from its cache alone.
+    """Serves KV pages to other workers. A prefill worker computes the pages that it lacks. A decode
+    worker serves this too, but only from its cache.
     """
 
     def __init__(self, channel):
@@ -325,15 +330,20 @@ class PrefillServiceStub(object):
 
 
 class PrefillServiceServicer(object):
-    """A decode worker serves this too, from its cache alone.
+    """Serves KV pages to other workers. A prefill worker computes the pages that it lacks. A decode
+    worker serves this too, but only from its cache.
     """
 
     def Prefill(self, request_iterator, context):
-        """Computes a prompt and announces its pages. Each request gets exactly one response.
+        """Computes a prompt and announces its pages, which the caller then reads over NIXL. Each request
+        gets exactly one response.
 
-        The stream is the lease. Announced pages stay as they are until it ends, so a response
-        proves that whatever was read before its request was valid. The worker ends a stream that
-        stays silent.
+        The stream is a lease: announced pages stay as they are until it ends. So a response proves
+        that whatever was read before its request was valid. The worker ends a stream that stays
+        silent.
+
+        NOT_FOUND means that the worker no longer has the cached pages. UNAVAILABLE with the trailing
+        metadata "splitserve-draining: 1" means that it is draining. Neither is a fault.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -356,7 +366,8 @@ def add_PrefillServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PrefillService(object):
-    """A decode worker serves this too, from its cache alone.
+    """Serves KV pages to other workers. A prefill worker computes the pages that it lacks. A decode
+    worker serves this too, but only from its cache.
     """
 
     @staticmethod
@@ -388,7 +399,8 @@ class PrefillService(object):
 
 
 class RankServiceStub(object):
-    """What rank 0 asks of the other ranks of its worker. Steps go over torch.distributed instead.
+    """Does for rank 0 what must happen on every rank of a worker: transfers, tiers and adapters. Steps
+    go over torch.distributed instead.
     """
 
     def __init__(self, channel):
@@ -455,75 +467,83 @@ class RankServiceStub(object):
 
 
 class RankServiceServicer(object):
-    """What rank 0 asks of the other ranks of its worker. Steps go over torch.distributed instead.
+    """Does for rank 0 what must happen on every rank of a worker: transfers, tiers and adapters. Steps
+    go over torch.distributed instead.
     """
 
     def Attend(self, request, context):
-        """Either side exits when this stream ends.
+        """Sends the rank's shard of the pool, and then stays open. Each side exits when the stream ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Connect(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Prepares NIXL to read from a peer.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Disconnect(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Forgets a peer.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Read(self, request, context):
-        """Reads the rank's part of a peer's pages. It answers only when they are no longer written.
+        """Reads the rank's shard of a peer's pages. Even after a failure, it answers only once the pages
+        are no longer being written.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Measure(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Measures the bandwidth from a peer.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Load(self, request, context):
-        """Fills pages from a tier, up to the first that it lacks.
+        """Fills pages of the pool from a tier, up to the first page that the tier lacks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Stage(self, request, context):
-        """Copies pages out of the pool. Keep then names those that were not reused meanwhile.
+        """Copies pages out of the pool, and sets the copies aside until Keep.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Keep(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Puts pages in the tiers. Rank 0 leaves out those that were reused while Stage copied them.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Tiers(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Reports whether storage is still being written, and can empty the host tier.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def LoadAdapter(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Loads a LoRA adapter's weights.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def KeepAdapters(self, request, context):
-        """Frees all others.
+        """Frees all adapters except those listed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -596,7 +616,8 @@ def add_RankServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class RankService(object):
-    """What rank 0 asks of the other ranks of its worker. Steps go over torch.distributed instead.
+    """Does for rank 0 what must happen on every rank of a worker: transfers, tiers and adapters. Steps
+    go over torch.distributed instead.
     """
 
     @staticmethod
