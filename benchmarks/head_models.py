@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, linear, silu, smooth_l1_loss
 from transformers.models.llama import modeling_llama as llama
 
-DEPTH = 3  # of a draft
+NUM_DRAFT_TOKENS = 3
+_UNSEEN = -100  # `cross_entropy` ignores this label.
 
 
 class Text(NamedTuple):
-    """A prompt and its greedy continuation, with the target's view of them."""
+    """A prompt and its greedy continuation, with the target's hidden states for them."""
 
     tokens: Tensor
     prompt_length: int
@@ -27,89 +28,104 @@ class Text(NamedTuple):
 
 
 class Head(nn.Module):
-    """It is trained only on the logits of `common` tokens, which makes that quick."""
+    """A trainable draft head. To be quick, it learns only the logits of `seen_tokens`."""
 
-    def __init__(self, target: Any, common: Tensor) -> None:
+    def __init__(self, target: Any, seen_tokens: Tensor) -> None:
         super().__init__()
-        self.config, self.common = target.config, common
+        self.config = target.config
         self.embedding = target.get_input_embeddings().weight.detach()
-        self.output = target.get_output_embeddings().weight.detach()
-        self.common_output, self.place = self.output[common], torch.full((len(self.output),), -100)
-        self.place[common] = torch.arange(len(common))
+        self.output = target.get_output_embeddings().weight.detach()  # the target's LM head
+        self.seen_tokens = seen_tokens
+        self.seen_output = self.output[seen_tokens]
+        self.labels = torch.full((len(self.output),), _UNSEEN)  # each token's index among the seen
+        self.labels[seen_tokens] = torch.arange(len(seen_tokens))
 
     def loss(self, text: Text) -> Tensor:
+        """Return the training loss over a text's continuation."""
         raise NotImplementedError
 
-    def draft(self, text: Text, length: int, count: int) -> list[int]:
-        """Greedy guesses at what follows the first `length` tokens."""
+    def draft(self, text: Text, length: int, num_tokens: int) -> list[int]:
+        """Draft greedily what follows the first `length` tokens of a text."""
         raise NotImplementedError
 
     def save(self, folder: Path) -> None:
+        """Write the head's files as its authors publish them."""
         config = self.config.to_dict() | {"num_hidden_layers": 1, "tie_word_embeddings": False}
         (folder / "config.json").write_text(json.dumps(config))
 
 
-class _Block(nn.Module):
-    def __init__(self, hidden: int) -> None:
+class _MedusaBlock(nn.Module):
+    """A linear layer with SiLU and a residual connection."""
+
+    def __init__(self, hidden_size: int) -> None:
         super().__init__()
-        self.linear = nn.Linear(hidden, hidden)
+        self.linear = nn.Linear(hidden_size, hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + silu(self.linear(x))
 
 
 class Medusa(Head):
-    def __init__(self, target: Any, common: Tensor) -> None:
-        super().__init__(target, common)
-        hidden = self.config.hidden_size
-        self.heads = nn.ModuleList(
-            nn.Sequential(_Block(hidden), nn.Linear(hidden, len(common), bias=False))
-            for _ in range(DEPTH)
-        )
+    """Medusa, which has a separate head for each token of a draft."""
+
+    def __init__(self, target: Any, seen_tokens: Tensor) -> None:
+        super().__init__(target, seen_tokens)
+        hidden_size = self.config.hidden_size
+        self.heads = nn.ModuleList()
+        for _ in range(NUM_DRAFT_TOKENS):
+            block = _MedusaBlock(hidden_size)
+            lm_head = nn.Linear(hidden_size, len(seen_tokens), bias=False)
+            self.heads.append(nn.Sequential(block, lm_head))
 
     def loss(self, text: Text) -> Tensor:
-        start, wanted = text.prompt_length - 2, self.place[text.tokens]
-        return torch.stack(
-            [
-                cross_entropy(head(text.final[start:-ahead]), wanted[start + ahead :])
-                for ahead, head in enumerate(self.heads, 2)
-            ]
-        ).sum()
+        start = text.prompt_length - 2
+        labels = self.labels[text.tokens]
+        losses = []
+        # The target itself predicts one token ahead of a state, so the first head predicts two.
+        for distance, head in enumerate(self.heads, start=2):
+            logits = head(text.final[start:-distance])
+            losses.append(cross_entropy(logits, labels[start + distance :]))
+        return torch.stack(losses).sum()
 
-    def draft(self, text: Text, length: int, count: int) -> list[int]:
-        return [int(self.common[head(text.final[length - 2]).argmax()]) for head in self.heads][
-            :count
-        ]
+    def draft(self, text: Text, length: int, num_tokens: int) -> list[int]:
+        state = text.final[length - 2]
+        tokens = [int(self.seen_tokens[head(state).argmax()]) for head in self.heads]
+        return tokens[:num_tokens]
 
     def save(self, folder: Path) -> None:
         tensors = self.heads.state_dict()
-        for name in (f"{head}.1.weight" for head in range(DEPTH)):
+        for index in range(NUM_DRAFT_TOKENS):
+            name = f"{index}.1.weight"
             # The other tokens get the mean of these rows, which is never the largest logit.
-            whole = tensors[name].mean(0).repeat(len(self.output), 1)
-            tensors[name] = whole.index_copy(0, self.common, tensors[name])
-        torch.save(
-            {name: own.half() for name, own in tensors.items()}, folder / "medusa_lm_head.pt"
-        )
-        config = {"medusa_num_heads": DEPTH, "medusa_num_layers": 1}
+            lm_head = tensors[name].mean(0).repeat(len(self.output), 1)
+            tensors[name] = lm_head.index_copy(0, self.seen_tokens, tensors[name])
+        halves = {name: tensor.half() for name, tensor in tensors.items()}
+        torch.save(halves, folder / "medusa_lm_head.pt")
+        config = {"medusa_num_heads": NUM_DRAFT_TOKENS, "medusa_num_layers": 1}
         (folder / "config.json").write_text(json.dumps(config))
 
 
-class _Layer(nn.Module):
-    def __init__(self, config: Any, inputs: int) -> None:
+class _EagleLayer(nn.Module):
+    """A Llama layer with no input norm, whose attention reads `num_inputs` states side by side."""
+
+    def __init__(self, config: Any, num_inputs: int) -> None:
         super().__init__()
-        self.self_attn, self.mlp = llama.LlamaAttention(config, 0), llama.LlamaMLP(config)
+        self.self_attn = llama.LlamaAttention(config, layer_idx=0)
+        self.mlp = llama.LlamaMLP(config)
         self.post_attention_layernorm = _norm(config)
         self.rotary_emb = llama.LlamaRotaryEmbedding(config)
+        in_features = num_inputs * config.hidden_size
         for name in ("q_proj", "k_proj", "v_proj"):
-            width = getattr(self.self_attn, name).out_features
-            setattr(self.self_attn, name, nn.Linear(inputs * config.hidden_size, width, bias=False))
+            out_features = getattr(self.self_attn, name).out_features
+            setattr(self.self_attn, name, nn.Linear(in_features, out_features, bias=False))
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         angles = self.rotary_emb(x, torch.arange(len(x))[None])
-        causal = torch.full((1, 1, len(x), len(x)), -torch.inf).triu(1)
-        x = residual + self.self_attn(x[None], angles, causal)[0][0]
-        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
-        return out
+        causal_mask = torch.full((1, 1, len(x), len(x)), -torch.inf).triu(1)
+        attended, _ = self.self_attn(x[None], angles, causal_mask)
+        x = residual + attended[0]
+        output: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        return output
 
 
 def _norm(config: Any) -> nn.Module:
@@ -117,43 +133,51 @@ def _norm(config: Any) -> nn.Module:
 
 
 class _Autoregressive(Head):
-    def states(self, text: Text) -> Tensor:
+    """A head that drafts one token at a time, and feeds each new state back to itself."""
+
+    def input_states(self, text: Text) -> Tensor:
+        """Return the states that the head reads for the tokens that the target has computed."""
         raise NotImplementedError
 
-    def choose(self, state: Tensor) -> int:
+    def next_token(self, state: Tensor) -> int:
+        """Return the likeliest token after one of the head's own states."""
         raise NotImplementedError
 
-    def draft(self, text: Text, length: int, count: int) -> list[int]:
-        tokens, states = text.tokens[1:length].tolist(), self.states(text)[: length - 1]
-        for _ in range(count):
-            states = torch.cat((states, self(self.embedding[tokens], states)[-1:]))
-            tokens.append(self.choose(states[-1]))
-        drafted: list[int] = tokens[length - 1 :]
-        return drafted
+    def draft(self, text: Text, length: int, num_tokens: int) -> list[int]:
+        tokens: list[int] = text.tokens[1:length].tolist()
+        states = self.input_states(text)[: length - 1]
+        for _ in range(num_tokens):
+            new_state = self(self.embedding[tokens], states)[-1:]
+            states = torch.cat((states, new_state))
+            tokens.append(self.next_token(states[-1]))
+        return tokens[length - 1 :]
 
 
 class Eagle(_Autoregressive):
-    def __init__(self, target: Any, common: Tensor) -> None:
-        super().__init__(target, common)
+    """EAGLE, which predicts the target's next final state."""
+
+    def __init__(self, target: Any, seen_tokens: Tensor) -> None:
+        super().__init__(target, seen_tokens)
         self.fc = nn.Linear(2 * self.config.hidden_size, self.config.hidden_size)
-        self.layers = nn.ModuleList([_Layer(self.config, inputs=1)])
+        self.layers = nn.ModuleList([_EagleLayer(self.config, num_inputs=1)])
 
     def forward(self, embedded: Tensor, states: Tensor) -> Any:
         x = self.fc(torch.cat((embedded, states), dim=1))
-        return self.layers[0](x, x)
+        return self.layers[0](x, residual=x)
 
-    def states(self, text: Text) -> Tensor:
+    def input_states(self, text: Text) -> Tensor:
         return text.final
 
-    def choose(self, state: Tensor) -> int:
+    def next_token(self, state: Tensor) -> int:
         return int(linear(state, self.output).argmax())
 
     def loss(self, text: Text) -> Tensor:
         start = text.prompt_length - 2
-        made = self(self.embedding[text.tokens[1:-1]], text.final[:-2])[start:]
-        wanted = self.place[text.tokens[start + 2 :]]
-        missed = cross_entropy(linear(made, self.common_output), wanted)
-        return smooth_l1_loss(made, text.final[start + 1 : -1]) + 0.1 * missed
+        predicted = self(self.embedding[text.tokens[1:-1]], text.final[:-2])[start:]
+        labels = self.labels[text.tokens[start + 2 :]]
+        token_loss = cross_entropy(linear(predicted, self.seen_output), labels)
+        state_loss = smooth_l1_loss(predicted, text.final[start + 1 : -1])
+        return state_loss + 0.1 * token_loss
 
     def save(self, folder: Path) -> None:
         super().save(folder)
@@ -162,36 +186,44 @@ class Eagle(_Autoregressive):
 
 
 class Eagle3(_Autoregressive):
-    def __init__(self, target: Any, common: Tensor) -> None:
-        super().__init__(target, common)
-        hidden = self.config.hidden_size
-        self.fc, self.midlayer = nn.Linear(3 * hidden, hidden, bias=False), _Layer(self.config, 2)
-        self.norm, self.lm_head = _norm(self.config), nn.Linear(hidden, len(common), bias=False)
-        self.lm_head.weight.data = self.common_output.clone()
+    """EAGLE-3, which reads three of the target's layers and has a reduced vocabulary."""
+
+    def __init__(self, target: Any, seen_tokens: Tensor) -> None:
+        super().__init__(target, seen_tokens)
+        hidden_size = self.config.hidden_size
+        self.fc = nn.Linear(3 * hidden_size, hidden_size, bias=False)
+        self.midlayer = _EagleLayer(self.config, num_inputs=2)
+        self.norm = _norm(self.config)
+        self.lm_head = nn.Linear(hidden_size, len(seen_tokens), bias=False)
+        self.lm_head.weight.data = self.seen_output.clone()
         self.fc.weight.data /= 10  # The target's residual stream is large.
         for name in ("input_layernorm", "hidden_norm"):
             self.midlayer.add_module(name, _norm(self.config))
 
     def forward(self, embedded: Tensor, states: Tensor) -> Any:
         layer: Any = self.midlayer
-        normed = layer.input_layernorm(embedded), layer.hidden_norm(states)
-        return layer(torch.cat(normed, dim=1), states)
+        x = torch.cat((layer.input_layernorm(embedded), layer.hidden_norm(states)), dim=1)
+        return layer(x, residual=states)
 
-    def states(self, text: Text) -> Any:
+    def input_states(self, text: Text) -> Any:
         return self.fc(text.tapped)
 
-    def choose(self, state: Tensor) -> int:
-        return int(self.common[self.lm_head(self.norm(state)).argmax()])
+    def next_token(self, state: Tensor) -> int:
+        return int(self.seen_tokens[self.lm_head(self.norm(state)).argmax()])
 
     def loss(self, text: Text) -> Tensor:
         start = text.prompt_length - 2
-        made = self(self.embedding[text.tokens[1:-1]], self.states(text)[:-2])[start:]
-        return cross_entropy(self.lm_head(self.norm(made)), self.place[text.tokens[start + 2 :]])
+        predicted = self(self.embedding[text.tokens[1:-1]], self.input_states(text)[:-2])[start:]
+        labels = self.labels[text.tokens[start + 2 :]]
+        return cross_entropy(self.lm_head(self.norm(predicted)), labels)
 
     def save(self, folder: Path) -> None:
         super().save(folder)
-        maps = {"d2t": self.common - torch.arange(len(self.common)), "t2d": self.place >= 0}
-        save_file(self.state_dict() | maps, folder / "model.safetensors")
+        vocabulary_maps = {
+            "d2t": self.seen_tokens - torch.arange(len(self.seen_tokens)),
+            "t2d": self.labels != _UNSEEN,
+        }
+        save_file(self.state_dict() | vocabulary_maps, folder / "model.safetensors")
 
 
 HEADS: dict[str, type[Head]] = {"EAGLE": Eagle, "EAGLE3": Eagle3, "MEDUSA": Medusa}

@@ -1,6 +1,5 @@
 """The one decoder behind every supported family, as one rank runs it."""
 
-from functools import partial
 from typing import Protocol
 
 import torch
@@ -14,106 +13,135 @@ from splitserve.models.spec import ModelSpec
 
 
 class Observer(Protocol):
-    """Is shown hidden states as they are computed."""
+    """Receives some of the decoder's hidden states in each forward pass, as a draft head does."""
 
     @property
-    def taps(self) -> tuple[int, ...]:
-        """The layers whose inputs it wants. The number of layers stands for the output head."""
+    def tapped_layers(self) -> tuple[int, ...]:
+        """List the layers whose inputs it wants. The number of layers means the LM head."""
 
-    def observe(self, pool: torch.Tensor, states: Rows, inputs: Inputs) -> None: ...
+    def observe(self, pool: torch.Tensor, states: Rows, inputs: Inputs) -> None:
+        """Take the inputs of the tapped layers, side by side, for every row of the batch."""
 
 
 def pool_shape(
     spec: ModelSpec, pages: int, page_size: int, shard: Shard | None = None
 ) -> PoolShape:
+    """Return the shape of the KV pool for one rank's shard, or by default for the whole model."""
     shard = shard or Shard()
-    heads, layers = len(shard.kv_heads(spec)), len(shard.layers(spec))
-    return PoolShape(pages, heads, layers, 2, page_size, spec.head_dim)
+    return PoolShape(
+        pages=pages,
+        kv_heads=len(shard.kv_heads(spec)),
+        layers=len(shard.layers(spec)),
+        sides=2,  # keys and values
+        page_size=page_size,
+        head_dim=spec.head_dim,
+    )
 
 
 class Decoder:
+    """One rank's weights of a decoder-only transformer, and the forward pass over them."""
+
     def __init__(self, loader: Loader, context: int, links: Collectives | None = None) -> None:
-        """`links` are needed unless the loader's shard is the whole model."""
-        spec, shard = loader.spec, loader.shard
+        """Load the weights. `links` may be None only if the shard is the whole model."""
+        spec = loader.spec
+        shard = loader.shard
         self.spec = spec
         self.kernels = loader.kernels
         self.context = context
-        self.code = loader.code
-        self._shard, self._slots, self._links = shard, loader.slots, links
-        self._layers = {
-            index: (
-                loader.norm(f"model.layers.{index}.input_layernorm"),
-                loader.layer(f"model.layers.{index}", sparse=spec.is_sparse(index)),
-            )
-            for index in shard.layers(spec)
-        }
-        self._first, self._last = shard.stage == 0, shard.stage == shard.pp - 1
-        if self._first or (self._last and spec.tied_embeddings):
+        self.quant_format = loader.code
+        self._shard = shard
+        self._adapter_slots = loader.slots
+        self._collectives = links
+        self._layers = {}
+        for index in shard.layers(spec):
+            name = f"model.layers.{index}"
+            input_norm = loader.norm(f"{name}.input_layernorm")
+            self._layers[index] = (input_norm, loader.layer(name, moe=spec.is_moe_layer(index)))
+        self._is_first_stage = shard.stage == 0
+        self._is_last_stage = shard.stage == shard.pp - 1
+        if self._is_first_stage or (self._is_last_stage and spec.tied_embeddings):
             self.embedding = loader.table(EMBEDDING)
-        if self._last:
+        if self._is_last_stage:
             self._final_norm = loader.norm("model.norm")
-            self.head = self.embedding if spec.tied_embeddings else loader.table("lm_head")
+            self.lm_head = self.embedding if spec.tied_embeddings else loader.table("lm_head")
         self._rope = self.kernels.constant(rope_table(spec, context))
 
     def forward(self, pool: torch.Tensor, inputs: Inputs, observer: Observer | None = None) -> Rows:
         """Write the batch's keys and values to the pool, and return its output rows' logits.
 
-        On other ranks than the first, the logits have no columns.
+        Only rank 0 gets the logits. On other ranks the result has no columns.
         """
-        k, taps, end = self.kernels, observer.taps if observer else (), self.spec.layers
-        (x, residual), states = self._input(inputs), None
-        adapters, summed = self._adapters(inputs, False), partial(self._summed, inputs=inputs)
-        for place, (index, (norm, layer)) in enumerate(self._layers.items()):
+        kernels = self.kernels
+        spec = self.spec
+        tapped_layers = observer.tapped_layers if observer else ()
+        taps_final_states = spec.layers in tapped_layers
+        tapped_states = None
+        x, residual = self._stage_input(inputs)
+        adapters = self._adapter_groups(inputs, outputs_only=False)
+
+        for pool_layer, (index, (input_norm, layer)) in enumerate(self._layers.items()):
             attention = Attention(
-                pool[:, :, place],
-                self.spec.heads // self._shard.tp,
-                self._rope,
-                self.spec.windows[index],
-                layer.query_norm,
-                layer.key_norm,
+                kv=pool[:, :, pool_layer],
+                heads=spec.heads // self._shard.tp,
+                rope=self._rope,
+                window=spec.windows[index],
+                query_norm=layer.query_norm,
+                key_norm=layer.key_norm,
             )
-            x, residual = k.add_rms_norm(x, residual, norm)
-            if index in taps:
-                states = k.join(states, residual)
-            x = k.rope_and_store(layer.qkv(k, x, adapters), attention, inputs)
-            x = k.attend(x, attention, inputs)
-            if index == end - 1 and end not in taps:  # The other rows have nothing more to store.
-                x, residual = k.output_rows(x, inputs), k.output_rows(residual, inputs)
-                adapters = self._adapters(inputs, True)
-            x = summed(layer.output(k, x, adapters))
-            x, residual = k.add_rms_norm(x, residual, layer.mlp_norm)
-            x = summed(layer.mlp(k, x, adapters))
-        if self._links and not self._last:
-            k.exchange(self._links.send, x, 0, inputs)
-            return k.exchange(self._links.send, residual, 0, inputs)
-        x, _ = k.add_rms_norm(x, residual, self._final_norm)
-        if end in taps:
-            states, x = k.join(states, x), k.output_rows(x, inputs)
+            x, residual = kernels.add_rms_norm(x, residual, input_norm)
+            if index in tapped_layers:
+                tapped_states = kernels.join(tapped_states, residual)
+            x = kernels.rope_and_store(layer.qkv(kernels, x, adapters), attention, inputs)
+            x = kernels.attend(x, attention, inputs)
+            if index == spec.layers - 1 and not taps_final_states:
+                # All keys and values are stored, so only the rows that need logits go on.
+                x = kernels.output_rows(x, inputs)
+                residual = kernels.output_rows(residual, inputs)
+                adapters = self._adapter_groups(inputs, outputs_only=True)
+            x = self._all_reduce(layer.output(kernels, x, adapters), inputs)
+            x, residual = kernels.add_rms_norm(x, residual, layer.mlp_norm)
+            x = self._all_reduce(layer.mlp(kernels, x, adapters), inputs)
+
+        if self._collectives and not self._is_last_stage:
+            kernels.exchange(self._collectives.send, x, 0, inputs)
+            return kernels.exchange(self._collectives.send, residual, 0, inputs)
+        x, _ = kernels.add_rms_norm(x, residual, self._final_norm)
+        if taps_final_states:
+            tapped_states = kernels.join(tapped_states, x)
+            x = kernels.output_rows(x, inputs)
         if observer:
-            observer.observe(pool, states, inputs)
-        return self._gathered(k.linear(x, self.head), inputs)
+            observer.observe(pool, tapped_states, inputs)
+        return self._gather_logits(kernels.linear(x, self.lm_head), inputs)
 
-    def _input(self, inputs: Inputs) -> tuple[Rows, Rows | None]:
-        """The first layer's input is their sum."""
-        k, spec = self.kernels, self.spec
-        if self._links and not self._first:
-            receive = partial(k.exchange, self._links.receive, None, spec.hidden, inputs)
-            return receive(), receive()
-        own = k.embed(self.embedding, inputs, self._shard.vocabulary(spec).start)
-        return self._summed(own, inputs), None
+    def _stage_input(self, inputs: Inputs) -> tuple[Rows, Rows | None]:
+        """Return the hidden states and the residual whose sum enters this stage's first layer."""
+        kernels = self.kernels
+        if self._collectives and not self._is_first_stage:
+            receive = self._collectives.receive
+            x = kernels.exchange(receive, None, self.spec.hidden, inputs)
+            residual = kernels.exchange(receive, None, self.spec.hidden, inputs)
+            return x, residual
+        # A rank embeds the tokens of its part of the vocabulary, and gives zeros for the rest.
+        first_token = self._shard.vocabulary(self.spec).start
+        embedded = kernels.embed(self.embedding, inputs, first_token)
+        return self._all_reduce(embedded, inputs), None
 
-    def _adapters(self, inputs: Inputs, outputs_only: bool) -> Groups | None:
-        if not self._slots:
+    def _adapter_groups(self, inputs: Inputs, *, outputs_only: bool) -> Groups | None:
+        """Group the rows by their LoRA adapter, if this worker serves adapters."""
+        if not self._adapter_slots:
             return None
-        return self.kernels.adapter_groups(self._slots.count, inputs, outputs_only=outputs_only)
+        num_slots = self._adapter_slots.num_slots
+        return self.kernels.adapter_groups(num_slots, inputs, outputs_only=outputs_only)
 
-    def _summed(self, x: Rows, inputs: Inputs) -> Rows:
-        if not self._links or self._shard.tp == 1:
+    def _all_reduce(self, x: Rows, inputs: Inputs) -> Rows:
+        """Add up the partial results of the tensor-parallel ranks."""
+        if not self._collectives or self._shard.tp == 1:
             return x
-        return self.kernels.exchange(self._links.all_reduce, x, self.spec.hidden, inputs)
+        return self.kernels.exchange(self._collectives.all_reduce, x, self.spec.hidden, inputs)
 
-    def _gathered(self, logits: Rows, inputs: Inputs) -> Rows:
-        if not self._links or self._shard.tp == 1:
+    def _gather_logits(self, logits: Rows, inputs: Inputs) -> Rows:
+        """Collect each tensor-parallel rank's columns of the logits on the first of them."""
+        if not self._collectives or self._shard.tp == 1:
             return logits
-        width = 0 if self._shard.index else self.spec.vocabulary
-        return self.kernels.exchange(self._links.gather, logits, width, inputs)
+        num_columns = self.spec.vocabulary if self._shard.index == 0 else 0
+        return self.kernels.exchange(self._collectives.gather, logits, num_columns, inputs)

@@ -1,4 +1,4 @@
-"""The parts of a transformer layer."""
+"""The parts of a transformer layer. Each holds its weights, and runs on the kernels it is given."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,57 +9,69 @@ from splitserve.kernels.interface import Groups, Kernels, Matrix, Norm, Routing,
 
 
 class LowRank(NamedTuple):
-    """A slot for each adapter. Its change to a product is `x @ shrink.T @ expand.T`."""
+    """The LoRA matrices of one linear layer, with a slot in each stack for each active adapter.
 
-    shrink: Stack
-    expand: Stack
+    An adapter adds `x @ shrink.T @ expand.T` to the layer's output.
+    """
+
+    shrink: Stack  # lora_A
+    expand: Stack  # lora_B, already scaled
 
 
 @dataclass(frozen=True)
 class Linear:
+    """A linear layer, to which each row's LoRA adapter adds its own term."""
+
     weight: Matrix
     bias: Tensor | None = None
     low_rank: LowRank | None = None
 
-    def __call__(self, k: Kernels, x: Rows, adapters: Groups | None = None) -> Rows:
-        product = k.linear(x, self.weight, self.bias)
+    def __call__(self, kernels: Kernels, x: Rows, adapters: Groups | None = None) -> Rows:
+        product = kernels.linear(x, self.weight, self.bias)
         if not self.low_rank:
             return product
-        members = k.spread(x, adapters)
-        for stack in self.low_rank:
-            members = k.grouped_linear(members, stack, adapters)
-        return k.combine(members, adapters, product)
+        members = kernels.spread(x, adapters)
+        members = kernels.grouped_linear(members, self.low_rank.shrink, adapters)
+        members = kernels.grouped_linear(members, self.low_rank.expand, adapters)
+        return kernels.combine(members, adapters, product)
 
 
 @dataclass(frozen=True)
 class Mlp:
+    """A dense MLP with a SiLU gate."""
+
     gate_up: Linear
     down: Linear
 
-    def __call__(self, k: Kernels, x: Rows, adapters: Groups | None = None) -> Rows:
-        return self.down(k, k.silu_mul(self.gate_up(k, x, adapters)), adapters)
+    def __call__(self, kernels: Kernels, x: Rows, adapters: Groups | None = None) -> Rows:
+        gate_up = self.gate_up(kernels, x, adapters)
+        return self.down(kernels, kernels.silu_mul(gate_up), adapters)
 
 
 @dataclass(frozen=True)
 class Experts:
+    """A mixture of experts, which takes the place of an `Mlp`. Adapters do not apply to it."""
+
     router: Matrix
     routing: Routing
     gate_up: Stack
     down: Stack
 
-    def __call__(self, k: Kernels, x: Rows, adapters: Groups | None = None) -> Rows:
-        groups = k.top_groups(k.linear(x, self.router), self.routing)
-        inner = k.silu_mul(k.grouped_linear(k.spread(x, groups), self.gate_up, groups))
-        return k.combine(k.grouped_linear(inner, self.down, groups), groups)
+    def __call__(self, kernels: Kernels, x: Rows, adapters: Groups | None = None) -> Rows:
+        groups = kernels.top_groups(kernels.linear(x, self.router), self.routing)
+        members = kernels.spread(x, groups)
+        members = kernels.silu_mul(kernels.grouped_linear(members, self.gate_up, groups))
+        members = kernels.grouped_linear(members, self.down, groups)
+        return kernels.combine(members, groups)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """All but its first norm, which drafters do in their own ways."""
+    """The weights of a transformer layer, without its input norm, in which draft heads differ."""
 
     qkv: Linear
     query_norm: Norm | None
     key_norm: Norm | None
-    output: Linear
+    output: Linear  # attention's output projection
     mlp_norm: Norm
     mlp: Mlp | Experts

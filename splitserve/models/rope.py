@@ -1,21 +1,27 @@
-"""The table of rotary angles."""
+"""The table of angles for rotary position embeddings (RoPE)."""
 
 import math
 
 import torch
 
-from splitserve.models.spec import ModelSpec
+from splitserve.models.spec import Llama3Scaling, ModelSpec
 
 
-def rope_table(spec: ModelSpec, positions: int) -> torch.Tensor:
-    """`[position, head_dim]`: the cosines, then the sines."""
-    frequencies = 1 / spec.rope_theta ** (torch.arange(0, spec.head_dim, 2) / spec.head_dim)
-    if scaling := spec.rope_scaling:
-        # Dimensions that turn few times in the original context slow down; fast ones stay.
-        turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
-        span = scaling.high_freq_factor - scaling.low_freq_factor
-        kept = ((turns - scaling.low_freq_factor) / span).clamp(0, 1)
-        frequencies = torch.lerp(frequencies / scaling.factor, frequencies, kept)
-    # Angles are float32, as in training. Their cosines are not, so no table size changes a bit.
-    angles = torch.outer(torch.arange(positions), frequencies).double()
+def rope_table(spec: ModelSpec, num_positions: int) -> torch.Tensor:
+    """Return a `[position, head_dim]` table whose rows hold the cosines and then the sines."""
+    exponents = torch.arange(0, spec.head_dim, 2) / spec.head_dim
+    frequencies = 1 / spec.rope_theta**exponents
+    if spec.rope_scaling:
+        frequencies = _scale_as_llama3(frequencies, spec.rope_scaling)
+    # The angles are float32, as in training. Their cosines and sines are taken in float64, so
+    # that the size of the table changes no bit of an entry.
+    angles = torch.outer(torch.arange(num_positions), frequencies).double()
     return torch.cat((angles.cos().float(), angles.sin().float()), dim=1)
+
+
+def _scale_as_llama3(frequencies: torch.Tensor, scaling: Llama3Scaling) -> torch.Tensor:
+    """Slow the dimensions that turn few times within the original context, and keep fast ones."""
+    num_turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
+    ramp_length = scaling.high_freq_factor - scaling.low_freq_factor
+    unscaled_share = ((num_turns - scaling.low_freq_factor) / ramp_length).clamp(0, 1)
+    return torch.lerp(frequencies / scaling.factor, frequencies, unscaled_share)

@@ -1,35 +1,46 @@
-"""The part of a model that one rank holds, and how ranks put their parts together."""
+"""The part of a model that one rank holds, and how ranks put their results together."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.errors import StartupError
 from splitserve.models.spec import ModelSpec
 
-# Kernels like whole tiles, and a quantized matrix can be cut only between words.
-_UNITS = 128, 64, 32, 8, 1
+# An MLP is cut at multiples of the first of these that fits. Kernels are fastest on whole tiles,
+# and a quantized matrix can be cut only between its words of eight columns.
+_ALIGNMENTS = (128, 64, 32, 8)
+# With this many units on each rank, one unit more makes a rank at most an eighth larger.
+_MIN_UNITS_IF_UNEVEN = 8
 
 
 class Collectives(Protocol):
-    """Each is a `kernels.interface.Exchange`."""
+    """The communication between ranks that a forward pass needs.
 
-    def all_reduce(self, own: Tensor, total: Tensor) -> None:
-        """Among the ranks of a stage."""
+    Each method is a `kernels.interface.Exchange`: it reads its first tensor and fills its second.
+    """
 
-    def gather(self, own: Tensor, whole: Tensor) -> None:
-        """Columns, from the ranks of a stage to its first. The others' `whole` has none."""
+    def all_reduce(self, local: Tensor, total: Tensor, /) -> None:
+        """Add up the tensors of all ranks of a pipeline stage."""
 
-    def send(self, own: Tensor, nothing: Tensor) -> None:
-        """To the next stage."""
+    def gather(self, local: Tensor, gathered: Tensor, /) -> None:
+        """Collect the columns of a stage's ranks on its first. The others get no columns."""
 
-    def receive(self, nothing: Tensor, theirs: Tensor) -> None: ...
+    def send(self, local: Tensor, unused: Tensor, /) -> None:
+        """Send a tensor to the next pipeline stage."""
+
+    def receive(self, unused: Tensor, received: Tensor, /) -> None:
+        """Receive a tensor from the previous pipeline stage."""
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Rank 0 is in the last stage, so that it has the logits beside the scheduler."""
+    """One rank's place in tensor, pipeline and expert parallelism, and what it holds there.
+
+    Rank 0 is in the last pipeline stage, so that the logits are in the scheduler's process.
+    """
 
     rank: int = 0
     tp: int = 1
@@ -38,69 +49,89 @@ class Shard:
 
     @property
     def index(self) -> int:
-        """Within its stage."""
+        """Return this rank's index among the tensor-parallel ranks of its stage."""
         return self.rank % self.tp
 
     @property
     def stage(self) -> int:
+        """Return this rank's pipeline stage. Stage 0 has the first layers."""
         return self.pp - 1 - self.rank // self.tp
 
     @property
     def numerics(self) -> str:
-        """What it does to the order of sums. Stages change nothing."""
+        """Name the sizes that change the order of sums. Pipeline stages do not change it."""
         return f"tp={self.tp} ep={self.ep}"
 
     def layers(self, spec: ModelSpec) -> range:
-        return _part(spec.layers, self.stage, self.pp)
+        """Return the layers of this rank's stage."""
+        return _split(spec.layers, self.stage, self.pp)
 
     def heads(self, spec: ModelSpec) -> range:
-        return _part(spec.heads, self.index, self.tp)
+        """Return this rank's query heads."""
+        return _split(spec.heads, self.index, self.tp)
 
     def kv_heads(self, spec: ModelSpec) -> range:
-        """Where ranks outnumber them, several have the same one."""
-        own = _part(spec.kv_heads, self.index, self.tp)
-        return own or range(own.start, own.start + 1)
+        """Return this rank's KV heads. If ranks outnumber them, several ranks hold the same one."""
+        kv_heads = _split(spec.kv_heads, self.index, self.tp)
+        if not kv_heads:
+            return range(kv_heads.start, kv_heads.start + 1)
+        return kv_heads
 
     def vocabulary(self, spec: ModelSpec) -> range:
-        """All but the last have equally many."""
-        each = -(-spec.vocabulary // self.tp)
-        return range(spec.vocabulary)[self.index * each : (self.index + 1) * each]
+        """Return this rank's tokens of the embedding and LM head. The last rank may have fewer."""
+        tokens_per_rank = ceil_div(spec.vocabulary, self.tp)
+        start = self.index * tokens_per_rank
+        return range(spec.vocabulary)[start : start + tokens_per_rank]
 
-    def inner(self, width: int) -> range:
-        return _in_units(width, self.index, self.tp)
+    def mlp_channels(self, intermediate_size: int) -> range:
+        """Return this rank's intermediate channels of a dense MLP."""
+        return _split_aligned(intermediate_size, self.index, self.tp)
 
-    def experts(self, count: int) -> range:
-        return _part(count, self.index // (self.tp // self.ep), self.ep)
+    def experts(self, num_experts: int) -> range:
+        """Return the experts of which this rank holds all or a part."""
+        return _split(num_experts, self.index // self._ranks_per_expert, self.ep)
 
-    def expert_inner(self, width: int) -> range:
-        """The ranks that have the same experts share out each one's width."""
-        return _in_units(width, self.index % (self.tp // self.ep), self.tp // self.ep)
+    def expert_channels(self, intermediate_size: int) -> range:
+        """Return this rank's intermediate channels of each of its experts."""
+        num_ranks = self._ranks_per_expert
+        return _split_aligned(intermediate_size, self.index % num_ranks, num_ranks)
 
     def check(self, spec: ModelSpec) -> None:
-        if spec.heads % self.tp or (spec.kv_heads % self.tp and self.tp % spec.kv_heads):
+        """Raise StartupError if the model cannot be split in this way."""
+        kv_heads_fit = spec.kv_heads % self.tp == 0 or self.tp % spec.kv_heads == 0
+        if spec.heads % self.tp != 0 or not kv_heads_fit:
             raise StartupError(
                 f"--tp-size {self.tp} does not fit {spec.heads} attention heads over"
-                f" {spec.kv_heads} KV heads: it must divide the first, and divide the second or be"
-                " a multiple of it"
+                f" {spec.kv_heads} KV heads: it must divide the first, and divide the second or"
+                " be a multiple of it"
             )
-        if self.pp > spec.layers:
-            raise StartupError(f"--pp-size {self.pp}: the model has only {spec.layers} layers")
-        if self.ep > (count := spec.experts.count if spec.experts else 0) and self.ep > 1:
-            raise StartupError(f"--ep-size {self.ep}: the model has {count} experts")
+        num_layers = spec.layers
+        if self.pp > num_layers:
+            raise StartupError(f"--pp-size {self.pp}: the model has only {num_layers} layers")
+        num_experts = spec.experts.num_experts if spec.experts else 0
+        if self.ep > 1 and self.ep > num_experts:
+            raise StartupError(f"--ep-size {self.ep}: the model has {num_experts} experts")
+
+    @property
+    def _ranks_per_expert(self) -> int:
+        return self.tp // self.ep
 
 
-def scaled(heads: range, head_dim: int) -> range:
-    return range(heads.start * head_dim, heads.stop * head_dim)
+def scale_range(units: range, unit_size: int) -> range:
+    """Turn a range of units, such as heads, into the range of the channels in them."""
+    return range(units.start * unit_size, units.stop * unit_size)
 
 
-def _part(total: int, index: int, count: int) -> range:
-    return range(total * index // count, total * (index + 1) // count)
+def _split(total: int, index: int, num_pieces: int) -> range:
+    """Cut `range(total)` into nearly equal pieces, and return the piece at `index`."""
+    return range(total * index // num_pieces, total * (index + 1) // num_pieces)
 
 
-def _in_units(total: int, index: int, count: int) -> range:
-    """In the largest unit that leaves the parts even within an eighth."""
-    for unit in _UNITS:
-        units, rest = divmod(total, unit)
-        if unit == 1 or not (rest or (units % count and units < 8 * count)):
-            break
-    return scaled(_part(units, index, count), unit)
+def _split_aligned(total: int, index: int, num_pieces: int) -> range:
+    """Split at multiples of the largest alignment that leaves the pieces equal within an eighth."""
+    for alignment in _ALIGNMENTS:
+        num_units, remainder = divmod(total, alignment)
+        balanced = num_units % num_pieces == 0 or num_units >= _MIN_UNITS_IF_UNEVEN * num_pieces
+        if remainder == 0 and balanced:
+            return scale_range(_split(num_units, index, num_pieces), alignment)
+    return _split(total, index, num_pieces)

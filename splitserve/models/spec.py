@@ -1,20 +1,23 @@
 """A checkpoint's config, reduced to what the decoder needs."""
 
-import hashlib
-import json
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig
 
 from splitserve.errors import StartupError, first_line
+from splitserve.models.digest import spec_digest
+from splitserve.models.families import FAMILIES
+from splitserve.models.families.interface import ExpertSpec
 from splitserve.models.quantization.config import QuantConfig, read_quant_config
-from splitserve.pretrained.checkpoint import FAMILIES
 
 
 @dataclass(frozen=True)
 class Llama3Scaling:
+    """The settings with which Llama 3.1 stretches its rotary embedding over a longer context."""
+
     factor: float
     low_freq_factor: float
     high_freq_factor: float
@@ -22,21 +25,15 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
-class ExpertSpec:
-    count: int
-    top: int
-    inner: int
-    normalize: bool
-    layers: tuple[int, ...]  # The others have a dense MLP.
-    block: str  # its name in a layer
-    modules: tuple[str, ...]  # the names of an expert's gate, up and down projections
-
-
-@dataclass(frozen=True)
 class ModelSpec:
+    """The shape and the options of a model, in the same terms for every family.
+
+    Every field, and every field of a nested class, must be listed in `models/digest.py`.
+    """
+
     vocabulary: int
     hidden: int
-    intermediate: int
+    intermediate: int  # of a dense MLP
     heads: int
     kv_heads: int
     head_dim: int
@@ -44,13 +41,13 @@ class ModelSpec:
     norm_eps: float
     rope_theta: float
     rope_scaling: Llama3Scaling | None
-    windows: tuple[int | None, ...]  # each layer's sliding window
+    windows: tuple[int | None, ...]  # for each layer; None means full attention
     qkv_bias: bool
-    output_bias: bool
+    output_bias: bool  # whether attention's output projection has a bias
     mlp_bias: bool
-    qk_norm: bool
+    qk_norm: bool  # whether each head's query and key go through an RMS norm
     tied_embeddings: bool
-    packing: QuantConfig | None = None
+    packing: QuantConfig | None = None  # set if the checkpoint was published quantized
     experts: ExpertSpec | None = None
 
     @property
@@ -59,33 +56,35 @@ class ModelSpec:
 
     @property
     def parameters(self) -> int:
-        """In matrices, which is nearly all."""
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        sparse = self.experts.count * self.experts.inner if self.experts else 0
-        inner = sum(sparse if self.is_sparse(n) else self.intermediate for n in range(self.layers))
-        tables = self.vocabulary * (1 if self.tied_embeddings else 2)
-        return self.hidden * (self.layers * attention + 3 * inner + tables)
+        """Count the parameters in matrices. Norms, biases and routers are too small to matter."""
+        num_tables = 1 if self.tied_embeddings else 2
+        # One side of every matrix is the hidden size, so this adds up the other sides.
+        num_vectors = num_tables * self.vocabulary
+        for layer in range(self.layers):
+            num_vectors += 2 * (self.heads + self.kv_heads) * self.head_dim
+            if self.experts and self.is_moe_layer(layer):
+                num_vectors += 3 * self.experts.num_experts * self.experts.intermediate_size
+            else:
+                num_vectors += 3 * self.intermediate
+        return num_vectors * self.hidden
 
-    def is_sparse(self, layer: int) -> bool:
-        return self.experts is not None and layer in self.experts.layers
+    def is_moe_layer(self, layer: int) -> bool:
+        """Return whether a layer has experts in place of a dense MLP."""
+        return self.experts is not None and layer in self.experts.moe_layers
 
     def digest(self) -> str:
-        """Stored pages are filed under it, so a new field that is None or False changes nothing."""
-        used = {name: value for name, value in asdict(self).items() if value}
-        return hashlib.sha256(json.dumps(used, sort_keys=True).encode()).hexdigest()[:16]
+        """Return the hash of this spec that goes into the fingerprint."""
+        return spec_digest(self)
 
 
 def load_spec(folder: Path) -> ModelSpec:
-    try:
-        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers' validators raise errors of many kinds.
-        detail = " ".join(str(error).split()) or first_line(error)
-        raise StartupError(f"cannot use {folder / 'config.json'}: {detail}") from error
+    """Read the config.json in a folder. Refuse, by name, any setting that is not implemented."""
+    config = _read_config(folder)
     _refuse_unimplemented(config)
-    family, rope = config.model_type, config.rope_parameters
-    attention_bias = family in ("llama", "qwen3", "qwen3_moe") and config.attention_bias
+    traits = FAMILIES[config.model_type].read_traits(config)
+    rope = config.rope_parameters
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return ModelSpec(
+    spec = ModelSpec(
         vocabulary=config.vocab_size,
         hidden=config.hidden_size,
         intermediate=config.intermediate_size,
@@ -96,67 +95,66 @@ def load_spec(folder: Path) -> ModelSpec:
         norm_eps=config.rms_norm_eps,
         rope_theta=float(rope["rope_theta"]),
         rope_scaling=_llama3_scaling(rope),
-        windows=_windows(config),
-        qkv_bias=attention_bias or family == "qwen2",
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and config.mlp_bias,
-        qk_norm=family in ("qwen3", "qwen3_moe"),
+        windows=traits.sliding_windows,
+        qkv_bias=traits.qkv_bias,
+        output_bias=traits.output_bias,
+        mlp_bias=traits.mlp_bias,
+        qk_norm=traits.qk_norm,
         tied_embeddings=config.tie_word_embeddings,
         packing=read_quant_config(config.to_dict().get("quantization_config")),
-        experts=_experts(config),
+        experts=traits.experts,
     )
+    if spec.experts:
+        _check_experts(spec.experts)
+    return spec
 
 
-def _experts(config: Any) -> ExpertSpec | None:
-    layers = range(config.num_hidden_layers)
-    if config.model_type == "mixtral":
-        sizes = config.num_local_experts, config.num_experts_per_tok, config.intermediate_size
-        experts = ExpertSpec(*sizes, True, tuple(layers), "block_sparse_moe", ("w1", "w3", "w2"))
-    elif config.model_type == "qwen3_moe" and config.num_experts:
-        dense, step = config.mlp_only_layers or (), config.decoder_sparse_step
-        sparse = tuple(n for n in layers if n not in dense and (n + 1) % step == 0)
-        sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-        modules = "gate_proj", "up_proj", "down_proj"
-        experts = ExpertSpec(*sizes, config.norm_topk_prob, sparse, "mlp", modules)
-    else:
-        return None
-    if not 0 < experts.top <= experts.count:
-        raise StartupError(f"the model's num_experts_per_tok is not from 1 to {experts.count}")
-    return experts
+def _read_config(folder: Path) -> Any:
+    """Parse config.json with transformers, which fills in each family's defaults."""
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers' validators raise errors of many kinds.
+        detail = " ".join(str(error).split()) or first_line(error)
+        raise StartupError(f"cannot use {folder / 'config.json'}: {detail}") from error
 
 
 def _llama3_scaling(rope: dict[str, Any]) -> Llama3Scaling | None:
     if rope["rope_type"] != "llama3":
         return None
-    return Llama3Scaling(**{name: rope[name] for name in Llama3Scaling.__dataclass_fields__})
-
-
-def _windows(config: Any) -> tuple[int | None, ...]:
-    if config.model_type in ("qwen2", "qwen3"):
-        sliding = [kind == "sliding_attention" for kind in config.layer_types]
-    else:
-        sliding = [config.model_type != "llama"] * config.num_hidden_layers
-    return tuple(config.sliding_window if slides else None for slides in sliding)
+    return Llama3Scaling(
+        factor=rope["factor"],
+        low_freq_factor=rope["low_freq_factor"],
+        high_freq_factor=rope["high_freq_factor"],
+        original_max_position_embeddings=rope["original_max_position_embeddings"],
+    )
 
 
 def _refuse_unimplemented(config: Any) -> None:
-    if (family := config.model_type) not in FAMILIES:
-        raise StartupError(
-            f"the model's config has model_type={family!r}, which is not implemented"
-        )
-    rope, settings = config.rope_parameters, config.to_dict()
-    implemented: list[tuple[str, object, tuple[object, ...]]] = [
-        ("hidden_act", config.hidden_act, ("silu", "swish")),
-        ("rope_type", rope.get("rope_type"), ("default", "llama3")),
-        ("partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1)),
-        ("rope_interleaved", settings.get("rope_interleaved"), (None, False)),
-        ("dual_chunk_attention_config", settings.get("dual_chunk_attention_config"), (None,)),
-        ("is_causal", settings.get("is_causal"), (None, True)),
-    ]
-    kinds = ("full_attention", "sliding_attention") if "qwen" in config.model_type else ()
-    implemented += [("layer_types", kind, kinds) for kind in settings.get("layer_types") or ()]
-    for name, value, allowed in implemented:
-        if value not in allowed:
+    for name, value, implemented in _restricted_settings(config):
+        if value not in implemented:
             raise StartupError(f"the model's config has {name}={value!r}, which is not implemented")
-    if config.num_key_value_heads < 1 or config.num_attention_heads % config.num_key_value_heads:
+    num_kv_heads = config.num_key_value_heads
+    if num_kv_heads < 1 or config.num_attention_heads % num_kv_heads != 0:
         raise StartupError("the model's num_attention_heads is no multiple of num_key_value_heads")
+
+
+def _restricted_settings(config: Any) -> Iterator[tuple[str, object, tuple[object, ...]]]:
+    """Yield the name, the value and the implemented values of each setting that has only some."""
+    # This comes first, since the config of another family may lack the attributes below.
+    yield "model_type", config.model_type, tuple(FAMILIES)
+    rope = config.rope_parameters
+    settings = config.to_dict()
+    yield "hidden_act", config.hidden_act, ("silu", "swish")
+    yield "rope_type", rope.get("rope_type"), ("default", "llama3")
+    yield "partial_rotary_factor", rope.get("partial_rotary_factor"), (None, 1)
+    yield "rope_interleaved", settings.get("rope_interleaved"), (None, False)
+    yield "dual_chunk_attention_config", settings.get("dual_chunk_attention_config"), (None,)
+    yield "is_causal", settings.get("is_causal"), (None, True)
+    for layer_type in settings.get("layer_types") or ():
+        yield "layer_types", layer_type, FAMILIES[config.model_type].layer_types
+
+
+def _check_experts(experts: ExpertSpec) -> None:
+    num_experts = experts.num_experts
+    if not 0 < experts.num_experts_per_token <= num_experts:
+        raise StartupError(f"the model's num_experts_per_tok is not from 1 to {num_experts}")

@@ -1,1 +1,5 @@
-"""A published model's files: finding them, its tokenizer, and its fingerprint."""
+"""A published model's files, and what every process reads from them without loading the model.
+
+`checkpoint` finds the files, with `hub` to download them. `tokenizer` wraps the model's tokenizer.
+`fingerprint` decides whether two processes serve the same model.
+"""

@@ -1,8 +1,11 @@
-"""Finding a model's files, and naming their content."""
+"""Finds the files of a model, a draft head or an adapter, and hashes their content.
+
+Each of these is given either as a local folder or by its name on the Hugging Face hub.
+"""
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,47 +13,49 @@ import xxhash
 
 from splitserve.errors import StartupError, first_line
 
-FAMILIES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_CONFIG_AND_TOKENIZER_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_WEIGHT_INDEX_FILE = "model.safetensors.index.json"
+# In each of these two lists, the first file that exists is used.
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _HEAD_FILES = (
-    "medusa_lm_head.safetensors", "medusa_lm_head.pt", "model.safetensors", "pytorch_model.bin",
-)  # fmt: skip
-_INDEX = "model.safetensors.index.json"
+    "medusa_lm_head.safetensors",
+    "medusa_lm_head.pt",
+    "model.safetensors",
+    "pytorch_model.bin",
+)
+_HASH_BLOCK_BYTES = 1 << 20
 
 
-def fetch(model: str, *, weights: bool) -> Path:
-    """The folder of a model given by folder or hub name. Downloads what is missing."""
-    if local := _local(model):
-        _check_architecture(local, model)
-        return local
-    folder = _download(model, "config.json", *_SMALL_FILES)
-    _check_architecture(folder, model)  # Before gigabytes are spent on it.
-    if weights:
-        folder = _download(model, "config.json", *_SMALL_FILES, *_weight_names(folder))
-    return folder
+def fetch_config_and_tokenizer(model: str) -> Path:
+    """Return a model's folder, in which at least its config and its tokenizer's files lie."""
+    return _fetch(model, _CONFIG_AND_TOKENIZER_FILES, label="config and tokenizer")
+
+
+def fetch_weights(model: str, config_folder: Path) -> Path:
+    """Return a model's folder, with the weights that the index in `config_folder` lists."""
+    if folder := _local_folder(model):
+        return folder
+    patterns = [*_CONFIG_AND_TOKENIZER_FILES, *_weight_file_names(config_folder)]
+    return _fetch(model, patterns, label="weights")
 
 
 def fetch_head(model: str) -> Path:
-    """The file of a drafting head's weights. Its config is beside it."""
+    """Return the file of a draft head's weights. Its config is beside it."""
     for name in _HEAD_FILES:
-        folder = _local(model) or _download(model, "config.json", name)
-        if (folder / name).is_file():
-            return folder / name
+        path = _fetch(model, [name], label="draft head") / name
+        if path.is_file():
+            return path
     raise StartupError(f"the head {model} has none of {', '.join(_HEAD_FILES)}")
 
 
 def fetch_adapter(path: str) -> Path:
-    return _local(path) or _download(path, "adapter_config.json", "adapter_model.safetensors")
+    """Return the folder of a LoRA adapter."""
+    patterns = ["adapter_model.safetensors"]
+    return _fetch(path, patterns, label="adapter", config_file="adapter_config.json")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold a JSON object."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -61,7 +66,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    files = [folder / name for name in _weight_names(folder)]
+    """Return the safetensors files of the model in a folder, all of which must exist."""
+    files = [folder / name for name in _weight_file_names(folder)]
     for file in files:
         if not file.is_file():
             raise StartupError(f"{file} is missing: weights must be in safetensors format")
@@ -69,63 +75,74 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def vocabulary_files(folder: Path) -> list[Path]:
-    candidates = (folder / name for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-    return [path for path in candidates if path.is_file()][:1]
+    """Return a list of the one file that defines a model's tokens, or of none if it has none."""
+    for name in _VOCABULARY_FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+    return []
 
 
 def digest(files: Iterable[Path]) -> str:
-    state = xxhash.xxh3_64()
+    """Hash the content of some files, in the given order."""
+    hasher = xxhash.xxh3_64()
     for path in files:
         with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                state.update(block)
-    return state.hexdigest()
+            while block := file.read(_HASH_BLOCK_BYTES):
+                hasher.update(block)
+    return hasher.hexdigest()
 
 
-def _local(model: str) -> Path | None:
-    local = Path(os.path.expanduser(model))
-    if not local.is_dir() and (model.startswith(("/", ".", "~")) or local.exists()):
-        raise StartupError(f"{model} is not a folder")
-    return local if local.is_dir() else None
+def _fetch(
+    name: str, patterns: Sequence[str], *, label: str, config_file: str = "config.json"
+) -> Path:
+    """Return the local folder of this name, or else download the files from the hub."""
+    if folder := _local_folder(name):
+        return folder
+    # The hub's client is slow to import, and reads its environment variables when it is imported.
+    from splitserve.pretrained import hub
+
+    return hub.download(name, config_file=config_file, patterns=patterns, label=label)
 
 
-def _weight_names(folder: Path) -> list[str]:
-    if (folder / _INDEX).is_file():
-        return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
-    return ["model.safetensors"]
+def _local_folder(name: str) -> Path | None:
+    """Return the folder of this name, or None if the name can only be meant for the hub."""
+    path = Path(os.path.expanduser(name))
+    if path.is_dir():
+        return path
+    if name.startswith(("/", ".", "~")) or path.exists():
+        raise StartupError(f"{name} is not a folder")
+    return None
 
 
-def _download(name: str, config: str, *patterns: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
-
-    try:
-        # The file names the commit: a mirror's page about a model may lag behind its files.
-        commit = Path(hf_hub_download(name, config)).parent.name
-        return Path(snapshot_download(name, revision=commit, allow_patterns=[*patterns]))
-    except errors.RemoteEntryNotFoundError as error:
-        raise StartupError(f"the repository {name} has no {config}") from error
-    except errors.GatedRepoError as error:
-        raise StartupError(f"{name} is gated: get access and set HF_TOKEN") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise StartupError(
-            f"{name} is neither a folder nor a repository that the Hugging Face hub shows"
-            " you: check the name, or set HF_TOKEN if it is private"
-        ) from error
-    except Exception as error:  # The hub's client lets its HTTP library's errors through.
-        raise StartupError(
-            f"{name} is not a folder and cannot be downloaded: check the name and the"
-            f" network ({first_line(error.__cause__ or error)})"
-        ) from error
+def _weight_file_names(folder: Path) -> list[str]:
+    index = folder / _WEIGHT_INDEX_FILE
+    if not index.is_file():
+        return ["model.safetensors"]
+    file_by_tensor = read_json(index).get("weight_map", {})
+    return sorted(set(file_by_tensor.values()))
 
 
-def _check_architecture(folder: Path, model: str) -> None:
+_ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
+
+
+def fetch(model: str, *, weights: bool) -> Path:
+    """Return the folder of a model, and download what is missing."""
+    folder = fetch_config_and_tokenizer(model)
     if not (folder / "config.json").is_file():
         raise StartupError(f"the model {model} has no config.json")
     config = read_json(folder / "config.json")
     family = str(config.get("model_type"))
-    declared = config.get("architectures") or [FAMILIES.get(family, family)]
-    if FAMILIES.get(family) not in declared:
+    declared = config.get("architectures") or [_ARCHITECTURES.get(family, family)]
+    if _ARCHITECTURES.get(family) not in declared:
         raise StartupError(
             f"the model {model} has the unsupported architecture {declared[0]} ({family});"
-            f" the supported ones are {', '.join(FAMILIES.values())}"
+            f" the supported ones are {', '.join(_ARCHITECTURES.values())}"
         )
+    return fetch_weights(model, folder) if weights else folder

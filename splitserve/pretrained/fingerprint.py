@@ -1,22 +1,28 @@
-"""What two processes must have in common before they work together."""
+"""The fingerprint: the named values that two processes must share before they work together."""
 
 from collections.abc import Mapping
 from pathlib import Path
 
 from splitserve.pretrained import checkpoint
 
-_PROTOCOL = "1"
+_PROTOCOL_VERSION = "1"
 
 
 def of_model(folder: Path, config_digest: str) -> dict[str, str]:
-    """The fields that a gateway shares with its workers. Workers add their weights and numerics."""
-    tokenizer = checkpoint.digest(checkpoint.vocabulary_files(folder))
-    return {"protocol": _PROTOCOL, "config": config_digest, "tokenizer": tokenizer}
+    """Return the fields that a gateway shares with its workers.
+
+    Workers add fields for their weights and their numerics.
+    """
+    tokenizer_digest = checkpoint.digest(checkpoint.vocabulary_files(folder))
+    return {"protocol": _PROTOCOL_VERSION, "config": config_digest, "tokenizer": tokenizer_digest}
 
 
-def difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str | None:
-    """Name the first of our fields in which the other side differs."""
-    for field, value in sorted(ours.items()):
-        if theirs.get(field) != value:
-            return f"{field} differs ({value} and {theirs.get(field)})"
+def difference(local: Mapping[str, str], remote: Mapping[str, str]) -> str | None:
+    """Describe the first field of `local` that differs in `remote`, or return None if none does.
+
+    Fields that only `remote` has are not compared.
+    """
+    for field, value in sorted(local.items()):
+        if remote.get(field) != value:
+            return f"{field} differs ({value} and {remote.get(field)})"
     return None

@@ -1,4 +1,4 @@
-"""Text to tokens, and tokens to bytes."""
+"""Turns text into tokens, and tokens into bytes."""
 
 import json
 import re
@@ -11,15 +11,22 @@ from transformers import AutoTokenizer
 
 from splitserve.errors import InvalidRequestError, StartupError, first_line
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Parsers and grammars must see these, so they are text even where they are special tokens.
-_MARKERS = {
+# How a SentencePiece vocabulary writes a token that stands for a single byte.
+_BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Output parsers and grammars must see these, so they count as text even if they are special tokens.
+_VISIBLE_MARKERS = {
     "<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]",
     "[CALL_ID]", "[ARGS]",
 }  # fmt: skip
+# A control character that merges with no other, and the most tokens that it may take up together
+# with a space that the tokenizer puts before it.
+_SENTINEL = "\x02"
+_MAX_SENTINEL_TOKENS = 3
 
 
 class Tokenizer:
+    """A model's Hugging Face tokenizer, which can also give the exact bytes of each token."""
+
     def __init__(self, folder: Path) -> None:
         try:
             self.pretrained: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -30,72 +37,87 @@ class Tokenizer:
             ) from error
         backend.no_truncation()
         backend.no_padding()
-        decoders = json.dumps(json.loads(backend.to_str())["decoder"])
-        self._byte_level, self._byte_fallback = "ByteLevel" in decoders, "ByteFallback" in decoders
-        self._backend, self._added = backend, backend.get_added_tokens_decoder()
-        self._anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
+        self._backend = backend
+        decoder_config = json.dumps(json.loads(backend.to_str())["decoder"])
+        self._is_byte_level = "ByteLevel" in decoder_config
+        self._has_byte_fallback = "ByteFallback" in decoder_config
+        self._added_tokens = backend.get_added_tokens_decoder()
+        self._anchor_tokens: list[int] = backend.encode("a", add_special_tokens=False).ids
         vocabulary = backend.get_vocab()
         self.size: int = max(vocabulary.values()) + 1
         self.end_token: int | None = self.pretrained.eos_token_id
-        self.longest_token: int = max(map(len, vocabulary))  # in characters, at most
+        self.longest_token: int = max(map(len, vocabulary))  # No token covers more characters.
         self.token_bytes = cache(self._token_bytes)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Other threads run meanwhile: unlike `encode`, the batch call releases the GIL."""
+        """Tokenize a prompt. If the text begins with the BOS token, no second one is added."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequestError("the prompt has half of a surrogate pair") from error
+        # Unlike the library's `encode`, the batch call releases the GIL, so other threads run.
         (encoded,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         tokens: list[int] = encoded.ids
-        start = self.pretrained.bos_token
-        written_too = add_special_tokens and start and text.startswith(start)
-        return tokens[1:] if written_too and tokens[:2] == [tokens[0]] * 2 else tokens
+        bos_text = self.pretrained.bos_token
+        may_repeat_bos = add_special_tokens and bos_text and text.startswith(bos_text)
+        if may_repeat_bos and tokens[:2] == [tokens[0]] * 2:
+            return tokens[1:]
+        return tokens
 
     def encode_fragment(self, text: str) -> list[int]:
-        """Tokens whose bytes are exactly the text, as in the middle of a reply."""
-        # A tokenizer may put a space before its input, so lead with a character that joins none.
-        tokens: list[int] = self._backend.encode(f"\x02{text}", add_special_tokens=False).ids
+        """Return tokens whose bytes are exactly the text, as in the middle of a reply."""
+        # A tokenizer may put a space before its input. So the text is tokenized behind a sentinel,
+        # whose tokens are then dropped.
+        tokens: list[int] = self._backend.encode(_SENTINEL + text, add_special_tokens=False).ids
         data = text.encode()
-        for start in range(min(4, len(tokens) + 1)):
-            if b"".join(map(self.token_bytes, tokens[start:])) == data:
-                return tokens[start:]
-        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
+        for num_dropped in range(min(_MAX_SENTINEL_TOKENS, len(tokens)) + 1):
+            if b"".join(map(self.token_bytes, tokens[num_dropped:])) == data:
+                return tokens[num_dropped:]
+        return [self._token_by_byte[byte] for byte in data if byte in self._token_by_byte]
 
     def decode(self, tokens: list[int], *, skip_special_tokens: bool) -> str:
+        """Return the text of some tokens."""
         return str(self._backend.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0])
 
     def spelling(self, token: int) -> bytes:
-        """Like `token_bytes`, but a special token has its name."""
-        added = self._added.get(token)
-        return str(added.content).encode() if added else self.token_bytes(token)
+        """Return a token's bytes as `token_bytes` does, but spell out a special token's name."""
+        added_token = self._added_tokens.get(token)
+        return str(added_token.content).encode() if added_token else self.token_bytes(token)
 
     @cached_property
-    def _byte_tokens(self) -> dict[int, int]:
-        every = ((self.token_bytes(token), token) for token in range(self.size))
-        return {data[0]: token for data, token in every if len(data) == 1}
+    def _token_by_byte(self) -> dict[int, int]:
+        tokens = {}
+        for token in range(self.size):
+            data = self.token_bytes(token)
+            if len(data) == 1:
+                tokens[data[0]] = token
+        return tokens
 
     def _token_bytes(self, token: int) -> bytes:
-        """What a token adds to a text. Special tokens and padding ids add nothing."""
-        if added := self._added.get(token):
-            hidden = added.special and added.content not in _MARKERS
-            return b"" if hidden else str(added.content).encode()
+        """Return the bytes that a token adds to a text. Special tokens and padding add none."""
+        if added_token := self._added_tokens.get(token):
+            is_hidden = added_token.special and added_token.content not in _VISIBLE_MARKERS
+            return b"" if is_hidden else str(added_token.content).encode()
         piece = self._backend.id_to_token(token)
         if piece is None:
             return b""
-        if self._byte_level:
-            return b"".join(_BYTE_OF.get(char) or char.encode() for char in piece)
-        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(piece)):
-            return bytes.fromhex(match[1])
-        # Decoded alone, a token would lose its leading space.
-        before = self._backend.decode(self._anchor)
-        return str(self._backend.decode([*self._anchor, token])).removeprefix(before).encode()
+        if self._is_byte_level:
+            return b"".join(_BYTE_BY_CHARACTER.get(char) or char.encode() for char in piece)
+        byte_token = _BYTE_FALLBACK_TOKEN.fullmatch(piece)
+        if self._has_byte_fallback and byte_token:
+            return bytes.fromhex(byte_token[1])
+        # Decoded alone, a token would lose its leading space. So it is decoded behind an anchor.
+        anchor_text = self._backend.decode(self._anchor_tokens)
+        text = str(self._backend.decode([*self._anchor_tokens, token]))
+        return text.removeprefix(anchor_text).encode()
 
 
 class IdsOnly:
-    """Stands in for the tokenizer of a model that is only a config. Its text is the token ids."""
+    """A stand-in for the tokenizer of a model that is only a config. Its text is the token ids."""
 
-    pretrained, end_token, longest_token = None, None, sys.maxsize
+    pretrained = None
+    end_token = None
+    longest_token = sys.maxsize
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         raise InvalidRequestError("this model has no tokenizer: send token ids", "prompt")
@@ -110,13 +132,19 @@ class IdsOnly:
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:
-    """Byte-level BPE writes a visible byte as itself, and the others as U+0100 onwards."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
-    others = [byte for byte in range(256) if byte not in visible]
-    characters = [*visible, *range(256, 256 + len(others))]
-    return {
-        chr(code): bytes([byte]) for code, byte in zip(characters, visible + others, strict=True)
-    }
+    """Return the byte that each character of a byte-level BPE vocabulary stands for.
+
+    A visible byte is written as itself, and the others as the characters from U+0100 on.
+    """
+    alphabet = {}
+    next_stand_in = 0x100
+    for byte in range(256):
+        character = chr(byte)
+        if character == " " or not character.isprintable():
+            character = chr(next_stand_in)
+            next_stand_in += 1
+        alphabet[character] = bytes([byte])
+    return alphabet
 
 
-_BYTE_OF = _byte_level_alphabet()
+_BYTE_BY_CHARACTER = _byte_level_alphabet()

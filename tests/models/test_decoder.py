@@ -1,4 +1,4 @@
-"""transformers in float32 is the reference for logits."""
+"""The decoder gives the logits of transformers in float32, and refuses what it cannot run."""
 
 import shutil
 from functools import partial
@@ -29,7 +29,7 @@ TEXT = (
 
 
 def worst_error(folder, tokens, kernels, kv_dtype=torch.float32):
-    logprobs = logprobs_with(kernels, folder, tokens, kv_dtype)
+    logprobs = logprobs_with(kernels, folder, tokens, kv_dtype=kv_dtype)
     return (logprobs - reference_logprobs(folder, tokens)).abs().max().item()
 
 
@@ -38,19 +38,22 @@ def worst_error(folder, tokens, kernels, kv_dtype=torch.float32):
 def test_each_family(family, kernels, tmp_path):
     save_tiny(family, tmp_path)
     assert len(checkpoint.weight_files(tmp_path)) > 1
-    assert worst_error(tmp_path, [7 * i % 301 for i in range(150)], kernels()) < 1e-3
+    tokens = [7 * position % 301 for position in range(150)]
+    assert worst_error(tmp_path, tokens, kernels()) < 1e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_other_stored_types_are_not_rounded(dtype, tmp_path):
-    assert worst_error(save_tiny("qwen3", tmp_path, dtype), list(range(50)), cpu(1)) < 1e-3
+    folder = save_tiny("qwen3", tmp_path, dtype)
+    assert worst_error(folder, list(range(50)), cpu(1)) < 1e-3
 
 
 @pytest.mark.parametrize(
     ("kv_dtype", "bound"), [(torch.float32, 1e-3), (torch.float16, 0.1), (torch.bfloat16, 1)]
 )
 def test_real_weights(smol, kv_dtype, bound):
-    error = worst_error(smol, Tokenizer(smol).encode(TEXT * 4), cpu(2), kv_dtype)
+    tokens = Tokenizer(smol).encode(TEXT * 4)
+    error = worst_error(smol, tokens, cpu(2), kv_dtype=kv_dtype)
     print(f"{kv_dtype}: largest logprob error {error:.2g}")
     assert error < bound
 

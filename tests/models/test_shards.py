@@ -1,5 +1,6 @@
+"""Each rank holds its share of the weights, with the values that one process would have."""
+
 from dataclasses import replace
-from operator import attrgetter
 
 import pytest
 import torch
@@ -17,62 +18,78 @@ from tests.support.checkpoints import save_tiny
 from tests.support.kernels import random
 
 
-class Counting(ReferenceKernels):
-    values = 0
+class CountingKernels(ReferenceKernels):
+    num_values = 0
 
     def matrix(self, weight):
-        self.values += weight.numel()
+        self.num_values += weight.numel()
         return torch.empty(0)
 
 
-def shares(folder, **sizes):
-    def values(shard):
-        weights, kernels = StoredWeights(checkpoint.weight_files(folder)), Counting()
-        Decoder(Loader(load_spec(folder), weights, kernels, None, shard), 16)
-        return kernels.values
+def num_values_loaded(folder, shard):
+    weights = StoredWeights(checkpoint.weight_files(folder))
+    kernels = CountingKernels()
+    loader = Loader(spec=load_spec(folder), weights=weights, kernels=kernels, shard=shard)
+    Decoder(loader, context=16)
+    return kernels.num_values
 
-    whole, ranks = values(Shard()), sizes.get("tp", 1) * sizes.get("pp", 1)
-    return [values(Shard(rank, **sizes)) / whole for rank in range(ranks)]
+
+def shares(folder, shard):
+    """Return the fraction of the model that each rank loads, with this shard's parallel sizes."""
+    total = num_values_loaded(folder, Shard())
+    ranks = range(shard.tp * shard.pp)
+    return [num_values_loaded(folder, replace(shard, rank=rank)) / total for rank in ranks]
 
 
 def test_a_rank_holds_its_share_of_the_weights(smol, tmp_path):
-    assert shares(smol, tp=3) == pytest.approx([1 / 3] * 3)
+    assert shares(smol, Shard(tp=3)) == pytest.approx([1 / 3] * 3)
     moe = save_tiny("mixtral", tmp_path, num_hidden_layers=4)
-    for sizes in ({"pp": 2}, {"tp": 2}, {"tp": 2, "ep": 2}):
-        assert shares(moe, **sizes) == pytest.approx([0.5] * 2, abs=0.01)
+    for shard in (Shard(pp=2), Shard(tp=2), Shard(tp=2, ep=2)):
+        assert shares(moe, shard) == pytest.approx([0.5] * 2, abs=0.01)
 
 
-@pytest.mark.parametrize("code", ["int8", "int4", "fp8"])
+@pytest.mark.parametrize("quant_format", ["int8", "int4", "fp8"])
 @pytest.mark.parametrize(
     "columns", [slice(0, 400), slice(128, 384), slice(136, 160), slice(200, 400)]
 )
-def test_a_block_of_a_quantized_matrix_has_its_values(code, columns):
-    whole = quantize(random(9, 400), code)
+def test_a_block_of_a_quantized_matrix_has_its_values(quant_format, columns):
+    whole = quantize(random(9, 400), quant_format)
     assert torch.equal(whole.block(slice(2, 7), columns).widened(), whole.widened()[2:7, columns])
 
 
-class Widening(ReferenceKernels):
+class WideningKernels(ReferenceKernels):
     def matrix(self, weight):
         return weight.widened()
 
 
-@pytest.mark.parametrize("code", ["int8", "int4", "fp8"])
-def test_ranks_quantize_to_the_weights_of_one_process(code, tmp_path):
-    """The second rank's columns begin inside a group."""
+@pytest.mark.parametrize("quant_format", ["int8", "int4", "fp8"])
+def test_ranks_quantize_to_the_weights_of_one_process(quant_format, tmp_path):
+    # With this size, the second rank's columns begin inside a group.
     folder = save_tiny("mistral", tmp_path, intermediate_size=400)
-    spec, weights = load_spec(folder), StoredWeights(checkpoint.weight_files(folder))
-    whole, *ranks = (
-        Loader(spec, weights, Widening(), code, shard).layer("model.layers.0")
-        for shard in (Shard(), Shard(0, tp=2), Shard(1, tp=2))
+    loader = Loader(
+        spec=load_spec(folder),
+        weights=StoredWeights(checkpoint.weight_files(folder)),
+        kernels=WideningKernels(),
+        code=quant_format,
     )
-    for matrix in map(attrgetter, ("output.weight", "mlp.down.weight")):
-        assert torch.equal(torch.cat(list(map(matrix, ranks)), dim=1), matrix(whole))
+    whole = loader.layer("model.layers.0")
+    first = replace(loader, shard=Shard(rank=0, tp=2)).layer("model.layers.0")
+    second = replace(loader, shard=Shard(rank=1, tp=2)).layer("model.layers.0")
+    output = torch.cat((first.output.weight, second.output.weight), dim=1)
+    assert torch.equal(output, whole.output.weight)
+    down = torch.cat((first.mlp.down.weight, second.mlp.down.weight), dim=1)
+    assert torch.equal(down, whole.mlp.down.weight)
 
 
 def test_what_cannot_be_split_is_refused_by_name(smol):
     spec = load_spec(smol)
-    for flag, shard in {"tp": Shard(tp=2), "pp": Shard(pp=31), "ep": Shard(tp=3, ep=3)}.items():
-        with pytest.raises(StartupError, match=f"--{flag}-size"):
+    shard_by_flag = {
+        "--tp-size": Shard(tp=2),
+        "--pp-size": Shard(pp=31),
+        "--ep-size": Shard(tp=3, ep=3),
+    }
+    for flag, shard in shard_by_flag.items():
+        with pytest.raises(StartupError, match=flag):
             shard.check(spec)
     ordered = replace(quantize(random(4, 64), "int4"), order=torch.arange(64).flip(0))
     with pytest.raises(ValueError, match="desc_act"):

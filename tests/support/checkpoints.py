@@ -1,4 +1,4 @@
-"""Real weights, and tiny random checkpoints saved by transformers."""
+"""Checkpoints to test with, real or tiny and random, and their logprobs under transformers."""
 
 import json
 from functools import partial
@@ -17,6 +17,7 @@ from splitserve.pretrained import checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_PAGE_SIZE = 16
 _SHAPE = {
     "vocab_size": 301,
     "hidden_size": 72,
@@ -36,6 +37,7 @@ _LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+# For each kind of tiny model, its `model_type` and what it adds to the shape above.
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama3": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
@@ -45,18 +47,27 @@ FAMILIES = {
     "mixtral": ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 16}),
     "qwen3_moe": (
         "qwen3_moe",
-        {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
-        | {"mlp_only_layers": [1], "head_dim": 16, "attention_bias": True},
+        {
+            "num_experts": 5,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 40,
+            "mlp_only_layers": [1],
+            "head_dim": 16,
+            "attention_bias": True,
+        },
     ),
 }
 
 
-def save_tiny(family, folder, dtype=torch.bfloat16, **changes):
-    """In several shards, with every weight, norm and bias far from its neutral value."""
+def tiny_config(family, **changes):
     model_type, settings = FAMILIES[family]
+    return transformers.AutoConfig.for_model(model_type, **(_SHAPE | settings | changes))
+
+
+def save_tiny(family, folder, dtype=torch.bfloat16, **changes):
+    """Save a tiny model in several files, with every weight, norm and bias far from neutral."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **_SHAPE | settings | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(family, **changes))
     for name, parameter in model.named_parameters():
         parameter.data.normal_(mean=1.0 if "norm" in name else 0.0, std=0.15)
     model.to(dtype).save_pretrained(folder, max_shard_size="100KB")
@@ -65,7 +76,7 @@ def save_tiny(family, folder, dtype=torch.bfloat16, **changes):
 
 
 def save_sentencepiece_tokenizer(folder):
-    """Like Llama 2's and Mistral's: a BOS token, spaces as U+2581, and bytes as a fallback."""
+    """Save a tokenizer like Llama 2's: a BOS token, spaces as U+2581, and bytes as a fallback."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     pieces += ["▁", *"abcdefghijklmnopqrstuvwxyz", "▁a", "▁t", "he", "▁the"]
     merges = [("▁", "a"), ("▁", "t"), ("h", "e"), ("▁t", "he")]
@@ -80,29 +91,37 @@ def edit_json(path, **changes):
 
 
 def real_ids(folder):
-    """The rest of a tiny model's vocabulary is padding. Qwen's tokenizer adds an id of its own."""
+    """Return the number of ids that the tokenizer knows. The rest of the vocabulary is padding.
+
+    The number depends on the family, since Qwen's tokenizer adds an id of its own.
+    """
     return len(transformers.AutoTokenizer.from_pretrained(folder))
 
 
-def logprobs_with(kernels, folder, tokens, kv_dtype=torch.float32, code=None):
-    """Ours, for every position and every token of the vocabulary."""
-    spec, length = load_spec(folder), len(tokens)
+def logprobs_with(kernels, folder, tokens, kv_dtype=torch.float32):
+    """Return our decoder's logprobs on these kernels, for every position and every token."""
+    spec = load_spec(folder)
+    length = len(tokens)
     weights = StoredWeights(checkpoint.weight_files(folder), packing=spec.packing)
-    model = Decoder(Loader(spec, weights, kernels, code), length)
-    pool = kernels.pool(pool_shape(spec, length // 16 + 1, 16), kv_dtype)
-    program = kernels.compile(partial(model.forward, pool), Limits(length, length, length))
-    batch = to_batch([Slice(tokens, 0, list(reversed(range(len(pool)))), None)])
+    decoder = Decoder(Loader(spec=spec, weights=weights, kernels=kernels), context=length)
+    num_pages = length // _PAGE_SIZE + 1
+    pool = kernels.pool(pool_shape(spec, num_pages, _PAGE_SIZE), kv_dtype)
+    limits = Limits(rows=length, sequences=length, context=length)
+    program = kernels.compile(partial(decoder.forward, pool), limits)
+    pages = list(reversed(range(num_pages)))
+    batch = to_batch([Slice(tokens=tokens, start=0, pages=pages, sample=None)])
     return program(batch._replace(output_rows=batch.positions)).log_softmax(dim=-1)
 
 
 def reference_model(folder):
-    """transformers' grouped product for experts cannot take odd widths."""
+    """Load a checkpoint with transformers, in float32."""
+    # transformers' grouped product for experts cannot take odd widths, so its plain loop is used.
     load = transformers.AutoModelForCausalLM.from_pretrained
     return load(folder, dtype=torch.float32, experts_implementation="eager")
 
 
 def reference_logprobs(folder, tokens, normalize=True):
-    """transformers in float32: row i is the distribution of the token after `tokens[i]`."""
+    """Return transformers' logprobs, or its logits. Row i is for the token after `tokens[i]`."""
     model = reference_model(folder)
     with torch.no_grad():
         logits = model(torch.tensor([tokens])).logits[0]
@@ -110,8 +129,11 @@ def reference_logprobs(folder, tokens, normalize=True):
 
 
 def logprob_error(folder, prompt, completion):
-    """The largest, over the prompt too if it was echoed."""
-    scored = [*(completion.echo.tokens[1:] if completion.echo else ()), *completion.tokens]
-    expected = reference_logprobs(folder, [*prompt, *completion.token_ids])[-len(scored) - 1 : -1]
-    chosen = expected.gather(1, torch.tensor([each.token_id for each in scored])[:, None])[:, 0]
-    return (chosen - torch.tensor([each.logprob for each in scored])).abs().max().item()
+    """Return the largest difference from transformers' logprobs, over any echoed prompt too."""
+    echoed = completion.echo.tokens[1:] if completion.echo else ()
+    scored = [*echoed, *completion.tokens]
+    reference = reference_logprobs(folder, [*prompt, *completion.token_ids])[-len(scored) - 1 : -1]
+    token_ids = torch.tensor([token.token_id for token in scored])
+    expected = reference.gather(1, token_ids[:, None])[:, 0]
+    actual = torch.tensor([token.logprob for token in scored])
+    return (expected - actual).abs().max().item()

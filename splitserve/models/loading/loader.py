@@ -1,129 +1,197 @@
-"""Loads a rank's part of each layer, from transformers' tensor names."""
+"""Loads a rank's part of each layer, from tensors with transformers' names."""
 
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.errors import StartupError
 from splitserve.kernels.interface import Kernels, Matrix, Norm, Routing, Stack
 from splitserve.kernels.quantized import QuantFormat, Quantized
+from splitserve.models.families.interface import ExpertSpec
 from splitserve.models.layers import Experts, Layer, Linear, Mlp
 from splitserve.models.loading import projections
-from splitserve.models.loading.projections import Joined, Projection
-from splitserve.models.loading.weights import EMBEDDING, Weights, cut
+from splitserve.models.loading.projections import FusedProjections, Projection
+from splitserve.models.loading.weights import EMBEDDING, Weights, quantized_block
 from splitserve.models.lora.slots import AdapterSlots
-from splitserve.models.quantization.quantize import GROUPS, quantize
+from splitserve.models.quantization.quantize import GROUP_SIZES, quantize
 from splitserve.models.shard import Shard
-from splitserve.models.spec import ExpertSpec, ModelSpec
+from splitserve.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
 class Loader:
+    """Reads a rank's blocks of the weights, quantizes them if asked, and gives them to kernels."""
+
     spec: ModelSpec
     weights: Weights
     kernels: Kernels
-    code: QuantFormat | None = None  # what matrices are quantized to
+    code: QuantFormat | None = None  # what matrices of floats are quantized to as they load
     shard: Shard = field(default_factory=Shard)
-    slots: AdapterSlots | None = None
+    slots: AdapterSlots | None = None  # If set, each linear layer gets slots for LoRA adapters.
 
-    def layer(self, name: str, inputs: int = 1, *, sparse: bool = False) -> Layer:
-        """Its attention takes this many hidden states, side by side."""
-        spec, attention = self.spec, f"{name}.self_attn"
-        qkv, output = projections.of_attention(attention, spec, self.shard, inputs)
+    def layer(self, name: str, *, num_inputs: int = 1, moe: bool = False) -> Layer:
+        """Load a transformer layer, whose attention reads `num_inputs` states side by side."""
+        spec = self.spec
+        attention = f"{name}.self_attn"
+        qkv, output = projections.of_attention(attention, spec, self.shard, num_inputs=num_inputs)
         return Layer(
-            qkv=self.linear(qkv, spec.qkv_bias),
+            qkv=self.linear(qkv, has_bias=spec.qkv_bias),
             query_norm=self.norm(f"{attention}.q_norm", spec.head_dim) if spec.qk_norm else None,
             key_norm=self.norm(f"{attention}.k_norm", spec.head_dim) if spec.qk_norm else None,
-            output=self.linear(output, spec.output_bias),
+            output=self.linear(output, has_bias=spec.output_bias),
             mlp_norm=self.norm(f"{name}.post_attention_layernorm"),
-            mlp=self._experts(name, spec.experts) if sparse and spec.experts else self._mlp(name),
+            mlp=self._experts(name, spec.experts) if moe and spec.experts else self._mlp(name),
         )
 
-    def linear(self, joined: Joined, biased: bool) -> Linear:
-        matrix, bias = self.kernels.matrix(self._weight(joined)), None
-        # Where ranks add up their products, only the first adds the bias.
-        if biased and not joined[0].columns.start:
-            parts = (self.weights.read(f"{p.module}.bias", p.width)[p.rows] for p in joined)
-            bias = self.kernels.constant(torch.cat(list(parts)))
-        return Linear(matrix, bias, self.slots.add(joined) if self.slots else None)
+    def linear(self, fused: FusedProjections, *, has_bias: bool) -> Linear:
+        """Load projections of one input as a single linear layer."""
+        weight = self.kernels.matrix(self._fused_weight(fused))
+        bias = None
+        # Where ranks split the columns and add up their products, only the first adds the bias.
+        if has_bias and fused[0].columns.start == 0:
+            bias = self._fused_bias(fused)
+        low_rank = self.slots.allocate(fused) if self.slots else None
+        return Linear(weight=weight, bias=bias, low_rank=low_rank)
 
-    def table(self, module: str, rows: int | None = None) -> Matrix:
-        """An embedding or an output head. Four bits would cost these far more than they save."""
-        table = projections.whole(module, rows or self.spec.vocabulary, self.spec.hidden)
-        own = table if rows else table._replace(rows=self.shard.vocabulary(self.spec))
-        weight = self.weights.matrix(own)
+    def table(self, module: str, num_rows: int | None = None) -> Matrix:
+        """Load an embedding or an LM head: this rank's part of the vocabulary, or all `num_rows`.
+
+        Any quantization gives it int8, since four bits would cost it far more than they save.
+        """
+        spec = self.spec
+        projection = projections.whole(module, num_rows or spec.vocabulary, spec.hidden)
+        if not num_rows:
+            projection = projection._replace(rows=self.shard.vocabulary(spec))
+        weight = self.weights.matrix(projection)
         if module == EMBEDDING and isinstance(weight, Quantized):
             weight = weight.widened().to(self.weights.dtype)
-        return replace(self, code="int8" if self.code else None).matrix(weight)
+        return self.kernels.matrix(_quantize_floats(weight, "int8" if self.code else None))
 
-    def matrix(self, weight: Tensor | Quantized) -> Matrix:
-        return self.kernels.matrix(self._coded(weight))
+    def matrix(self, weight: Tensor) -> Matrix:
+        """Give the kernels a matrix that the caller has built, quantized like the others."""
+        return self.kernels.matrix(_quantize_floats(weight, self.code))
 
-    def norm(self, module: str, width: int | None = None) -> Norm:
-        weight = self.weights.read(f"{module}.weight", width or self.spec.hidden)
-        return Norm(self.kernels.constant(weight), self.spec.norm_eps)
+    def norm(self, module: str, size: int | None = None) -> Norm:
+        """Load an RMS norm over `size` channels, which defaults to the hidden size."""
+        weight = self.weights.read(f"{module}.weight", size or self.spec.hidden)
+        return Norm(weight=self.kernels.constant(weight), eps=self.spec.norm_eps)
 
-    def _mlp(self, layer: str) -> Mlp:
-        spec, inner = self.spec, self.spec.intermediate
-        both = projections.of_mlp(f"{layer}.mlp", spec.hidden, inner, self.shard.inner(inner))
-        return Mlp(*(self.linear(joined, spec.mlp_bias) for joined in both))
-
-    def _experts(self, layer: str, experts: ExpertSpec) -> Experts:
-        name, hidden = f"{layer}.{experts.block}", self.spec.hidden
-        held, own = self.shard.experts(experts.count), self.shard.expert_inner(experts.inner)
-        each = [
-            projections.of_mlp(f"{name}.experts.{n}", hidden, experts.inner, own, experts.modules)
-            for n in held
-        ]
-        # The router is small, and its rounding would change which experts are chosen.
-        router = self.weights.matrix(projections.whole(f"{name}.gate", experts.count, hidden))
-        routing = Routing(experts.top, experts.normalize, held)
-        return Experts(
-            self.kernels.matrix(router), routing, *map(self._stack, zip(*each, strict=True))
+    def _mlp(self, layer_name: str) -> Mlp:
+        spec = self.spec
+        gate_up, down = projections.of_mlp(
+            f"{layer_name}.mlp",
+            hidden_size=spec.hidden,
+            intermediate_size=spec.intermediate,
+            channels=self.shard.mlp_channels(spec.intermediate),
+        )
+        return Mlp(
+            gate_up=self.linear(gate_up, has_bias=spec.mlp_bias),
+            down=self.linear(down, has_bias=spec.mlp_bias),
         )
 
-    def _stack(self, experts: tuple[Joined, ...]) -> Stack:
-        kinds = set()
+    def _experts(self, layer_name: str, experts: ExpertSpec) -> Experts:
+        name = f"{layer_name}.{experts.module_name}"
+        local_experts = self.shard.experts(experts.num_experts)
+        gate_ups = []
+        downs = []
+        for expert in local_experts:
+            gate_up, down = projections.of_mlp(
+                f"{name}.experts.{expert}",
+                hidden_size=self.spec.hidden,
+                intermediate_size=experts.intermediate_size,
+                channels=self.shard.expert_channels(experts.intermediate_size),
+                projection_names=experts.projection_names,
+            )
+            gate_ups.append(gate_up)
+            downs.append(down)
+        # We never quantize the router: it is small, and rounding would change the chosen experts.
+        router = projections.whole(f"{name}.gate", experts.num_experts, self.spec.hidden)
+        return Experts(
+            router=self.kernels.matrix(self.weights.matrix(router)),
+            routing=Routing(
+                top=experts.num_experts_per_token,
+                normalize=experts.norm_topk_prob,
+                held=local_experts,
+            ),
+            gate_up=self._stack(gate_ups),
+            down=self._stack(downs),
+        )
 
-        def load(joined: Joined) -> Tensor | Quantized:
-            weight, module = self._weight(joined), joined[0].module
+    def _stack(self, experts: list[FusedProjections]) -> Stack:
+        return self.kernels.stack(self._expert_weights(experts), len(experts))
+
+    def _expert_weights(self, experts: list[FusedProjections]) -> Iterator[Tensor | Quantized]:
+        """Read one expert's matrix at a time, and check that they can share a stack."""
+        schemes = set()
+        for fused in experts:
+            weight = self._fused_weight(fused)
+            module = fused[0].module
             if isinstance(weight, Quantized) and weight.order is not None:
                 raise StartupError(f"{module}: experts with desc_act are not implemented")
-            kinds.add(_kind(weight))
-            if len(kinds) > 1:
+            schemes.add(_quant_scheme(weight))
+            if len(schemes) > 1:
                 raise StartupError(f"{module} is not quantized like the experts before it")
-            return weight
+            yield weight
 
-        return self.kernels.stack(map(load, experts), len(experts))
+    def _fused_bias(self, fused: FusedProjections) -> Tensor:
+        blocks = []
+        for projection in fused:
+            bias = self.weights.read(f"{projection.module}.bias", projection.width)
+            blocks.append(bias[projection.rows])
+        return self.kernels.constant(torch.cat(blocks))
 
-    def _coded(self, weight: Tensor | Quantized) -> Tensor | Quantized:
-        return quantize(weight, self.code) if self.code and isinstance(weight, Tensor) else weight
+    def _fused_weight(self, fused: FusedProjections) -> Tensor | Quantized:
+        """Read this rank's block of each projection, and stack their rows into one matrix."""
+        blocks = [self._block(projection) for projection in fused]
+        if len({_quant_scheme(block) for block in blocks}) > 1:
+            raise StartupError(f"{fused[0].module} and its neighbours are not quantized alike")
+        quantized = [block for block in blocks if isinstance(block, Quantized)]
+        if not quantized:
+            return torch.cat([block for block in blocks if isinstance(block, Tensor)])
+        return replace(
+            quantized[0],
+            codes=torch.cat([block.codes for block in quantized]),
+            zeros=torch.cat([block.zeros for block in quantized]),
+            scales=torch.cat([block.scales for block in quantized]),
+        )
 
-    def _block(self, part: Projection) -> Tensor | Quantized:
-        """Groups are quantized whole, so that a weight is the same at any --tp-size."""
+    def _block(self, projection: Projection) -> Tensor | Quantized:
+        """Read this rank's block of a matrix, and quantize it if asked.
+
+        The block is widened to whole groups, quantized, and cut back. That way a weight gets the
+        same value at any --tp-size.
+        """
         if not self.code:
-            return self.weights.matrix(part)
-        own, group = part.columns, GROUPS[self.code]
-        first = own.start - own.start % group
-        wider = range(first, min(own.stop + -own.stop % group, part.depth))
-        weight = self._coded(self.weights.matrix(part._replace(columns=wider)))
+            return self.weights.matrix(projection)
+        columns = projection.columns
+        group_size = GROUP_SIZES[self.code]
+        start = columns.start // group_size * group_size
+        stop = min(ceil_div(columns.stop, group_size) * group_size, projection.depth)
+        whole_groups = self.weights.matrix(projection._replace(columns=range(start, stop)))
+        weight = _quantize_floats(whole_groups, self.code)
         assert isinstance(weight, Quantized)
-        columns = range(own.start - first, own.stop - first)
-        return cut(weight, part._replace(rows=range(len(part.rows)), columns=columns))
-
-    def _weight(self, joined: Joined) -> Tensor | Quantized:
-        parts = list(map(self._block, joined))
-        if len(set(map(_kind, parts))) > 1:
-            raise StartupError(f"{joined[0].module} and its neighbours are not quantized alike")
-        if not (packed := [part for part in parts if isinstance(part, Quantized)]):
-            return torch.cat([part for part in parts if isinstance(part, Tensor)])
-        names = "codes", "zeros", "scales"
-        codes, zeros, scales = (torch.cat([getattr(part, n) for part in packed]) for n in names)
-        return replace(packed[0], codes=codes, zeros=zeros, scales=scales)
+        within_groups = projection._replace(
+            rows=range(len(projection.rows)),
+            columns=range(columns.start - start, columns.stop - start),
+        )
+        return quantized_block(weight, within_groups)
 
 
-def _kind(weight: Tensor | Quantized) -> object:
+def _quantize_floats(
+    weight: Tensor | Quantized, quant_format: QuantFormat | None
+) -> Tensor | Quantized:
+    """Quantize a matrix, unless no format is given or it is quantized already."""
+    if quant_format and isinstance(weight, Tensor):
+        return quantize(weight, quant_format)
+    return weight
+
+
+def _quant_scheme(weight: Tensor | Quantized) -> Hashable:
+    """Return a value that is equal for matrices that can be fused or stacked together."""
     if isinstance(weight, Tensor):
         return None
-    return weight.code, weight.group, None if weight.order is None else (*weight.order.tolist(),)
+    column_order = None if weight.order is None else tuple(weight.order.tolist())
+    return weight.code, weight.group, column_order

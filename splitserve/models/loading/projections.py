@@ -1,51 +1,66 @@
 """A layer's matrices under transformers' names, and the block of each that a rank holds."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from splitserve.models.shard import Shard, scaled
+from splitserve.models.shard import Shard, scale_range
 from splitserve.models.spec import ModelSpec
 
 
 class Projection(NamedTuple):
-    module: str
-    width: int
-    depth: int
+    """A weight matrix of the checkpoint, and the block of it that one rank holds."""
+
+    module: str  # such as model.layers.0.self_attn.q_proj
+    width: int  # the rows of the whole matrix
+    depth: int  # the columns of the whole matrix
     rows: range
     columns: range
 
 
-# Projections of the same input are joined, and multiplied as one.
-Joined = tuple[Projection, ...]
+FusedProjections: TypeAlias = tuple[Projection, ...]
+"""Projections of one input, such as Q, K and V, that are stacked and multiplied as one matrix."""
 
 
-def whole(module: str, width: int, depth: int) -> Projection:
-    return Projection(module, width, depth, range(width), range(depth))
+def whole(module: str, out_features: int, in_features: int) -> Projection:
+    """Return a projection whose block is the whole matrix."""
+    return Projection(
+        module=module,
+        width=out_features,
+        depth=in_features,
+        rows=range(out_features),
+        columns=range(in_features),
+    )
 
 
 def of_attention(
-    name: str, spec: ModelSpec, shard: Shard, inputs: int = 1
-) -> tuple[Joined, Joined]:
-    """Into the heads and out of them. It takes this many hidden states, side by side."""
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    own, own_keys = (scaled(each(spec), spec.head_dim) for each in (shard.heads, shard.kv_heads))
-    qkv = tuple(
-        whole(f"{name}.{module}", width, inputs * spec.hidden)._replace(rows=rows)
-        for module, width, rows in (
-            ("q_proj", queries, own),
-            ("k_proj", keys, own_keys),
-            ("v_proj", keys, own_keys),
-        )
-    )
-    return qkv, (whole(f"{name}.o_proj", spec.hidden, queries)._replace(columns=own),)
+    name: str, spec: ModelSpec, shard: Shard, num_inputs: int = 1
+) -> tuple[FusedProjections, FusedProjections]:
+    """Return a rank's blocks of an attention module: first Q, K and V, and then the output.
+
+    Q, K and V read `num_inputs` hidden states that lie side by side.
+    """
+    input_size = num_inputs * spec.hidden
+    query_size = spec.heads * spec.head_dim
+    kv_size = spec.kv_heads * spec.head_dim
+    query_channels = scale_range(shard.heads(spec), spec.head_dim)
+    kv_channels = scale_range(shard.kv_heads(spec), spec.head_dim)
+    query = whole(f"{name}.q_proj", query_size, input_size)._replace(rows=query_channels)
+    key = whole(f"{name}.k_proj", kv_size, input_size)._replace(rows=kv_channels)
+    value = whole(f"{name}.v_proj", kv_size, input_size)._replace(rows=kv_channels)
+    output = whole(f"{name}.o_proj", spec.hidden, query_size)._replace(columns=query_channels)
+    return (query, key, value), (output,)
 
 
 def of_mlp(
     name: str,
-    hidden: int,
-    inner: int,
-    own: range,
-    modules: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj"),
-) -> tuple[Joined, Joined]:
-    *into, out = (f"{name}.{module}" for module in modules)
-    gate_up = tuple(whole(module, inner, hidden)._replace(rows=own) for module in into)
-    return gate_up, (whole(out, hidden, inner)._replace(columns=own),)
+    *,
+    hidden_size: int,
+    intermediate_size: int,
+    channels: range,
+    projection_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
+) -> tuple[FusedProjections, FusedProjections]:
+    """Return the blocks of an MLP for some intermediate channels: gate and up, and then down."""
+    gate_name, up_name, down_name = projection_names
+    gate = whole(f"{name}.{gate_name}", intermediate_size, hidden_size)._replace(rows=channels)
+    up = whole(f"{name}.{up_name}", intermediate_size, hidden_size)._replace(rows=channels)
+    down = whole(f"{name}.{down_name}", hidden_size, intermediate_size)._replace(columns=channels)
+    return (gate, up), (down,)

@@ -1,1 +1,1 @@
-"""LoRA adapters: reading them, and holding them beside the weights."""
+"""LoRA adapters. `peft` reads one from its folder, and `slots` holds them beside the weights."""

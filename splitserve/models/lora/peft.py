@@ -1,4 +1,4 @@
-"""Reads a LoRA adapter as PEFT saves it."""
+"""Reads a LoRA adapter as the PEFT library saves it."""
 
 import hashlib
 import json
@@ -16,86 +16,112 @@ from splitserve.errors import StartupError, first_line
 from splitserve.pretrained import checkpoint
 
 # Options that matter only in training, or whose effect can be read from the tensors' names.
-_WITHOUT_EFFECT = {
+_IGNORED_OPTIONS = {
     "auto_mapping", "base_model_name_or_path", "corda_config", "ensure_weight_tying", "eva_config",
     "exclude_modules", "inference_mode", "layers_pattern", "layers_to_transform", "loftq_config",
     "lora_dropout", "megatron_core", "peft_version", "qalora_group_size", "revision",
     "runtime_config", "target_modules",
 }  # fmt: skip
-_APPLIED = {"alpha_pattern", "lora_alpha", "r", "rank_pattern", "use_rslora"}
-_ALLOWED: dict[str, tuple[object, ...]] = {
+_APPLIED_OPTIONS = {"alpha_pattern", "lora_alpha", "r", "rank_pattern", "use_rslora"}
+# Options of which only these values are implemented. An option in no list must be switched off.
+_RESTRICTED_OPTIONS: dict[str, tuple[object, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM"),
     "bias": (None, "none"),
-    # The other ways change the base model's weights too.
+    # The other ways to initialize an adapter change the base model's weights too.
     "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
 }
-_TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_PEFT_DEFAULT_RANK = 8
+_PEFT_DEFAULT_ALPHA = 8
+_TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<letter>[AB])\.weight")
+_NUM_DIGEST_DIGITS = 32
 
 
 class LoraWeights(NamedTuple):
-    """To one module's matrix: `scale * expand @ shrink`."""
+    """An adapter's matrices for one module. It adds `scale * lora_b @ lora_a` to the weight."""
 
-    shrink: Tensor
-    expand: Tensor
+    lora_a: Tensor  # [rank, in]
+    lora_b: Tensor  # [out, rank]
     scale: float
 
 
 @dataclass(frozen=True)
 class Adapter:
-    digest: str  # of all that decides its effect, and of nothing else
-    changes: dict[str, LoraWeights]  # by module
+    """A LoRA adapter in host memory."""
+
+    digest: str  # a hash of all that decides its effect, and of nothing else
+    modules: dict[str, LoraWeights]  # by the module's name
 
 
 def read_adapter(folder: Path) -> Adapter:
+    """Read the adapter in a folder. Refuse by name an option or tensor that is not implemented."""
     config = checkpoint.read_json(folder / "adapter_config.json")
-    for name, value in {"peft_type": None, **config}.items():
-        unimplemented = value not in _ALLOWED[name] if name in _ALLOWED else bool(value)
-        if unimplemented and name not in _WITHOUT_EFFECT | _APPLIED:
-            raise StartupError(f"it has {name}={value!r:.100}, which is not implemented")
+    _refuse_unimplemented(config)
     try:
-        # Read whole, so that the digest is of these very bytes whatever happens to the file.
+        # The file is read once, so the digest is of these very bytes even if the file changes.
         data = (folder / "adapter_model.safetensors").read_bytes()
         tensors = safetensors.torch.load(data)
     except (OSError, safetensors.SafetensorError) as error:
         raise StartupError(f"cannot read adapter_model.safetensors: {first_line(error)}") from error
     try:
-        changes = {
-            module: _change(module, pair, config) for module, pair in _pairs(tensors).items()
+        modules = {
+            module: _lora_weights(module, matrices, config)
+            for module, matrices in _group_by_module(tensors).items()
         }
     except (TypeError, AttributeError, re.error) as error:
         raise StartupError(f"cannot use adapter_config.json: {first_line(error)}") from error
-    digest = hashlib.sha256(data)
-    digest.update(json.dumps(sorted((name, own.scale) for name, own in changes.items())).encode())
-    return Adapter(digest.hexdigest()[:32], changes)
+    return Adapter(digest=_digest(data, modules), modules=modules)
 
 
-def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    pairs: dict[str, dict[str, Tensor]] = {}
+def _refuse_unimplemented(config: dict[str, Any]) -> None:
+    options = {"peft_type": None, **config}  # A config that lacks `peft_type` is refused too.
+    for name, value in options.items():
+        if name in _IGNORED_OPTIONS or name in _APPLIED_OPTIONS:
+            continue
+        is_restricted = name in _RESTRICTED_OPTIONS
+        implemented = value in _RESTRICTED_OPTIONS[name] if is_restricted else not value
+        if not implemented:
+            raise StartupError(f"it has {name}={value!r:.100}, which is not implemented")
+
+
+def _group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    """Return each module's matrices, under the keys "A" and "B"."""
+    modules: dict[str, dict[str, Tensor]] = {}
     for name, tensor in sorted(tensors.items()):
-        if not (found := _TENSOR.fullmatch(name)):
+        match = _TENSOR_NAME.fullmatch(name)
+        if not match:
             raise StartupError(f"it has a tensor named {name}, which is not implemented")
         if tensor.ndim != 2 or not tensor.is_floating_point() or not tensor.isfinite().all():
             raise StartupError(f"{name} is not a matrix of finite numbers")
-        pairs.setdefault(found[1], {})[found[2]] = tensor
-    if not pairs:
+        matrices = modules.setdefault(match["module"], {})
+        matrices[match["letter"]] = tensor
+    if not modules:
         raise StartupError("it has no tensors")
-    return pairs
+    return modules
 
 
-def _change(module: str, pair: dict[str, Tensor], config: dict[str, Any]) -> LoraWeights:
-    rank = _setting(module, config.get("rank_pattern"), config.get("r", 8))
-    if len(pair) < 2 or not 0 < len(pair["A"]) == pair["B"].shape[1] == rank:
+def _lora_weights(module: str, matrices: dict[str, Tensor], config: dict[str, Any]) -> LoraWeights:
+    default_rank = config.get("r", _PEFT_DEFAULT_RANK)
+    rank = _value_for_module(module, config.get("rank_pattern"), default_rank)
+    if len(matrices) < 2 or not 0 < len(matrices["A"]) == matrices["B"].shape[1] == rank:
         raise StartupError(f"{module} needs a lora_A and a lora_B of rank {rank!r}")
-    alpha = _setting(module, config.get("alpha_pattern"), config.get("lora_alpha", 8))
-    return LoraWeights(
-        pair["A"], pair["B"], alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    )
+    default_alpha = config.get("lora_alpha", _PEFT_DEFAULT_ALPHA)
+    alpha = _value_for_module(module, config.get("alpha_pattern"), default_alpha)
+    divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+    return LoraWeights(lora_a=matrices["A"], lora_b=matrices["B"], scale=alpha / divisor)
 
 
-def _setting(module: str, patterns: dict[str, Any] | None, default: Any) -> Any:
-    """The first pattern that matches the end of the module's name decides."""
-    own = (
-        value for key, value in (patterns or {}).items() if re.search(rf"(^|\.)({key})$", module)
-    )
-    return next(own, default)
+def _value_for_module(module: str, patterns: dict[str, Any] | None, default: Any) -> Any:
+    """Return the value of the first pattern that matches the end of the module's name."""
+    for pattern, value in (patterns or {}).items():
+        if re.search(rf"(^|\.)({pattern})$", module):
+            return value
+    return default
+
+
+def _digest(data: bytes, modules: dict[str, LoraWeights]) -> str:
+    """Hash the file of tensors and each module's scale. Page hashes depend on the result."""
+    scales = sorted((module, weights.scale) for module, weights in modules.items())
+    hasher = hashlib.sha256(data)
+    hasher.update(json.dumps(scales).encode())
+    return hasher.hexdigest()[:_NUM_DIGEST_DIGITS]

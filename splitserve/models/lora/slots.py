@@ -1,8 +1,7 @@
-"""A rank's adapters. All are kept in host memory, and those in use in slots beside the weights."""
+"""A rank's LoRA adapters. All stay in host memory, and those in use are copied into slots."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -13,82 +12,137 @@ from splitserve.errors import StartupError
 from splitserve.kernels.interface import Kernels
 from splitserve.models.layers import LowRank
 from splitserve.models.loading import projections
-from splitserve.models.loading.projections import Joined, Projection
+from splitserve.models.loading.projections import FusedProjections, Projection
 from splitserve.models.lora.peft import Adapter, LoraWeights
 from splitserve.models.shard import Shard
 from splitserve.models.spec import ModelSpec
 
+_NO_ADAPTER = -1
+
 
 class AdapterSlots:
+    """A fixed number of places for adapters beside each linear layer, reused in LRU order."""
+
     def __init__(
         self, spec: ModelSpec, kernels: Kernels, dtype: torch.dtype, count: int, rank: int
     ) -> None:
-        self._kernels, self._dtype, self.count, self._rank = kernels, dtype, count, rank
-        self._targets = {each.module: each for each in adaptable(spec)}
-        self._stacks: dict[Joined, LowRank] = {}
-        self.loaded: dict[str, dict[str, LoraWeights]] = {}  # by digest: our block of each change
-        self._placed: OrderedDict[str, int] = OrderedDict()  # least recently used first
+        self.num_slots = count
+        # This rank's blocks of every loaded adapter, by the adapter's digest and then by module.
+        self.loaded: dict[str, dict[str, LoraWeights]] = {}
+        self._kernels = kernels
+        self._dtype = dtype
+        self._max_rank = rank
+        self._targets = {projection.module: projection for projection in adaptable(spec)}
+        self._stacks: dict[FusedProjections, LowRank] = {}
+        self._slot_by_digest: OrderedDict[str, int] = OrderedDict()  # least recently used first
 
-    def add(self, joined: Joined) -> LowRank:
-        """Make the slots for a matrix of the model."""
-        blanks = self._matrices(joined, {})
-        stacks = (self._kernels.stack([each] * self.count, self.count) for each in blanks)
-        self._stacks[joined] = LowRank(*stacks)
-        return self._stacks[joined]
+    def allocate(self, fused: FusedProjections) -> LowRank:
+        """Make the empty slots for one linear layer of the model."""
+        shrink, expand = self._slot_matrices(fused, {})
+        self._stacks[fused] = LowRank(
+            shrink=self._kernels.stack([shrink] * self.num_slots, self.num_slots),
+            expand=self._kernels.stack([expand] * self.num_slots, self.num_slots),
+        )
+        return self._stacks[fused]
 
     def load(self, adapter: Adapter) -> None:
-        """Any thread may call this."""
-        for module, change in adapter.changes.items():
-            self._check(module, change)
-        own = (part for joined in self._stacks for part in joined if part.module in adapter.changes)
-        self.loaded[adapter.digest] = {p.module: _cut(adapter.changes[p.module], p) for p in own}
+        """Check an adapter, and keep this rank's blocks of it. Any thread may call this."""
+        for module, weights in adapter.modules.items():
+            self._check(module, weights)
+        blocks = {}
+        for fused in self._stacks:
+            for projection in fused:
+                module = projection.module
+                if module in adapter.modules:
+                    blocks[module] = _block(adapter.modules[module], projection)
+        self.loaded[adapter.digest] = blocks
 
     def place(self, digests: Sequence[str]) -> NDArray[np.int32]:
-        """A step's adapters' slots, and then -1, so that the index -1 gives itself."""
-        for digest in self._placed.keys() & digests:
-            self._placed.move_to_end(digest)
-        for digest in (each for each in digests if each not in self._placed):
-            changes, full = self.loaded[digest], len(self._placed) == self.count
-            slot = self._placed.popitem(last=False)[1] if full else len(self._placed)
-            self._placed[digest] = slot
-            for joined, stacks in self._stacks.items():
-                for stack, matrix in zip(stacks, self._matrices(joined, changes), strict=True):
-                    self._kernels.replace(stack, slot, matrix)
-        return np.array([*map(self._placed.get, digests), -1], np.int32)
+        """Make sure that each of a step's adapters is in a slot, and return their slots.
 
-    def _check(self, module: str, change: LoraWeights) -> None:
-        if not (target := self._targets.get(module)):
+        The result ends with an extra -1, so that indexing it with -1, for no adapter, gives -1.
+        """
+        for digest in self._slot_by_digest.keys() & digests:
+            self._slot_by_digest.move_to_end(digest)
+        for digest in digests:
+            if digest not in self._slot_by_digest:
+                self._copy_into_slot(digest)
+        return np.array([*map(self._slot_by_digest.get, digests), _NO_ADAPTER], np.int32)
+
+    def _copy_into_slot(self, digest: str) -> None:
+        """Put a loaded adapter into a free slot, or else into the least recently used one."""
+        blocks = self.loaded[digest]
+        if len(self._slot_by_digest) == self.num_slots:
+            _, slot = self._slot_by_digest.popitem(last=False)
+        else:
+            slot = len(self._slot_by_digest)
+        self._slot_by_digest[digest] = slot
+        for fused, stacks in self._stacks.items():
+            shrink, expand = self._slot_matrices(fused, blocks)
+            self._kernels.replace(stacks.shrink, slot, shrink)
+            self._kernels.replace(stacks.expand, slot, expand)
+
+    def _check(self, module: str, weights: LoraWeights) -> None:
+        target = self._targets.get(module)
+        if not target:
             raise StartupError(
                 f"its target_modules have {module}: only the projections of this model's attention"
                 " and dense MLPs can be adapted"
             )
-        if (shape := (len(change.expand), change.shrink.shape[1])) != target[1:3]:
-            raise StartupError(f"its {module} is {shape}, and the model's {target[1:3]}")
-        if (rank := len(change.shrink)) > self._rank:
-            raise StartupError(f"its rank is {rank}, and --max-lora-rank is {self._rank}")
+        shape = (len(weights.lora_b), weights.lora_a.shape[1])
+        model_shape = (target.width, target.depth)
+        if shape != model_shape:
+            raise StartupError(f"its {module} is {shape}, and the model's {model_shape}")
+        lora_rank = len(weights.lora_a)
+        if lora_rank > self._max_rank:
+            raise StartupError(f"its rank is {lora_rank}, and --max-lora-rank is {self._max_rank}")
 
-    def _matrices(self, joined: Joined, changes: dict[str, LoraWeights]) -> tuple[Tensor, Tensor]:
-        """Each projection has its own columns between the two. Zeros change no bit of a sum."""
-        between, ends = len(joined) * self._rank, list(accumulate(len(p.rows) for p in joined))
-        shrink = torch.zeros(between, len(joined[0].columns), dtype=self._dtype)
-        expand = torch.zeros(ends[-1], between, dtype=self._dtype)
-        for index, (part, end) in enumerate(zip(joined, ends, strict=True)):
-            if change := changes.get(part.module):
-                own = slice(index * self._rank, index * self._rank + len(change.shrink))
-                shrink[own] = change.shrink
-                expand[end - len(part.rows) : end, own] = change.expand.float() * change.scale
+    def _slot_matrices(
+        self, fused: FusedProjections, blocks: dict[str, LoraWeights]
+    ) -> tuple[Tensor, Tensor]:
+        """Build the shrink and expand matrices of one adapter for one linear layer.
+
+        Each projection has its own `max_rank` channels between the two matrices. Whatever the
+        adapter does not fill is zero, which changes no bit of a sum.
+        """
+        num_channels = len(fused) * self._max_rank
+        num_rows = sum(len(projection.rows) for projection in fused)
+        shrink = torch.zeros(num_channels, len(fused[0].columns), dtype=self._dtype)
+        expand = torch.zeros(num_rows, num_channels, dtype=self._dtype)
+        first_row = 0
+        for index, projection in enumerate(fused):
+            rows = slice(first_row, first_row + len(projection.rows))
+            first_row = rows.stop
+            if weights := blocks.get(projection.module):
+                first_channel = index * self._max_rank
+                channels = slice(first_channel, first_channel + len(weights.lora_a))
+                shrink[channels] = weights.lora_a
+                expand[rows, channels] = weights.lora_b.float() * weights.scale
         return shrink, expand
 
 
 def adaptable(spec: ModelSpec) -> list[Projection]:
-    whole: list[Joined] = []
+    """List the whole matrices that an adapter may change: those of attention and dense MLPs."""
+    targets: list[Projection] = []
     for index in range(spec.layers):
-        name, inner = f"model.layers.{index}", spec.intermediate
-        whole += projections.of_attention(f"{name}.self_attn", spec, Shard())
-        if not spec.is_sparse(index):
-            whole += projections.of_mlp(f"{name}.mlp", spec.hidden, inner, range(inner))
-    return [part for joined in whole for part in joined]
+        name = f"model.layers.{index}"
+        qkv, output = projections.of_attention(f"{name}.self_attn", spec, Shard())
+        targets += qkv + output
+        if not spec.is_moe_layer(index):
+            gate_up, down = projections.of_mlp(
+                f"{name}.mlp",
+                hidden_size=spec.hidden,
+                intermediate_size=spec.intermediate,
+                channels=range(spec.intermediate),
+            )
+            targets += gate_up + down
+    return targets
 
 
-def _cut(change: LoraWeights, block: Projection) -> LoraWeights:
-    return LoraWeights(change.shrink[:, block.columns], change.expand[block.rows, :], change.scale)
+def _block(weights: LoraWeights, projection: Projection) -> LoraWeights:
+    """Cut an adapter's matrices down to a rank's block of the projection."""
+    return LoraWeights(
+        lora_a=weights.lora_a[:, projection.columns],
+        lora_b=weights.lora_b[projection.rows, :],
+        scale=weights.scale,
+    )

@@ -1,46 +1,82 @@
-"""Quantizes weights as they are loaded. It needs no calibration text."""
+"""Quantizes weights as they load, by rounding to the nearest code. It needs no calibration text."""
 
 import torch
 from torch import Tensor
 
 from splitserve.kernels.quantized import QuantFormat, Quantized
 
-GROUPS = {"int8": 128, "int4": 32, "fp8": 128}
-_BLOCK_VALUES = 1 << 18  # Its copies stay in the processor's cache.
-_FITTING_ROUNDS = 4
+GROUP_SIZES = {"int8": 128, "int4": 32, "fp8": 128}  # how many columns share a scale
+
+_INT4_PER_WORD = 8
+_FP8_MAX = 448  # the largest finite e4m3 value
+_MIN_SCALE = torch.finfo(torch.float32).eps ** 2  # for a group of zeros
+_NUM_INT4_REFITS = 4
+# A matrix is quantized a chunk of rows at a time, which bounds the size of its temporary copies.
+_CPU_CHUNK_VALUES = 1 << 18  # The copies of this many stay in the processor's cache.
+_NUM_GPU_CHUNKS = 16
 
 
-def quantize(weight: Tensor, code: QuantFormat) -> Quantized:
-    if code == "int4" and weight.shape[1] % 8:
-        code = "int8"
-    rows = len(weight) // 16 + 1 if weight.is_cuda else max(1, _BLOCK_VALUES // weight.shape[1])
-    blocks = (_quantize_rows(block, code) for block in weight.split(rows))
-    codes, zeros, scales = map(torch.cat, zip(*blocks, strict=True))
-    return Quantized(code, codes, zeros, scales, GROUPS[code])
-
-
-def _quantize_rows(weight: Tensor, code: QuantFormat) -> tuple[Tensor, Tensor, Tensor]:
-    depth, group = weight.shape[1], GROUPS[code]
-    values = torch.nn.functional.pad(weight.float(), (0, -depth % group)).unflatten(1, (-1, group))
-    tiny = torch.finfo(torch.float32).eps ** 2
-    if code == "fp8":
-        scales = (values.abs().amax(2, keepdim=True) / 448).clamp(min=tiny)
-        codes = (values / scales).to(torch.float8_e4m3fn).view(torch.uint8)
-        zeros = torch.zeros_like(scales)
+def quantize(weight: Tensor, quant_format: QuantFormat) -> Quantized:
+    """Quantize a matrix. If its rows do not fill whole words of int4, it gets int8 instead."""
+    num_rows, num_columns = weight.shape
+    if quant_format == "int4" and num_columns % _INT4_PER_WORD != 0:
+        quant_format = "int8"
+    if weight.is_cuda:
+        rows_per_chunk = num_rows // _NUM_GPU_CHUNKS + 1
     else:
-        top = 15 if code == "int4" else 255
-        low, high = values.amin(2, True).clamp(max=0), values.amax(2, True).clamp(min=0)
-        scales = ((high - low) / top).clamp(min=tiny)
-        zeros = (-low / scales).round()
-        steps = (values / scales).round().clamp(-zeros, top - zeros)
-        for _ in range(_FITTING_ROUNDS * (code == "int4")):
-            scales = _best_scales(values, steps, scales)
-            steps = (values / scales).round().clamp(-zeros, top - zeros)
-        codes = (steps + zeros).byte()
-    return codes.flatten(1)[:, :depth], zeros[..., 0].byte(), scales[..., 0]
+        rows_per_chunk = max(1, _CPU_CHUNK_VALUES // num_columns)
+    chunks = [_quantize_rows(rows, quant_format) for rows in weight.split(rows_per_chunk)]
+    codes, zeros, scales = zip(*chunks, strict=True)
+    return Quantized(
+        code=quant_format,
+        codes=torch.cat(codes),
+        zeros=torch.cat(zeros),
+        scales=torch.cat(scales),
+        group=GROUP_SIZES[quant_format],
+    )
 
 
-def _best_scales(values: Tensor, steps: Tensor, otherwise: Tensor) -> Tensor:
-    """Least squares. The sums are exact in float64, so every machine gets the same weights."""
-    fitted = (values.double() * steps).sum(2, True) / steps.square().sum(2, True)
-    return torch.where(fitted > 0, fitted.float(), otherwise)
+def _quantize_rows(weight: Tensor, quant_format: QuantFormat) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the codes, the zero points and the scales of some rows."""
+    num_columns = weight.shape[1]
+    group_size = GROUP_SIZES[quant_format]
+    padded = torch.nn.functional.pad(weight.float(), (0, -num_columns % group_size))
+    groups = padded.unflatten(1, (-1, group_size))  # [row, group, column]
+    if quant_format == "fp8":
+        codes, zeros, scales = _round_to_fp8(groups)
+    elif quant_format == "int4":
+        codes, zeros, scales = _round_to_integers(groups, max_code=15, num_refits=_NUM_INT4_REFITS)
+    else:
+        codes, zeros, scales = _round_to_integers(groups, max_code=255, num_refits=0)
+    return codes.flatten(1)[:, :num_columns], zeros[..., 0].byte(), scales[..., 0]
+
+
+def _round_to_fp8(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    scales = (groups.abs().amax(dim=2, keepdim=True) / _FP8_MAX).clamp(min=_MIN_SCALE)
+    codes = (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8)
+    return codes, torch.zeros_like(scales), scales
+
+
+def _round_to_integers(
+    groups: Tensor, *, max_code: int, num_refits: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Spread the codes over each group's range, which includes 0, and then refit the scales."""
+    low = groups.amin(dim=2, keepdim=True).clamp(max=0)
+    high = groups.amax(dim=2, keepdim=True).clamp(min=0)
+    scales = ((high - low) / max_code).clamp(min=_MIN_SCALE)
+    zeros = (-low / scales).round()
+    steps = (groups / scales).round().clamp(-zeros, max_code - zeros)  # from the zero point
+    for _ in range(num_refits):
+        scales = _refit_scales(groups, steps, scales)
+        steps = (groups / scales).round().clamp(-zeros, max_code - zeros)
+    return (steps + zeros).byte(), zeros, scales
+
+
+def _refit_scales(groups: Tensor, steps: Tensor, old_scales: Tensor) -> Tensor:
+    """Return the scales with the least squared error. Keep an old one where none is positive.
+
+    The sums are exact in float64, so every machine gets the same weights.
+    """
+    correlation = (groups.double() * steps).sum(dim=2, keepdim=True)
+    fitted = correlation / steps.square().sum(dim=2, keepdim=True)
+    return torch.where(fitted > 0, fitted.float(), old_scales)

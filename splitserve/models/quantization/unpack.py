@@ -1,76 +1,130 @@
 """Reads the matrices of checkpoints that were published quantized: AWQ, GPTQ and FP8."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.quantized import Quantized
 from splitserve.models.quantization.config import QuantConfig
 
-# Where each of eight neighbouring columns is in one of AWQ's words.
-_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
+TensorReader: TypeAlias = Callable[[str], Tensor | None]
+"""Reads one of a module's tensors by its last name, such as `qweight`, or returns None."""
+
+_INT4_PER_WORD = 8
+# The nibble of an AWQ word that holds each of eight neighbouring columns.
+_AWQ_NIBBLE_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 def unpack(
-    packing: QuantConfig, part: Callable[[str], Tensor | None], width: int, depth: int
+    config: QuantConfig, *, read_tensor: TensorReader, out_features: int, in_features: int
 ) -> Quantized | None:
-    """A module's matrix, from its parts by name. None if the module was left as it was."""
-    if packing.method == "fp8":
-        scales = part("weight_scale_inv")
-        scales = part("weight_scale") if scales is None else scales
-        return None if scales is None else _fp8(_needed(part, "weight"), scales, packing.block)
-    if (words := part("qweight")) is None:
+    """Return a module's matrix, or None if the checkpoint left this module unquantized.
+
+    Raise ValueError if its tensors do not fit together.
+    """
+    if config.method == "fp8":
+        return _unpack_fp8(read_tensor, config.weight_block_size)
+    words = read_tensor("qweight")
+    if words is None:
         return None
-    zeros, scales = _fields(_needed(part, "qzeros"), packing.bits), _needed(part, "scales")
-    if packing.method == "awq":
-        codes, zeros = (
-            each.unflatten(1, (-1, 8))[..., _AWQ_PLACES].flatten(1)
-            for each in (_fields(words, 4), zeros)
-        )
-        codes, groups = codes.T, None
+    # The zero points and the scales are stored as [group, out].
+    zeros = _split_words(_read_required(read_tensor, "qzeros"), config.bits)
+    scales = _read_required(read_tensor, "scales")
+    if config.method == "awq":
+        codes = _undo_awq_order(_split_words(words, config.bits)).T
+        zeros = _undo_awq_order(zeros)
+        column_groups = None
     else:
-        codes, groups = _fields(words.T, packing.bits), part("g_idx")
-        zeros = zeros + packing.zero_offset & (1 << packing.bits) - 1
-    if zeros.shape != scales.shape or scales.shape[1] != width:
+        codes = _split_words(words.T, config.bits)
+        max_code = (1 << config.bits) - 1
+        zeros = (zeros + config.zero_point_offset) & max_code
+        column_groups = read_tensor("g_idx")
+    if zeros.shape != scales.shape or scales.shape[1] != out_features:
         raise ValueError(f"its zeros and scales are {tuple(zeros.shape)}, {tuple(scales.shape)}")
-    group, order = -(-depth // len(scales)), None
-    if groups is not None:
-        # With act-order a group's columns are scattered. They are gathered, and so is the input.
-        group, order = int((groups == 0).sum()), groups.argsort(stable=True).int()
-        if not torch.equal(groups[order], torch.arange(depth) // group):
+
+    num_groups = len(scales)
+    if column_groups is None:
+        column_order = None
+        group_size, remainder = divmod(in_features, num_groups)
+        if remainder != 0:
             raise ValueError("its groups differ in size")
-        codes, order = codes[:, order], None if (order.diff() == 1).all() else order
-    elif depth % len(scales):
-        raise ValueError("its groups differ in size")
-    if -(-depth // group) != len(scales) or group % 8:
-        raise ValueError(f"it has {len(scales)} scales for groups of {group}")
-    code: Literal["int4", "int8"] = "int4" if packing.bits == 4 else "int8"
-    return Quantized(code, codes, zeros.T, scales.T.float(), group, order)
+    else:
+        codes, group_size, column_order = _gather_groups(codes, column_groups, in_features)
+    if ceil_div(in_features, group_size) != num_groups or group_size % _INT4_PER_WORD != 0:
+        raise ValueError(f"it has {num_groups} scales for groups of {group_size}")
+    return Quantized(
+        code="int4" if config.bits == 4 else "int8",
+        codes=codes,
+        zeros=zeros.T,
+        scales=scales.T.float(),
+        group=group_size,
+        order=column_order,
+    )
 
 
-def _needed(part: Callable[[str], Tensor | None], name: str) -> Tensor:
-    if (tensor := part(name)) is None:
+def _read_required(read_tensor: TensorReader, name: str) -> Tensor:
+    tensor = read_tensor(name)
+    if tensor is None:
         raise ValueError(f"it has no {name}")
     return tensor
 
 
-def _fields(words: Tensor, bits: int) -> Tensor:
-    """Each row's words, cut into bytes or nibbles from the lowest up."""
+def _split_words(words: Tensor, bits: int) -> Tensor:
+    """Cut each row's 32-bit words into bytes or nibbles, the lowest first."""
     octets = words.contiguous().view(torch.uint8)
-    return octets if bits == 8 else torch.stack((octets & 15, octets >> 4), dim=2).flatten(1)
+    if bits == 8:
+        return octets
+    return torch.stack((octets & 0xF, octets >> 4), dim=2).flatten(1)
 
 
-def _fp8(weight: Tensor, scales: Tensor, block: tuple[int, ...]) -> Quantized:
-    """The scales are one for all, or for each row, run of a row, or block."""
+def _undo_awq_order(nibbles: Tensor) -> Tensor:
+    words: Tensor = nibbles.unflatten(1, (-1, _INT4_PER_WORD))
+    return words[..., _AWQ_NIBBLE_ORDER].flatten(1)
+
+
+def _gather_groups(
+    codes: Tensor, column_groups: Tensor, in_features: int
+) -> tuple[Tensor, int, Tensor | None]:
+    """Sort the columns by their group, since GPTQ's act-order scatters a group's columns.
+
+    Return the sorted codes, the group size, and the order in which the kernels must then read the
+    input. The order is None if no column has moved.
+    """
+    group_size = int((column_groups == 0).sum())
+    order = column_groups.argsort(stable=True).int()
+    if not torch.equal(column_groups[order], torch.arange(in_features) // group_size):
+        raise ValueError("its groups differ in size")
+    already_sorted = (order.diff() == 1).all()
+    return codes[:, order], group_size, None if already_sorted else order
+
+
+def _unpack_fp8(read_tensor: TensorReader, block_size: tuple[int, ...]) -> Quantized | None:
+    """Read an FP8 matrix, which has one scale in all, or one for each row, group or block."""
+    scales = read_tensor("weight_scale_inv")
+    if scales is None:
+        scales = read_tensor("weight_scale")
+    if scales is None:
+        return None
+    weight = _read_required(read_tensor, "weight")
     if weight.dtype != torch.float8_e4m3fn:
         raise ValueError(f"it is {weight.dtype}, and only float8_e4m3fn is implemented")
-    width, depth = weight.shape
+    num_rows, num_columns = weight.shape
     scales = scales.float().reshape(len(scales) if scales.ndim else 1, -1)
-    rows, group = block or (width // len(scales), depth // scales.shape[1])
-    if scales.shape != (-(-width // rows), -(-depth // group)):
+    if block_size:
+        rows_per_scale, group_size = block_size
+    else:
+        rows_per_scale = num_rows // len(scales)
+        group_size = num_columns // scales.shape[1]
+    if scales.shape != (ceil_div(num_rows, rows_per_scale), ceil_div(num_columns, group_size)):
         raise ValueError(f"its scales are {tuple(scales.shape)}")
-    scales = scales.repeat_interleave(rows, dim=0)[:width]
-    zeros = torch.zeros_like(scales, dtype=torch.uint8)
-    return Quantized("fp8", weight.view(torch.uint8), zeros, scales, group)
+    scales = scales.repeat_interleave(rows_per_scale, dim=0)[:num_rows]
+    return Quantized(
+        code="fp8",
+        codes=weight.view(torch.uint8),
+        zeros=torch.zeros_like(scales, dtype=torch.uint8),
+        scales=scales,
+        group=group_size,
+    )
