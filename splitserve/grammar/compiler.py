@@ -1,102 +1,131 @@
-"""From a request's grammar to matchers: choosing a library, compiling safely, and caching."""
+"""Compiles a request's grammar: chooses a library, runs it in a sandbox, and caches the result."""
 
 import asyncio
 from collections import Counter, OrderedDict
 from functools import partial
 
 from splitserve.errors import InvalidRequestError, first_line
+from splitserve.grammar import xgrammar_limits
 from splitserve.grammar.interface import Backend, Compiled
 from splitserve.grammar.llguidance_backend import LLGuidance, is_regular
-from splitserve.grammar.sandbox import Allowance, ExceededError, Sandbox
+from splitserve.grammar.sandbox import LimitExceededError, ResourceLimits, Sandbox
 from splitserve.grammar.xgrammar_backend import XGrammar
-from splitserve.grammar.xgrammar_limits import is_slow_at
 from splitserve.pretrained.tokenizer import Tokenizer
-from splitserve.request import Grammar
+from splitserve.request import Grammar, GrammarPart
 
-_ALLOWANCE = Allowance(cpu_seconds=10, memory_bytes=1 << 30)
+_COMPILE_LIMITS = ResourceLimits(cpu_seconds=10, memory_bytes=1 << 30)
 _CACHE_BYTES = 256 << 20
-_AT_ONCE = 2
+_MAX_CONCURRENT_COMPILES = 2
 
 
-def backends(tokenizer: Tokenizer, vocabulary: int) -> dict[str, Backend]:
-    """In order of preference."""
-    token_bytes = [tokenizer.token_bytes(token) for token in range(vocabulary)]
+def backends(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Backend]:
+    """Set up the grammar libraries for a tokenizer. Return them by name, in order of preference."""
+    token_bytes = [tokenizer.token_bytes(token) for token in range(vocab_size)]
     return {
         "xgrammar": XGrammar(token_bytes),
         "llguidance": LLGuidance(token_bytes, tokenizer.encode_fragment),
     }
 
 
-def compile_with_first_able(able: dict[str, Backend], grammar: Grammar) -> tuple[str, str]:
-    """The choice depends on the grammar alone, so a request resumes anywhere with equal masks."""
-    names = [name for name in able if grammar.backend in ("auto", name)]
-    # xgrammar parses nested repetitions in every possible way, and llguidance needs only one.
-    repeats = any(
-        p.kind == "ebnf" and sum(map(p.source.count, "*+")) > 1 and is_regular(p)
-        for p in grammar.parts
-    )
+def compile_with_best_backend(libraries: dict[str, Backend], grammar: Grammar) -> tuple[str, str]:
+    """Compile with the first library that can enforce the grammar. Return its name and its result.
+
+    The choice depends on the grammar alone, so a request gets the same masks on any worker.
+    """
+    names = [name for name in libraries if grammar.backend in ("auto", name)]
+    reported_name = names[-1]  # llguidance enforces more, so its refusal names the real obstacle.
+    if any(map(_may_nest_repetitions, grammar.parts)) or xgrammar_limits.is_slow_at(grammar):
+        names.reverse()
     refusals: dict[str, InvalidRequestError] = {}
-    for name in reversed(names) if is_slow_at(grammar) or repeats else names:
+    for name in names:
         try:
-            return name, able[name].compile(grammar)
+            return name, libraries[name].compile(grammar)
         except InvalidRequestError as error:
             refusals[name] = error
         except (AttributeError, TypeError, ValueError, RecursionError) as error:
             refusals[name] = _refusal(grammar, f"is malformed: {first_line(error)}")
-    raise refusals[names[-1]]
+    raise refusals[reported_name]
+
+
+def _may_nest_repetitions(part: GrammarPart) -> bool:
+    """Return whether a part is an EBNF grammar with several repetitions and no recursion.
+
+    xgrammar parses nested repetitions in every possible way, and llguidance needs only one.
+    """
+    if part.kind != "ebnf":
+        return False
+    num_repetitions = part.source.count("*") + part.source.count("+")
+    return num_repetitions > 1 and is_regular(part)
 
 
 class GrammarCompiler:
+    """Compiles grammars off the event loop, and keeps the results in an LRU cache."""
+
     def __init__(
         self,
-        able: dict[str, Backend],
-        allowance: Allowance = _ALLOWANCE,
+        libraries: dict[str, Backend],
+        limits: ResourceLimits = _COMPILE_LIMITS,
         cache_bytes: int = _CACHE_BYTES,
     ) -> None:
-        """This forks, so it must come before any thread."""
-        self._backends, self._allowance, self._room = able, allowance, cache_bytes
-        self.sandbox = Sandbox(partial(compile_with_first_able, able), allowance)
+        """Start the sandbox. This forks, so it must happen before the process has any thread."""
+        self.sandbox = Sandbox(partial(compile_with_best_backend, libraries), limits)
+        self._libraries = libraries
+        self._limits = limits
         self._cache: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
+        self._free_cache_bytes = cache_bytes
         self._pending: dict[Grammar, asyncio.Task[Compiled]] = {}
-        self._waiters: Counter[Grammar] = Counter()
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._num_waiters: Counter[Grammar] = Counter()
+        self._compile_slots = asyncio.Semaphore(_MAX_CONCURRENT_COMPILES)
 
     async def get(self, grammar: Grammar) -> Compiled:
+        """Return a grammar compiled. Callers that want the same one share a single compilation."""
         if grammar in self._cache:
             self._cache.move_to_end(grammar)
             return self._cache[grammar]
         if grammar not in self._pending:
             self._pending[grammar] = asyncio.create_task(self._compile(grammar))
         task = self._pending[grammar]
-        self._waiters[grammar] += 1
+        self._num_waiters[grammar] += 1
         try:
             return await asyncio.shield(task)
         finally:
-            self._waiters -= Counter([grammar])
-            if grammar not in self._waiters:
-                self._pending.pop(grammar).cancel()  # If it is still at work, for nobody.
+            self._num_waiters[grammar] -= 1
+            if self._num_waiters[grammar] == 0:
+                del self._num_waiters[grammar]
+                self._pending.pop(grammar).cancel()  # If it still runs, nobody wants its result.
 
     async def _compile(self, grammar: Grammar) -> Compiled:
         try:
-            async with self._turns:
+            async with self._compile_slots:
                 name, serialized = await self.sandbox.call(grammar)
-        except ExceededError as error:
-            seconds, size = self._allowance.cpu_seconds, self._allowance.memory_bytes >> 20
-            reason = f"is too complex: it did not compile in {seconds} s and {size} MiB"
+        except LimitExceededError as error:
+            seconds = self._limits.cpu_seconds
+            mebibytes = self._limits.memory_bytes >> 20
+            reason = f"is too complex: it did not compile in {seconds} s and {mebibytes} MiB"
             raise _refusal(grammar, reason) from error
-        compiled = await asyncio.to_thread(self._backends[name].load, serialized)
-        self._cache[grammar] = compiled
-        self._room -= _size(grammar, compiled)
-        while self._room < 0:
-            self._room += _size(*self._cache.popitem(last=False))
+        compiled = await asyncio.to_thread(self._libraries[name].load, serialized)
+        self._add_to_cache(grammar, compiled)
         return compiled
 
+    def _add_to_cache(self, grammar: Grammar, compiled: Compiled) -> None:
+        self._cache[grammar] = compiled
+        self._free_cache_bytes -= _entry_bytes(grammar, compiled)
+        while self._free_cache_bytes < 0:
+            oldest_grammar, oldest_compiled = self._cache.popitem(last=False)
+            self._free_cache_bytes += _entry_bytes(oldest_grammar, oldest_compiled)
 
-def _size(grammar: Grammar, compiled: Compiled) -> int:
-    return compiled.size_bytes + len(grammar.rules) + sum(len(p.source) for p in grammar.parts)
+
+def _entry_bytes(grammar: Grammar, compiled: Compiled) -> int:
+    source_bytes = len(grammar.rules) + sum(len(part.source) for part in grammar.parts)
+    return source_bytes + compiled.size_bytes
 
 
 def _refusal(grammar: Grammar, reason: str) -> InvalidRequestError:
-    fields = [part.field for part in grammar.parts] or ["choices"]
-    field = fields[0] if len(fields) == 1 else "tools"
+    """Make an error about a whole grammar, which names the request field that it came from."""
+    if not grammar.parts:
+        field = "choices"
+    elif len(grammar.parts) == 1:
+        field = grammar.parts[0].field
+    else:
+        field = "tools"
     return InvalidRequestError(f"{field}: the grammar {reason}", field)

@@ -1,6 +1,6 @@
-"""What the engine asks of a grammar library.
+"""What the engine needs from a grammar library.
 
-A library sees one id beyond the model's vocabulary, as its only end token. Whether that id is
+A library is given one id beyond the model's vocabulary, as its only end token. Whether that id is
 allowed says whether the text may end, and the engine decides which real tokens end it.
 """
 
@@ -15,15 +15,16 @@ from splitserve.request import Grammar
 
 
 class Matcher(Protocol):
-    """One sequence's place in a grammar."""
+    """One sequence's position in a grammar."""
 
     def accept(self, token: int) -> None:
-        """Raises, and stays where it was, if the token is not allowed."""
+        """Advance by a token. If the grammar does not allow it, raise and stay in place."""
 
-    def undo(self, tokens: int) -> None: ...
+    def undo(self, num_tokens: int, /) -> None:
+        """Take back the last accepted tokens."""
 
     def forced(self) -> bytes:
-        """What every text that it allows goes on with, or the start of that."""
+        """Return the text that must come next, or a prefix of it, without advancing."""
 
     def write_mask(self, words: NDArray[np.int32]) -> bool:
         """Set the bit of each token that may come next, and return whether the text may end."""
@@ -31,24 +32,35 @@ class Matcher(Protocol):
 
 @dataclass(frozen=True)
 class Compiled:
+    """A compiled grammar, which any number of sequences can share."""
+
     new_matcher: Callable[[], Matcher]
-    size_bytes: int
+    size_bytes: int  # the memory that it takes in the cache
 
 
 class Backend(Protocol):
+    """A grammar library, set up for one tokenizer."""
+
     def compile(self, grammar: Grammar) -> str:
-        """May hang or crash. Raises InvalidRequestError for what it would not enforce."""
+        """Compile a grammar to a string, or raise InvalidRequestError if it cannot be enforced.
 
-    def load(self, compiled: str) -> Compiled: ...
+        This may hang or crash, so it runs in the sandbox.
+        """
+
+    def load(self, serialized: str) -> Compiled:
+        """Turn the result of `compile` into a grammar that this process can use."""
 
 
-def mask_words(vocabulary: int) -> int:
-    return vocabulary // 32 + 1
+def mask_words(vocab_size: int) -> int:
+    """Return the number of 32-bit words in a mask, which has one more bit for the end token."""
+    return vocab_size // 32 + 1
 
 
 def take_bit(words: NDArray[np.int32], token: int) -> bool:
-    """Clear a token's bit, and return whether it was set."""
-    bits, bit = words.view(np.uint8).data, 1 << (token & 7)
-    was_set = bool(bits[token >> 3] & bit)
-    bits[token >> 3] &= ~bit
+    """Clear a token's bit in a mask, and return whether it was set."""
+    mask_bytes = words.view(np.uint8).data
+    index = token >> 3
+    bit = 1 << (token & 7)
+    was_set = bool(mask_bytes[index] & bit)
+    mask_bytes[index] &= ~bit
     return was_set

@@ -1,11 +1,11 @@
-"""Grammars by llguidance, which refuses whatever it cannot enforce."""
+"""The backend for llguidance, which enforces more than xgrammar and refuses what it cannot."""
 
 import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
@@ -13,37 +13,27 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from numpy.typing import NDArray
 
 from splitserve.errors import InvalidRequestError, SplitserveError, first_line
-from splitserve.grammar import schema
+from splitserve.grammar import llguidance_limits, schema
 from splitserve.grammar.interface import Compiled, take_bit
 from splitserve.request import Grammar, GrammarPart
 
-_LAYOUT = {
+_JSON_OPTIONS = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
     "json_allowed_escapes": 'nrbtf\\"',  # With \u, a declared key could come again in disguise.
 }
-_LIMITS = llguidance.LLParserLimits(max_items_in_row=50_000, step_max_items=500_000)
-_EXACT = 2**53 - 1  # The library reads numbers as floats.
-_BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
-_MATCHER_BYTES = 1 << 20  # The library does not say.
-_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_REAL_DAY = (
-    "([0-9]{3}[1-9]|[0-9]{2}[1-9]0|[0-9][1-9]00|[1-9]000)-"
-    "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-    f"|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29"
-)
-# The library's formats allow the year 0, February 29th in any year, and a 60th second.
-_STRICTER_FORMATS = {
-    "date": f"^({_REAL_DAY})$",
-    "date-time": f"^({_REAL_DAY})T..:..:[0-5]",
-    "time": "^..:..:[0-5]",
-}
+_PARSER_LIMITS = llguidance.LLParserLimits(max_items_in_row=50_000, step_max_items=500_000)
+# The library does not report its memory, so the cache charges a grammar by this estimate.
+_BASE_GRAMMAR_BYTES = 1 << 20
+_BYTES_PER_SOURCE_CHARACTER = 16
+_MAX_ERROR_LINES = 4
+_MAX_ERROR_LENGTH = 300
 
 
 @dataclass(frozen=True)
-class _Tokens:
-    """A tokenizer as `llguidance.TokenizerWrapper` reads it."""
+class _TokenizerAdapter:
+    """A tokenizer in the form that `llguidance.TokenizerWrapper` reads."""
 
     tokens: list[bytes]
     eos_token_id: int
@@ -54,175 +44,188 @@ class _Tokens:
         return self.encode(text.decode())
 
 
+class _Constraint(NamedTuple):
+    """One occurrence of a constraining keyword in a JSON schema."""
+
+    owner: schema.Schema  # the schema that has the keyword
+    owner_path: schema.Path
+    keyword: str
+
+
 class LLGuidance:
+    """llguidance as a `Backend`."""
+
     def __init__(self, token_bytes: Sequence[bytes], encode: Callable[[str], list[int]]) -> None:
-        self._end = len(token_bytes)
+        self._end_token = len(token_bytes)
         # No UTF-8 text has the byte FF, so that is how the library marks a token without text.
         tokens = [data or b"\xff<%d>" % token for token, data in enumerate([*token_bytes, b""])]
-        wrapper = llguidance.TokenizerWrapper(_Tokens(tokens, self._end, encode))
-        self._tokens = llguidance.LLTokenizer(wrapper)
+        adapter = _TokenizerAdapter(tokens=tokens, eos_token_id=self._end_token, encode=encode)
+        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(adapter))
 
     def compile(self, grammar: Grammar) -> str:
-        parts = [{"name": f"g{i}", **self._convert(part)} for i, part in enumerate(grammar.parts)]
-        whole = {"lark_grammar": grammar.rules}, *parts
-        if problem := self._problem(*whole):
+        grammars = [{"lark_grammar": grammar.rules}]
+        for index, part in enumerate(grammar.parts):
+            grammars.append({"name": f"g{index}", **self._convert(part)})
+        problem = self._find_problem(grammars)
+        if problem is not None:
             raise InvalidRequestError(f"the grammar cannot be enforced: {problem}")
-        return json.dumps({"grammars": whole})
+        return json.dumps({"grammars": grammars})
 
-    def load(self, compiled: str) -> Compiled:
-        start = llguidance.LLMatcher(self._tokens, compiled, log_level=0, limits=_LIMITS)
-        size = _MATCHER_BYTES + 16 * len(compiled)
-        return Compiled(lambda: _Matcher(start, self._end), size)
+    def load(self, serialized: str) -> Compiled:
+        initial = self._new_library_matcher(serialized)
+        return Compiled(
+            new_matcher=lambda: _Matcher(initial, self._end_token),
+            size_bytes=_BASE_GRAMMAR_BYTES + _BYTES_PER_SOURCE_CHARACTER * len(serialized),
+        )
+
+    def _new_library_matcher(self, serialized: str) -> llguidance.LLMatcher:
+        return llguidance.LLMatcher(self._tokenizer, serialized, log_level=0, limits=_PARSER_LIMITS)
 
     def _convert(self, part: GrammarPart) -> dict[str, Any]:
+        """Turn one part of a request's grammar into the library's form, or refuse it."""
         if part.kind == "json_schema":
-            root = schema.load(part)
-            for path, reason in _unenforced(root):
-                raise schema.refusal(part, path, f"cannot be enforced: {reason}")
-            converted = _as_grammar(root)
-            if self._problem(converted):
-                raise self._blame_keyword(part)
-            return converted
+            return self._convert_schema(part)
         try:
-            converted = {"lark_grammar": _as_lark(part)}
-        except Exception as error:  # Its GBNF reader raises errors of several kinds.
+            converted = {"lark_grammar": _to_lark(part)}
+        except Exception as error:  # The library's GBNF reader raises errors of several kinds.
             raise schema.refusal(part, (), first_line(error)) from error
-        if problem := self._problem(converted):
+        problem = self._find_problem([converted])
+        if problem is not None:
             raise schema.refusal(part, (), problem)
         return converted
 
-    def _problem(self, *grammars: dict[str, Any]) -> str:
-        source = json.dumps({"grammars": grammars})
-        matcher = llguidance.LLMatcher(self._tokens, source, log_level=0, limits=_LIMITS)
+    def _convert_schema(self, part: GrammarPart) -> dict[str, Any]:
+        root = schema.load(part)
+        for path, reason in llguidance_limits.unenforced_keywords(root):
+            raise schema.refusal(part, path, f"cannot be enforced: {reason}")
+        converted = _schema_to_grammar(root)
+        if self._find_problem([converted]) is not None:
+            raise self._refusal_naming_keyword(part)
+        return converted
+
+    def _find_problem(self, grammars: list[dict[str, Any]]) -> str | None:
+        """Compile grammars and make their first mask. Return the library's error, if it has one."""
+        matcher = self._new_library_matcher(json.dumps({"grammars": grammars}))
         if not matcher.is_error():
             matcher.compute_bitmask()
-        return _reason(matcher)
+        return _error_message(matcher) if matcher.is_error() else None
 
-    def _blame_keyword(self, part: GrammarPart) -> InvalidRequestError:
-        """Its errors do not say where. Find the keyword from which on the schema fails."""
+    def _refusal_naming_keyword(self, part: GrammarPart) -> InvalidRequestError:
+        """Make the error for a schema that the library rejects, with the path of the cause.
 
-        def problem_with_first(count: int) -> str:
+        The library does not say where a problem is. So we bisect over how many of the schema's
+        keywords are kept, and blame the one with which it begins to fail.
+        """
+
+        def problem_with(num_kept: int) -> str | None:
             root = schema.load(part)
-            for _, owner, keyword in _keywords(root)[count:]:
-                del owner[keyword]
-            return self._problem(_as_grammar(root))
+            for constraint in _constraints(root)[num_kept:]:
+                del constraint.owner[constraint.keyword]
+            return self._find_problem([_schema_to_grammar(root)])
 
-        keywords = _keywords(schema.load(part))
-        count = bisect_left(range(len(keywords)), True, key=lambda n: bool(problem_with_first(n)))
-        path = (*keywords[count - 1][0], keywords[count - 1][2]) if count else ()
-        return schema.refusal(part, path, f"cannot be enforced: {problem_with_first(count)}")
+        def fails_with(num_kept: int) -> bool:
+            return problem_with(num_kept) is not None
+
+        constraints = _constraints(schema.load(part))
+        fewest_that_fail = bisect_left(range(len(constraints)), True, key=fails_with)
+        path: schema.Path = ()
+        if fewest_that_fail > 0:
+            cause = constraints[fewest_that_fail - 1]
+            path = (*cause.owner_path, cause.keyword)
+        return schema.refusal(part, path, f"cannot be enforced: {problem_with(fewest_that_fail)}")
 
 
 class _Matcher:
-    """The library's errors are final, but one that a draft meets must not be."""
+    """llguidance's matcher as a `Matcher`.
 
-    def __init__(self, start: llguidance.LLMatcher, end: int) -> None:
-        self._start, self._matcher, self._end = start, start.deep_copy(), end
+    An error ends the library's matcher for good, but one that a draft token causes must not end
+    the sequence. So after an error, a new matcher is taken through the accepted tokens.
+    """
+
+    def __init__(self, initial: llguidance.LLMatcher, end_token: int) -> None:
+        self._initial = initial
+        self._matcher = initial.deep_copy()
+        self._end_token = end_token
         self._accepted: list[int] = []
 
     def accept(self, token: int) -> None:
-        allowed = self._matcher.try_consume_tokens([token])
-        self._check()
-        if not allowed:
+        num_consumed = self._matcher.try_consume_tokens([token])
+        self._raise_on_error()
+        if num_consumed == 0:
             raise SplitserveError(f"the grammar does not allow token {token}")
         self._accepted.append(token)
 
-    def undo(self, tokens: int) -> None:
-        del self._accepted[-tokens:]
-        if not self._matcher.rollback(tokens):
+    def undo(self, num_tokens: int) -> None:
+        del self._accepted[-num_tokens:]
+        if not self._matcher.rollback(num_tokens):
             self._replay()
 
     def forced(self) -> bytes:
         data = self._matcher.compute_ff_bytes()
-        self._check()
+        self._raise_on_error()
         return data
 
     def write_mask(self, words: NDArray[np.int32]) -> bool:
         self._matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)
-        self._check()
-        return take_bit(words, self._end)
+        self._raise_on_error()
+        return take_bit(words, self._end_token)
 
-    def _check(self) -> None:
+    def _raise_on_error(self) -> None:
         if self._matcher.is_error():
-            reason = _reason(self._matcher)
+            reason = _error_message(self._matcher)
             self._replay()
             raise InvalidRequestError(f"the grammar cannot go on: {reason}")
 
     def _replay(self) -> None:
-        self._matcher = self._start.deep_copy()
+        self._matcher = self._initial.deep_copy()
         self._matcher.consume_tokens(self._accepted)
 
 
-def _reason(matcher: llguidance.LLMatcher) -> str:
-    """Later lines of an error dump the parser's state and the grammar."""
-    lines = matcher.get_error().split("<state>")[0].splitlines()
-    return " ".join(" ".join(lines[:4]).split())[:300]
-
-
-def _as_lark(part: GrammarPart) -> str:
-    if part.kind == "regex":
-        return f"start: /{llguidance.regex_to_lark(part.source, 'dw')}/"
-    lark = str(gbnf_to_lark(part.source))
-    # As one terminal it is matched exactly, where a lexer would take each of several greedily.
-    return lark.replace("start:", "start: WHOLE_TEXT\nWHOLE_TEXT:", 1) if is_regular(part) else lark
-
-
 def is_regular(part: GrammarPart) -> bool:
-    """Whether an EBNF grammar has no recursion. Only then are all its other rules terminals."""
+    """Return whether an EBNF grammar is valid and has no recursion."""
     try:
         lark = gbnf_to_lark(part.source)
     except Exception:
         return False
-    return (
-        re.findall(r"^[a-z]\w*(?=:)", lark, re.MULTILINE) == ["start"] and lark.count("start") == 1
-    )
+    # The converter makes every rule without recursion a terminal, which has an upper-case name.
+    # Only the start rule always stays a rule, so it must also be checked for uses of itself.
+    rule_names = re.findall(r"^[a-z]\w*(?=:)", lark, re.MULTILINE)
+    return rule_names == ["start"] and lark.count("start") == 1
 
 
-def _unenforced(root: schema.Schema) -> Iterator[tuple[schema.Path, str]]:
-    """What the library takes without a word, and gets wrong."""
-    for path, each in schema.subschemas(root):
-        for keyword in ("const", "enum"):
-            digits = re.findall(
-                r'"(?:[^"\\]|\\.)*"|(?<![.\d])(\d{16,})', json.dumps(each.get(keyword))
-            )
-            if any(number and int(number) > _EXACT for number in digits):
-                yield (*path, keyword), f"a number is beyond {_EXACT}"
-        for keyword, sign in _BOUNDS.items():
-            if isinstance(bound := each.get(keyword), int | float) and sign * bound > _EXACT:
-                yield (*path, keyword), f"it is beyond {_EXACT}"
-        least = each.get("minProperties")
-        if isinstance(least, int) and least > len(each.get("required", ())) + 1:
-            yield (*path, "minProperties"), "a key could be repeated"
+def _to_lark(part: GrammarPart) -> str:
+    """Write a regex or an EBNF grammar in Lark's syntax."""
+    if part.kind == "regex":
+        # "dw" keeps \d and \w to ASCII.
+        return f"start: /{llguidance.regex_to_lark(part.source, 'dw')}/"
+    lark = str(gbnf_to_lark(part.source))
+    if not is_regular(part):
+        return lark
+    # One terminal is matched exactly, while the lexer would match each of several greedily.
+    return lark.replace("start:", "start: WHOLE_TEXT\nWHOLE_TEXT:", 1)
 
 
-def _as_grammar(root: schema.Schema) -> dict[str, Any]:
-    for _, each in schema.subschemas(root):
-        if pattern := _STRICTER_FORMATS.get(each.get("format", "")):
-            each["allOf"] = [*each.get("allOf", []), {"pattern": pattern}]
-        for keyword, sign in _BOUNDS.items():
-            if isinstance(bound := each.get(keyword), int | float) and sign * bound < -_EXACT:
-                each[keyword] = -sign * _EXACT
-        if schema.may_be(each, "number"):
-            _step_inside(each, "exclusiveMinimum", "minimum", 1)
-            _step_inside(each, "exclusiveMaximum", "maximum", -1)
-    return {"json_schema": {**root, "x-guidance": _LAYOUT}}
+def _schema_to_grammar(root: schema.Schema) -> dict[str, Any]:
+    """Wrap a JSON schema as a grammar of the library. The schema is tightened in place."""
+    llguidance_limits.tighten(root)
+    return {"json_schema": {**root, "x-guidance": _JSON_OPTIONS}}
 
 
-def _step_inside(number: schema.Schema, exclusive: str, inclusive: str, sign: int) -> None:
-    """The library lets some exclusive bounds through, and 0.999... is read as 1 anyway."""
-    bound = number.get(inclusive) if number.get(exclusive) is True else number.get(exclusive)
-    if isinstance(bound, int | float) and bound is not False and abs(bound) < 1e6:
-        inside = round(bound + sign * 1e-9, 9)
-        number[inclusive] = sign * max(sign * inside, sign * number.get(inclusive, inside))
-        del number[exclusive]
+def _constraints(root: schema.Schema) -> list[_Constraint]:
+    """List a schema's constraining keywords, the outermost first, since those hold the others.
+
+    Every `oneOf` comes last, so that it is blamed only if nothing else is at fault.
+    """
+    constraints = []
+    for path, owner in reversed(schema.subschemas(root)):
+        for keyword in owner:
+            if keyword in schema.CONSTRAINT_KEYWORDS:
+                constraints.append(_Constraint(owner=owner, owner_path=path, keyword=keyword))
+    return sorted(constraints, key=lambda constraint: constraint.keyword == "oneOf")
 
 
-def _keywords(root: schema.Schema) -> list[tuple[schema.Path, schema.Schema, str]]:
-    """Outermost first, as they hold the others. A oneOf is to blame only if nothing else is."""
-    found = [
-        (path, owner, keyword)
-        for path, owner in reversed(schema.subschemas(root))
-        for keyword in owner
-        if keyword in schema.CONSTRAINTS
-    ]
-    return sorted(found, key=lambda each: each[2] == "oneOf")
+def _error_message(matcher: llguidance.LLMatcher) -> str:
+    """Shorten the library's error to one line. Its later lines dump the parser and the grammar."""
+    message, _, _ = matcher.get_error().partition("<state>")
+    words = " ".join(message.splitlines()[:_MAX_ERROR_LINES]).split()
+    return " ".join(words)[:_MAX_ERROR_LENGTH]

@@ -1,7 +1,8 @@
 """Runs a function in a process of its own, under limits of time and memory.
 
-A worker has threads, so it cannot fork safely. It forks one idle host before it has any, and the
-host forks a child for each call. A child costs a few milliseconds, and imports nothing.
+A worker has threads, so it cannot fork safely. It therefore forks one idle fork server before it
+has any, and that server forks a child for each call. A child costs a few milliseconds, and imports
+nothing. The argument and the result are pickled over a socket pair that belongs to the call.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ import signal
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, NoReturn, TypeVar
 
 import psutil
@@ -22,39 +24,52 @@ import psutil
 from splitserve.errors import SplitserveError
 from splitserve.system.host import die_with_parent
 
-A = TypeVar("A")
-R = TypeVar("R")
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
+_STDERR = 2
+# A call that blocks uses no CPU time, so it is also ended by the clock, this many times later.
+_WALL_SECONDS_PER_CPU_SECOND = 10
 
 
 @dataclass(frozen=True)
-class Allowance:
+class ResourceLimits:
+    """What one call may use."""
+
     cpu_seconds: int
-    memory_bytes: int
+    memory_bytes: int  # beyond the address space that its process starts with
 
 
-class ExceededError(Exception):
+class LimitExceededError(Exception):
     """The call ran out of time or memory, or crashed."""
 
 
-class Sandbox(Generic[A, R]):
-    def __init__(self, function: Callable[[A], R], allowance: Allowance) -> None:
-        """A SplitserveError that the function raises reaches the caller."""
-        self._control, theirs = socket.socketpair()
-        if not os.fork():
-            _exit_after(lambda: _host(theirs, function, allowance))
-        theirs.close()
+class Sandbox(Generic[Argument, Result]):
+    """A function, each call of which runs in a new process that is free to hang or crash."""
+
+    def __init__(self, function: Callable[[Argument], Result], limits: ResourceLimits) -> None:
+        """Start the fork server."""
+        self._control, server_end = socket.socketpair()
+        if os.fork() == 0:
+            _run_and_exit(partial(_run_fork_server, server_end, function, limits))
+        server_end.close()
         self._control.setblocking(False)
 
-    async def call(self, argument: A) -> R:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            socket.send_fds(self._control, [b"."], [theirs.fileno()])
-        reader, writer = await asyncio.open_connection(sock=ours)
+    async def call(self, argument: Argument) -> Result:
+        """Run the function. Cancelling this coroutine kills the process that runs it.
+
+        A SplitserveError that the function raises is raised here. Any other failure becomes a
+        LimitExceededError.
+        """
+        caller_end, child_end = socket.socketpair()
+        with child_end:
+            socket.send_fds(self._control, [b"."], [child_end.fileno()])
+        reader, writer = await asyncio.open_connection(sock=caller_end)
         try:
             writer.write(pickle.dumps(argument))
-            outcome: R | SplitserveError = pickle.loads(await reader.read())
+            outcome: Result | SplitserveError = pickle.loads(await reader.read())
         except (EOFError, pickle.UnpicklingError, ConnectionError) as error:
-            raise ExceededError from error
+            raise LimitExceededError from error
         finally:
             writer.close()
         if isinstance(outcome, SplitserveError):
@@ -62,51 +77,69 @@ class Sandbox(Generic[A, R]):
         return outcome
 
     async def watch(self) -> None:
-        """Raises if the host is killed. Only a new worker can have another."""
+        """Wait until the fork server dies, and then raise. Only a new worker can start another."""
         await asyncio.get_running_loop().sock_recv(self._control, 1)
         raise SplitserveError("the process that compiles grammars has died")
 
 
-def _host(control: socket.socket, function: Callable[[A], R], allowance: Allowance) -> None:
+def _run_fork_server(
+    control: socket.socket, function: Callable[[Argument], Result], limits: ResourceLimits
+) -> None:
+    """Fork a child for each socket that arrives on `control`, until the worker closes it."""
     die_with_parent()
-    os.closerange(3, control.fileno())
-    for number in (signal.SIGINT, signal.SIGTERM):  # Terminals and systemd signal every process.
-        signal.signal(number, signal.SIG_IGN)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the children.
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+    os.closerange(_STDERR + 1, control.fileno())
+    # Terminals and systemd signal every process, and this one is needed while the worker drains.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(control, bufsize=1, maxfds=1)
+        if not descriptors:
+            return
         with socket.socket(fileno=descriptors[0]) as caller, contextlib.suppress(OSError):
-            if not os.fork():
-                _exit_after(lambda: _answer(caller, function, allowance))
+            if os.fork() == 0:
+                _run_and_exit(partial(_serve_call, caller, function, limits))
 
 
-def _answer(caller: socket.socket, function: Callable[[A], R], allowance: Allowance) -> None:
+def _serve_call(
+    caller: socket.socket, function: Callable[[Argument], Result], limits: ResourceLimits
+) -> None:
+    """Read one argument from the caller, run the function, and send back its result or error."""
     die_with_parent()
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # A library's warnings quote the request.
-    limits = {
-        resource.RLIMIT_AS: psutil.Process().memory_info().vms + allowance.memory_bytes,
-        resource.RLIMIT_CPU: allowance.cpu_seconds,
-        resource.RLIMIT_CORE: 0,
-    }
-    for kind, most in limits.items():
-        resource.setrlimit(kind, (most, most))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(10 * allowance.cpu_seconds)  # for a call that blocks
-    outcome: R | SplitserveError
-    argument, flags = pickle.load(caller.makefile("rb")), fcntl.fcntl(caller, fcntl.F_GETFL)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), _STDERR)  # A library's warnings quote the request.
+    _apply_limits(limits)
+    argument = pickle.load(caller.makefile("rb"))
+
     # If the caller hangs up, SIGIO ends this process, even in the middle of native code.
+    usual_flags = fcntl.fcntl(caller, fcntl.F_GETFL)
     fcntl.fcntl(caller, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(caller, fcntl.F_SETFL, flags | os.O_ASYNC)
-    if select.select([caller], [], [], 0)[0]:
+    fcntl.fcntl(caller, fcntl.F_SETFL, usual_flags | os.O_ASYNC)
+    already_hung_up, _, _ = select.select([caller], [], [], 0)
+    if already_hung_up:
         return
+    outcome: Result | SplitserveError
     try:
         outcome = function(argument)
     except SplitserveError as error:
         outcome = error
-    fcntl.fcntl(caller, fcntl.F_SETFL, flags)
+    fcntl.fcntl(caller, fcntl.F_SETFL, usual_flags)
     caller.sendall(pickle.dumps(outcome))
 
 
-def _exit_after(work: Callable[[], None]) -> NoReturn:
+def _apply_limits(limits: ResourceLimits) -> None:
+    rlimits = {
+        resource.RLIMIT_AS: psutil.Process().memory_info().vms + limits.memory_bytes,
+        resource.RLIMIT_CPU: limits.cpu_seconds,
+        resource.RLIMIT_CORE: 0,
+    }
+    for kind, limit in rlimits.items():
+        resource.setrlimit(kind, (limit, limit))
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(_WALL_SECONDS_PER_CPU_SECOND * limits.cpu_seconds)
+
+
+def _run_and_exit(work: Callable[[], None]) -> NoReturn:
+    """Run a forked process's work, and never return into the code of its parent."""
     try:
         work()
     finally:

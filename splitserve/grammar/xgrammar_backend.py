@@ -1,4 +1,4 @@
-"""Grammars by xgrammar, whose masks are the fastest."""
+"""The backend for xgrammar, whose masks are the fastest."""
 
 import json
 import re
@@ -10,96 +10,132 @@ import xgrammar
 from numpy.typing import NDArray
 
 from splitserve.errors import InvalidRequestError, SplitserveError, first_line
-from splitserve.grammar import schema
+from splitserve.grammar import schema, xgrammar_limits
 from splitserve.grammar.interface import Compiled, mask_words, take_bit
-from splitserve.grammar.xgrammar_limits import reads_regex, unenforced
 from splitserve.request import Grammar, GrammarPart
 
-_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")
-# JSON's syntax allows half of a surrogate pair, but strict parsers such as pydantic's do not.
-_ANY_CODE = '"u" [A-Fa-f0-9] [A-Fa-f0-9] '
-_NO_SURROGATE = '"u" ([A-CEFa-cef0-9] [A-Fa-f0-9] | [Dd] [0-7]) '
+_LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")  # the time and a line of the library's source
+# JSON's syntax allows half of a surrogate pair, but strict parsers such as pydantic's do not. So
+# we replace the start of the library's rule for a \u escape.
+_ANY_UNICODE_ESCAPE = '"u" [A-Fa-f0-9] [A-Fa-f0-9] '
+_NON_SURROGATE_ESCAPE = '"u" ([A-CEFa-cef0-9] [A-Fa-f0-9] | [Dd] [0-7]) '
 _MAX_FORCED_BYTES = 128
 
 
 class _Vocabulary(NamedTuple):
-    end: int
-    textless: frozenset[int]
-    alphabet: list[bytes]  # each byte that is a token
-    places: NDArray[np.intp]  # where a mask has their bits
-    bits: NDArray[np.uint8]
+    """What all matchers need to know about the tokens."""
+
+    end_token: int
+    textless_tokens: frozenset[int]
+    # The next three have an entry for each token whose text is a single byte.
+    single_bytes: list[bytes]  # its text
+    mask_offsets: NDArray[np.intp]  # the byte of a mask that holds its bit
+    mask_bits: NDArray[np.uint8]  # its bit in that byte
 
 
 class XGrammar:
+    """xgrammar as a `Backend`. It refuses all that `xgrammar_limits` does not vouch for."""
+
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
-        end = len(token_bytes)
-        self._tokens = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[end])
-        lone = {data: token for token, data in enumerate(token_bytes) if len(data) == 1}
-        places, shifts = np.divmod(np.fromiter(lone.values(), np.intp), 8)
-        textless, bits = frozenset(self._tokens.special_token_ids), (1 << shifts).astype(np.uint8)
-        self._vocabulary = _Vocabulary(end, textless, list(lone), places, bits)
+        end_token = len(token_bytes)
+        self._tokenizer = xgrammar.TokenizerInfo([*token_bytes, b""], stop_token_ids=[end_token])
+        token_by_byte = {data: token for token, data in enumerate(token_bytes) if len(data) == 1}
+        mask_offsets, bit_indices = np.divmod(np.fromiter(token_by_byte.values(), np.intp), 8)
+        self._vocabulary = _Vocabulary(
+            end_token=end_token,
+            textless_tokens=frozenset(self._tokenizer.special_token_ids),
+            single_bytes=list(token_by_byte),
+            mask_offsets=mask_offsets,
+            mask_bits=(1 << bit_indices).astype(np.uint8),
+        )
 
     def compile(self, grammar: Grammar) -> str:
-        parts: dict[str, Any] = {
+        named_grammars: dict[str, Any] = {
             f"g{index}": _convert(part) for index, part in enumerate(grammar.parts)
         }
-        compiler = xgrammar.GrammarCompiler(self._tokens, max_threads=1, cache_enabled=False)
+        compiler = xgrammar.GrammarCompiler(self._tokenizer, max_threads=1, cache_enabled=False)
         try:
-            whole = xgrammar.Grammar.from_lark(grammar.rules, named_grammars=parts)
-            return str(compiler.compile_grammar(whole).serialize_json())
+            combined = xgrammar.Grammar.from_lark(grammar.rules, named_grammars=named_grammars)
+            return str(compiler.compile_grammar(combined).serialize_json())
         except RuntimeError as error:
-            raise InvalidRequestError(_reason(error)) from error
+            raise InvalidRequestError(_error_message(error)) from error
 
-    def load(self, compiled: str) -> Compiled:
-        grammar = xgrammar.CompiledGrammar.deserialize_json(compiled, self._tokens)
-        return Compiled(lambda: _Matcher(grammar, self._vocabulary), grammar.memory_size_bytes)
+    def load(self, serialized: str) -> Compiled:
+        grammar = xgrammar.CompiledGrammar.deserialize_json(serialized, self._tokenizer)
+        return Compiled(
+            new_matcher=lambda: _Matcher(grammar, self._vocabulary),
+            size_bytes=grammar.memory_size_bytes,
+        )
 
 
 class _Matcher:
+    """xgrammar's matcher as a `Matcher`."""
+
     def __init__(self, grammar: xgrammar.CompiledGrammar, vocabulary: _Vocabulary) -> None:
-        self._matcher, self._vocabulary = xgrammar.GrammarMatcher(grammar), vocabulary
+        self._matcher = xgrammar.GrammarMatcher(grammar)
+        self._vocabulary = vocabulary
 
     def accept(self, token: int) -> None:
         # The library would print a warning for a token without text.
-        if token in self._vocabulary.textless or not self._matcher.accept_token(token):
+        if token in self._vocabulary.textless_tokens or not self._matcher.accept_token(token):
             raise SplitserveError(f"the grammar does not allow token {token}")
 
-    def undo(self, tokens: int) -> None:
-        self._matcher.rollback(tokens)
+    def undo(self, num_tokens: int) -> None:
+        self._matcher.rollback(num_tokens)
 
     def forced(self) -> bytes:
-        """The library's own search has no bound, and some grammars force text for ever."""
-        end, _, alphabet, places, bits = self._vocabulary
-        words, text = np.empty(mask_words(end), np.int32), b""
-        while len(text) < _MAX_FORCED_BYTES and not self.write_mask(words):
-            (allowed,) = (words.view(np.uint8)[places] & bits).nonzero()
-            if len(allowed) != 1 or not self._matcher.accept_string(alphabet[allowed[0]]):
+        """Advance for as long as the mask allows exactly one byte, and then go back.
+
+        The library's own search has no bound, and some grammars force text for ever.
+        """
+        vocabulary = self._vocabulary
+        words = np.empty(mask_words(vocabulary.end_token), np.int32)
+        text = b""
+        while len(text) < _MAX_FORCED_BYTES:
+            may_end = self.write_mask(words)
+            if may_end:
                 break
-            text += alphabet[allowed[0]]
+            byte_bits = words.view(np.uint8)[vocabulary.mask_offsets] & vocabulary.mask_bits
+            (allowed,) = byte_bits.nonzero()
+            if len(allowed) != 1:
+                break
+            byte = vocabulary.single_bytes[allowed[0]]
+            if not self._matcher.accept_string(byte):
+                break
+            text += byte
         self.undo(len(text))
         return text
 
     def write_mask(self, words: NDArray[np.int32]) -> bool:
         self._matcher.fill_next_token_bitmask(words)
-        return take_bit(words, self._vocabulary.end)
+        return take_bit(words, self._vocabulary.end_token)
 
 
 def _convert(part: GrammarPart) -> xgrammar.Grammar:
+    """Turn one part of a request's grammar into the library's form, or refuse it."""
     try:
         if part.kind == "ebnf":
             return xgrammar.Grammar.from_ebnf(part.source)
         if part.kind == "regex":
-            if not reads_regex(part.source):
-                raise schema.refusal(part, (), "xgrammar would misread this regex")
-            return xgrammar.Grammar.from_regex(part.source)
-        root = schema.load(part)
-        if path := next(unenforced(root), None):
-            raise schema.refusal(part, path, "xgrammar does not enforce this keyword here")
-        rules = str(xgrammar.Grammar.from_json_schema(json.dumps(root), any_whitespace=False))
-        return xgrammar.Grammar.from_ebnf(rules.replace(_ANY_CODE, _NO_SURROGATE))
+            return _convert_regex(part)
+        return _convert_schema(part)
     except RuntimeError as error:
-        raise schema.refusal(part, (), _reason(error)) from error
+        raise schema.refusal(part, (), _error_message(error)) from error
 
 
-def _reason(error: Exception) -> str:
+def _convert_regex(part: GrammarPart) -> xgrammar.Grammar:
+    if not xgrammar_limits.reads_regex_correctly(part.source):
+        raise schema.refusal(part, (), "xgrammar would misread this regex")
+    return xgrammar.Grammar.from_regex(part.source)
+
+
+def _convert_schema(part: GrammarPart) -> xgrammar.Grammar:
+    root = schema.load(part)
+    if path := xgrammar_limits.first_unenforced_keyword(root):
+        raise schema.refusal(part, path, "xgrammar does not enforce this keyword here")
+    ebnf = str(xgrammar.Grammar.from_json_schema(json.dumps(root), any_whitespace=False))
+    return xgrammar.Grammar.from_ebnf(ebnf.replace(_ANY_UNICODE_ESCAPE, _NON_SURROGATE_ESCAPE))
+
+
+def _error_message(error: Exception) -> str:
     return _LOG_PREFIX.sub("", first_line(error))

@@ -1,108 +1,141 @@
 """What xgrammar can be trusted with.
 
-It compiles much that it does not enforce, so this lists what it does, and all else is refused.
+It compiles much that it does not enforce. So this file lists what it does enforce, and everything
+else is refused, or goes to llguidance.
 """
 
 import re
-from collections.abc import Iterator
 from typing import Any
 
-from splitserve.grammar.schema import CONSTRAINTS, DEFINITIONS, Path, Schema, subschemas
+from splitserve.grammar.schema import (
+    CONSTRAINT_KEYWORDS,
+    DEFINITION_KEYWORDS,
+    Path,
+    Schema,
+    subschemas,
+)
 from splitserve.request import Grammar
 
-_KEYWORDS_OF = {
+_ENFORCED_KEYWORDS_BY_TYPE = {
     "object": {"properties", "required", "additionalProperties"},
     "array": {"items", "minItems", "maxItems"},
     "integer": {"minimum", "maximum"},
     "number": set(),
-    "string": set(),  # A length limit lets raw control characters through.
+    "string": set(),  # With a length limit, it lets raw control characters through.
     "boolean": set(),
     "null": set(),
 }
-_TYPE_OF = {str: "string", int: "integer", bool: "boolean", type(None): "null"}
-_NEEDS_NO_ESCAPE = re.compile(r"[ !#-\[\]-~]*")
-_ESCAPE = r"\\[nrt!-/:-@\[-\]_`{-~]"  # Not \^, which it reads as a negation.
-# No anchor inside, and no dot or negated class: those let newlines or broken UTF-8 through.
-_PLAIN_REGEX = re.compile(
+_JSON_TYPES = {str: "string", int: "integer", bool: "boolean", type(None): "null"}
+_INT32_LIMIT = 2**31
+_NEEDS_NO_JSON_ESCAPE = re.compile(r"[ !#-\[\]-~]*")  # printable ASCII, without " and \
+_SAFE_ESCAPE = r"\\[nrt!-/:-@\[-\]_`{-~]"  # Not \^, which xgrammar reads as a negation.
+# A safe regex has anchors only at its ends. It has no dot and no negated class, since those let
+# newlines or broken UTF-8 through.
+_SAFE_REGEX = re.compile(
     rf"""\^?(
-        {_ESCAPE} | \\[dw] | \(\?: | \((?!\?) | [^\\.^$\[(]
-        | \[(?!\^)({_ESCAPE}|\\[dw]|[^\\\[\]])+\]
+        {_SAFE_ESCAPE} | \\[dw] | \(\?: | \((?!\?) | [^\\.^$\[(]
+        | \[(?!\^)({_SAFE_ESCAPE}|\\[dw]|[^\\\[\]])+\]
     )*+\$?""",
     re.VERBOSE,
 )
-# With a repeated group or a count from 100, a mask can take xgrammar tens of milliseconds.
+# With a repeated group, or a count of 100 or more, a mask can take tens of milliseconds.
 _SLOW_REGEX = re.compile(r"\)[*+{]|\d{3},?\d*\}")
+# Large grammars are slow to compile: 128 tools take xgrammar 10 s, and llguidance 0.2 s.
+_MAX_FAST_PARTS = 8
+_MAX_FAST_SOURCE_LENGTH = 12 << 10
 
 
 def is_slow_at(grammar: Grammar) -> bool:
-    """128 tools take it 10 s to compile, and llguidance 0.2 s."""
+    """Return whether xgrammar is likely to be slow to compile a grammar, or to make its masks."""
     parts = grammar.parts
-    large = len(parts) > 8 or sum(len(part.source) for part in parts) > 12 << 10
-    return large or any(p.kind == "regex" and _SLOW_REGEX.search(p.source) for p in parts)
+    source_length = sum(len(part.source) for part in parts)
+    if len(parts) > _MAX_FAST_PARTS or source_length > _MAX_FAST_SOURCE_LENGTH:
+        return True
+    return any(part.kind == "regex" and _SLOW_REGEX.search(part.source) for part in parts)
 
 
-def reads_regex(regex: str) -> bool:
-    return regex.isascii() and bool(_PLAIN_REGEX.fullmatch(regex))
+def reads_regex_correctly(regex: str) -> bool:
+    """Return whether a regex uses only the syntax that xgrammar is known to get right."""
+    return regex.isascii() and bool(_SAFE_REGEX.fullmatch(regex))
 
 
-def unenforced(root: Schema) -> Iterator[Path]:
+def first_unenforced_keyword(root: Schema) -> Path | None:
+    """Return the path of the first keyword that xgrammar is not known to enforce, if any."""
     for path, schema in subschemas(root):
         for keyword, value in schema.items():
-            moves_the_base = path and keyword in ("$id", "id")
-            if moves_the_base or (
-                keyword in CONSTRAINTS and not _enforces(keyword, value, schema, root)
-            ):
-                yield *path, keyword
+            if path and keyword in ("$id", "id"):  # It changes what the references below it mean.
+                return (*path, keyword)
+            if keyword in CONSTRAINT_KEYWORDS and not _enforces(keyword, value, schema, root):
+                return (*path, keyword)
+    return None
 
 
 def _enforces(keyword: str, value: Any, schema: Schema, root: Schema) -> bool:
-    beside = CONSTRAINTS.intersection(schema) - {keyword}
-    declared = schema.get("type")
-    kinds = [str(kind) for kind in (declared if isinstance(declared, list) else [declared])]
+    """Return whether xgrammar enforces one keyword of a schema, given the keywords beside it."""
+    siblings = CONSTRAINT_KEYWORDS.intersection(schema) - {keyword}
+    types = _declared_types(schema)
     match keyword:
         case "type":
-            return bool(kinds) and set(kinds) <= _KEYWORDS_OF.keys()
+            return bool(types) and set(types) <= _ENFORCED_KEYWORDS_BY_TYPE.keys()
         case "anyOf":
-            return not beside and bool(value)
+            return not siblings and bool(value)
         case "$ref":
-            return not beside and value in _references(root)
-        case "enum" | "const":
-            values = value if keyword == "enum" else [value]
-            return (
-                beside <= {"type"}
-                and isinstance(values, list)
-                and bool(values)
-                and all(_is_plain(each) for each in values)
-                and (not beside or all(_TYPE_OF[type(each)] in kinds for each in values))
-            )
-    if not any(keyword in _KEYWORDS_OF.get(kind, ()) for kind in kinds):
+            return not siblings and value in _safe_references(root)
+        case "enum":
+            return _enforces_enum(value, siblings, types)
+        case "const":
+            return _enforces_enum([value], siblings, types)
+
+    # The remaining keywords count only where the schema declares a type that they apply to.
+    if not any(keyword in _ENFORCED_KEYWORDS_BY_TYPE.get(name, ()) for name in types):
         return False
     properties = schema.get("properties", {})
     match keyword:
         case "properties":
             return isinstance(value, dict) and all(map(_is_plain, value))
         case "required":
-            known = list(properties) if isinstance(properties, dict) else []
-            return isinstance(value, list) and all(name in known for name in value)
+            declared_names = list(properties) if isinstance(properties, dict) else []
+            return isinstance(value, list) and all(name in declared_names for name in value)
         case "additionalProperties":
-            return value is False or not properties  # Or a declared name could come as another.
+            # Otherwise a declared name could be written as an additional one, with that type.
+            return value is False or not properties
         case "items":
             return isinstance(value, dict)
-        case _:
-            return _is_plain(value) and type(value) is int and "number" not in kinds
+        case _:  # a bound on an integer, or on the length of an array
+            return _is_plain(value) and type(value) is int and "number" not in types
+
+
+def _declared_types(schema: Schema) -> list[str]:
+    declared = schema.get("type")
+    if isinstance(declared, list):
+        return [str(name) for name in declared]
+    return [str(declared)]
+
+
+def _enforces_enum(values: object, siblings: set[str], types: list[str]) -> bool:
+    """Return whether the values are plain, and no keyword beside them rules one of them out."""
+    if not isinstance(values, list) or not values or not all(map(_is_plain, values)):
+        return False
+    if not siblings:
+        return True
+    return siblings == {"type"} and all(_JSON_TYPES[type(value)] in types for value in values)
 
 
 def _is_plain(value: object) -> bool:
+    """Return whether a value is null, a boolean, a 32-bit integer, or a string with no escapes."""
     if isinstance(value, str):
-        return bool(_NEEDS_NO_ESCAPE.fullmatch(value))
-    return value is None or (isinstance(value, int) and abs(value) < 2**31)
+        return bool(_NEEDS_NO_JSON_ESCAPE.fullmatch(value))
+    return value is None or (isinstance(value, int) and abs(value) < _INT32_LIMIT)
 
 
-def _references(root: Schema) -> list[str]:
-    return ["#"] + [
-        f"#/{folder}/{name}"
-        for folder in DEFINITIONS
-        if isinstance(root.get(folder), dict)
-        for name in root[folder]
-        if re.fullmatch(r"[\w.-]+", name)
-    ]
+def _safe_references(root: Schema) -> list[str]:
+    """List the values of `$ref` that xgrammar resolves: the root and simply named definitions."""
+    references = ["#"]
+    for keyword in DEFINITION_KEYWORDS:
+        definitions = root.get(keyword)
+        if not isinstance(definitions, dict):
+            continue
+        for name in definitions:
+            if re.fullmatch(r"[\w.-]+", name):
+                references.append(f"#/{keyword}/{name}")
+    return references

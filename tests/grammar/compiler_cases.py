@@ -1,4 +1,7 @@
-"""These fork, so test_compiler.py runs them in a process that has not started gRPC."""
+"""The compiler's sandbox and cache.
+
+These tests fork, so test_compiler.py runs them in a process that has not started gRPC.
+"""
 
 import asyncio
 import os
@@ -11,7 +14,7 @@ import pytest
 from splitserve.errors import InvalidRequestError, SplitserveError
 from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.grammar.interface import Compiled
-from splitserve.grammar.sandbox import Allowance
+from splitserve.grammar.sandbox import ResourceLimits
 from splitserve.request import Grammar, GrammarPart
 from tests.support.servers import wait_until
 
@@ -30,15 +33,17 @@ class Faulty:
         if grammar.rules == "crash":
             signal.signal(signal.SIGSEGV, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGSEGV)
-        return str(len(bytearray(1 << 30))) if grammar.rules == "swell" else grammar.rules
+        if grammar.rules == "swell":
+            return str(len(bytearray(1 << 30)))
+        return grammar.rules
 
-    def load(self, compiled):
-        self.loaded.append(compiled)
-        return Compiled(lambda: compiled, 100)
+    def load(self, serialized):
+        self.loaded.append(serialized)
+        return Compiled(new_matcher=lambda: serialized, size_bytes=100)
 
 
 def grammar(rules):
-    return Grammar(rules, (GrammarPart("regex", "", "regex"),))
+    return Grammar(rules, (GrammarPart(kind="regex", source="", field="regex"),))
 
 
 @pytest.fixture
@@ -49,33 +54,35 @@ def library():
 @pytest.fixture
 def compiler(library):
     before = set(psutil.Process().children())
-    compiler = GrammarCompiler({"xgrammar": library}, Allowance(1, 64 << 20), cache_bytes=250)
-    (compiler.host,) = set(psutil.Process().children()) - before
+    limits = ResourceLimits(cpu_seconds=1, memory_bytes=64 << 20)
+    compiler = GrammarCompiler({"xgrammar": library}, limits, cache_bytes=250)
+    (compiler.fork_server,) = set(psutil.Process().children()) - before
     yield compiler
-    if compiler.host.is_running():
-        compiler.host.kill()
-    compiler.host.wait()
+    if compiler.fork_server.is_running():
+        compiler.fork_server.kill()
+    compiler.fork_server.wait()
 
 
 @pytest.mark.parametrize("fault", ["hang", "crash", "swell"])
 def test_a_compile_that_goes_wrong_costs_one_request(compiler, fault):
     async def scenario():
-        both = compiler.get(grammar(fault)), compiler.get(grammar("a"))
-        return await asyncio.gather(*both, return_exceptions=True)
+        faulty = compiler.get(grammar(fault))
+        sound = compiler.get(grammar("a"))
+        return await asyncio.gather(faulty, sound, return_exceptions=True)
 
     failure, sound = asyncio.run(scenario())
     assert isinstance(failure, InvalidRequestError)
-    assert (failure.field, sound.new_matcher()) == ("regex", "a")
-    time.sleep(0.1)
-    assert not compiler.host.children()
+    assert failure.field == "regex"
+    assert sound.new_matcher() == "a"
+    wait_until(lambda: not compiler.fork_server.children(), 5)
 
 
 def test_a_compile_that_nobody_waits_for_is_killed(compiler):
     async def scenario():
         waiting = asyncio.create_task(compiler.get(grammar("block")))
-        await asyncio.to_thread(wait_until, compiler.host.children, 5)
+        await asyncio.to_thread(wait_until, compiler.fork_server.children, 5)
         waiting.cancel()
-        await asyncio.to_thread(wait_until, lambda: not compiler.host.children(), 5)
+        await asyncio.to_thread(wait_until, lambda: not compiler.fork_server.children(), 5)
 
     asyncio.run(scenario())
 
@@ -90,7 +97,7 @@ def test_the_cache_is_shared_and_bounded(compiler, library):
     assert library.loaded == list("abcb")
 
 
-def test_the_worker_learns_that_its_host_has_died(compiler):
-    compiler.host.kill()
+def test_the_worker_learns_that_its_fork_server_has_died(compiler):
+    compiler.fork_server.kill()
     with pytest.raises(SplitserveError, match="has died"):
         asyncio.run(compiler.sandbox.watch())

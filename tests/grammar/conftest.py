@@ -1,7 +1,9 @@
+"""The two grammar libraries, set up for a real tokenizer."""
+
 import pytest
 
 from benchmarks.schemas import Masks
-from splitserve.grammar.compiler import backends, compile_with_first_able
+from splitserve.grammar.compiler import backends, compile_with_best_backend
 from splitserve.pretrained.tokenizer import Tokenizer
 
 
@@ -11,7 +13,7 @@ def tokenizer(smol):
 
 
 @pytest.fixture(scope="package")
-def able(tokenizer):
+def libraries(tokenizer):
     return backends(tokenizer, tokenizer.size)
 
 
@@ -21,9 +23,11 @@ def masks(tokenizer):
 
 
 @pytest.fixture
-def build(able):
+def build(libraries):
+    """Return a function that compiles a grammar, and gives the chosen library and the result."""
+
     def build(grammar):
-        name, compiled = compile_with_first_able(able, grammar)
-        return name, able[name].load(compiled)
+        name, serialized = compile_with_best_backend(libraries, grammar)
+        return name, libraries[name].load(serialized)
 
     return build

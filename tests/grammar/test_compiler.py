@@ -1,3 +1,5 @@
+"""Runs compiler_cases.py in a process that may still fork."""
+
 from pathlib import Path
 
 from tests.support.nested import assert_passes

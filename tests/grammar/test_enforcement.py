@@ -1,4 +1,4 @@
-"""Whatever a mask lets through to its end is valid."""
+"""Every text that the masks allow to its end is valid, and the right library is chosen."""
 
 import re
 
@@ -9,28 +9,38 @@ from splitserve.errors import InvalidRequestError
 from splitserve.gateway.schema.options import schema_part
 from splitserve.request import Grammar, GrammarPart
 
-INT, TEXT = {"type": "integer"}, {"type": "string"}
+INT = {"type": "integer"}
+TEXT = {"type": "string"}
 
 
-def of(properties, **more):
-    return {"type": "object", "properties": properties, **more}
+def object_of(properties, **keywords):
+    return {"type": "object", "properties": properties, **keywords}
 
 
 def for_schema(schema, backend="auto"):
-    return Grammar("start: @g0", (schema_part(schema, "s"),), backend)
+    return Grammar("start: @g0", (schema_part(schema, "s"),), backend=backend)
+
+
+def for_source(kind, source, backend="auto"):
+    part = GrammarPart(kind=kind, source=source, field=kind)
+    return Grammar("start: @g0", (part,), backend=backend)
 
 
 TREE = {
-    "$defs": {"t": of({"kids": {"type": "array", "items": {"$ref": "#/$defs/t"}, "maxItems": 2}})}
+    "$defs": {
+        "t": object_of({"kids": {"type": "array", "items": {"$ref": "#/$defs/t"}, "maxItems": 2}})
+    }
 }
 PLAIN = [
     {"type": "object"},
-    of(
+    object_of(
         {"a": INT | {"minimum": -7, "maximum": 12}, "b": {"type": ["string", "null"]}},
         required=["b"],
     ),
-    of({"a": {"anyOf": [INT, {"enum": ["x", None, True]}], "title": "A", "format": "int32"}}),
-    of({"id": INT, "format": TEXT, "type": {"const": "x"}}, additionalProperties=False),
+    object_of(
+        {"a": {"anyOf": [INT, {"enum": ["x", None, True]}], "title": "A", "format": "int32"}}
+    ),
+    object_of({"id": INT, "format": TEXT, "type": {"const": "x"}}, additionalProperties=False),
     {"type": "object", "additionalProperties": INT},
     {
         "type": "array",
@@ -41,10 +51,10 @@ PLAIN = [
     },
     TREE | {"$ref": "#/$defs/t"},
 ]
-# Each with a text that xgrammar would have let through, or that it could not tell apart.
+# Each schema comes with an invalid text, which xgrammar cannot be trusted to refuse.
 SUBTLE = [
-    (of({}, required=["a"]), "{}"),
-    (of({"a": INT}, additionalProperties=TEXT), '{"a": "x"}'),
+    (object_of({}, required=["a"]), "{}"),
+    (object_of({"a": INT}, additionalProperties=TEXT), '{"a": "x"}'),
     (TEXT | {"maxLength": 3}, '"\t"'),
     (TEXT | {"maxLength": 3, "pattern": "^a+$"}, '"aaaa"'),
     (TEXT | {"format": "date"}, '"2023-02-29"'),
@@ -54,10 +64,10 @@ SUBTLE = [
     (TEXT | {"format": "ipv4"}, '"1.2.3.256"'),
     (TEXT | {"enum": ["a", 1]}, "1"),
     ({"enum": ['a"b', "é\n"]}, '"a"b"'),
-    (of({'a"': INT}, required=['a"']), '{"a"": 1}'),
+    (object_of({'a"': INT}, required=['a"']), '{"a"": 1}'),
     (INT | {"multipleOf": 3}, "4"),
     (INT | {"minimum": -(2**63), "maximum": 2**63 - 1}, str(2**63)),
-    (of({"a": INT}, additionalProperties=True), '{"a": 1, "\\u0061": "x"}'),
+    (object_of({"a": INT}, additionalProperties=True), '{"a": 1, "\\u0061": "x"}'),
     ({"$ref": "#/x/y", "x": {"y": TEXT | {"format": "date"}}}, '"0000-09-10"'),
     ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, "0"),
     ({"type": "number", "exclusiveMaximum": 1}, "0." + "9" * 20),
@@ -95,20 +105,20 @@ def test_subtle_schemas_go_to_llguidance(build, masks, schema, invalid):
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
 def test_half_a_surrogate_pair_is_not_allowed(build, masks, backend):
     _, compiled = build(for_schema(TEXT, backend))
-    assert [masks.allows(compiled, text) for text in (r'"\ud83d"', r'"🦊\n"')] == [False, True]
+    assert not masks.allows(compiled, r'"\ud83d"')
+    assert masks.allows(compiled, r'"🦊\n"')
 
 
 def test_a_wide_schema(build, masks):
-    _, compiled = build(
-        for_schema(of({f"p{i}": {"type": ["string", "null"]} for i in range(1000)}))
-    )
+    properties = {f"p{index}": {"type": ["string", "null"]} for index in range(1000)}
+    _, compiled = build(for_schema(object_of(properties)))
     assert masks.allows(compiled, '{"p5": null, "p999": "a"}')
 
 
 def test_nested_repetitions_go_to_llguidance_and_match_exactly(build, masks):
-    part = GrammarPart("ebnf", 'root ::= word+ "a"\nword ::= [a-z]+ " "?', "ebnf")
-    name, compiled = build(Grammar("start: @g0", (part,)))
-    assert (name, masks.allows(compiled, "the sea")) == ("llguidance", True)
+    name, compiled = build(for_source("ebnf", 'root ::= word+ "a"\nword ::= [a-z]+ " "?'))
+    assert name == "llguidance"
+    assert masks.allows(compiled, "the sea")
 
 
 def test_leap_days(build, masks):
@@ -128,7 +138,7 @@ def test_leap_days(build, masks):
         ({"type": "array", "contains": INT}, "contains"),
         ({"not": INT}, "not"),
         ({"if": INT, "then": {"minimum": 1}}, "if"),
-        (of({}, dependentRequired={"a": ["b"]}), "dependentRequired"),
+        (object_of({}, dependentRequired={"a": ["b"]}), "dependentRequired"),
         ({"oneOf": [INT, {"type": "number"}]}, "oneOf"),
         (TEXT | {"format": "regex"}, "format"),
         (TEXT | {"pattern": "(?=a)"}, "pattern"),
@@ -143,7 +153,7 @@ def test_leap_days(build, masks):
     ],
 )
 def test_what_neither_enforces_is_refused_by_path(build, inner, keyword):
-    schema = of({"a": {"oneOf": [INT, TEXT]}, "b": inner, "c": TEXT}, required=["b"])
+    schema = object_of({"a": {"oneOf": [INT, TEXT]}, "b": inner, "c": TEXT}, required=["b"])
     with pytest.raises(InvalidRequestError) as refusal:
         build(for_schema(schema | {"x-guidance": {"lenient": True}}))
     assert refusal.value.field == f"s.properties.b.{keyword}"
@@ -170,17 +180,16 @@ def test_whitespace_is_fixed(build, masks, backend):
     ],
 )
 def test_regexes(build, masks, regex, backend):
-    name, compiled = build(Grammar("start: @g0", (GrammarPart("regex", regex, "regex"),)))
+    name, compiled = build(for_source("regex", regex))
     assert name == backend
-    assert_walks_are_valid(
-        masks, compiled, re.compile(regex.replace(r"\d\w", "[0-9][0-9A-Za-z_]")).fullmatch
-    )
+    ascii_regex = regex.replace(r"\d\w", "[0-9][0-9A-Za-z_]")
+    assert_walks_are_valid(masks, compiled, re.compile(ascii_regex).fullmatch)
 
 
 @pytest.mark.parametrize("backend", ["xgrammar", "llguidance"])
 def test_ebnf(build, masks, backend):
     source = 'root ::= digit ("+" digit)* "="\ndigit ::= [0-9]'
-    _, compiled = build(Grammar("start: @g0", (GrammarPart("ebnf", source, "ebnf"),), backend))
+    _, compiled = build(for_source("ebnf", source, backend))
     assert_walks_are_valid(masks, compiled, re.compile(r"\d(\+\d)*=").fullmatch)
 
 
@@ -191,5 +200,5 @@ def test_ebnf(build, masks, backend):
 )
 def test_a_broken_grammar_is_refused_without_the_librarys_paths(build, kind, source, backend):
     with pytest.raises(InvalidRequestError, match=f"^{kind}: ") as refusal:
-        build(Grammar("start: @g0", (GrammarPart(kind, source, kind),), backend))
+        build(for_source(kind, source, backend))
     assert ".cc" not in str(refusal.value)

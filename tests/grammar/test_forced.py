@@ -1,4 +1,4 @@
-"""The text that a grammar leaves no choice about."""
+"""A matcher reports the text that its grammar forces next, on both libraries."""
 
 import pytest
 
@@ -9,34 +9,35 @@ ENDLESS_LIST = '{"type": "object", "properties": {"next": {"$ref": "#"}}, "requi
 
 
 @pytest.fixture(params=["xgrammar", "llguidance"])
-def matcher(request, build):
-    def matcher(kind, source):
-        grammar = Grammar("start: @g0", (GrammarPart(kind, source, ""),), request.param)
-        return build(grammar)[1].new_matcher()
+def new_matcher(request, build):
+    def new_matcher(kind, source):
+        part = GrammarPart(kind=kind, source=source, field="")
+        _, compiled = build(Grammar("start: @g0", (part,), backend=request.param))
+        return compiled.new_matcher()
 
-    return matcher
+    return new_matcher
 
 
 @pytest.mark.parametrize(
     ("rule", "text"),
     [('"café " [ab]', "café "), ('"ab" "cd"?', "ab"), ('[ab] "c"', ""), ('"end"', "end")],
 )
-def test_it_ends_at_the_first_choice_and_moves_nothing(matcher, rule, text):
-    own = matcher("ebnf", f"root ::= {rule}")
-    assert own.forced() == own.forced() == text.encode()
+def test_forced_text_ends_at_the_first_choice_and_moves_nothing(new_matcher, rule, text):
+    matcher = new_matcher("ebnf", f"root ::= {rule}")
+    assert matcher.forced() == matcher.forced() == text.encode()
 
 
 @pytest.mark.parametrize(
     ("kind", "source", "piece"),
     [("ebnf", 'root ::= "ha" root', b"ha"), ("json_schema", ENDLESS_LIST, b'{"next": ')],
 )
-def test_a_grammar_may_force_text_for_ever(matcher, kind, source, piece):
-    assert matcher(kind, source).forced().startswith(piece * 10)
+def test_a_grammar_may_force_text_for_ever(new_matcher, kind, source, piece):
+    assert new_matcher(kind, source).forced().startswith(piece * 10)
 
 
-def test_a_guessed_token_without_text_is_refused_quietly(matcher, capfd):
-    own = matcher("regex", "abc")
+def test_a_draft_token_without_text_is_refused_quietly(new_matcher, capfd):
+    matcher = new_matcher("regex", "abc")
     with pytest.raises(SplitserveError, match="does not allow"):
-        own.accept(1)
-    assert own.forced() == b"abc"
+        matcher.accept(1)
+    assert matcher.forced() == b"abc"
     assert not capfd.readouterr().err
