@@ -30,7 +30,7 @@ class Loader:
     kernels: Kernels
     code: QuantFormat | None = None  # what matrices of floats are quantized to as they load
     shard: Shard = field(default_factory=Shard)
-    slots: AdapterSlots | None = None  # If set, each linear layer gets slots for LoRA adapters.
+    slots: AdapterSlots | None = None  # set if the worker serves LoRA adapters
 
     def layer(self, name: str, *, num_inputs: int = 1, moe: bool = False) -> Layer:
         """Load a transformer layer, whose attention reads `num_inputs` states side by side."""
