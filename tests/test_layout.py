@@ -1,3 +1,5 @@
+"""The source tree shadows no installed package, and its light entry points load no torch."""
+
 import subprocess
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""pytest in a process of its own."""
+"""Runs pytest in a separate process."""
 
 import os
 import subprocess
@@ -6,7 +6,10 @@ import sys
 
 
 def assert_passes(*args, **environment):
-    """Without conftest.py and most plugins, which take longer to import than many tests to run."""
+    """Run pytest with these arguments and extra environment variables, and assert that it passes.
+
+    It loads no conftest.py and few plugins, which take longer to import than many tests to run.
+    """
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "timeout", *args]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} | environment
     result = subprocess.run(command, env=environment, capture_output=True, text=True)

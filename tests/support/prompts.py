@@ -1,3 +1,5 @@
+"""Seeded prompts, and the part of a completion that tests compare."""
+
 import random
 
 _WORDS = (
@@ -7,10 +9,10 @@ _WORDS = (
 
 
 def prose(seed, words):
-    """About one token a word."""
+    """Return `words` random words, the same ones for the same seed. A word is about one token."""
     return " ".join(random.Random(seed).choices(_WORDS.split(), k=words))
 
 
 def answer(completion):
-    """What no optimisation may change, to the last bit."""
+    """Return the tokens, logprobs and text, of which no optimisation may change a single bit."""
     return completion.token_ids, completion.logprobs, completion.text

@@ -1,4 +1,4 @@
-"""Real splitserve processes, on loopback."""
+"""Real splitserve processes on loopback, and ways to wait for what they do."""
 
 import asyncio
 import re
@@ -20,6 +20,7 @@ COMMAND = (sys.executable, "-m", "splitserve")
 
 
 def wait_until(condition, seconds=120, pause=0.02):
+    """Call `condition` until its result is true, and return that result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -28,17 +29,20 @@ def wait_until(condition, seconds=120, pause=0.02):
 
 
 async def until(condition):
+    """Let the event loop run until `condition()` is true."""
     async with asyncio.timeout(20):
         while not condition():
             await asyncio.sleep(0.005)
 
 
 def at_once(function, items):
+    """Call `function` on every item, each in its own thread, and return the results in order."""
     with ThreadPoolExecutor(len(items)) as threads:
         return list(threads.map(function, items))
 
 
 def is_gone(process):
+    """Return whether a psutil process has exited, even if its parent has not reaped it yet."""
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -46,7 +50,7 @@ def is_gone(process):
 
 
 class Process:
-    """A command whose output is kept."""
+    """A running command whose output is kept in `log`. Leaving its `with` block kills it."""
 
     def __init__(self, *args, command=COMMAND, **popen):
         self._folder = tempfile.TemporaryDirectory()
@@ -60,11 +64,13 @@ class Process:
         return self._log.read_text()
 
     def wait_for(self, pattern):
-        def found():
+        """Wait until the log matches `pattern`, and return the match. Fail if the process exits."""
+
+        def search_log():
             assert self.popen.poll() is None, self.log
             return re.search(pattern, self.log)
 
-        return wait_until(found, seconds=240)
+        return wait_until(search_log, seconds=240)
 
     def __enter__(self):
         return self
@@ -77,7 +83,10 @@ class Process:
 
 
 class Server(Process):
-    """`splitserve serve`, or `splitserve gateway`, with clients for it."""
+    """A running `splitserve serve` or `splitserve gateway`, with HTTP, OpenAI and gRPC clients.
+
+    Entering it waits until it is ready. Leaving it fails if its log has a traceback or a leak.
+    """
 
     def __init__(self, model, *flags, role="serve", **popen):
         super().__init__(role, "--model", model, "--port", 0, *flags, **popen)
@@ -86,11 +95,12 @@ class Server(Process):
 
     def __enter__(self):
         try:
-            found = self.wait_for(self._ready + r"([\d.:]+), gRPC on ([\d.]+:\d+)")
+            addresses = self.wait_for(self._ready + r"([\d.:]+), gRPC on ([\d.]+:\d+)")
         except BaseException:
             super().__exit__()
             raise
-        self.url, self.grpc_address = f"http://{found[1]}", found[2]
+        self.url = f"http://{addresses[1]}"
+        self.grpc_address = addresses[2]
         self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
         self.client = Client(self.grpc_address)
@@ -105,22 +115,29 @@ class Server(Process):
         assert "leaked" not in log
 
     def workers(self, role=None):
+        """Return the workers that /server_info lists: all of them, or those of one role."""
         listed = self.http.get("/server_info").json()["workers"]
         return [worker for worker in listed if role in (None, worker["role"])]
 
     def metric(self, name, **labels):
-        """The sum of the samples with these labels. There must be one."""
+        """Return the sum of a metric's samples that have these labels. Fail if there is none."""
         families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (each for family in families for each in family.samples if each.name == name)
-        values = [each.value for each in samples if labels.items() <= each.labels.items()]
+        values = [
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
         assert values
         return sum(values)
 
     def pages(self, role):
+        """Return the page counts of the first worker of a role."""
         return self.workers(role)[0]["pages"]
 
     def wait_until_idle(self, seconds=30):
-        """No page is held, and every page is accounted for."""
-        wait_until(lambda: not any(w["pages"]["held"] for w in self.workers()), seconds)
-        for pages in (worker["pages"] for worker in self.workers()):
+        """Wait until no page is held, then check that every page is free or cached."""
+        wait_until(lambda: not any(worker["pages"]["held"] for worker in self.workers()), seconds)
+        for worker in self.workers():
+            pages = worker["pages"]
             assert pages["free"] + pages["cached"] == pages["total"]

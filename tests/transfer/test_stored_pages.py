@@ -1,4 +1,4 @@
-"""What an earlier version stored must be found and read. Never regenerate the sample."""
+"""Pages that an earlier version stored are still found and read. Never regenerate the sample."""
 
 import asyncio
 import shutil
@@ -24,13 +24,18 @@ def test_a_stored_sample_holds_what_is_computed_today(version, tmp_path):
     store = shutil.copytree(SAMPLE / version, tmp_path / "pages")
     tiers = {"enable_hierarchical_cache": True, "hicache_storage": str(store)}
     model = load_model(WorkerConfig(str(SAMPLE / "model"), max_total_tokens=64, **tiers))
-    model.runner.launch([Slice(TOKENS, 0, [0, 1], None)]).wait()
-    host_cache, namespace = Rank(model).host_cache, page_hash.namespace("a salt")
+    # The tokens are computed into pages 0 and 1, and loaded from the sample into pages 2 and 3.
+    model.runner.launch([Slice(tokens=TOKENS, start=0, pages=[0, 1], sample=None)]).wait()
+    host_cache = Rank(model).host_cache
+    namespace = page_hash.namespace("a salt")
 
     async def load():
         await host_cache.storage.ready()
-        names = page_hash.hash_pages(namespace, TOKENS, 16)
-        return await host_cache.load("storage", namespace, names, [2, 3], 60)
+        page_hashes = page_hash.hash_pages(namespace, TOKENS, page_size=16)
+        return await host_cache.load(
+            "storage", namespace, page_hashes, pages=[2, 3], recompute_seconds=60
+        )
 
     assert asyncio.run(load()) == 2
-    assert model.pool[:2].abs().mean() > 0.1 and torch.equal(model.pool[2:], model.pool[:2])
+    assert model.pool[:2].abs().mean() > 0.1
+    assert torch.equal(model.pool[2:], model.pool[:2])
