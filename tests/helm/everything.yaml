@@ -1,4 +1,4 @@
-# Every option, for the API server to judge.
+# Values that use every option of the chart, so that the API server validates all that it renders.
 image: {tag: "1.0", pullSecrets: [pull]}
 modelCache:
   volume:

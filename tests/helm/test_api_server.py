@@ -1,4 +1,4 @@
-"""Installs and upgrades on a real kube-apiserver. It has no kubelet, so no pod runs."""
+"""The chart installs and upgrades on a real kube-apiserver. There is no kubelet, so no pod runs."""
 
 import contextlib
 import json
@@ -16,14 +16,17 @@ from tests.support.programs import require
 from tests.support.servers import Process, wait_until
 
 ANY_OBJECT = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-NUMBER, TEXT, AMOUNT = {"type": "integer"}, {"type": "string"}, {"x-kubernetes-int-or-string": True}
+NUMBER = {"type": "integer"}
+TEXT = {"type": "string"}
+AMOUNT = {"x-kubernetes-int-or-string": True}
 
 
 def fields(**properties):
     return {"type": "object", "properties": properties}
 
 
-def definition(group, kind, schema, **version):
+def custom_resource(group, kind, schema, **version):
+    """Return a CustomResourceDefinition with one version, v1."""
     plural = f"{kind.lower()}s"
     version |= {"name": "v1", "served": True, "storage": True}
     return {
@@ -37,9 +40,9 @@ def definition(group, kind, schema, **version):
     }
 
 
-SERVICE_MONITORS = definition("monitoring.coreos.com", "ServiceMonitor", ANY_OBJECT)
-# A stand-in with only the fields that the chart may set.
-GROUPS = definition(
+SERVICE_MONITORS = custom_resource("monitoring.coreos.com", "ServiceMonitor", ANY_OBJECT)
+# This stands in for the real definition, and has only the fields that the chart may set.
+LEADER_WORKER_SETS = custom_resource(
     "leaderworkerset.x-k8s.io",
     "LeaderWorkerSet",
     fields(
@@ -62,10 +65,12 @@ GROUPS = definition(
 def free_ports(count):
     with contextlib.ExitStack() as stack:
         held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
+        return [listener.getsockname()[1] for listener in held]
 
 
 class Cluster:
+    """Access to the test's API server, through helm and over HTTP."""
+
     def __init__(self, folder, url, token, authority):
         kubeconfig = {
             "clusters": [
@@ -101,6 +106,7 @@ class Cluster:
         assert response.is_success, response.text
 
     def answers(self, path):
+        """Return whether a GET succeeds, or None while the server cannot be reached."""
         with contextlib.suppress(httpx.TransportError):
             return self.http.get(path).is_success
 
@@ -108,7 +114,8 @@ class Cluster:
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     require("helm", "kube-apiserver", "etcd")
-    folder, token = tmp_path_factory.mktemp("cluster"), secrets.token_hex()
+    folder = tmp_path_factory.mktemp("cluster")
+    token = secrets.token_hex()
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters")
     authority = trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca")
@@ -135,7 +142,9 @@ def cluster(tmp_path_factory):
         "--service-account-key-file=pem",
         "--service-account-signing-key-file=pem",
     ]
-    cluster = Cluster(folder, f"https://127.0.0.1:{port}", token, str(folder / "ca"))
+    cluster = Cluster(
+        folder, url=f"https://127.0.0.1:{port}", token=token, authority=str(folder / "ca")
+    )
     with (
         Process(*etcd, command=["etcd"], cwd=folder),
         Process(*apiserver, command=["kube-apiserver"], cwd=folder) as server,
@@ -149,17 +158,18 @@ def cluster(tmp_path_factory):
 def test_install_upgrade_and_uninstall(cluster):
     crds = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
     cluster.post(crds, SERVICE_MONITORS)
-    cluster.post(crds, GROUPS)
+    cluster.post(crds, LEADER_WORKER_SETS)
     groups = "/apis/leaderworkerset.x-k8s.io/v1/namespaces/default/leaderworkersets"
     deployments = "/apis/apps/v1/namespaces/default/deployments"
     secret = "/api/v1/namespaces/default/secrets/llm-splitserve-token"
 
     def replicas():
-        found = (cluster.get(f"{deployments}/llm-splitserve-{role}") for role in ROLES)
-        return [each["spec"]["replicas"] for each in found]
+        paths = [f"{deployments}/llm-splitserve-{role}" for role in ROLES]
+        return [cluster.get(path)["spec"]["replicas"] for path in paths]
 
     cluster.helm("install", "llm", CHART, "--set", "model=a/model")
-    token, installed = cluster.get(secret)["data"]["token"], cluster.get(deployments)["items"]
+    token = cluster.get(secret)["data"]["token"]
+    installed = cluster.get(deployments)["items"]
     assert replicas() == [2, 1, 1]
 
     scaled = {"prefill": {"replicas": 0}, "decode": {"replicas": 3}}
@@ -174,7 +184,7 @@ def test_install_upgrade_and_uninstall(cluster):
     assert not cluster.answers(f"{deployments}/llm-splitserve-prefill")
     workers = f"{groups}/llm-splitserve-prefill-group", f"{deployments}/llm-splitserve-decode"
     for path in workers:
-        cluster.http.patch(  # As an autoscaler would.
+        cluster.http.patch(  # An autoscaler does this, and the next upgrade must not undo it.
             f"{path}/scale",
             json={"spec": {"replicas": 4}},
             headers={"Content-Type": "application/merge-patch+json"},
@@ -190,8 +200,8 @@ def test_install_upgrade_and_uninstall(cluster):
 def test_releases_with_the_longest_names_have_their_own_tokens(cluster):
     for name in ("a" * 53, "a" * 52 + "b"):
         cluster.helm("install", name, CHART, "-n", "long", "--create-namespace", *CPU, model="m")
-    found = cluster.get("/api/v1/namespaces/long/secrets?fieldSelector=type=Opaque")["items"]
-    assert len({each["data"]["token"] for each in found}) == 2
+    listed = cluster.get("/api/v1/namespaces/long/secrets?fieldSelector=type=Opaque")["items"]
+    assert len({secret["data"]["token"] for secret in listed}) == 2
 
 
 def test_the_restricted_security_profile_admits_every_pod(cluster):
@@ -203,6 +213,6 @@ def test_the_restricted_security_profile_admits_every_pod(cluster):
         tieredCache={"enabled": True, "storage": {"urlSecret": "valkey"}},
         decode={"parallel": {"tp": 4, "nodes": 2}},
     )
-    for name, each in pods(objects).items():
-        body = {"metadata": {"name": name}, "spec": each["spec"]}
+    for name, pod in pods(objects).items():
+        body = {"metadata": {"name": name}, "spec": pod["spec"]}
         cluster.post("/api/v1/namespaces/strict/pods?fieldValidation=Strict", body)

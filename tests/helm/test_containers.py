@@ -1,4 +1,4 @@
-"""The rendered containers' own commands, environments and probes, against the real program."""
+"""The commands, environments and probes of the rendered containers work with the real program."""
 
 import contextlib
 import json
@@ -44,8 +44,13 @@ def objects():
         *CPU,
         model="/models/tiny",
         modelCache={"volume": {"persistentVolumeClaim": {"claimName": "claim"}}},
-        secrets={"hubToken": "hub", "apiKey": "api", "adminApiKey": "admin"}
-        | {"gatewayTls": "front", "clusterTls": "inner"},
+        secrets={
+            "hubToken": "hub",
+            "apiKey": "api",
+            "adminApiKey": "admin",
+            "gatewayTls": "front",
+            "clusterTls": "inner",
+        },
         lora={"enabled": True, "adapters": {"tuned": "/models/adapter"}},
         tieredCache={
             "enabled": True,
@@ -64,12 +69,13 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def kubelet(objects, tiny, folder):
     shutil.copytree(tiny, folder / "claim" / "tiny")
-    save_adapter(tiny, folder / "claim" / "adapter", 0, r=2, target_modules=["q_proj"])
+    save_adapter(tiny, folder / "claim" / "adapter", seed=0, r=2, target_modules=["q_proj"])
     return Kubelet(objects, folder, SECRETS)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def processes(kubelet):
+    """The process of every pod, by name, once all are ready and the gateway sees prefill."""
     with contextlib.ExitStack() as stack:
         running = {name: stack.enter_context(kubelet.start(name)) for name in PODS}
 
@@ -91,11 +97,13 @@ def metrics(kubelet, role):
 
 
 def exported(kubelet, *roles):
+    """Return the names of the metrics that these roles export."""
     text = "".join(metrics(kubelet, role) for role in roles)
     return set(re.findall(r"^splitserve_\w+", text, re.MULTILINE))
 
 
 def get(kubelet, path, key):
+    """Send a GET to the gateway, over TLS and with this API key."""
     tls = ssl.create_default_context(cadata=SECRETS["front"]["ca.crt"])
     tls.check_hostname = False
     url = kubelet.url("gateway", "http").replace("http", "https") + path
@@ -103,6 +111,7 @@ def get(kubelet, path, key):
 
 
 def helm_test(kubelet):
+    """Run the pod of `helm test`, and return its exit status and its log."""
     with kubelet.start("test") as test:
         return test.popen.wait(60), test.log
 
@@ -127,7 +136,8 @@ def test_the_secrets_reach_the_gateway(kubelet, path, refused, accepted):
 
 
 def test_workers_read_the_adapter_and_write_to_the_page_volume(kubelet, folder):
-    assert "tuned" in [each["id"] for each in get(kubelet, "/v1/models", "api-key").json()["data"]]
+    models = get(kubelet, "/v1/models", "api-key").json()["data"]
+    assert "tuned" in [model["id"] for model in models]
     assert any((folder / "pages").rglob("*.page"))
 
 
@@ -145,7 +155,7 @@ def test_a_role_exports_the_metric_that_scales_it(kubelet, role):
 
 
 def test_scaling_each_role_to_zero(objects, kubelet, processes):
-    """This ends the processes, so it comes last."""
+    """Each role exits cleanly and the rest carry on. This ends the processes, so it comes last."""
 
     def stop(role):
         processes[role].popen.terminate()
@@ -153,7 +163,7 @@ def test_scaling_each_role_to_zero(objects, kubelet, processes):
         assert processes[role].popen.wait(grace) == 0, processes[role].log
 
     stop("prefill")
-    processes["decode-1"].popen.terminate()  # It stays for as long as its leader does.
+    processes["decode-1"].popen.terminate()  # It keeps running until its leader exits.
     status, log = helm_test(kubelet)
     assert status == 0, log
 
