@@ -1,3 +1,5 @@
+"""`splitserve bench` drives real servers, and reports what they did."""
+
 import json
 import subprocess
 
@@ -5,6 +7,7 @@ from tests.support.servers import COMMAND
 
 
 def bench(folder, *args):
+    """Run the command, and return its JSON report and what it printed."""
     argv = [*COMMAND, "bench", *map(str, args), "--json", folder / "out.json"]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
@@ -21,7 +24,8 @@ def test_a_trace_on_two_servers(split, plain, tmp_path):
     flags = "--trace", tmp_path / "trace", "--requests", 3, "--length-scale", 1 / 16
     report, shown = bench(tmp_path, *servers, *flags, "--plot", tmp_path / "out.png")
 
-    assert report["complete"] and report["servers"]["split"]["model"] == split.model
+    assert report["complete"]
+    assert report["servers"]["split"]["model"] == split.model
     for row in report["workloads"]["trace"].values():
         figures = row["medians"]
         assert (row["succeeded"], row["failed"]) == (3, 0)

@@ -1,3 +1,5 @@
+"""A fleet passes the checks of benchmarks/chaos.py while faults are injected at random."""
+
 import shutil
 import subprocess
 import sys
@@ -10,12 +12,12 @@ def can_make_namespaces():
     if not all(map(shutil.which, ("ip", "unshare", "nsenter"))):
         return False
     trial = "unshare --net ip link add hub type bridge"
-    return not subprocess.run(trial.split(), capture_output=True).returncode
+    return subprocess.run(trial.split(), capture_output=True).returncode == 0
 
 
 @pytest.mark.timeout(600)  # Its many restarts are several times slower on a busy machine.
 def test_a_short_chaos_run(tiny):
-    """With partitions, where this process may make network namespaces."""
+    """The faults include network partitions if this process may make network namespaces."""
     command = [sys.executable, "-m", "benchmarks.chaos", f"--model={tiny}", "--requests=160"]
     command += ["--namespaces", "--faults=5"] if can_make_namespaces() else ["--faults=3"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])

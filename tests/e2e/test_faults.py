@@ -1,4 +1,4 @@
-"""Cancellations, and workers that die or freeze."""
+"""Cancelled requests, and workers that die or freeze, change no answer and leak no page."""
 
 import itertools
 import json
@@ -8,6 +8,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
@@ -15,44 +16,51 @@ import pytest
 from tests.support.prompts import answer, prose
 from tests.support.servers import Process, Server, at_once, is_gone, wait_until
 
-HOW = {"max_tokens": 20, "seed": 3, "ignore_eos": True}
+SAMPLED = {"max_tokens": 20, "seed": 3, "ignore_eos": True}
 
 
 def open_request(server, **body):
-    """A raw connection, so that it can be dropped at any moment."""
-    host, port = server.url.removeprefix("http://").split(":")
-    connection, content = socket.create_connection((host, int(port))), json.dumps(body)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: {host}\r\nContent-Length: {len(content)}\r\n"
+    """Send a completion request, and return its socket, which can be closed at any moment."""
+    url = urlsplit(server.url)
+    connection = socket.create_connection((url.hostname, url.port))
+    content = json.dumps(body)
+    head = (
+        "POST /v1/completions HTTP/1.1\r\n"
+        f"Host: {url.hostname}\r\n"
+        f"Content-Length: {len(content)}\r\n"
+    )
     connection.sendall(f"{head}\r\n{content}".encode())
     return connection
 
 
 def test_random_cancellations_change_no_other_reply(plain, cramped):
-    def prompt(index):  # Three documents, so that kept requests wait on cancelled ones' pages.
+    def prompt(index):
+        # There are only three documents, so kept requests wait for the pages of cancelled ones.
         return f"{prose(index % 3, 90)} {prose(index, 25)}"
 
-    def run(client):
-        rng = random.Random(client)
+    def run_client(client):
+        """Clients 0 to 2 return three answers each. The others hang up at random moments."""
         if client < 3:
-            return [
-                answer(cramped.client.generate(prompt(client + 3 * n), **HOW)) for n in range(3)
-            ]
+            prompts = [prompt(client + 3 * n) for n in range(3)]
+            return [answer(cramped.client.generate(text, **SAMPLED)) for text in prompts]
+        rng = random.Random(client)
         for _ in range(14):
-            body = {"prompt": prompt(rng.randrange(99)), "stream": rng.random() < 0.5, **HOW}
+            body = {"prompt": prompt(rng.randrange(99)), "stream": rng.random() < 0.5, **SAMPLED}
             with open_request(cramped, **body):
                 time.sleep(2 ** rng.uniform(-9, 1.5))
         return []
 
-    kept = [each for results in at_once(run, range(8)) for each in results]
+    kept = list(itertools.chain.from_iterable(at_once(run_client, range(8))))
     order = [client + 3 * n for client in range(3) for n in range(3)]
-    assert kept == [answer(plain.client.generate(prompt(index), **HOW)) for index in order]
+    assert kept == [answer(plain.client.generate(prompt(index), **SAMPLED)) for index in order]
     cramped.wait_until_idle()
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_cancels_the_work_on_both_workers(split, stream):
     before = split.pages("prefill")["cached"]
-    with open_request(split, prompt=[100 + stream] * 4000, stream=stream):
+    token = 101 if stream else 100  # Neither case may find the other's pages in the cache.
+    with open_request(split, prompt=[token] * 4000, stream=stream):
         wait_until(lambda: split.pages("decode")["held"] and split.pages("prefill")["held"])
     split.wait_until_idle()
     assert split.pages("prefill")["cached"] - before < 125  # of the prompt's 250 pages
@@ -67,12 +75,13 @@ def test_closing_a_grpc_stream_cancels_generation(split):
     assert split.pages("decode")["cached"] - before < 50
 
 
-def busy_decoder(server):
-    return next((each for each in server.workers("decode") if each["pages"]["held"]), None)
+def busy_decode_worker(server):
+    return next((worker for worker in server.workers("decode") if worker["pages"]["held"]), None)
 
 
 @pytest.fixture(scope="module")
 def fragile(smol):
+    """A server with two decode workers and short timeouts, whose workers the tests may kill."""
     flags = "--decode 2 --chunked-prefill-size 32 --transfer-timeout 2 --worker-timeout 3"
     with Server(smol, *flags.split(), "--drain-timeout", 0.05) as server:
         yield server
@@ -80,7 +89,10 @@ def fragile(smol):
 
 @contextmanager
 def unsupervised(server):
-    """`serve` kills a worker that is frozen for 20 s, and on a busy machine replies take longer."""
+    """Pause `serve`, so that it does not kill a worker that a test has frozen.
+
+    It would do so after 20 s, and on a busy machine the replies take longer than that.
+    """
     server.popen.send_signal(signal.SIGSTOP)
     try:
         yield
@@ -88,41 +100,47 @@ def unsupervised(server):
         server.popen.send_signal(signal.SIGCONT)
 
 
-def pulled_tokens(server):
+def fetched_tokens(server):
+    """Return how many prompt tokens the decode workers have fetched from other workers."""
     return server.metric("splitserve_worker_prompt_tokens_total", role="decode", source="peer")
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_losing_the_prefill_worker_mid_transfer_loses_no_request(plain, fragile, fault):
     prompts = [prose(f"{fault}{n}", words) for n, words in enumerate([600, 60, 60])]
-    victim, before = psutil.Process(fragile.workers("prefill")[0]["pid"]), pulled_tokens(fragile)
+    victim = psutil.Process(fragile.workers("prefill")[0]["pid"])
+    before = fetched_tokens(fragile)
     with unsupervised(fragile), ThreadPoolExecutor() as threads:
-        pending = [threads.submit(fragile.client.generate, prompts[0], **HOW)]
-        wait_until(lambda: pulled_tokens(fragile) > before)
-        pending += [threads.submit(fragile.client.generate, each, **HOW) for each in prompts[1:]]
+        pending = [threads.submit(fragile.client.generate, prompts[0], **SAMPLED)]
+        wait_until(lambda: fetched_tokens(fragile) > before)
+        for prompt in prompts[1:]:
+            pending.append(threads.submit(fragile.client.generate, prompt, **SAMPLED))
         wait_until(lambda: fragile.http.get("/server_info").json()["requests_in_flight"] == 3)
         victim.send_signal(fault)
-        results = [each.result() for each in pending]
+        results = [future.result() for future in pending]
         if fault == signal.SIGSTOP:
             victim.resume()
-    assert list(map(answer, results)) == [answer(plain.client.generate(p, **HOW)) for p in prompts]
+    expected = [answer(plain.client.generate(prompt, **SAMPLED)) for prompt in prompts]
+    assert list(map(answer, results)) == expected
     trace = results[0].finish.trace
     assert 0 < trace.transferred < trace.computed - 1 == results[0].finish.prompt_tokens - 1
 
+    # A frozen worker comes back, and a killed one is replaced.
     wait_until(lambda: fragile.workers("prefill"))
     assert (fragile.workers("prefill")[0]["pid"] == victim.pid) == (fault == signal.SIGSTOP)
-    fresh = (prose(f"{fault} afterwards {n}", 60) for n in itertools.count())
+    fresh_prompts = (prose(f"{fault} afterwards {n}", 60) for n in itertools.count())
 
-    def pulls_again():
-        completion = fragile.client.generate(prompt := next(fresh), **HOW)
-        assert answer(completion) == answer(plain.client.generate(prompt, **HOW))
+    def fetches_again():
+        prompt = next(fresh_prompts)
+        completion = fragile.client.generate(prompt, **SAMPLED)
+        assert answer(completion) == answer(plain.client.generate(prompt, **SAMPLED))
         return completion.finish.trace.transferred
 
-    wait_until(pulls_again, 30)  # A decode worker may reconnect later than the gateway.
+    wait_until(fetches_again, seconds=30)  # A decode worker may reconnect later than the gateway.
     fragile.wait_until_idle()
 
 
-STORY = {
+PEOPLE_SCHEMA = {
     "type": "array",
     "items": {
         "type": "object",
@@ -131,9 +149,10 @@ STORY = {
     },
     "minItems": 9,
 }
+# A failover must restore all of this request's state: its grammar, penalties and random draws.
 DEMANDING = {
     "messages": [{"role": "user", "content": f"Invent nine people. {prose('people', 30)}"}],
-    "response_format": {"type": "json_schema", "json_schema": {"schema": STORY}},
+    "response_format": {"type": "json_schema", "json_schema": {"schema": PEOPLE_SCHEMA}},
     "n": 3,
     "seed": 7,
     "temperature": 1,
@@ -147,22 +166,25 @@ DEMANDING = {
 
 
 def stream_with(server, fault):
-    """Each choice's bytes and logprobs. The fault comes after the 20th event."""
-    choices = [[] for _ in range(3)]
+    """Stream the DEMANDING request, and call `fault` after event 20, counted from 0.
+
+    Return the text, the logprobs and the finish reason of each choice.
+    """
+    chunks_by_choice = [[] for _ in range(3)]
     with server.http.stream("POST", "/v1/chat/completions", json=DEMANDING) as reply:
-        events = (line[6:] for line in reply.iter_lines() if line.startswith("data: {"))
-        for count, event in enumerate(events):
-            (choice,) = json.loads(event)["choices"]
-            choices[choice["index"]].append(choice)
-            if count == 20:
+        events = (line for line in reply.iter_lines() if line.startswith("data: {"))
+        for number, event in enumerate(events):
+            (chunk,) = json.loads(event.removeprefix("data: "))["choices"]
+            chunks_by_choice[chunk["index"]].append(chunk)
+            if number == 20:
                 fault()
     return [
         (
-            "".join(each["delta"]["content"] for each in own),
-            [entry for each in own for entry in each["logprobs"]["content"]],
-            own[-1]["finish_reason"],
+            "".join(chunk["delta"]["content"] for chunk in chunks),
+            [entry for chunk in chunks for entry in chunk["logprobs"]["content"]],
+            chunks[-1]["finish_reason"],
         )
-        for own in choices
+        for chunks in chunks_by_choice
     ]
 
 
@@ -176,20 +198,23 @@ def undisturbed(plain):
     [(signal.SIGSTOP, "lost"), (signal.SIGTERM, "moved"), (signal.SIGKILL, "lost")],
 )
 def test_a_stream_moves_to_another_decode_worker(fragile, undisturbed, fault, cause):
-    wait_until(lambda: [w["draining"] for w in fragile.workers("decode")] == [False, False])
-    victims, before = [], fragile.metric("splitserve_failovers_total", cause=cause)
+    wait_until(
+        lambda: [worker["draining"] for worker in fragile.workers("decode")] == [False, False]
+    )
+    victims = []
+    before = fragile.metric("splitserve_failovers_total", cause=cause)
 
-    def strike():
-        victims.append(psutil.Process(busy_decoder(fragile)["pid"]))
+    def signal_the_busy_worker():
+        victims.append(psutil.Process(busy_decode_worker(fragile)["pid"]))
         victims[0].send_signal(fault)
 
     with unsupervised(fragile):
-        assert stream_with(fragile, strike) == undisturbed
+        assert stream_with(fragile, signal_the_busy_worker) == undisturbed
         assert fragile.metric("splitserve_failovers_total", cause=cause) == before + 1
         if fault == signal.SIGSTOP:
             victims[0].resume()
     if fault == signal.SIGSTOP:
-        wait_until(lambda: victims[0].pid in [each["pid"] for each in fragile.workers()])
+        wait_until(lambda: victims[0].pid in [worker["pid"] for worker in fragile.workers()])
     else:
         wait_until(lambda: is_gone(victims[0]))
     fragile.wait_until_idle()
@@ -209,18 +234,22 @@ def test_a_stream_resumes_on_a_worker_restarted_at_the_same_address(fragile, und
 
 @pytest.mark.thorough
 def test_a_reply_with_no_limit_uses_any_worker_and_moves_when_it_outgrows_one(tiny):
-    common, how = ("decode", "--model", tiny, "--port", 0), {"seed": 1, "ignore_eos": True, "n": 2}
+    decode = "decode", "--model", tiny, "--port", 0
+    options = {"seed": 1, "ignore_eos": True, "n": 2}
     with (
-        Process(*common, "--max-total-tokens", 64) as small,
-        Process(*common, "--max-total-tokens", 160) as large,
+        Process(*decode, "--max-total-tokens", 64) as small,
+        Process(*decode, "--max-total-tokens", 160) as large,
     ):
-        addresses = [each.wait_for(r"ready on (\S+),")[1] for each in (small, large)]
+        addresses = [worker.wait_for(r"ready on (\S+),")[1] for worker in (small, large)]
         with Server(tiny, "--decode-workers", *addresses, role="gateway") as gateway:
 
-            def replies(first, **limit):
-                chunks = list(gateway.client.stream([first] * 9, **how, **limit))
-                return [[t for c in chunks if c.choice == n for t in c.tokens] for n in (0, 1)]
+            def tokens_by_choice(token_id, **limit):
+                tokens = {0: [], 1: []}
+                for chunk in gateway.client.stream([token_id] * 9, **options, **limit):
+                    tokens[chunk.choice] += chunk.tokens
+                return tokens
 
-            unlimited = [replies(first) for first in range(4)]
-            assert all(each["totals"]["generated_tokens"] for each in gateway.workers())
-            assert unlimited == [replies(first, max_tokens=151) for first in range(4)]
+            unlimited = [tokens_by_choice(token_id) for token_id in range(4)]
+            assert all(worker["totals"]["generated_tokens"] for worker in gateway.workers())
+            limited = [tokens_by_choice(token_id, max_tokens=151) for token_id in range(4)]
+            assert unlimited == limited

@@ -1,3 +1,5 @@
+"""No request that schemathesis generates from the OpenAPI schema causes a server error."""
+
 import subprocess
 import sys
 from pathlib import Path
@@ -9,19 +11,18 @@ from tests.support.servers import Server
 
 @pytest.mark.thorough
 def test_schemathesis_finds_no_server_error(tiny, tmp_path):
-    """On a tiny model with a short context, so that most requests run to their end."""
+    """The model is tiny and its context is short, so that most requests run to their end."""
     with Server(tiny, "--served-model-name", "m", "--context-length", 48) as server:
         command = [
             Path(sys.executable).with_name("schemathesis"),
             "run",
             f"{server.url}/openapi.json",
-        ]
-        command += [
             "--checks=not_a_server_error",
             "--max-examples=25",
             "--generation-deterministic",
+            "--phases=coverage,fuzzing",
+            "--suppress-health-check=all",
         ]
-        command += ["--phases=coverage,fuzzing", "--suppress-health-check=all"]
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
         server.wait_until_idle()
     assert result.returncode == 0, result.stdout + result.stderr

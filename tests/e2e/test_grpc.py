@@ -1,3 +1,5 @@
+"""The public gRPC API: its kinds of prompt, its errors, health checks and reflection."""
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -18,14 +20,15 @@ def test_text_messages_and_tokens_are_one_request(split):
         "<|im_start|>system\nYou are a helpful AI assistant named SmolLM, trained by Hugging Face"
         "<|im_end|>\n<|im_start|>user\nName a colour.<|im_end|>\n<|im_start|>assistant\n"
     )
-    how = {"max_tokens": 8, "temperature": 0}
-    texts = {split.client.generate(prompt, **how).text for prompt in (MESSAGES, tokens, text)}
-    over_http = split.openai.chat.completions.create(model=SMOL, messages=MESSAGES, **how)
+    greedy = {"max_tokens": 8, "temperature": 0}
+    texts = {split.client.generate(prompt, **greedy).text for prompt in (MESSAGES, tokens, text)}
+    over_http = split.openai.chat.completions.create(model=SMOL, messages=MESSAGES, **greedy)
     assert texts == {over_http.choices[0].message.content}
 
 
 def test_model_info(split):
-    assert split.client.model_info() == ModelInfo(SMOL, 8192, 49152, (2,))
+    expected = ModelInfo(name=SMOL, max_length=8192, vocabulary_size=49152, end_token_ids=(2,))
+    assert split.client.model_info() == expected
 
 
 @pytest.mark.parametrize(

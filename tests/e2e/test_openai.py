@@ -1,4 +1,4 @@
-"""The HTTP API, through the official client wherever it can send the request."""
+"""OpenAI's HTTP API, through the official client wherever that can send the request."""
 
 import json
 
@@ -19,15 +19,15 @@ def chat(server, **fields):
 
 def test_chat(split):
     reply = chat(split, extra_body={"cache_salt": "chat"})
-    (choice,), usage = reply.choices, reply.usage
+    (choice,) = reply.choices
+    usage = reply.usage
     assert "Paris" in choice.message.content
     assert "<|im_end|>" not in choice.message.content
     assert (choice.finish_reason, choice.message.role) == ("stop", "assistant")
     assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
     assert (reply.trace["cached"], reply.trace["computed"]) == (0, usage.prompt_tokens)
-    assert all(
-        reply.trace[f"{phase}_ms"] > 0 for phase in ("queue", "prefill", "transfer", "decode")
-    )
+    for phase in ("queue", "prefill", "transfer", "decode"):
+        assert reply.trace[f"{phase}_ms"] > 0
 
     history = [*QUESTION, choice.message, {"role": "user", "content": "And of Spain?"}]
     follow_up = chat(split, messages=history, max_tokens=5, extra_body={"cache_salt": "chat"})
@@ -44,7 +44,7 @@ def test_a_stream_is_the_same_reply(split, include_usage):
     assert [choice.finish_reason for choice in choices] == [None] * (len(choices) - 1) + ["stop"]
     assert chunks[-1].trace["cached"] + chunks[-1].trace["computed"] == whole.usage.prompt_tokens
     counts = [chunk.usage.completion_tokens for chunk in chunks if chunk.usage]
-    assert counts == [whole.usage.completion_tokens] * include_usage
+    assert counts == ([whole.usage.completion_tokens] if include_usage else [])
 
 
 def test_completions_and_stop_strings(split):
@@ -70,10 +70,8 @@ def test_limits_and_ignore_eos(split):
     assert chat(split, max_tokens=1).usage.completion_tokens == 1
     assert chat(split, max_completion_tokens=2).usage.completion_tokens == 2
     longer = chat(split).usage.completion_tokens + 3
-    assert (
-        chat(split, max_tokens=longer, extra_body={"ignore_eos": True}).usage.completion_tokens
-        == longer
-    )
+    reply = chat(split, max_tokens=longer, extra_body={"ignore_eos": True})
+    assert reply.usage.completion_tokens == longer
 
 
 def test_sampling_fields_reach_the_sampler(split):
@@ -150,9 +148,11 @@ def test_a_broken_body_is_refused(split, body):
 
 
 def test_an_empty_assistant_turn_may_be_null(split):
-    turns = [[*QUESTION, {"role": "assistant", "content": own}, *QUESTION] for own in (None, "")]
-    first, second = (chat(split, messages=messages, max_tokens=4) for messages in turns)
-    assert first.choices == second.choices
+    def choices_after(content):
+        messages = [*QUESTION, {"role": "assistant", "content": content}, *QUESTION]
+        return chat(split, messages=messages, max_tokens=4).choices
+
+    assert choices_after(None) == choices_after("")
 
 
 def test_images_and_unknown_models_are_refused(split):

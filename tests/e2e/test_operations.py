@@ -21,25 +21,31 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 
 from splitserve import AuthenticationError, Client, DeadlineError, OverloadedError
 from splitserve.proto.worker.v1 import worker_pb2, worker_pb2_grpc
+from splitserve.rpc.network import parse_address
 from tests.support.servers import COMMAND, Process, wait_until
 
 SECRETS = {"API_KEY": "user-key", "ADMIN_API_KEY": "admin-key", "CLUSTER_TOKEN": "cluster-token\n"}
 ENVIRONMENT = os.environ | {f"SPLITSERVE_{name}": value for name, value in SECRETS.items()}
 ENVIRONMENT |= {"OTEL_BSP_SCHEDULE_DELAY": "100"}
-HEAD = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer user-key\r\n"
-LONG = {"prompt": [5], "max_tokens": 500, "ignore_eos": True, "n": 100}  # runs one at a time
+REQUEST_HEAD = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer user-key\r\n"
+# This takes long, because the fleet's decode worker runs its choices one at a time.
+LONG = {"prompt": [5], "max_tokens": 500, "ignore_eos": True, "n": 100}
 
 
 class Collector(trace_service_pb2_grpc.TraceServiceServicer):
+    """An OTLP collector that keeps each span that it gets, as (service name, span)."""
+
     def __init__(self):
         self.spans = []
 
     def Export(self, request, context):
         for group in request.resource_spans:
-            (role,) = (
-                a.value.string_value for a in group.resource.attributes if a.key == "service.name"
+            (service,) = (
+                attribute.value.string_value
+                for attribute in group.resource.attributes
+                if attribute.key == "service.name"
             )
-            self.spans += [(role, span) for scope in group.scope_spans for span in scope.spans]
+            self.spans += [(service, span) for scope in group.scope_spans for span in scope.spans]
         return trace_service_pb2.ExportTraceServiceResponse()
 
 
@@ -47,9 +53,9 @@ def bearer(key):
     return {"authorization": f"Bearer {key}"}
 
 
-@pytest.fixture(scope="module")
-def fleet(tiny, tmp_path_factory):
-    folder, authority, collector = tmp_path_factory.mktemp("tls"), trustme.CA(), Collector()
+def write_certificates(folder):
+    """Write a new authority's certificate, and a certificate and key that it has issued."""
+    authority = trustme.CA()
     leaf = authority.issue_cert("splitserve", "127.0.0.1")
     files = {
         "ca.crt": authority.cert_pem,
@@ -58,30 +64,44 @@ def fleet(tiny, tmp_path_factory):
     }
     for name, content in files.items():
         content.write_to_path(folder / name)
+
+
+@pytest.fixture(scope="module")
+def fleet(tiny, tmp_path_factory):
+    """A process for each role, a trace collector, and clients that have the user's key."""
+    folder = tmp_path_factory.mktemp("tls")
+    write_certificates(folder)
+    collector = Collector()
     otlp = grpc.server(ThreadPoolExecutor(2))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, otlp)
+    otlp_port = otlp.add_insecure_port("127.0.0.1:0")
     common = ["--model", tiny, "--port", 0, "--probe-port", 0, "--cluster-tls", folder]
     common += ["--log-format=json", "--log-level=debug", "--drain-timeout=60"]
-    common += [f"--otlp-traces-endpoint=127.0.0.1:{otlp.add_insecure_port('127.0.0.1:0')}"]
+    common += [f"--otlp-traces-endpoint=127.0.0.1:{otlp_port}"]
     otlp.start()
     with ExitStack() as stack:
-        stack.callback(otlp.stop, None)
+        stack.callback(otlp.stop, grace=None)
 
         def start(role, *flags):
             return stack.enter_context(Process(role, *common, *flags, env=ENVIRONMENT))
 
         roles = {"prefill": start("prefill"), "decode": start("decode", "--max-running-requests=1")}
-        ports = {role: own.wait_for(r"ready on \S+:(\d+),")[1] for role, own in roles.items()}
+        ports = {role: worker.wait_for(r"ready on \S+:(\d+),")[1] for role, worker in roles.items()}
         flags = [f"--{role}-workers=localhost:{port}" for role, port in ports.items()]
         flags += ["--ssl-certfile", folder / "tls.crt", "--ssl-keyfile", folder / "tls.key"]
-        roles["gateway"] = start(
-            "gateway", *flags, "--max-queued-requests=110", "--max-queued-tokens=600"
-        )
-        address, grpc_address = (
-            roles["gateway"].wait_for(r"HTTP on (\S+), gRPC on ([\d.:]+)").groups()
-        )
+        flags += ["--max-queued-requests=110", "--max-queued-tokens=600"]
+        roles["gateway"] = start("gateway", *flags)
+        ready = roles["gateway"].wait_for(r"HTTP on (\S+), gRPC on ([\d.:]+)")
+        address, grpc_address = ready.groups()
+        _, http_port = parse_address(address)
         trust = ssl.create_default_context(cafile=folder / "ca.crt")
-        how = {"verify": trust, "trust_env": False, "timeout": 60, "headers": bearer("user-key")}
+        http = httpx.Client(
+            base_url=f"https://{address}",
+            verify=trust,
+            trust_env=False,
+            timeout=60,
+            headers=bearer("user-key"),
+        )
         yield SimpleNamespace(
             roles=roles,
             ports=ports,
@@ -89,37 +109,42 @@ def fleet(tiny, tmp_path_factory):
             trust=trust,
             spans=collector.spans,
             address=address,
+            http_port=http_port,
             grpc_address=grpc_address,
-            http=stack.enter_context(httpx.Client(base_url=f"https://{address}", **how)),
+            http=stack.enter_context(http),
             client=stack.enter_context(
                 Client(grpc_address, api_key="user-key", tls=folder / "ca.crt")
             ),
         )
-        assert not any("Traceback" in each.log for each in roles.values())
+        assert not any("Traceback" in process.log for process in roles.values())
 
 
 def probe(process, path):
+    """Send a GET to a process's probe port."""
     address = process.wait_for(r"probes on ([\d.:]+)")[1]
     return httpx.get(f"http://{address}{path}", trust_env=False)
 
 
 def connect(fleet):
+    """Open a TLS socket to the gateway. Its buffer is small, so unread output soon backs up."""
     raw = socket.socket()
     raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
-    raw.connect(("127.0.0.1", int(fleet.address.split(":")[1])))
+    raw.connect(("127.0.0.1", fleet.http_port))
     return fleet.trust.wrap_socket(raw, server_hostname="127.0.0.1")
 
 
-def info(fleet):
+def server_info(fleet):
     return fleet.http.get("/server_info", headers=bearer("admin-key")).json()
 
 
 def wait_until_idle(fleet):
-    wait_until(lambda: not info(fleet)["requests_in_flight"], 20)
-    wait_until(
-        lambda: not any(w["pages"]["held"] or w["load"]["waiting"] for w in info(fleet)["workers"]),
-        20,
-    )
+    """Wait until the gateway has no request, and no worker holds a page or has one waiting."""
+
+    def is_busy(worker):
+        return worker["pages"]["held"] or worker["load"]["waiting"]
+
+    wait_until(lambda: not server_info(fleet)["requests_in_flight"], seconds=20)
+    wait_until(lambda: not any(map(is_busy, server_info(fleet)["workers"])), seconds=20)
 
 
 @pytest.mark.parametrize(
@@ -134,8 +159,8 @@ def wait_until_idle(fleet):
     ],
 )
 def test_each_route_needs_its_own_key(fleet, path, statuses):
-    offers = {"authorization": ""}, *map(bearer, ("user-ke", "user-key", "admin-key"))
-    assert [fleet.http.get(path, headers=own).status_code for own in offers] == statuses
+    attempts = {"authorization": ""}, bearer("user-ke"), bearer("user-key"), bearer("admin-key")
+    assert [fleet.http.get(path, headers=headers).status_code for headers in attempts] == statuses
 
 
 def test_the_official_client_and_grpc_need_the_key_and_tls(fleet):
@@ -166,35 +191,35 @@ def test_a_worker_needs_a_certificate_and_the_token(fleet, role):
     pems = [(fleet.folder / name).read_bytes() for name in ("ca.crt", "tls.key", "tls.crt")]
 
     def status(pems, token):
-        with grpc.secure_channel(
-            f"127.0.0.1:{fleet.ports[role]}", grpc.ssl_channel_credentials(*pems)
-        ) as channel:
-            call = worker_pb2_grpc.WorkerServiceStub(channel).Info
-            return (
-                call.future(worker_pb2.InfoRequest(), metadata=list(bearer(token).items()))
-                .code()
-                .name
-            )
+        credentials = grpc.ssl_channel_credentials(*pems)
+        with grpc.secure_channel(f"127.0.0.1:{fleet.ports[role]}", credentials) as channel:
+            stub = worker_pb2_grpc.WorkerServiceStub(channel)
+            call = stub.Info.future(worker_pb2.InfoRequest(), metadata=list(bearer(token).items()))
+            return call.code().name
 
     assert status(pems, "cluster-token") == "OK"
     assert status(pems, "user-key") == "UNAUTHENTICATED"
-    assert status(pems[:1], "cluster-token") == "UNAVAILABLE"
+    assert status(pems[:1], "cluster-token") == "UNAVAILABLE"  # It has no client certificate.
 
 
 def test_a_request_is_followed_through_all_three_roles_and_its_prompt_is_not(fleet):
-    trace_id, prompt = "ab" * 16, "the confidential matter of the purple giraffe"
+    trace_id = "ab" * 16
+    prompt = "the confidential matter of the purple giraffe"
     headers = {"x-request-id": "my-id", "traceparent": f"00-{trace_id}-{'cd' * 8}-01"}
     reply = fleet.http.post("/v1/completions", json={"prompt": prompt}, headers=headers)
     assert reply.headers["x-request-id"] == "my-id"
     assert reply.json()["trace"]["transferred"] > 16
 
     def spans():
-        own = {role: span for role, span in fleet.spans if span.trace_id.hex() == trace_id}
-        return len(own) == 3 and [
-            own[f"splitserve-{role}"] for role in ("gateway", "decode", "prefill")
-        ]
+        """Return the request's span in each role, or None until all three have arrived."""
+        by_service = {
+            service: span for service, span in fleet.spans if span.trace_id.hex() == trace_id
+        }
+        if len(by_service) != 3:
+            return None
+        return [by_service[f"splitserve-{role}"] for role in ("gateway", "decode", "prefill")]
 
-    gateway, decode, prefill = wait_until(spans, 20)
+    gateway, decode, prefill = wait_until(spans, seconds=20)
     assert (decode.parent_span_id, prefill.parent_span_id) == (gateway.span_id, decode.span_id)
     assert "giraffe" not in str(fleet.spans)
     for role, process in fleet.roles.items():
@@ -205,31 +230,28 @@ def test_a_request_is_followed_through_all_three_roles_and_its_prompt_is_not(fle
 
 def test_metrics_and_top(fleet):
     fleet.client.generate(range(100, 160), max_tokens=9, ignore_eos=True)
-    front = fleet.http.get("/metrics", headers=bearer("admin-key")).text
-    own = {role: probe(process, "/metrics").text for role, process in fleet.roles.items()}
+    whole_fleet = fleet.http.get("/metrics", headers=bearer("admin-key")).text
+    by_role = {role: probe(process, "/metrics").text for role, process in fleet.roles.items()}
 
-    def value(text, start):
-        return float(next(line for line in text.splitlines() if line.startswith(start)).split()[-1])
+    def value(text, prefix):
+        """Return the value of the first sample whose line starts with `prefix`."""
+        sample = next(line for line in text.splitlines() if line.startswith(prefix))
+        return float(sample.split()[-1])
 
-    assert value(own["gateway"], "splitserve_time_to_first_token_seconds_count") >= 1
-    assert value(own["gateway"], "splitserve_inter_token_seconds_count") >= 8
-    assert "splitserve_worker_pages" not in own["gateway"]  # Or a fleet's would count many times.
+    assert value(by_role["gateway"], "splitserve_time_to_first_token_seconds_count") >= 1
+    assert value(by_role["gateway"], "splitserve_inter_token_seconds_count") >= 8
+    # If probe ports repeated the workers' metrics, scraping every pod would count them many times.
+    assert "splitserve_worker_pages" not in by_role["gateway"]
     for name in (
         "transfer_bytes_total",
         "transfer_bandwidth_bytes_per_second",
         "generated_tokens_total",
     ):
-        start = f'splitserve_worker_{name}{{role="decode"'
-        assert value(own["decode"], start) == value(front, start) > 0
-    top = [
-        *COMMAND,
-        "top",
-        "--port",
-        fleet.address.split(":")[1],
-        "--interval=0.1",
-        "--tls",
-        fleet.folder / "ca.crt",
-    ]
+        prefix = f'splitserve_worker_{name}{{role="decode"'
+        assert value(by_role["decode"], prefix) == value(whole_fleet, prefix) > 0
+
+    top = [*COMMAND, "top", "--port", str(fleet.http_port), "--interval=0.1"]
+    top += ["--tls", fleet.folder / "ca.crt"]
     table = subprocess.run(top, env=ENVIRONMENT, capture_output=True, text=True).stdout
     rows = [line.split()[:3] for line in table.splitlines()[2:]]
     assert rows == [[f"127.0.0.1:{port}", role, "up"] for role, port in fleet.ports.items()]
@@ -245,7 +267,7 @@ def test_overload_is_refused_and_passes(fleet):
     ):
         too_many = post(prompt=[5], n=30)
         admitted = threads.submit(post, prompt=[7] * 400)
-        wait_until(lambda: info(fleet)["queued_tokens"] == 400, 20)
+        wait_until(lambda: server_info(fleet)["queued_tokens"] == 400, seconds=20)
         too_long = post(prompt=[8] * 400)
         with pytest.raises(OverloadedError):
             fleet.client.generate([8] * 400)
@@ -268,7 +290,7 @@ def test_a_deadline_ends_the_work_even_if_the_gateway_cannot(fleet):
         gateway.send_signal(signal.SIGSTOP)
         try:
             idle = 'splitserve_worker_requests{role="decode",state="waiting"} 0.0'
-            wait_until(lambda: idle in probe(fleet.roles["decode"], "/metrics").text, 5)
+            wait_until(lambda: idle in probe(fleet.roles["decode"], "/metrics").text, seconds=5)
         finally:
             gateway.send_signal(signal.SIGCONT)
         with pytest.raises(DeadlineError):
@@ -277,42 +299,47 @@ def test_a_deadline_ends_the_work_even_if_the_gateway_cannot(fleet):
         with pytest.raises(DeadlineError):
             client.generate_many([[5]], n=100, max_tokens=500, ignore_eos=True)
     wait_until_idle(fleet)
-    assert (
-        'requests_total{outcome="deadline"} 3.0' in probe(fleet.roles["gateway"], "/metrics").text
-    )
+    metrics = probe(fleet.roles["gateway"], "/metrics").text
+    assert 'requests_total{outcome="deadline"} 3.0' in metrics
 
 
 def test_a_deadline_covers_the_upload(fleet):
     with connect(fleet) as slow:
-        slow.sendall(f"{HEAD}X-Request-Timeout: 0.2\r\nContent-Length: 9\r\n\r\n{{".encode())
+        head = f"{REQUEST_HEAD}X-Request-Timeout: 0.2\r\nContent-Length: 9\r\n"
+        slow.sendall(f"{head}\r\n{{".encode())  # Only the first byte of the body is ever sent.
         assert slow.recv(12) == b"HTTP/1.1 504"
 
 
 def test_a_client_that_stops_reading_holds_nothing(fleet):
     body = json.dumps(LONG | {"n": 5, "stream": True, "logprobs": 20})
     with connect(fleet) as stalled:
-        head = f"{HEAD}Content-Length: {len(body)}\r\nConnection: close\r\n"
+        head = f"{REQUEST_HEAD}Content-Length: {len(body)}\r\nConnection: close\r\n"
         stalled.sendall(f"{head}\r\n{body}".encode())
-        wait_until(lambda: info(fleet)["requests_in_flight"], 20)
-        wait_until(lambda: not info(fleet)["requests_in_flight"])  # All its tokens take a while.
+        wait_until(lambda: server_info(fleet)["requests_in_flight"], seconds=20)
+        # This wait is longer, because generating all of the tokens takes a while.
+        wait_until(lambda: not server_info(fleet)["requests_in_flight"])
         wait_until_idle(fleet)
         assert stalled.makefile("rb").read().count(b'"finish_reason":"length"') == 5
 
 
 def test_sigterm_lets_open_streams_finish_and_takes_no_more(fleet):
-    """This stops the fleet, so it comes last."""
-    how = {"n": 8, "max_tokens": 500, "ignore_eos": True}
-    over_grpc = fleet.client.stream([5], **how)
+    """This test stops the fleet, so it comes last."""
+    options = {"n": 8, "max_tokens": 500, "ignore_eos": True}
+    over_grpc = fleet.client.stream([5], **options)
     next(over_grpc)
     with ThreadPoolExecutor() as threads:
-        over_http = threads.submit(fleet.http.post, "/v1/completions", json={"prompt": [6], **how})
-        wait_until(lambda: info(fleet)["requests_in_flight"] == 16, 20)
-        wait_until(lambda: info(fleet)["workers"][1]["load"]["waiting"] > 7, 20)
+        body = {"prompt": [6], **options}
+        over_http = threads.submit(fleet.http.post, "/v1/completions", json=body)
+        wait_until(lambda: server_info(fleet)["requests_in_flight"] == 16, seconds=20)
+        wait_until(lambda: server_info(fleet)["workers"][1]["load"]["waiting"] > 7, seconds=20)
         for role in ("gateway", "decode"):
-            process = psutil.Process(fleet.roles[role].popen.pid)
-            for each in (process, *process.children(recursive=True)):  # as systemd does
-                each.terminate()
-            wait_until(lambda role=role: probe(fleet.roles[role], "/ready").status_code == 503, 20)
+            parent = psutil.Process(fleet.roles[role].popen.pid)
+            # The children get the signal too, as they do under systemd.
+            for member in (parent, *parent.children(recursive=True)):
+                member.terminate()
+            wait_until(
+                lambda role=role: probe(fleet.roles[role], "/ready").status_code == 503, seconds=20
+            )
             assert probe(fleet.roles[role], "/health").status_code == 200
         refusal = fleet.http.post("/v1/completions", json={"prompt": [5]})
         assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")

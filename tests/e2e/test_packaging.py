@@ -1,4 +1,4 @@
-"""Installed outside the checkout, with this environment's dependencies."""
+"""The package installs and serves outside the checkout, with this environment's dependencies."""
 
 import os
 import shutil
@@ -14,14 +14,14 @@ OFFLINE = "--no-deps", "--no-build-isolation", "--no-index"
 
 
 def install(requirement, site):
-    """Its files, by name."""
+    """Install a requirement into `site`, and return the contents of its files by relative path."""
     command = [*PIP, "install", *OFFLINE, "--no-compile", "--target", site, requirement]
     subprocess.run(command, check=True)
     files = {
         path.relative_to(site): path.read_bytes() for path in site.rglob("*") if path.is_file()
     }
-    # These two say where it came from.
-    return {at: data for at, data in files.items() if at.name not in ("RECORD", "direct_url.json")}
+    origin_files = "RECORD", "direct_url.json"  # These record where the package came from.
+    return {path: data for path, data in files.items() if path.name not in origin_files}
 
 
 def test_a_wheel_and_a_clone_install_the_same_files_and_they_serve(tiny, tmp_path):
@@ -31,14 +31,14 @@ def test_a_wheel_and_a_clone_install_the_same_files_and_they_serve(tiny, tmp_pat
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "A copy"]):
         subprocess.run([*git, *command], check=True)
     subprocess.run([*PIP, "wheel", *OFFLINE, "--wheel-dir", tmp_path, copy], check=True)
-    (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
+    (wheel,) = tmp_path.glob("*.whl")
+    site = tmp_path / "site"
     assert install(wheel, site) == install(f"git+{copy.as_uri()}", tmp_path / "from_git")
     shutil.rmtree(copy)
 
     installed = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     code = "import splitserve.kernels.interface as module; print(module.__file__)"
-    assert str(site) in subprocess.check_output(
-        [sys.executable, "-c", code], text=True, **installed
-    )
+    module_path = subprocess.check_output([sys.executable, "-c", code], text=True, **installed)
+    assert str(site) in module_path
     with Server(tiny, command=[site / "bin" / "splitserve"], **installed) as server:
         assert server.client.generate(range(50), max_tokens=2).finish.trace.transferred == 49

@@ -1,4 +1,4 @@
-"""Workers of several ranks, each a real process."""
+"""Workers of several ranks, each a real process, match transformers and fail as one."""
 
 import signal
 from contextlib import ExitStack
@@ -15,22 +15,25 @@ EXACT = "--kv-cache-dtype", "float32", "--chunked-prefill-size", 40
 SAMPLED = {"max_tokens": 12, "seed": 1, "ignore_eos": True}
 
 
-def check_against_transformers(server, folder, moved=True):
+def check_against_transformers(server, folder):
+    """Check the logprobs of a batch, a scored prompt, a request alone and a second turn."""
     prompts = [[3 + (7 * n + start) % 250 for n in range(40 + start)] for start in (0, 21, 59)]
 
-    def ask(prompt, **options):
+    def generate(prompt, **options):
         return server.client.generate(prompt, **SAMPLED | options)
 
-    together = at_once(ask, prompts)
+    together = at_once(generate, prompts)
     for prompt, reply in zip(prompts, together, strict=True):
-        assert reply.finish.trace.transferred == (len(prompt) - 1) * moved
+        assert reply.finish.trace.transferred == len(prompt) - 1
         assert logprob_error(folder, prompt, reply) < 1e-3
-    assert logprob_error(folder, prompts[2], ask(prompts[2], echo=True, cache_salt="echo")) < 1e-3
-    assert answer(ask(prompts[1], cache_salt="alone")) == answer(together[1])
-    # The next turn takes the answer's pages back, from decode's ranks to prefill's.
-    turn = [*prompts[1], *together[1].token_ids, *range(5, 30)]
-    again = ask(turn)
-    assert again.finish.trace.cached == 64 and logprob_error(folder, turn, again) < 1e-3
+    scored = generate(prompts[2], echo=True, cache_salt="echo")
+    assert logprob_error(folder, prompts[2], scored) < 1e-3
+    assert answer(generate(prompts[1], cache_salt="alone")) == answer(together[1])
+    # For the next turn, the prefill worker's ranks fetch the answer's pages from the decode ranks.
+    next_turn = [*prompts[1], *together[1].token_ids, *range(5, 30)]
+    reply = generate(next_turn)
+    assert reply.finish.trace.cached == 64
+    assert logprob_error(folder, next_turn, reply) < 1e-3
     server.wait_until_idle()
 
 
@@ -53,20 +56,20 @@ def test_logprobs_match_transformers(family, changes, flags, tmp_path):
 def test_three_ranks_serve_smollm2(smol):
     with Server(smol, *EXACT, "--prefill", 0, "--tp-size", 3) as server:
         prompt = server.client.tokenize("The three primary colours are red, yellow and")
-        assert (
-            logprob_error(smol, prompt, server.client.generate(prompt, echo=True, **SAMPLED)) < 1e-3
-        )
+        reply = server.client.generate(prompt, echo=True, **SAMPLED)
+        assert logprob_error(smol, prompt, reply) < 1e-3
 
 
 def test_a_dead_rank_takes_its_worker_down_and_its_requests_fail_over(tiny):
-    """One of the workers spans two machines, which here are two commands."""
+    """One worker has both ranks on one node. The other spans two nodes, here two commands."""
     with ExitStack() as stack:
-        meeting = stack.enter_context(network.bind("127.0.0.1", 0, "")).getsockname()
-        common = "decode", "--model", tiny, "--port", 0, "--tp-size", 2
-        spanning = *common, "--nnodes", 2, "--dist-init-addr", network.address(*meeting)
-        commands = common, (*spanning, "--node-rank", 0), (*spanning, "--node-rank", 1)
-        local, first, second = (stack.enter_context(Process(*each)) for each in commands)
-        addresses = [each.wait_for(r"ready on (\S+),")[1] for each in (local, first)]
+        host, port = stack.enter_context(network.bind("127.0.0.1", 0, flag="")).getsockname()
+        decode = "decode", "--model", tiny, "--port", 0, "--tp-size", 2
+        spanning = *decode, "--nnodes", 2, "--dist-init-addr", network.address(host, port)
+        local = stack.enter_context(Process(*decode))
+        first_node = stack.enter_context(Process(*spanning, "--node-rank", 0))
+        second_node = stack.enter_context(Process(*spanning, "--node-rank", 1))
+        addresses = [worker.wait_for(r"ready on (\S+),")[1] for worker in (local, first_node)]
         server = stack.enter_context(Server(tiny, "--decode-workers", *addresses, role="gateway"))
         options = SAMPLED | {"max_tokens": 200}
         expected = server.client.generate([5], **options).token_ids
@@ -76,15 +79,19 @@ def test_a_dead_rank_takes_its_worker_down_and_its_requests_fail_over(tiny):
             if "--rank=1" in child.cmdline()
         )
         streams = [server.client.stream([5], **options) for _ in range(2)]
-        tokens = [next(stream).token_ids for stream in streams]
+        beginnings = [next(stream).token_ids for stream in streams]
         assert all(worker["load"]["running"] for worker in server.workers())
         follower.send_signal(signal.SIGKILL)
-        for begun, stream in zip(tokens, streams, strict=True):
-            assert begun + sum((chunk.token_ids for chunk in stream), ()) == expected
+        for beginning, stream in zip(beginnings, streams, strict=True):
+            rest = tuple(token_id for chunk in stream for token_id in chunk.token_ids)
+            assert beginning + rest == expected
         assert server.metric("splitserve_failovers_total", cause="lost") == 1
-        assert local.popen.wait(10) == 1 and "rank 1: " in local.log and is_gone(follower)
+        assert local.popen.wait(10) == 1
+        assert "rank 1: " in local.log
+        assert is_gone(follower)
 
-        second.popen.kill()  # An idle worker notices too.
-        assert first.popen.wait(10) == 1 and "rank 1 does not answer" in first.log
-        wait_until(lambda: not server.workers(), 10)
-        assert "Traceback" not in local.log + first.log
+        second_node.popen.kill()  # An idle worker notices a dead rank too.
+        assert first_node.popen.wait(10) == 1
+        assert "rank 1 does not answer" in first_node.log
+        wait_until(lambda: not server.workers(), seconds=10)
+        assert "Traceback" not in local.log + first_node.log

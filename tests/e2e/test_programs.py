@@ -1,4 +1,4 @@
-"""The language, against a gateway with a prefill worker in the path."""
+"""The program language, against a split server."""
 
 import asyncio
 import functools
@@ -23,18 +23,29 @@ FOREVER = {"max_tokens": 4000, "ignore_eos": True}
 
 @pytest.fixture
 def backend(split):
+    """The default back end for a test. It starts with a cold cache and records every request."""
     with programs.Recorder(split.url) as recorder:
         sgl.set_default_backend(recorder)
         yield recorder
 
 
 def run(*additions, **options):
+    """Run a program that appends each of `additions` in turn. By default it is greedy."""
+
     @sgl.function
     def program(s):
-        for each in additions:
-            s += each
+        for addition in additions:
+            s += addition
 
     return program.run(**{"temperature": 0} | options)
+
+
+def wait_until_no_request_runs(server):
+    wait_until(lambda: not server.metric("splitserve_requests_in_flight"), seconds=10)
+
+
+def wait_until_no_page_is_retained(server):
+    wait_until(lambda: not server.workers("decode")[0]["load"]["retained_pages"], seconds=10)
 
 
 def test_roles_use_the_models_template_and_match_the_chat_api(backend, split, smol):
@@ -49,7 +60,7 @@ def test_roles_use_the_models_template_and_match_the_chat_api(backend, split, sm
 
     state = chat.run("Name a fruit.", temperature=0)
     messages = state.messages()
-    assert [each["role"] for each in messages] == ["system", *["user", "assistant"] * 2]
+    assert [message["role"] for message in messages] == ["system", *["user", "assistant"] * 2]
     assert messages[4]["content"] == "Because" + state["why"]
     assert state["answer"] == split.client.generate(messages[:2], max_tokens=12, temperature=0).text
     tokenizer = transformers.AutoTokenizer.from_pretrained(smol)
@@ -73,7 +84,9 @@ def test_constraints_and_stops(backend):
     )
     for name in ("model", "dict", "text"):
         Pet.model_validate_json(state[name])
-    assert int(state["days"]) and state["code"][0] in "ABC" and len(state["code"]) == 3
+    assert int(state["days"])
+    assert state["code"][0] in "ABC"
+    assert len(state["code"]) == 3
     assert state.get_meta_info("days")["finish_reason"]["type"] == "stop"
     assert state["name"][0] == state["name"][-1] == '"'
     assert (state["sky"], state["count"], state["more"]) == ("blue", " 5, 6,", " 8, 9,")
@@ -86,16 +99,16 @@ def test_meta_info_and_several_samples(backend, split):
     expected = split.client.generate("One two three", max_tokens=3, temperature=0, echo=True)
     meta = state.get_meta_info("x")
     assert (meta["prompt_tokens"], meta["completion_tokens"]) == (3, 3)
-    assert [each[0] for each in meta["output_token_logprobs"]] == list(expected.logprobs)
-    assert [each[0] for each in meta["input_token_logprobs"]] == [
-        token.logprob for token in expected.echo.tokens
-    ]
-    assert [len(each) for each in meta["output_top_logprobs"]] == [2] * 3
+    assert [logprob for logprob, *_ in meta["output_token_logprobs"]] == list(expected.logprobs)
+    prompt_logprobs = [token.logprob for token in expected.echo.tokens]
+    assert [logprob for logprob, *_ in meta["input_token_logprobs"]] == prompt_logprobs
+    assert [len(top) for top in meta["output_top_logprobs"]] == [2] * 3
     assert len(set(state["y"])) == 3
     assert state.text() == "One two three" + state["x"] + state["y"][0]
 
 
-CASES = [
+# Each case is a context and the choices that may follow it.
+SELECT_CASES = [
     ("The capital of France is", [" London", " Paris", " a city on the Seine"]),
     ("Question: is ice hot? Answer: ", ["yes", "no", "10 degrees"]),
     ("She went to the", [" supermarket to buy some food", " zoo", " the"]),
@@ -114,28 +127,36 @@ def test_select_picks_what_transformers_picks(backend, smol):
         rows = model(torch.tensor([tokens])).logits[0].log_softmax(-1)
         return [0, *(row[token].item() for row, token in zip(rows, tokens[1:], strict=False))]
 
-    def merits(context, choice):
-        before, whole = tokenizer.encode(context), tokenizer.encode(context + choice)
+    def scores(context, choice):
+        """Return what each of `methods`, in order, maximises."""
+        before = tokenizer.encode(context)
+        whole = tokenizer.encode(context + choice)
+        # The choice starts where the tokens first differ, which may be inside the context.
         start = next(i for i, token in enumerate(whole) if before[i : i + 1] != [token])
-        given, alone = logprobs(*whole)[start:], logprobs(*whole[start:])
-        return fmean(given), (given + [fmean(given)] * 20)[:20], fmean(given) - fmean(alone)
+        in_context = logprobs(*whole)[start:]
+        alone = logprobs(*whole[start:])
+        mean = fmean(in_context)
+        padded_with_mean = (in_context + [mean] * 20)[:20]
+        return mean, padded_with_mean, mean - fmean(alone)
 
     methods = (
         sgl.token_length_normalized,
         sgl.greedy_token_selection,
         sgl.unconditional_likelihood_normalized,
     )
-    picks = set()
-    for context, choices in CASES:
-        table = {choice: merits(context, choice) for choice in choices}
-        states = [run(context, sgl.select("x", choices, choices_method=each)) for each in methods]
+    distinct_pick_counts = set()
+    for context, choices in SELECT_CASES:
+        table = {choice: scores(context, choice) for choice in choices}
+        states = [
+            run(context, sgl.select("x", choices, choices_method=method)) for method in methods
+        ]
         for column, state in enumerate(states):
             assert state["x"] == max(choices, key=lambda choice: table[choice][column])
         means = states[0].get_meta_info("x")["normalized_prompt_logprobs"]
         assert means == pytest.approx([table[choice][0] for choice in choices], abs=0.02)
-        picks.add(len({state["x"] for state in states}))
-    assert max(picks) > 1  # The methods do not always agree.
-    assert len(backend.requests) == len(CASES) * len(methods)
+        distinct_pick_counts.add(len({state["x"] for state in states}))
+    assert max(distinct_pick_counts) > 1  # The methods do not always agree.
+    assert len(backend.requests) == len(SELECT_CASES) * len(methods)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -180,7 +201,7 @@ def test_a_seed_repeats_a_run_whose_branches_differ(backend):
 
 
 def test_generated_text_keeps_its_tokens(backend, split):
-    """At this temperature a model writes tokens that a tokenizer would not."""
+    """A very high temperature makes the model write tokens that a tokenizer would not choose."""
     state = run(
         "Noise:", sgl.gen("a", 60, temperature=9, regex="[a-z]{400}"), " and", sgl.gen("b", 1)
     )
@@ -208,7 +229,7 @@ def test_an_error_surfaces_at_the_read_and_cancels_the_other_branches(backend, s
     for read in (state.text, lambda: state["slow"], lambda: list(state.text_iter())):
         with pytest.raises(sgl.InvalidRequestError, match="regex"):
             read()
-    wait_until(lambda: not split.metric("splitserve_requests_in_flight"), 10)
+    wait_until_no_request_runs(split)
     assert len(backend.requests[1][0].output) < 4000
 
 
@@ -218,14 +239,15 @@ def test_calls_do_not_block_and_can_be_cancelled(backend, split):
     state.cancel()
     with pytest.raises(sgl.SplitserveError, match="cancelled"):
         state["x"]
-    wait_until(lambda: not split.metric("splitserve_requests_in_flight"), 10)
+    wait_until_no_request_runs(split)
 
 
 def test_streams_add_up_to_the_text(backend):
     additions = sgl.user("Count."), sgl.assistant(sgl.gen("x", 12)), sgl.user("Thanks.")
     state = run(*additions, stream=True, ignore_eos=True)
     pieces = list(state.text_iter("x"))
-    assert len(pieces) > 1 and "".join(pieces) == state["x"]
+    assert len(pieces) > 1
+    assert "".join(pieces) == state["x"]
     state = run(*additions, stream=True)
     assert "".join(state.text_iter()) == state.text()
 
@@ -233,13 +255,14 @@ def test_streams_add_up_to_the_text(backend):
 def test_the_asyncio_form(backend, split):
     @sgl.function
     async def program(s, word, **options):
-        s += word + sgl.gen("x", **{"max_tokens": 4} | options.get("more", {}))
+        gen_options = {"max_tokens": 4} | options.get("more", {})
+        s += word + sgl.gen("x", **gen_options)
         s += (await s.get_async("x")).upper()
 
     async def scenario():
         states = await program.run_batch_async([("One",), {"word": "Two"}], temperature=0)
         state = await program.run_async("One", temperature=0, stream=True)
-        pieces = [each async for each in state.text_async_iter("x", return_meta_data=True)]
+        pieces = [piece async for piece in state.text_async_iter("x", return_meta_data=True)]
         assert "".join(text for text, _ in pieces) == states[0]["x"]
         assert pieces[-1][1]["completion_tokens"] == 4
         assert (await state).text() == program.run("One", temperature=0).text()
@@ -249,7 +272,7 @@ def test_the_asyncio_form(backend, split):
 
     state = asyncio.run(scenario())
     assert state.text() == "Two" + state["x"] + state["x"].upper()
-    wait_until(lambda: not split.metric("splitserve_requests_in_flight"), 10)
+    wait_until_no_request_runs(split)
 
 
 def test_a_batch_is_ordered_for_reuse_and_a_failed_row_stops_no_other(backend, capsys):
@@ -262,7 +285,8 @@ def test_a_batch_is_ordered_for_reuse_and_a_failed_row_stops_no_other(backend, c
 
     rows = [{"number": n, "document": prose(n % 2, 30)} for n in range(6)]
     states = program.run_batch(rows, num_threads=1, progress_bar=True)
-    assert started == sorted(started) and len(set(started)) == 2
+    assert started == sorted(started)
+    assert len(set(started)) == 2
     assert isinstance(states[0].error(), ZeroDivisionError)
     for row, state in list(zip(rows, states, strict=True))[1:]:
         assert state.text() == f"{row['document']}{1 // row['number']}{state['x']}"
@@ -271,23 +295,21 @@ def test_a_batch_is_ordered_for_reuse_and_a_failed_row_stops_no_other(backend, c
 
 @pytest.mark.parametrize("seconds", [60, 0, 0.01])
 def test_a_prefix_outlives_a_slow_tool_call(cramped, seconds):
-    def retained():
-        return cramped.workers("decode")[0]["load"]["retained_pages"]
-
     @sgl.function
     def program(s):
         s += prose(seconds, 100) + sgl.gen("call", 2)
         s.sync()
         if seconds < 1:
-            wait_until(lambda: not retained(), 10)
-        for start in range(1000, 1600, 200):  # Others go through both pools meanwhile.
+            wait_until_no_page_is_retained(cramped)
+        # During the tool call, other requests evict all that they can from both pools.
+        for start in range(1000, 1600, 200):
             cramped.client.generate(range(start, start + 200), max_tokens=1)
         s += " Result: 7" + sgl.gen("answer", 1)
 
     with sgl.RuntimeEndpoint(cramped.url) as backend:
         state = program.run(backend=backend, retention_seconds=seconds, ignore_eos=True)
     assert state.get_meta_info("answer")["cached_tokens"] == (96 if seconds > 1 else 0)
-    wait_until(lambda: not retained(), 10)
+    wait_until_no_page_is_retained(cramped)
 
 
 def test_closing_waits_for_the_text_of_a_program_that_has_ended(split):
@@ -310,11 +332,13 @@ def test_a_script_that_exits_retains_nothing(cramped):
         @sgl.function
         def program(s):
             s += {prose("exit", 40)!r} + sgl.gen("x", 1)
-            s.sync(), called.set(), threading.Event().wait()
+            s.sync()
+            called.set()
+            threading.Event().wait()
         program.run(backend=sgl.RuntimeEndpoint({cramped.url!r}), stream=True)
         called.wait()"""
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)
-    wait_until(lambda: not cramped.workers("decode")[0]["load"]["retained_pages"], 10)
+    wait_until_no_page_is_retained(cramped)
 
 
 def test_a_call_that_can_never_succeed_is_refused(backend):
@@ -328,6 +352,8 @@ def test_the_examples_hit_the_cache_as_often_as_is_possible(split):
     assert len(programs.EXAMPLES) == 5
     for name in programs.EXAMPLES:
         result, _, recorder = programs.run(name, split.url)
-        total, cached, best = recorder.tokens(16)
-        assert result and all(result), name
-        assert 0.98 * best <= cached <= 1.02 * best and best > total / 2, name
+        total, cached, best = recorder.tokens(page_size=16)
+        assert result, name
+        assert all(result), name
+        assert 0.98 * best <= cached <= 1.02 * best, name
+        assert best > total / 2, name

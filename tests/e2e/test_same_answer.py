@@ -17,29 +17,35 @@ SAMPLING = [
 LENGTHS = [1, 15, 16, 17, 18, 32, 33, 40, 48, 49, 64, 65, 80, 97, 130, 5]
 
 
-def ask(server, index, max_tokens=12):
-    """Prompts end on and around page boundaries, and some share a prefix."""
+def generate(server, index, max_tokens=12):
+    """Send one of 16 requests. Prompts end on and around page boundaries, and some share pages."""
     prompt = server.client.tokenize(prose(index % 5, 200))[: LENGTHS[index]]
-    how = SAMPLING[index % 4]
-    return server.client.generate(prompt, max_tokens=max_tokens, ignore_eos=True, **how)
+    sampling = SAMPLING[index % 4]
+    return server.client.generate(prompt, max_tokens=max_tokens, ignore_eos=True, **sampling)
+
+
+def generate_all_at_once(server):
+    return at_once(partial(generate, server), range(16))
 
 
 @pytest.fixture(scope="module")
 def expected(plain):
-    return [answer(ask(plain, index)) for index in range(16)]
+    return [answer(generate(plain, index)) for index in range(16)]
 
 
 def test_split_in_a_batch_cold_then_cached(split, expected):
-    cold = at_once(partial(ask, split), range(16))
+    cold = generate_all_at_once(split)
     assert list(map(answer, cold)) == expected
-    assert sum(each.finish.trace.transferred for each in cold) > 200
-    cached = at_once(partial(ask, split), range(16))
+    assert sum(reply.finish.trace.transferred for reply in cold) > 200
+    cached = generate_all_at_once(split)
     assert list(map(answer, cached)) == expected
-    assert [each.finish.trace.cached for each in cached] == [(n - 1) // 16 * 16 for n in LENGTHS]
+    # Only whole pages are cached, and the last token is always computed.
+    cacheable = [(length - 1) // 16 * 16 for length in LENGTHS]
+    assert [reply.finish.trace.cached for reply in cached] == cacheable
 
 
 def test_small_chunks_and_eviction(cramped, expected):
-    assert list(map(answer, at_once(partial(ask, cramped), range(16)))) == expected
+    assert list(map(answer, generate_all_at_once(cramped))) == expected
 
 
 @pytest.mark.parametrize(
@@ -54,27 +60,33 @@ def test_small_chunks_and_eviction(cramped, expected):
 )
 def test_other_topologies(smol, expected, flags):
     with Server(smol, *flags.split()) as server:
-        assert list(map(answer, at_once(partial(ask, server), range(16)))) == expected
+        assert list(map(answer, generate_all_at_once(server))) == expected
         server.wait_until_idle()
 
 
 def test_preempted(plain, cramped):
-    # Each grows to 14 pages of the 24. Both are admitted, so one must make way.
-    results = at_once(partial(ask, cramped, max_tokens=210), [1, 2])
-    assert list(map(answer, results)) == [answer(ask(plain, index, 210)) for index in (1, 2)]
-    # Its own prompt is 16 tokens at most: more than that moved means that it was resumed.
-    assert max(each.finish.trace.transferred for each in results) > 16
+    # Each request grows to 14 of the pool's 24 pages. Both are admitted, so one must be preempted.
+    results = at_once(partial(generate, cramped, max_tokens=210), [1, 2])
+    undisturbed = [answer(generate(plain, index, max_tokens=210)) for index in (1, 2)]
+    assert list(map(answer, results)) == undisturbed
+    # The prompts have at most 16 tokens, so a request that transferred more was resumed.
+    assert max(result.finish.trace.transferred for result in results) > 16
 
 
 def test_the_seed_matters(split):
-    generate = partial(split.client.generate, "Once upon a time", max_tokens=16, temperature=1.0)
-    assert generate(seed=1).token_ids != generate(seed=2).token_ids
+    sample = partial(split.client.generate, "Once upon a time", max_tokens=16, temperature=1.0)
+    assert sample(seed=1).token_ids != sample(seed=2).token_ids
 
 
-# SmolLM is a Llama, and so is llama3 but for its table of rope angles, which tests/models checks.
+# SmolLM stands for the Llama family. llama3 differs only in its rope, which tests/models checks.
 @pytest.mark.parametrize(
     "family",
-    ["smol", "mistral", *(pytest.param(f, marks=pytest.mark.thorough) for f in ("qwen2", "qwen3"))],
+    [
+        "smol",
+        "mistral",
+        pytest.param("qwen2", marks=pytest.mark.thorough),
+        pytest.param("qwen3", marks=pytest.mark.thorough),
+    ],
 )
 def test_split_logprobs_match_transformers(family, smol, tmp_path):
     folder = smol if family == "smol" else save_tiny(family, tmp_path)

@@ -1,10 +1,11 @@
-"""Speculation and quantization with a prefill worker in the path."""
+"""Speculative decoding and quantization give the same answers on a split server."""
 
 from functools import partial
 
 import pytest
 
 from benchmarks.heads import served, server_flags
+from splitserve.common.arithmetic import ceil_div
 from tests.support.prompts import answer, prose
 from tests.support.servers import Server, at_once
 
@@ -20,11 +21,13 @@ def test_forced_text_is_accepted_and_counted(plain, split):
         "logprobs": True,
     }
     before = split.metric("splitserve_worker_accepted_tokens_total")
-    ours, theirs = (s.http.post("/v1/chat/completions", json=body).json() for s in (split, plain))
-    assert ours["choices"] == theirs["choices"]
-    assert ours["trace"]["drafted"] >= ours["trace"]["accepted"] > theirs["trace"]["drafted"] == 0
+    reply = split.http.post("/v1/chat/completions", json=body).json()
+    undrafted = plain.http.post("/v1/chat/completions", json=body).json()
+    assert reply["choices"] == undrafted["choices"]
+    trace = reply["trace"]
+    assert trace["drafted"] >= trace["accepted"] > undrafted["trace"]["drafted"] == 0
     counted = split.metric("splitserve_worker_accepted_tokens_total") - before
-    assert counted == ours["trace"]["accepted"]
+    assert counted == trace["accepted"]
 
 
 def test_a_heads_context_comes_from_the_prefill_worker(deep, heads):
@@ -37,17 +40,17 @@ def test_a_heads_context_comes_from_the_prefill_worker(deep, heads):
 def test_quantized_answers_survive_splits_batches_and_drafts(tiny):
     flags = "--quantization", "int4", "--kv-cache-dtype", "fp8_e4m3"
 
-    def ask(server, index):
-        how = {"max_tokens": 60, "seed": index, "temperature": index / 4, "ignore_eos": True}
-        return server.client.generate(prose(index, 5 + 3 * index), **how)
+    def generate(server, index):
+        options = {"max_tokens": 60, "seed": index, "temperature": index / 4, "ignore_eos": True}
+        return server.client.generate(prose(index, 5 + 3 * index), **options)
 
     with Server(tiny, *flags, "--prefill", 0, "--disable-radix-cache") as server:
-        expected = [answer(ask(server, index)) for index in range(6)]
+        expected = [answer(generate(server, index)) for index in range(6)]
     drafts = "--speculative-algorithm", "ngram", "--disable-adaptive-speculation"
     with Server(tiny, *flags, *drafts, "--chunked-prefill-size", 29) as server:
-        results = at_once(partial(ask, server), range(6))
-        pages = sum(-(-each.finish.trace.transferred // 16) for each in results)
-        # Two KV heads, three layers, K and V, 16 tokens and 12 dimensions, at a byte each.
-        assert server.metric("splitserve_worker_transfer_bytes_total") == pages * 2304
+        results = at_once(partial(generate, server), range(6))
+        num_pages = sum(ceil_div(result.finish.trace.transferred, 16) for result in results)
+        # A page has two KV heads, three layers, K and V, 16 tokens and 12 dimensions, a byte each.
+        assert server.metric("splitserve_worker_transfer_bytes_total") == num_pages * 2304
     assert list(map(answer, results)) == expected
-    assert sum(each.finish.trace.accepted for each in results) > 0
+    assert sum(result.finish.trace.accepted for result in results) > 0

@@ -16,7 +16,7 @@ from tests.support.programs import require
 from tests.support.servers import Server
 from tests.support.templates import CLOCK, WEATHER
 
-ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
+QUESTION = [{"role": "user", "content": "What is the weather in Paris?"}]
 
 
 class Place(pydantic.BaseModel):
@@ -30,18 +30,22 @@ class Trip(pydantic.BaseModel):
 
 
 def chat(server, extra=None, call=None, **fields):
-    how = {"model": "default", "messages": ASK, "temperature": 0, "max_tokens": 90, **fields}
-    return (call or server.openai.chat.completions.create)(extra_body=extra, **how)
+    """Send a chat request with `call`, which by default is `create`. `extra` has our own fields."""
+    call = call or server.openai.chat.completions.create
+    defaults = {"model": "default", "messages": QUESTION, "temperature": 0, "max_tokens": 90}
+    return call(extra_body=extra, **defaults | fields)
 
 
 def streamed(server, **fields):
-    """The message that the official client puts together from the deltas."""
+    """Stream a reply, and return the choice that the official client builds from its deltas."""
     with chat(server, call=server.openai.chat.completions.stream, **fields) as stream:
         return stream.get_final_completion().choices[0]
 
 
 def calls(choice):
-    return [(c.id, c.function.name, c.function.arguments) for c in choice.message.tool_calls]
+    """Return the id, name and arguments of each tool call."""
+    tool_calls = choice.message.tool_calls
+    return [(call.id, call.function.name, call.function.arguments) for call in tool_calls]
 
 
 def test_parse_with_a_pydantic_model(split):
@@ -49,7 +53,7 @@ def test_parse_with_a_pydantic_model(split):
     choices = chat(split, call=parse, response_format=Trip, n=2, temperature=1, seed=0).choices
     assert all(isinstance(choice.message.parsed, Trip) for choice in choices)
     assert streamed(split, response_format=Place).message.parsed.city in ("Paris", "Rome")
-    chat(split, messages=[*ASK, choices[0].message, *ASK], max_tokens=1)
+    chat(split, messages=[*QUESTION, choices[0].message, *QUESTION], max_tokens=1)
 
 
 @pytest.mark.parametrize(
@@ -70,13 +74,14 @@ def test_a_reply_that_stops_matches(split, extra, pattern):
 
 
 def test_a_text_that_is_cut_short_does_not_claim_to_have_stopped(split):
-    for how in ({"stop": "-"}, {"max_tokens": 2}):
-        assert chat(split, {"regex": r"\d{3}-\d"}, **how).choices[0].finish_reason == "length"
+    for limit in ({"stop": "-"}, {"max_tokens": 2}):
+        assert chat(split, {"regex": r"\d{3}-\d"}, **limit).choices[0].finish_reason == "length"
 
 
 def test_bad_requests_leave_a_stream_beside_them_unharmed(split):
-    how = {"max_tokens": 60, "seed": 1, "ignore_eos": True}
-    expected, chunks = split.client.generate("A tale", **how), split.client.stream("A tale", **how)
+    options = {"max_tokens": 60, "seed": 1, "ignore_eos": True}
+    expected = split.client.generate("A tale", **options)
+    chunks = split.client.stream("A tale", **options)
     first = next(chunks)
     schema = {"properties": {"tags": {"uniqueItems": True}}}
     wrong = {
@@ -95,34 +100,31 @@ def test_bad_requests_leave_a_stream_beside_them_unharmed(split):
 
 
 def test_a_tool_round_trip_on_a_template_without_tools(split):
-    how = {"tools": [CLOCK, WEATHER], "tool_choice": WEATHER, "seed": 0}
-    (choice,) = chat(split, **how).choices
+    options = {"tools": [CLOCK, WEATHER], "tool_choice": WEATHER, "seed": 0}
+    (choice,) = chat(split, **options).choices
     ((call_id, name, arguments),) = calls(choice)
-    assert (choice.finish_reason, choice.message.content, name) == (
-        "tool_calls",
-        None,
-        "get_weather",
-    )
+    assert choice.finish_reason == "tool_calls"
+    assert choice.message.content is None
+    assert name == "get_weather"
     assert json.loads(arguments).keys() == {"city", "celsius"}
-    joined = streamed(split, **how)
+    joined = streamed(split, **options)
     assert (calls(joined), joined.message.content) == (calls(choice), None)
 
     result = {"role": "tool", "tool_call_id": call_id, "content": "It is 17 degrees and rainy."}
-    messages = [*ASK, choice.message, result]
+    messages = [*QUESTION, choice.message, result]
     assert "17" in chat(split, messages=messages, tools=[WEATHER]).choices[0].message.content
-    (over_grpc,) = split.client.generate(ASK, temperature=0, **how).tool_calls
+    (over_grpc,) = split.client.generate(QUESTION, temperature=0, **options).tool_calls
     assert (over_grpc.id, over_grpc.name, over_grpc.arguments) == (call_id, name, arguments)
 
 
 def test_the_older_functions_and_allowed_tools(split):
-    how = {"functions": [WEATHER["function"]], "function_call": {"name": "get_weather"}}
-    (choice,) = chat(split, **how).choices
-    assert (choice.finish_reason, choice.message.function_call.name) == (
-        "function_call",
-        "get_weather",
-    )
+    options = {"functions": [WEATHER["function"]], "function_call": {"name": "get_weather"}}
+    (choice,) = chat(split, **options).choices
+    assert choice.finish_reason == "function_call"
+    assert choice.message.function_call.name == "get_weather"
     result = {"role": "function", "name": "get_weather", "content": "Rain."}
-    chat(split, messages=[*ASK, choice.message, result], functions=how["functions"], max_tokens=1)
+    messages = [*QUESTION, choice.message, result]
+    chat(split, messages=messages, functions=options["functions"], max_tokens=1)
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [CLOCK]}}
     (choice,) = chat(split, tools=[WEATHER, CLOCK], tool_choice=allowed).choices
     assert {name for _, name, _ in calls(choice)} == {"get_time"}
@@ -132,27 +134,30 @@ def test_the_older_functions_and_allowed_tools(split):
 
 @pytest.fixture(scope="module", params=["HERMES", "LLAMA3", "MISTRAL"])
 def templated(request, split, tmp_path_factory):
-    """Another gateway in front of the same workers."""
+    """A gateway with another family's chat template, in front of the workers of `split`."""
     file = tmp_path_factory.mktemp("template") / "chat.jinja"
     file.write_text(getattr(templates, request.param))
-    flags = [f"--{each['role']}-workers={each['address']}" for each in split.workers()]
-    flags += ["--grammar-backend=llguidance"] * (request.param == "MISTRAL")
+    flags = [f"--{worker['role']}-workers={worker['address']}" for worker in split.workers()]
+    if request.param == "MISTRAL":
+        flags.append("--grammar-backend=llguidance")
     with Server(SMOL, "--chat-template", file, *flags, role="gateway") as gateway:
         gateway.family = request.param
         yield gateway
 
 
 def test_required_and_parallel_calls_in_each_format(templated):
-    how = {"tools": [CLOCK], "tool_choice": "required", "seed": 0}
-    (single,) = chat(templated, parallel_tool_calls=False, **how).choices
+    options = {"tools": [CLOCK], "tool_choice": "required", "seed": 0}
+    (single,) = chat(templated, parallel_tool_calls=False, **options).choices
     assert (single.finish_reason, calls(single)[0][1:]) == ("tool_calls", ("get_time", "{}"))
+    # Forbid the tokens that would end the list of calls.
     no_end = {templated.client.tokenize(text)[-1]: -100 for text in ("]", "}]", "}}]", "{}}]")}
-    (several,) = chat(templated, {"ignore_eos": True, "logit_bias": no_end}, **how).choices
+    (several,) = chat(templated, {"ignore_eos": True, "logit_bias": no_end}, **options).choices
     assert len({call_id for call_id, _, _ in calls(several)}) > 1
     results = [
-        {"role": "tool", "tool_call_id": each[0], "content": "noon"} for each in calls(several)
+        {"role": "tool", "tool_call_id": call_id, "content": "noon"}
+        for call_id, _, _ in calls(several)
     ]
-    chat(templated, messages=[*ASK, several.message, *results], tools=[CLOCK], max_tokens=1)
+    chat(templated, messages=[*QUESTION, several.message, *results], tools=[CLOCK], max_tokens=1)
     if templated.family == "HERMES":
         check_that_a_grammar_starts_after_the_thought(templated)
 
@@ -160,7 +165,7 @@ def test_required_and_parallel_calls_in_each_format(templated):
 def check_that_a_grammar_starts_after_the_thought(server):
     # This model has never learnt to think, so it is led into copying the end of a thought.
     thought = "<think>\nIt may rain.\n</think>\n\nrain"
-    messages = [*ASK, {"role": "assistant", "content": thought}] * 3 + ASK
+    messages = [*QUESTION, {"role": "assistant", "content": thought}] * 3 + QUESTION
     extra = {"choices": ["RAIN", "SUN"], "chat_template_kwargs": {"enable_thinking": True}}
     for choice in (
         chat(server, extra, messages=messages).choices[0],
@@ -182,23 +187,21 @@ def test_langchain(split):
     )
     question = "What is the capital of France?"
     assert "Paris" in model.invoke(question).content
-    assert (
-        "".join(chunk.content for chunk in model.stream(question)) == model.invoke(question).content
-    )
+    streamed_text = "".join(chunk.content for chunk in model.stream(question))
+    assert streamed_text == model.invoke(question).content
     for method in ("json_schema", "function_calling"):
-        assert isinstance(
-            model.with_structured_output(Place, method=method).invoke(question), Place
-        )
+        place = model.with_structured_output(Place, method=method).invoke(question)
+        assert isinstance(place, Place)
 
 
 def test_grpcurl_through_reflection(split):
     require("grpcurl")
-    request = {"prompt": {"messages": {"messages": ASK}}, "choices": ["sun", "rain"], "n": 2}
+    request = {"prompt": {"messages": {"messages": QUESTION}}, "choices": ["sun", "rain"], "n": 2}
     method = "splitserve.v1.InferenceService/Generate"
     command = ["grpcurl", "-plaintext", "-d", json.dumps(request), split.grpc_address, method]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     responses = json.loads("[" + output.replace("}\n{", "},{") + "]")
     for choice in (0, 1):
-        own = [each for each in responses if each.get("choice", 0) == choice]
-        assert "".join(each.get("text", "") for each in own) in ("sun", "rain")
-        assert own[-1]["finish"]["reason"] == "FINISH_REASON_STOP"
+        chunks = [response for response in responses if response.get("choice", 0) == choice]
+        assert "".join(chunk.get("text", "") for chunk in chunks) in ("sun", "rain")
+        assert chunks[-1]["finish"]["reason"] == "FINISH_REASON_STOP"
