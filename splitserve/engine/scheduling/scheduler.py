@@ -11,7 +11,7 @@ from typing import Protocol, cast
 
 from splitserve.engine.scheduling.admission import Admission
 from splitserve.engine.scheduling.fill import Filler
-from splitserve.engine.scheduling.filling import Filling
+from splitserve.engine.scheduling.fill_handler import Filling
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus, Slice
