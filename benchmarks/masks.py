@@ -1,4 +1,4 @@
-"""What grammar masks add to a decode step of 16 sequences.
+"""Measures the time that grammar masks add to a decode step of 16 sequences.
 
     python -m benchmarks.masks [--model NAME]
 
@@ -22,7 +22,9 @@ from splitserve.pretrained import checkpoint
 from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.request import Grammar, Request, SamplingParams, Score
 
-BATCH, STEPS, PAGES = 16, 200, 16
+BATCH_SIZE = 16
+NUM_STEPS = 200
+PAGES_PER_SEQUENCE = 16
 PERSON = {
     "name": {"type": "string"},
     "age": {"type": "integer"},
@@ -42,32 +44,51 @@ SCHEMA = {"type": "array", "items": ITEM, "minItems": 20}
 def step_pairs(
     model: LoadedModel, prompt: list[int], compiled: Compiled, temperature: float
 ) -> list[tuple[float, float]]:
-    """Seconds without masks and with them."""
-    slices, pairs = [], []
-    for index in range(BATCH):
-        params = SamplingParams(STEPS, temperature, 1.0, 0, index, frozenset({0}))
-        logits_processor = LogitsProcessor(
-            Request(tuple(prompt), b"", params), compiled.new_matcher()
+    """Return the seconds of each decode step, without masks and with them."""
+    slices = []
+    for index in range(BATCH_SIZE):
+        params = SamplingParams(
+            max_tokens=NUM_STEPS,
+            temperature=temperature,
+            top_p=1.0,
+            top_k=0,
+            seed=index,
+            end_tokens=frozenset({0}),
         )
-        pages = list(range(index * PAGES, (index + 1) * PAGES))
-        slices.append(Slice(prompt, 0, pages, params, logits_processor=logits_processor))
-    for step in range(STEPS):
-        variants = {False: [replace(part, logits_processor=None) for part in slices], True: slices}
-        seconds, outputs = {}, {}
-        for masked in sorted(variants, reverse=step % 2 == 1):
-            began = time.perf_counter()
-            outputs[masked] = model.runner.launch(variants[masked]).wait()
-            seconds[masked] = time.perf_counter() - began
-        pairs.append((seconds[False], seconds[True]))
-        tokens = [output.token for output in outputs[True] if isinstance(output, Score)]
+        request = Request(prompt=tuple(prompt), namespace=b"", params=params)
+        processor = LogitsProcessor(request, compiled.new_matcher())
+        pages = list(range(index * PAGES_PER_SEQUENCE, (index + 1) * PAGES_PER_SEQUENCE))
+        slices.append(
+            Slice(tokens=prompt, start=0, pages=pages, sample=params, logits_processor=processor)
+        )
+
+    pairs = []
+    for step in range(NUM_STEPS):
+        plain_slices = [replace(slice_, logits_processor=None) for slice_ in slices]
+        if step % 2 == 0:
+            plain_seconds, _ = timed_step(model, plain_slices)
+            masked_seconds, tokens = timed_step(model, slices)
+        else:
+            masked_seconds, tokens = timed_step(model, slices)
+            plain_seconds, _ = timed_step(model, plain_slices)
+        pairs.append((plain_seconds, masked_seconds))
         slices = [
-            replace(part, tokens=[token], start=part.end)
-            for part, token in zip(slices, tokens, strict=True)
+            replace(slice_, tokens=[token], start=slice_.end)
+            for slice_, token in zip(slices, tokens, strict=True)
         ]
-    return pairs[1:]
+    return pairs[1:]  # The first step computes the prompt.
+
+
+def timed_step(model: LoadedModel, slices: list[Slice]) -> tuple[float, list[int]]:
+    """Run a step, and return its seconds and the tokens that it sampled."""
+    start_time = time.perf_counter()
+    outputs = model.runner.launch(slices).wait()
+    seconds = time.perf_counter() - start_time
+    return seconds, [output.token for output in outputs if isinstance(output, Score)]
 
 
 def main() -> None:
+    """Print the cost of masks for each grammar library, with greedy and random sampling."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
@@ -77,10 +98,12 @@ def main() -> None:
     grammar = Grammar("start: @g0", (schema_part(SCHEMA, "schema"),))
     for library, backend in backends(tokenizer, model.spec.vocabulary).items():
         for temperature in (0.0, 1.0):
-            pairs = step_pairs(model, prompt, backend.load(backend.compile(grammar)), temperature)
+            compiled = backend.load(backend.compile(grammar))
+            pairs = step_pairs(model, prompt, compiled, temperature)
             step = statistics.median(plain for plain, _ in pairs)
             extra = [masked - plain for plain, masked in pairs]
-            median, mean = statistics.median(extra), statistics.mean(extra)
+            median = statistics.median(extra)
+            mean = statistics.mean(extra)
             print(
                 f"{library} at temperature {temperature:g}: a step takes {step * 1e3:.1f} ms, and"
                 f" masks add {median / step:+.1%} (median), {mean / step:+.1%} (mean)"

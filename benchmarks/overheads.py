@@ -1,9 +1,9 @@
-"""What a decode worker spends outside its kernels, and whether that grows with its queue or tree.
+"""Measures a decode worker's time outside its kernels, and how it grows with the queue and cache.
 
     python -m benchmarks.overheads [--model NAME]
 
-The first figures are of a real worker, run in this process behind a real gateway. The last drive
-the scheduler and the cache alone, with no model.
+The first figures are of a real worker, run in this process behind a real gateway. The last come
+from the scheduler and the cache alone, with no model.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from functools import wraps
 from itertools import pairwise, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import uvloop
 
@@ -33,108 +33,174 @@ from splitserve.request import Request, SamplingParams, Score
 from splitserve.rpc import network
 from tests.support.servers import Server
 
-BATCH = 16
+BATCH_SIZE = 16
+PAGE_SIZE = 16
+PROMPT_LENGTH = 100
+CACHE_METHODS = (
+    "num_matched_pages",
+    "match",
+    "allocate",
+    "hold",
+    "release",
+    "publish",
+    "mark_pending",
+    "unmark_pending",
+)
 
 
 class Stopwatch:
+    """Adds up the time spent in some functions. A call within another is not counted twice."""
+
     def __init__(self) -> None:
-        self.seconds, self._inside = 0.0, False
+        self.seconds = 0.0
+        self._is_running = False
 
     def watch(self, owner: Any, name: str) -> None:
+        """Replace a function of a class or a module with one that is timed."""
         function = getattr(owner, name)
 
         @wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
-            outermost, self._inside, began = not self._inside, True, time.perf_counter()
+            is_outermost = not self._is_running
+            self._is_running = True
+            start_time = time.perf_counter()
             result = function(*args, **kwargs)
-            if outermost:
-                self.seconds, self._inside = self.seconds + time.perf_counter() - began, False
+            if is_outermost:
+                self.seconds += time.perf_counter() - start_time
+                self._is_running = False
             return result
 
         setattr(owner, name, timed)
 
 
-def prompts(count: int, length: int) -> list[list[int]]:
-    return [random.choices(range(100, 40_000), k=length) for _ in range(count)]
+class StepStart(NamedTuple):
+    """The readings at one call of `Scheduler.schedule`."""
+
+    time: float
+    kernel_seconds: float  # of all the steps before
+    num_tokens: int  # in the step that it returned
 
 
-def measure_worker(server: Server) -> None:
-    def complete(count: int, max_tokens: int) -> None:
-        body = {"prompt": prompts(count, 100), "max_tokens": max_tokens, "ignore_eos": True}
-        server.http.post("/v1/completions", json=body | {"temperature": 0}).raise_for_status()
+def random_prompts(count: int) -> list[list[int]]:
+    """Return prompts that share no prefix."""
+    return [random.choices(range(100, 40_000), k=PROMPT_LENGTH) for _ in range(count)]
 
-    kernels, marks, schedule = Stopwatch(), [], Scheduler.schedule
 
-    def marked(scheduler: Scheduler) -> Any:
-        now, step = (time.perf_counter(), kernels.seconds), schedule(scheduler)
-        marks.append((*now, sum(len(part.tokens) for part in step.slices.values()) if step else 0))
+def complete(server: Server, num_prompts: int, max_tokens: int) -> None:
+    """Generate from random prompts, all at once."""
+    body = {
+        "prompt": random_prompts(num_prompts),
+        "max_tokens": max_tokens,
+        "ignore_eos": True,
+        "temperature": 0,
+    }
+    server.http.post("/v1/completions", json=body).raise_for_status()
+
+
+def measure_steps(server: Server) -> None:
+    """Print the time of a full decode step, and the share of it that is outside the kernels."""
+    kernels = Stopwatch()
+    kernels.watch(ThreadPool, "run")
+    starts: list[StepStart] = []
+    schedule = Scheduler.schedule
+
+    def schedule_and_record(scheduler: Scheduler) -> Any:
+        now = time.perf_counter()
+        step = schedule(scheduler)
+        num_tokens = sum(len(slice_.tokens) for slice_ in step.slices.values()) if step else 0
+        starts.append(StepStart(now, kernels.seconds, num_tokens))
         return step
 
-    kernels.watch(ThreadPool, "run")
-    Scheduler.schedule = marked  # type: ignore[assignment]
-    complete(BATCH, 250)
-    steps = [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(marks) if a[2] == BATCH]
-    whole, inside = map(statistics.mean, zip(*steps, strict=True))
-    print(f"a step of {BATCH}: {whole * 1e3:.1f} ms, {1 - inside / whole:.1%} outside the kernels")
-
-    books = Stopwatch()
-    for name in ("depth", "match", "allocate", "hold", "release", "publish", "promise", "withdraw"):
-        books.watch(RadixCache, name)
-    books.watch(Sequence, "_name_pages")
-    books.watch(service, "hash_pages")
-    began = time.perf_counter()
-    complete(2 * BATCH, 64)
-    print(f"cache bookkeeping with no reuse: {books.seconds / (time.perf_counter() - began):.3%}")
+    Scheduler.schedule = schedule_and_record  # type: ignore[assignment]
+    complete(server, num_prompts=BATCH_SIZE, max_tokens=250)
+    steps = [(start, end) for start, end in pairwise(starts) if start.num_tokens == BATCH_SIZE]
+    seconds = statistics.mean(end.time - start.time for start, end in steps)
+    kernel_seconds = statistics.mean(
+        end.kernel_seconds - start.kernel_seconds for start, end in steps
+    )
+    outside = 1 - kernel_seconds / seconds
+    print(f"a step of {BATCH_SIZE}: {seconds * 1e3:.1f} ms, {outside:.1%} outside the kernels")
 
 
-async def beside_worker(model: str, port: int, worker: Callable[[asyncio.Event], Any]) -> None:
+def measure_bookkeeping(server: Server) -> None:
+    """Print the share of time that the prefix cache takes when it never has a hit."""
+    bookkeeping = Stopwatch()
+    for name in CACHE_METHODS:
+        bookkeeping.watch(RadixCache, name)
+    bookkeeping.watch(Sequence, "_hash_full_pages")
+    bookkeeping.watch(service, "hash_pages")
+    start_time = time.perf_counter()
+    complete(server, num_prompts=2 * BATCH_SIZE, max_tokens=64)
+    seconds = time.perf_counter() - start_time
+    print(f"cache bookkeeping with no reuse: {bookkeeping.seconds / seconds:.3%}")
+
+
+async def measure_worker(model: str, port: int, serve: Callable[[asyncio.Event], Any]) -> None:
+    """Run a worker on this event loop, and measure it through a gateway from another thread."""
+
     def measure() -> None:
-        flags = f"--decode-workers=127.0.0.1:{port}", "--wait-for-workers"
+        flags = (f"--decode-workers=127.0.0.1:{port}", "--wait-for-workers")
         with Server(model, *flags, role="gateway") as server:
-            measure_worker(server)
+            measure_steps(server)
+            measure_bookkeeping(server)
 
-    serving = asyncio.create_task(worker(drain := asyncio.Event()))
+    drain = asyncio.Event()
+    serving = asyncio.create_task(serve(drain))
     await asyncio.to_thread(measure)
     drain.set()
     await serving
 
 
-def microseconds_per_request(queue: int, tree_pages: int, requests: int = 1500) -> float:
-    cache, params = RadixCache(tree_pages, 16), SamplingParams(8, 0, 1, 0, 0, frozenset())
-    pages = cache.allocate(tree_pages)
+def microseconds_per_request(num_waiting: int, num_pages: int, num_requests: int = 1500) -> float:
+    """Time the scheduler alone, with a full cache and a queue that stays at one length."""
+    cache = RadixCache(num_pages, PAGE_SIZE)
+    pages = cache.allocate(num_pages)
     cache.release([cache.publish(page, page.to_bytes(16)) for page in pages])
     policy = decode_policy(WorkerConfig(""), longest_prefix_first)
-    scheduler = Scheduler(cache, policy, None, time.monotonic)
-    arrivals = prompts(queue + 2 * requests, 100)
+    scheduler = Scheduler(cache=cache, policy=policy, filler=None, clock=time.monotonic)
+    params = SamplingParams(
+        max_tokens=8, temperature=0, top_p=1, top_k=0, seed=0, end_tokens=frozenset()
+    )
+    prompts = random_prompts(num_waiting + 2 * num_requests)
 
-    def fill_queue() -> None:
-        while len(scheduler.table.waiting) < queue:
-            request = Request(tuple(arrivals.pop()), b"", params)
-            scheduler.add(Sequence(request, lambda event: None, [], [], 16, time.monotonic()))
+    def top_up_queue() -> None:
+        while len(scheduler.table.waiting) < num_waiting:
+            sequence = Sequence(
+                request=Request(prompt=tuple(prompts.pop()), namespace=b"", params=params),
+                listener=lambda event: None,
+                sources=[],
+                page_hashes=[],
+                page_size=PAGE_SIZE,
+                now=time.monotonic(),
+            )
+            scheduler.add(sequence)
 
-    fill_queue()
-    began = time.perf_counter()
-    while scheduler.table.totals.generated_tokens < requests * params.max_tokens:
+    top_up_queue()
+    start_time = time.perf_counter()
+    while scheduler.table.totals.generated_tokens < num_requests * params.max_tokens:
         scheduler.schedule()
         scheduler.commit(repeat(Score(1, 0.0)))
         scheduler.take_events()
         cache.take_changes()
-        fill_queue()
-    return (time.perf_counter() - began) / requests * 1e6
+        top_up_queue()
+    return (time.perf_counter() - start_time) / num_requests * 1e6
 
 
 def main() -> None:
+    """Print all the figures."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     model = parser.parse_args().model
-    with network.bind("127.0.0.1", 0, "") as reserved:
-        port = reserved.getsockname()[1]
-        worker = decode.load(WorkerConfig(model, port=port), arrival_order)
+    with network.bind("127.0.0.1", 0, "") as reservation:
+        port = reservation.getsockname()[1]
+        serve = decode.load(WorkerConfig(model, port=port), arrival_order)
         gc.freeze()
-        uvloop.run(beside_worker(model, port, worker))
-    for queue, pages in ((300, 10_000), (3000, 10_000), (300, 100_000)):
-        took = min(microseconds_per_request(queue, pages) for _ in range(3))
-        print(f"{queue} waiting, {pages} pages in the tree: {took:.0f} µs for each request")
+        uvloop.run(measure_worker(model, port, serve))
+    for num_waiting, num_pages in ((300, 10_000), (3000, 10_000), (300, 100_000)):
+        best = min(microseconds_per_request(num_waiting, num_pages) for _ in range(3))
+        print(
+            f"{num_waiting} waiting, {num_pages} pages in the tree: {best:.0f} µs for each request"
+        )
 
 
 if __name__ == "__main__":

@@ -1,1 +1,5 @@
-"""The decode role: gets the pages of a prompt, then generates."""
+"""The decode role: fetches or computes the pages of a prompt, and then generates tokens.
+
+A role adds only a scheduling policy (policy.py) and a gRPC service (service.py) to the engine that
+every worker runs. main.py puts them together, and speculative/ has speculative decoding.
+"""

@@ -9,8 +9,7 @@ from splitserve.decode.policy import decode_policy
 from splitserve.decode.service import DecodeService
 from splitserve.decode.speculative.setup import load_speculator
 from splitserve.engine.scheduling.policy import Order
-from splitserve.engine.scheduling.scheduler import Drafting
-from splitserve.engine.startup.loading import LoadedModel, load_model
+from splitserve.engine.startup.loading import load_model
 from splitserve.grammar.compiler import GrammarCompiler, backends
 from splitserve.models.spec import load_spec
 from splitserve.pretrained import checkpoint
@@ -21,25 +20,22 @@ from splitserve.worker.process import Worker
 
 
 def load(config: WorkerConfig, order: Order) -> Callable[[asyncio.Event], Awaitable[None]]:
+    """Load the model, and return a function that serves until its event asks for a drain."""
     folder = checkpoint.fetch(config.model, weights=False)
     tokenizer = Tokenizer(folder) if checkpoint.vocabulary_files(folder) else None
-    vocabulary = load_spec(folder).vocabulary
-    grammars = GrammarCompiler(backends(tokenizer, vocabulary)) if tokenizer else None
+    vocab_size = load_spec(folder).vocabulary
+    grammars = GrammarCompiler(backends(tokenizer, vocab_size)) if tokenizer else None
     model = load_model(config, tokenizer.size if tokenizer else None)
-    return partial(_run, model, order, grammars, load_speculator(model, tokenizer))
+    speculator = load_speculator(model, tokenizer)
+    policy = decode_policy(model.config, order)
 
+    async def serve(drain: asyncio.Event) -> None:
+        worker = Worker("decode", model, policy, lend_cached, speculator)
+        service = DecodeService(worker.engine, grammars)
+        async with asyncio.TaskGroup() as tasks:
+            sandbox_watch = tasks.create_task(grammars.sandbox.watch()) if grammars else None
+            await worker.serve(drain, partial(rpc.add_DecodeServiceServicer_to_server, service))
+            if sandbox_watch:
+                sandbox_watch.cancel()
 
-async def _run(
-    model: LoadedModel,
-    order: Order,
-    grammars: GrammarCompiler | None,
-    drafting: Drafting | None,
-    drain: asyncio.Event,
-) -> None:
-    worker = Worker("decode", model, decode_policy(model.config, order), lend_cached, drafting)
-    service = DecodeService(worker.engine, grammars)
-    async with asyncio.TaskGroup() as tasks:
-        watching = tasks.create_task(grammars.sandbox.watch()) if grammars else None
-        await worker.serve(drain, partial(rpc.add_DecodeServiceServicer_to_server, service))
-        if watching:
-            watching.cancel()
+    return serve

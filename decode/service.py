@@ -1,9 +1,15 @@
-"""The Generate service: one stream for each gateway, one message for each step."""
+"""The Decode gRPC service, through which gateways submit requests and receive their tokens.
+
+Each gateway keeps one `Generate` stream open for all its requests, and gets one message for each
+step. A `Submit` message has one or more branches, which are sequences that share a prefix, such as
+the choices of one request. Outputs and cancellations name a branch by its id.
+"""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import TypeAlias
 
 from splitserve.common.page_hash import hash_pages
 from splitserve.engine.core import EngineCore
@@ -23,52 +29,118 @@ from splitserve.rpc import wire
 
 logger = logging.getLogger(__name__)
 
+# Sends a token or an error to the gateway, for the branch with this id.
+_Send: TypeAlias = Callable[[int, Token | SplitserveError], None]
+
 
 class DecodeService:
+    """Implements the gRPC service. `grammars` is None for a model without a tokenizer."""
+
     def __init__(self, engine: EngineCore, grammars: GrammarCompiler | None) -> None:
-        self._engine, self._grammars = engine, grammars
+        self._engine = engine
+        self._grammars = grammars
 
     async def Generate(
         self, requests: AsyncIterator[pb.GenerateRequest], context: object
     ) -> AsyncIterator[pb.GenerateResponse]:
-        session = _Session(partial(_Job, self._engine, self._grammars), self._engine.release)
-        reader = asyncio.create_task(session.read(requests))
+        """Serve one gateway until it closes its stream, and then cancel what it left running."""
+        stream = _GatewayStream(self._engine, self._grammars)
+        reader = asyncio.create_task(stream.read(requests))
         try:
-            while outputs := await session.take_outputs():
+            while outputs := await stream.take_outputs():
                 yield pb.GenerateResponse(outputs=outputs)
             await reader
         finally:
             reader.cancel()
 
 
-_Send = Callable[[int, Token | SplitserveError], None]
+class _GatewayStream:
+    """One gateway's requests. If it reads slowly, their tokens queue up here and no step waits."""
+
+    def __init__(self, engine: EngineCore, grammars: GrammarCompiler | None) -> None:
+        self._engine = engine
+        self._grammars = grammars
+        self._submissions: dict[int, _Submission] = {}  # by the id of each open branch
+        self._outputs: list[pb.Output] = []
+        self._has_outputs = asyncio.Event()  # It is also set when the stream closes.
+        self._is_open = True
+
+    async def read(self, messages: AsyncIterator[pb.GenerateRequest]) -> None:
+        """Act on the gateway's messages until they end, and then close every open branch."""
+        try:
+            async for message in messages:
+                if message.HasField("submit"):
+                    self._submit(message.submit)
+                elif message.HasField("release"):
+                    self._engine.release_program(message.release.program)
+                else:
+                    self._close_branch(message.cancel.id)
+        finally:
+            for branch_id in list(self._submissions):
+                self._close_branch(branch_id)
+            self._is_open = False
+            self._has_outputs.set()
+
+    async def take_outputs(self) -> list[pb.Output]:
+        """Wait for outputs and return them all. There are none once the gateway has closed."""
+        if self._is_open:
+            await self._has_outputs.wait()
+        self._has_outputs.clear()
+        outputs = self._outputs
+        self._outputs = []
+        return outputs
+
+    def _submit(self, submit: pb.Submit) -> None:
+        submission = _Submission(
+            engine=self._engine, grammars=self._grammars, submit=submit, send=self._send
+        )
+        for branch in submit.branches:
+            self._submissions[branch.id] = submission
+
+    def _send(self, branch_id: int, event: Token | SplitserveError) -> None:
+        self._outputs.append(wire.encode_output(branch_id, event))
+        self._has_outputs.set()
+        if isinstance(event, SplitserveError) or event.finish:
+            self._close_branch(branch_id)
+
+    def _close_branch(self, branch_id: int) -> None:
+        if submission := self._submissions.pop(branch_id, None):
+            submission.close_branch(branch_id)
 
 
-class _Job:
-    """One Submit: branches over one prefix. Its task lasts until all have ended."""
+class _Submission:
+    """The branches of one `Submit` message.
+
+    Its task starts them, and then holds their deadline and their span until all have closed.
+    """
 
     def __init__(
         self, engine: EngineCore, grammars: GrammarCompiler | None, submit: pb.Submit, send: _Send
     ) -> None:
-        self._engine, self._grammars, self._send = engine, grammars, send
-        self._open: dict[int, Sequence | None] = {branch.id: None for branch in submit.branches}
+        self._engine = engine
+        self._grammars = grammars
+        self._send = send
+        # Each open branch's sequence, which is None until it has been given to the engine.
+        self._branches: dict[int, Sequence | None] = {branch.id: None for branch in submit.branches}
         self._task = asyncio.create_task(self._run(submit))
 
-    def close(self, branch: int) -> None:
-        if sequence := self._open.pop(branch, None):
+    def close_branch(self, branch_id: int) -> None:
+        """Cancel a branch's sequence if it is still live, and end the task after the last one."""
+        if sequence := self._branches.pop(branch_id, None):
             self._engine.cancel(sequence)
-        if not self._open:
+        if not self._branches:
             self._task.cancel()
 
     async def _run(self, submit: pb.Submit) -> None:
-        seconds = submit.timeout_seconds if submit.HasField("timeout_seconds") else None
+        timeout = submit.timeout_seconds if submit.HasField("timeout_seconds") else None
+        num_prompt_tokens = len(submit.prompt)
         try:
             with tracing.span("decode", submit.context) as context:
-                logger.debug("decoding", extra={"facts": {"prompt_tokens": len(submit.prompt)}})
-                tracing.note({"prompt_tokens": len(submit.prompt), "branches": len(self._open)})
-                async with asyncio.timeout(seconds):
-                    await self._start(submit, wire.decode_sources(submit.sources, context))
-                    await asyncio.Future()
+                logger.debug("decoding", extra={"facts": {"prompt_tokens": num_prompt_tokens}})
+                tracing.note({"prompt_tokens": num_prompt_tokens, "branches": len(self._branches)})
+                async with asyncio.timeout(timeout):
+                    await self._start_branches(submit, wire.decode_sources(submit.sources, context))
+                    await asyncio.Future()  # Wait until `close_branch` cancels this task.
         except TimeoutError:
             self._fail(DeadlineError("the request's deadline has passed"))
         except SplitserveError as error:
@@ -77,94 +149,61 @@ class _Job:
             logger.exception("a request could not start")
             self._fail(SplitserveError("the request could not start: see the decode worker's log"))
 
-    async def _start(self, submit: pb.Submit, sources: list[Source]) -> None:
-        branches, page_size = wire.decode_requests(submit), self._engine.scheduler.cache.page_size
-        for request in branches.values():
+    async def _start_branches(self, submit: pb.Submit, sources: list[Source]) -> None:
+        """Check every branch and compile its grammar, and then give them all to the engine."""
+        requests = wire.decode_requests(submit)
+        for request in requests.values():
             self._engine.check(request)
-        steerers = await self._steerers(branches)
+        logits_processors = await self._build_logits_processors(requests)
+        page_size = self._engine.scheduler.cache.page_size
         page_hashes = hash_pages(submit.namespace, submit.prompt, page_size)
-        hint = Retention(**wire.fields_of(submit.retention))
-        for branch in (each for each in submit.branches if each.id in self._open):
-            self._open[branch.id] = self._engine.submit(
-                branches[branch.id],
-                partial(self._listen, branch.id),
-                sources,
-                steerers.get(branch.id),
-                page_hashes[: branch.shared_tokens // page_size],
-                hint if hint.program else None,
+        retention = Retention(**wire.fields_of(submit.retention))
+        for branch in submit.branches:
+            if branch.id not in self._branches:
+                continue  # It was cancelled in the meantime.
+            self._branches[branch.id] = self._engine.submit(
+                request=requests[branch.id],
+                listener=partial(self._on_event, branch.id),
+                sources=sources,
+                logits_processor=logits_processors.get(branch.id),
+                page_hashes=page_hashes[: branch.shared_tokens // page_size],
+                retention=retention if retention.program else None,
             )
 
-    async def _steerers(self, branches: dict[int, Request]) -> dict[int, LogitsProcessor]:
-        steered = {branch: own for branch, own in branches.items() if needs_logits_processor(own)}
-        if not steered:
+    async def _build_logits_processors(
+        self, requests: dict[int, Request]
+    ) -> dict[int, LogitsProcessor]:
+        """Return a logits processor for each branch that needs one, by branch id."""
+        requests = {
+            branch_id: request
+            for branch_id, request in requests.items()
+            if needs_logits_processor(request)
+        }
+        if not requests:
             return {}
         compiled: dict[Grammar, Compiled] = {}
-        for grammar in dict.fromkeys(own.grammar for own in steered.values() if own.grammar):
-            if not self._grammars:
-                raise InvalidRequestError("structured output needs a model with a tokenizer")
-            compiled[grammar] = await self._grammars.get(grammar)
+        for request in requests.values():
+            if request.grammar and request.grammar not in compiled:
+                if not self._grammars:
+                    raise InvalidRequestError("structured output needs a model with a tokenizer")
+                compiled[request.grammar] = await self._grammars.get(request.grammar)
 
-        mask_time_budget = MaskTimeBudget()
+        def build_all() -> dict[int, LogitsProcessor]:
+            mask_time_budget = MaskTimeBudget()
+            processors = {}
+            for branch_id, request in requests.items():
+                matcher = compiled[request.grammar].new_matcher() if request.grammar else None
+                processors[branch_id] = LogitsProcessor(request, matcher, mask_time_budget)
+            return processors
 
-        def build(request: Request) -> LogitsProcessor:
-            matcher = compiled[request.grammar].new_matcher() if request.grammar else None
-            return LogitsProcessor(request, matcher, mask_time_budget)
+        # In a thread, because replaying the output of a resumed request can take long.
+        return await asyncio.to_thread(build_all)
 
-        # A resumed request's output is replayed.
-        return await asyncio.to_thread(lambda: {at: build(own) for at, own in steered.items()})
-
-    def _listen(self, branch: int, event: Event) -> None:
+    def _on_event(self, branch_id: int, event: Event) -> None:
         assert not isinstance(event, Progress)
-        if branch in self._open:
-            self._send(branch, event)
+        if branch_id in self._branches:
+            self._send(branch_id, event)
 
     def _fail(self, error: SplitserveError) -> None:
-        for branch in list(self._open):
-            self._send(branch, error)
-
-
-class _Session:
-    """One gateway's requests. If it reads slowly, their tokens wait here and no step does."""
-
-    def __init__(
-        self, start: Callable[[pb.Submit, _Send], _Job], release: Callable[[str], None]
-    ) -> None:
-        self._start, self._release = start, release
-        self._jobs: dict[int, _Job] = {}  # by branch
-        self._outputs: list[pb.Output] = []
-        self._news = asyncio.Event()
-        self._open = True
-
-    async def read(self, requests: AsyncIterator[pb.GenerateRequest]) -> None:
-        try:
-            async for request in requests:
-                if request.HasField("submit"):
-                    job = self._start(request.submit, self._send)
-                    self._jobs |= {branch.id: job for branch in request.submit.branches}
-                elif request.HasField("release"):
-                    self._release(request.release.program)
-                else:
-                    self._close(request.cancel.id)
-        finally:
-            for branch in list(self._jobs):
-                self._close(branch)
-            self._open = False
-            self._news.set()
-
-    async def take_outputs(self) -> list[pb.Output]:
-        """Empty only once the gateway has closed its side."""
-        if self._open:
-            await self._news.wait()
-        self._news.clear()
-        outputs, self._outputs = self._outputs, []
-        return outputs
-
-    def _send(self, branch: int, event: Token | SplitserveError) -> None:
-        self._outputs.append(wire.encode_output(branch, event))
-        self._news.set()
-        if isinstance(event, SplitserveError) or event.finish:
-            self._close(branch)
-
-    def _close(self, branch: int) -> None:
-        if job := self._jobs.pop(branch, None):
-            job.close(branch)
+        for branch_id in list(self._branches):
+            self._send(branch_id, error)

@@ -12,6 +12,12 @@ from splitserve.worker.process import Worker
 
 
 def load(config: WorkerConfig, order: Order) -> Callable[[asyncio.Event], Awaitable[None]]:
+    """Load the model, and return a function that serves until its event asks for a drain."""
     model = load_model(config)
     policy = prefill_policy(model.config, order)
-    return lambda drain: Worker("prefill", model, policy, start_prompt).serve(drain)
+
+    def serve(drain: asyncio.Event) -> Awaitable[None]:
+        worker = Worker("prefill", model, policy, start_prompt)
+        return worker.serve(drain)
+
+    return serve

@@ -1,4 +1,4 @@
-"""What a prefill worker makes of a call for pages: it computes those that it lacks."""
+"""How a prefill worker answers a request for pages: it computes those that it does not have."""
 
 from splitserve.engine.core import EngineCore
 from splitserve.engine.scheduling.sequence import Listener, Sequence
@@ -10,13 +10,17 @@ from splitserve.transfer.server import lend_cached
 
 
 def start_prompt(
-    engine: EngineCore, order: pb.Open, listener: Listener, context: Context
+    engine: EngineCore, message: pb.Open, listener: Listener, context: Context
 ) -> Sequence:
-    if order.cached_only:
-        return lend_cached(engine, order, listener, context)
-    scoring = wire.decode_scoring(order.scoring)
+    """Submit the prompt that opens a lease, and return the sequence that will hold its pages."""
+    if message.cached_only:
+        return lend_cached(engine, message, listener, context)
     request = Request(
-        tuple(order.tokens), order.namespace, None, scoring=scoring, adapter=order.adapter
+        prompt=tuple(message.tokens),
+        namespace=message.namespace,
+        params=None,
+        scoring=wire.decode_scoring(message.scoring),
+        adapter=message.adapter,
     )
     engine.check(request)
-    return engine.submit(request, listener, wire.decode_sources(order.lenders, context))
+    return engine.submit(request, listener, sources=wire.decode_sources(message.lenders, context))

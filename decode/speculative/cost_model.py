@@ -1,4 +1,4 @@
-"""How likely a guessed token is, and whether it is worth its row."""
+"""Estimates how likely a draft token is to be accepted, and whether it is worth its row."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,93 +9,131 @@ from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-_PRIOR_WEIGHT = 4  # in trials
+_PRIOR_TRIALS = 4  # A prior counts for as much as this many trials.
+# A step of few rows waits for memory, which hides all but a third of each further row's work.
+_MEMORY_BOUND_DIVISOR = 3
 
 
-class Cost(NamedTuple):
-    """Of one step of a model, in seconds."""
+class StepCost(NamedTuple):
+    """A model of how many seconds one step of a model takes. A row is one token of the step."""
 
-    step: float = 0
-    row: float = 0
-    key: float = 0  # for each earlier token that each row attends to
-    alone: float = 0  # A step of few rows waits for memory, which hides most of their work.
+    fixed: float = 0
+    per_row: float = 0
+    per_key: float = 0  # for each earlier token that each row attends to
+    single_row: float = 0  # the whole of a step that has only one row
 
-    def of(self, rows: int, keys: int = 0) -> float:
-        few = self.alone + self.row * (rows - 1) / 3
-        return max(few, self.step + self.row * rows) + self.key * keys
+    def step_seconds(self, num_rows: int, num_keys: int = 0) -> float:
+        """Return the time of a step whose rows attend to `num_keys` keys between them."""
+        memory_bound = self.single_row + self.per_row * (num_rows - 1) / _MEMORY_BOUND_DIVISOR
+        compute_bound = self.fixed + self.per_row * num_rows
+        return max(memory_bound, compute_bound) + self.per_key * num_keys
 
-    def of_row(self, keys: int) -> float:
-        return self.row + self.key * keys
-
-
-class DraftCandidate(NamedTuple):
-    chances: list[float]  # of each token of a draft
-    keys: int  # the length of its sequence
-    cost: Cost = Cost()  # of making each
+    def row_seconds(self, num_keys: int) -> float:
+        """Return the time that one more row adds to a step."""
+        return self.per_row + self.per_key * num_keys
 
 
 class DraftKind(NamedTuple):
-    """Why a token was guessed. Tokens with the same clue are right about as often."""
+    """Why a token was drafted. Tokens of one kind are accepted about equally often."""
 
     name: str
-    prior: float
+    prior: float  # the acceptance rate to assume until it has been measured
 
 
 @dataclass
 class Draft:
-    clues: list[DraftKind]
-    tokens: list[int] = field(default_factory=list)  # A model's are made only if they are wanted,
-    cost: Cost = field(default_factory=Cost)  # because each takes a step of that model.
+    """The tokens that a drafter proposes for one sequence.
+
+    Each token of a draft model takes a step of that model. So its `tokens` stay empty until the
+    draft has been chosen, and `cost` says what they would take.
+    """
+
+    kinds: list[DraftKind] = field(default_factory=list)  # one for each token
+    tokens: list[int] = field(default_factory=list)
+    cost: StepCost = field(default_factory=StepCost)
+
+
+class DraftCandidate(NamedTuple):
+    """What `choose_draft_lengths` needs to know of a draft."""
+
+    acceptance_probs: list[float]  # for each token, that it and all before it are accepted
+    context_length: int  # the length of its sequence
+    cost: StepCost = StepCost()  # of the draft model, if one has yet to make the tokens
 
 
 class AcceptanceRate:
-    """How often each clue has been right, over about `memory` trials."""
+    """Tracks how often draft tokens of each kind are right, over about the last `window` trials."""
 
-    def __init__(self, memory: int, wider: "AcceptanceRate | None" = None) -> None:
-        """Where it has seen little, it goes by the wider odds."""
-        self._kept, self._wider = 1 - 1 / memory, wider
-        self._records: dict[DraftKind, tuple[float, float]] = {}
+    def __init__(self, window: int, parent: "AcceptanceRate | None" = None) -> None:
+        """Start with no trials. A parent sees these trials too, and its rates are the priors."""
+        self._decay = 1 - 1 / window
+        self._parent = parent
+        self._hits_and_trials: dict[DraftKind, tuple[float, float]] = {}
 
-    def of(self, clue: DraftKind) -> float:
-        hits, trials = self._records.get(clue, (0, 0))
-        prior = self._wider.of(clue) if self._wider else clue.prior
-        return (hits + _PRIOR_WEIGHT * prior) / (trials + _PRIOR_WEIGHT)
+    def rate(self, kind: DraftKind) -> float:
+        """Return the chance that a token of this kind is right, if those before it are."""
+        hits, trials = self._hits_and_trials.get(kind, (0, 0))
+        prior = self._parent.rate(kind) if self._parent else kind.prior
+        return (hits + _PRIOR_TRIALS * prior) / (trials + _PRIOR_TRIALS)
 
-    def chances(self, clues: list[DraftKind]) -> list[float]:
-        """A token is accepted only if all before it are."""
-        odds = {clue: self.of(clue) for clue in set(clues)}
-        return list(accumulate(map(odds.__getitem__, clues), mul))
+    def acceptance_probs(self, kinds: list[DraftKind]) -> list[float]:
+        """Return each draft token's chance of acceptance, which needs all before it to be right."""
+        rates = {kind: self.rate(kind) for kind in set(kinds)}
+        return list(accumulate([rates[kind] for kind in kinds], mul))
 
-    def learn(self, guess: Draft, actual: list[int]) -> None:
-        for clue, guessed, token in zip(guess.clues, guess.tokens, actual, strict=False):
-            hits, trials = self._records.get(clue, (0, 0))
-            self._records[clue] = hits * self._kept + (guessed == token), trials * self._kept + 1
-            if guessed != token:
+    def update(self, draft: Draft, actual_tokens: list[int]) -> None:
+        """Compare a draft with the tokens that really followed, up to the first difference."""
+        for kind, drafted, actual in zip(draft.kinds, draft.tokens, actual_tokens, strict=False):
+            hits, trials = self._hits_and_trials.get(kind, (0, 0))
+            hit = 1 if drafted == actual else 0
+            self._hits_and_trials[kind] = (hits * self._decay + hit, trials * self._decay + 1)
+            if not hit:
                 break
-        if self._wider:
-            self._wider.learn(guess, actual)
+        if self._parent:
+            self._parent.update(draft, actual_tokens)
 
 
-def best_lengths(
-    offers: Mapping[T, DraftCandidate], streams: list[int], target: Cost, most_rows: int
+def choose_draft_lengths(
+    candidates: Mapping[T, DraftCandidate],
+    context_lengths: list[int],
+    target_cost: StepCost,
+    max_rows: int,
 ) -> tuple[Counter[T], float]:
-    """How much of each offer gives the most tokens a second, and how many times plain decoding's.
+    """Return the length of each draft that gives the most tokens a second, and the speed-up.
 
-    `streams` are the lengths of all the step's sequences.
+    `context_lengths` are those of all the step's sequences, with a draft or without. Draft tokens
+    are added in order of expected tokens per second, and the best point along the way is chosen.
     """
+    # Each draft token as (expected tokens per second, depth in its draft, probability, sequence).
     rows = []
-    for owner, offer in offers.items():
-        seconds = target.of_row(offer.keys) + offer.cost.of_row(offer.keys)
-        rows += [(p / seconds, depth, p, owner) for depth, p in enumerate(offer.chances, 1)]
+    for sequence, candidate in candidates.items():
+        length = candidate.context_length
+        seconds = target_cost.row_seconds(length) + candidate.cost.row_seconds(length)
+        for depth, probability in enumerate(candidate.acceptance_probs, start=1):
+            rows.append((probability / seconds, depth, probability, sequence))
     rows.sort(key=lambda row: -row[0])
-    tokens, keys, drafting, paid_depth = float(len(streams)), sum(streams), 0.0, 0
-    plain = best = tokens / target.of(len(streams), keys)
-    taken = 0
-    for count, (_, depth, chance, owner) in enumerate(rows[:most_rows], 1):
-        _, own_keys, cost = offers[owner]
-        tokens, keys, drafting = tokens + chance, keys + own_keys, drafting + cost.of_row(own_keys)
-        if cost.row and depth > paid_depth:  # One step of the drafter serves every stream.
-            drafting, paid_depth = drafting + cost.of(1) - cost.row, depth
-        if (rate := tokens / (target.of(len(streams) + count, keys) + drafting)) > best:
-            best, taken = rate, count
-    return Counter(row[-1] for row in rows[:taken]), best / plain
+
+    num_sequences = len(context_lengths)
+    num_keys = sum(context_lengths)
+    expected_tokens = float(num_sequences)
+    drafter_seconds = 0.0
+    num_drafter_steps = 0
+    plain_rate = expected_tokens / target_cost.step_seconds(num_sequences, num_keys)
+    best_rate = plain_rate
+    best_num_rows = 0
+    for num_rows, (_, depth, probability, sequence) in enumerate(rows[:max_rows], start=1):
+        _, context_length, drafter_cost = candidates[sequence]
+        expected_tokens += probability
+        num_keys += context_length
+        drafter_seconds += drafter_cost.row_seconds(context_length)
+        # One step of the draft model serves every sequence, so each depth is paid for once.
+        if drafter_cost.per_row and depth > num_drafter_steps:
+            drafter_seconds = drafter_seconds + drafter_cost.step_seconds(1) - drafter_cost.per_row
+            num_drafter_steps = depth
+        target_seconds = target_cost.step_seconds(num_sequences + num_rows, num_keys)
+        rate = expected_tokens / (target_seconds + drafter_seconds)
+        if rate > best_rate:
+            best_rate = rate
+            best_num_rows = num_rows
+    lengths = Counter(sequence for _, _, _, sequence in rows[:best_num_rows])
+    return lengths, best_rate / plain_rate

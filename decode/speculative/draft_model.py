@@ -6,112 +6,168 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from splitserve.decode.speculative.cost_model import Cost, Draft, DraftKind
-from splitserve.engine.runner import Runner
+from splitserve.decode.speculative.cost_model import Draft, DraftKind, StepCost
+from splitserve.engine.runner import ModelRunner
 from splitserve.engine.scheduling.sequence import Sequence, Slice
 from splitserve.request import Score
 
+_PRIOR_ACCEPTANCE_RATE = 0.7
 
-class _Written(NamedTuple):
-    table: list[int]  # the sequence's own list, which is replaced if it is preempted
-    pages: list[int]  # a copy of it
+
+class _LastRun(NamedTuple):
+    """What the draft model last computed for a sequence."""
+
+    page_table: list[int]  # the sequence's own list object, which preemption replaces
+    page_table_copy: list[int]  # what that list held at the time
     length: int  # of the sequence at the time
-    draft: list[int]  # what was run beyond that
+    draft: list[int]  # the tokens that were computed beyond that length
 
 
-class OwnPool:
-    """What a draft model has in its pool, whose pages have the same numbers as the target's.
+class DraftPoolTracker:
+    """Tracks what is in a draft model's pool, whose pages have the same numbers as the target's.
 
-    It is filled only for sequences that are drafted for, so the others pay nothing.
+    That pool is computed only for sequences that get drafts, so the others pay nothing.
     """
 
     def __init__(self, page_size: int) -> None:
         self._page_size = page_size
-        self._names: dict[int, bytes] = {}
-        self._written = WeakKeyDictionary[Sequence, _Written]()
+        self._hash_by_page: dict[int, bytes] = {}  # A page that is not full has an empty hash.
+        self._last_runs = WeakKeyDictionary[Sequence, _LastRun]()
 
-    def length(self, sequence: Sequence) -> int:
-        """How many of its tokens are there. The last is always run."""
-        pages, written = sequence.pages, self._written.get(sequence)
-        if written and written.table is pages and pages[: len(written.pages)] == written.pages:
-            there = written.length + _agreeing(written.draft, sequence.tokens[written.length :])
+    def num_computed_tokens(self, sequence: Sequence) -> int:
+        """Return how many of a sequence's tokens need not be computed. The last always must be."""
+        last_run = self._last_runs.get(sequence)
+        if last_run and _has_same_pages(sequence, last_run):
+            new_tokens = sequence.tokens[last_run.length :]
+            num_tokens = last_run.length + _common_prefix_length(last_run.draft, new_tokens)
         else:
-            there = (
-                _agreeing(list(map(self._names.get, pages)), sequence.page_hashes) * self._page_size
-            )
-        return min(there, len(sequence.tokens) - 1)
+            stored_hashes = [self._hash_by_page.get(page) for page in sequence.pages]
+            num_pages = _common_prefix_length(stored_hashes, sequence.page_hashes)
+            num_tokens = num_pages * self._page_size
+        return min(num_tokens, len(sequence.tokens) - 1)
 
-    def note(self, sequence: Sequence, start: int, draft: list[int]) -> None:
-        """The tokens from `start` on have been run, and then these."""
-        earlier, page_hashes = self._written.get(sequence), sequence.page_hashes
-        first = min(start, earlier.length if earlier else start) // self._page_size
-        for index, page in enumerate(sequence.pages[first:], first):
-            self._names[page] = page_hashes[index] if index < len(page_hashes) else b""
-        length = len(sequence.tokens)
-        self._written[sequence] = _Written(sequence.pages, list(sequence.pages), length, draft)
+    def record(self, sequence: Sequence, start: int, draft: list[int]) -> None:
+        """Record that a sequence's tokens from `start` on have been computed, and then `draft`."""
+        if last_run := self._last_runs.get(sequence):
+            start = min(start, last_run.length)  # Accepted draft tokens may have filled a page.
+        page_hashes = sequence.page_hashes
+        first_page = start // self._page_size
+        for index, page in enumerate(sequence.pages[first_page:], start=first_page):
+            self._hash_by_page[page] = page_hashes[index] if index < len(page_hashes) else b""
+        self._last_runs[sequence] = _LastRun(
+            page_table=sequence.pages,
+            page_table_copy=list(sequence.pages),
+            length=len(sequence.tokens),
+            draft=draft,
+        )
 
 
-def _agreeing(ours: list[int] | list[bytes | None], theirs: list[int] | list[bytes]) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-    return next(differing, min(len(ours), len(theirs)))
+def _has_same_pages(sequence: Sequence, last_run: _LastRun) -> bool:
+    """Return whether a sequence has kept, without a break, every page that it had at that run."""
+    if sequence.pages is not last_run.page_table:
+        return False
+    return sequence.pages[: len(last_run.page_table_copy)] == last_run.page_table_copy
+
+
+def _common_prefix_length(
+    left: list[int] | list[bytes | None], right: list[int] | list[bytes]
+) -> int:
+    for index, (left_item, right_item) in enumerate(zip(left, right, strict=False)):
+        if left_item != right_item:
+            return index
+    return min(len(left), len(right))
 
 
 @dataclass(frozen=True)
 class ModelDrafter:
-    """It samples with the request's own noise, penalties and grammar, so as to draw alike."""
+    """Drafts with a model, one step of that model for each token.
 
-    runners: list[Runner]  # for each token of a draft
-    cost: Cost
-    vocabulary: int  # of its embedding
-    own_pool: OwnPool | None = None  # A head's context is in the target's pages.
+    It samples with the request's own noise, penalties and grammar, so that it tends to draw the
+    token that the target will.
+    """
 
-    def guess(self) -> Draft:
-        # A head's later tokens are worse than its first.
-        clues = [DraftKind(f"depth {depth}", 0.7) for depth in range(len(self.runners))]
-        return Draft(clues, cost=self.cost)
+    runners: list[ModelRunner]  # one for each token of a draft
+    cost: StepCost
+    vocab_size: int  # of the draft model's embedding
+    pool_tracker: DraftPoolTracker | None = None  # None for a head, which uses the target's pages
 
-    def seconds_behind(self, sequence: Sequence) -> float:
-        start, end = self._start(sequence), len(sequence.tokens) - 1
-        return (end - start) * self.cost.of_row((start + end) // 2)
+    def empty_draft(self) -> Draft:
+        """Return the kinds and the cost of the longest draft, without making its tokens."""
+        # Each depth is a kind of its own, since a head's later tokens are worse than its first.
+        depths = range(len(self.runners))
+        kinds = [DraftKind(f"depth {depth}", _PRIOR_ACCEPTANCE_RATE) for depth in depths]
+        return Draft(kinds, cost=self.cost)
+
+    def catch_up_seconds(self, sequence: Sequence) -> float:
+        """Estimate the time to compute the tokens of a sequence that the draft model lacks."""
+        start = self._num_computed_tokens(sequence)
+        end = len(sequence.tokens) - 1
+        return (end - start) * self.cost.row_seconds((start + end) // 2)
 
     def propose(self, lengths: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        starts = {sequence: self._start(sequence) for sequence in lengths}
-        share = self.runners[0].limits.rows // len(lengths)
+        """Return a draft of the given length for each sequence, or a shorter one after a fault."""
+        starts = {sequence: self._num_computed_tokens(sequence) for sequence in lengths}
+        # The first step also computes what the model lacks, as far as each one's share of it goes.
+        rows_per_sequence = self.runners[0].limits.rows // len(lengths)
+        first_step_starts = {
+            sequence: self._catch_up(sequence, starts[sequence], rows_per_sequence)
+            for sequence in lengths
+        }
         drafts: dict[Sequence, list[int]] = {sequence: [] for sequence in lengths}
-        unread = {each: self._catch_up(each, starts[each], share) for each in lengths}
-        ran: dict[Sequence, list[int]] = {}
+        computed_drafts: dict[Sequence, list[int]] = {}  # The newest token is not yet computed.
         for depth, runner in enumerate(self.runners):
-            if not (live := [s for s in drafts if len(drafts[s]) == depth < lengths[s]]):
+            growing = [
+                sequence
+                for sequence, draft in drafts.items()
+                if len(draft) == depth and depth < lengths[sequence]
+            ]
+            if not growing:
                 break
-            slices = [self._slice(each, unread[each], drafts[each]) for each in live]
-            for sequence, output in zip(live, runner.launch(slices).wait(), strict=True):
-                ran[sequence] = list(drafts[sequence])
+            slices = [
+                self._next_slice(sequence, first_step_starts[sequence], drafts[sequence])
+                for sequence in growing
+            ]
+            for sequence, output in zip(growing, runner.launch(slices).wait(), strict=True):
+                computed_drafts[sequence] = list(drafts[sequence])
                 if isinstance(output, Score) and math.isfinite(output.logprob):
                     drafts[sequence].append(output.token)
-        if self.own_pool:
-            for sequence, draft in ran.items():
-                self.own_pool.note(sequence, starts[sequence], draft)
+        if self.pool_tracker:
+            for sequence, draft in computed_drafts.items():
+                self.pool_tracker.record(sequence, starts[sequence], draft)
         return drafts
 
-    def _start(self, sequence: Sequence) -> int:
-        return self.own_pool.length(sequence) if self.own_pool else len(sequence.tokens) - 1
+    def _num_computed_tokens(self, sequence: Sequence) -> int:
+        if self.pool_tracker:
+            return self.pool_tracker.num_computed_tokens(sequence)
+        return len(sequence.tokens) - 1
 
-    def _catch_up(self, sequence: Sequence, start: int, leaving: int) -> int:
+    def _catch_up(self, sequence: Sequence, start: int, max_left: int) -> int:
+        """Compute tokens from `start` until at most `max_left` remain, and return the next one."""
         runner = self.runners[0]
-        while len(sequence.tokens) - start > leaving:
+        while len(sequence.tokens) - start > max_left:
             end = min(start + runner.limits.rows, len(sequence.tokens) - 1)
-            tokens = self._known(sequence.tokens[start:end])
-            runner.launch([Slice(tokens, start, sequence.pages_before(end), None)]).wait()
+            chunk = Slice(
+                tokens=self._clamp_to_vocabulary(sequence.tokens[start:end]),
+                start=start,
+                pages=sequence.pages_before(end),
+                sample=None,
+            )
+            runner.launch([chunk]).wait()
             start = end
         return start
 
-    def _slice(self, sequence: Sequence, unread: int, draft: list[int]) -> Slice:
-        end, tokens = len(sequence.tokens) + len(draft), draft[-1:] or sequence.tokens[unread:]
-        pages, logits_processor = sequence.pages_before(end), sequence.logits_processor
+    def _next_slice(self, sequence: Sequence, first_step_start: int, draft: list[int]) -> Slice:
+        """Return the slice that samples the next token of a draft."""
+        tokens = draft[-1:] if draft else sequence.tokens[first_step_start:]
+        end = len(sequence.tokens) + len(draft)
         return Slice(
-            self._known(tokens), end - len(tokens), pages, sequence.params, None, logits_processor
+            tokens=self._clamp_to_vocabulary(tokens),
+            start=end - len(tokens),
+            pages=sequence.pages_before(end),
+            sample=sequence.params,
+            logits_processor=sequence.logits_processor,
         )
 
-    def _known(self, tokens: list[int]) -> list[int]:
-        """A prompt may have padding ids that only the target has."""
-        return [min(token, self.vocabulary - 1) for token in tokens]
+    def _clamp_to_vocabulary(self, tokens: list[int]) -> list[int]:
+        """Replace the padding ids that only the target has, which a prompt may contain."""
+        return [min(token, self.vocab_size - 1) for token in tokens]

@@ -1,4 +1,4 @@
-"""Drafters that need no model: what a grammar forces, and what the context has said before."""
+"""Drafts that need no model: the text that a grammar forces, and n-grams of the context."""
 
 from collections import OrderedDict
 from functools import lru_cache
@@ -9,90 +9,137 @@ from splitserve.decode.speculative.cost_model import Draft, DraftKind
 from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.pretrained.tokenizer import Tokenizer
 
+_MAX_FORCED_BYTES = 256
+_MAX_FORCED_TOKENS = 24
+_MAX_REMEMBERED_CHOICES = 1 << 14
+_MAX_CACHED_ENCODINGS = 1024
+# A token is likelier if the model has chosen it for the same text before. The last token of a
+# forced text is less likely, because the model often joins it with what follows.
+_FORCED = DraftKind("forced", 0.8)
+_FORCED_REMEMBERED = DraftKind("forced, remembered", 0.9)
+_LAST_FORCED = DraftKind("last forced", 0.5)
+_LAST_FORCED_REMEMBERED = DraftKind("last forced, remembered", 0.6)
+
+_MAX_NGRAM_LENGTH = 16
+_EVEN_CHANCE_LENGTH = 2.5  # After a match this long, the next token is right half of the time.
+_NGRAM_KINDS = [  # by the length of the match
+    DraftKind(f"match of {length}", length / (length + _EVEN_CHANCE_LENGTH))
+    for length in range(_MAX_NGRAM_LENGTH + 1)
+]
+
 
 class Lookup(Protocol):
-    def applies_to(self, sequence: Sequence) -> bool: ...
+    """A drafter whose tokens cost next to nothing."""
 
-    def guess(self, sequence: Sequence) -> Draft: ...
+    def applies_to(self, sequence: Sequence) -> bool:
+        """Return whether it can ever have a draft for this sequence."""
 
-
-_MAX_FORCED_BYTES, _MAX_FORCED_TOKENS, _REMEMBERED = 256, 24, 1 << 14
-# By whether the model's choice is remembered. The last is often joined with what follows it.
-_WITHIN = DraftKind("forced", 0.8), DraftKind("forced before", 0.9)
-_AT_END = DraftKind("last forced", 0.5), DraftKind("last forced before", 0.6)
+    def propose(self, sequence: Sequence) -> Draft:
+        """Return a draft of the sequence's next tokens, which may be empty."""
 
 
-class Forced:
-    """The text is certain, but its tokens are not: a model often cuts it unlike its tokenizer.
+class ForcedTextLookup:
+    """Drafts the text that a grammar leaves no choice about, which SGLang calls jump-forward.
 
-    Schemas come again and again, so the model's latest choice for each text is remembered.
+    The text is certain, but its tokens are not: a model often splits it unlike its tokenizer. The
+    same schemas come again and again, so the model's latest choice for each text is remembered.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._encode = lru_cache(1024)(tokenizer.encode_fragment)
-        self._bytes = tokenizer.token_bytes
-        self._chosen: OrderedDict[tuple[bytes, bytes], int] = OrderedDict()  # by namespace and text
-        self._latest = WeakKeyDictionary[Sequence, tuple[int, bytes]]()
+        self._encode = lru_cache(_MAX_CACHED_ENCODINGS)(tokenizer.encode_fragment)
+        self._token_bytes = tokenizer.token_bytes
+        # The token that the model began a text with, by namespace and text, least recent first.
+        self._choices: OrderedDict[tuple[bytes, bytes], int] = OrderedDict()
+        # Each sequence's latest forced text, as the position where it begins and its bytes.
+        self._latest_texts = WeakKeyDictionary[Sequence, tuple[int, bytes]]()
 
     def applies_to(self, sequence: Sequence) -> bool:
         return bool(sequence.logits_processor and sequence.logits_processor.has_grammar)
 
-    def guess(self, sequence: Sequence) -> Draft:
+    def propose(self, sequence: Sequence) -> Draft:
         assert sequence.logits_processor
-        length, last = len(sequence.tokens), sequence.tokens[-1]
-        rest = (
-            self._follow(sequence)
-            or sequence.logits_processor.forced(length, last)[:_MAX_FORCED_BYTES]
-        )
-        self._latest[sequence], guess = (length, rest), Draft([])
-        fresh: list[int] = []  # the tokenizer's tokens for the rest
-        while rest and len(guess.tokens) < _MAX_FORCED_TOKENS:
-            fresh = fresh or self._encode(rest.decode(errors="replace").partition("\ufffd")[0])
-            token = self._chosen.get((sequence.namespace, rest), fresh[0] if fresh else None)
-            if token is None:
+        length = len(sequence.tokens)
+        text = self._learn_choices(sequence)
+        if not text:
+            text = sequence.logits_processor.forced_text(length, sequence.tokens[-1])
+            text = text[:_MAX_FORCED_BYTES]
+        self._latest_texts[sequence] = (length, text)
+        return self._tokenize(sequence.namespace, text)
+
+    def _tokenize(self, namespace: bytes, text: bytes) -> Draft:
+        """Split a text as the model last did, or where that is unknown, as the tokenizer does."""
+        draft = Draft()
+        encoded: list[int] = []  # the tokenizer's tokens for what is left of the text
+        while text and len(draft.tokens) < _MAX_FORCED_TOKENS:
+            if not encoded:
+                # Only whole characters can be encoded, and the text may begin or end within one.
+                whole_characters, _, _ = text.decode(errors="replace").partition("\ufffd")
+                encoded = self._encode(whole_characters)
+            remembered = self._choices.get((namespace, text))
+            if remembered is None and not encoded:
                 break
-            known = (sequence.namespace, rest) in self._chosen
-            rest, fresh = rest[len(self._bytes(token)) :], fresh[1:] if fresh[:1] == [token] else []
-            guess.tokens.append(token)
-            guess.clues.append((_WITHIN if rest else _AT_END)[known])
-        return guess
+            token = encoded[0] if remembered is None else remembered
+            text = text[len(self._token_bytes(token)) :]
+            encoded = encoded[1:] if encoded[:1] == [token] else []
+            draft.tokens.append(token)
+            if remembered is None:
+                draft.kinds.append(_FORCED if text else _LAST_FORCED)
+            else:
+                draft.kinds.append(_FORCED_REMEMBERED if text else _LAST_FORCED_REMEMBERED)
+        return draft
 
-    def _follow(self, sequence: Sequence) -> bytes:
-        """Remember how the model cut the latest forced text, and return what is left of it."""
-        position, rest = self._latest.get(sequence, (0, b""))
-        while rest and position < len(sequence.tokens):
-            token, key = sequence.tokens[position], (sequence.namespace, rest)
-            self._chosen[key] = token
-            self._chosen.move_to_end(key)
-            position, rest = position + 1, rest[len(self._bytes(token)) :]
-        while len(self._chosen) > _REMEMBERED:
-            self._chosen.popitem(last=False)
-        return rest
+    def _learn_choices(self, sequence: Sequence) -> bytes:
+        """Remember how the model split the latest forced text, and return what is left of it."""
+        position, text = self._latest_texts.get(sequence, (0, b""))
+        while text and position < len(sequence.tokens):
+            token = sequence.tokens[position]
+            key = (sequence.namespace, text)
+            self._choices[key] = token
+            self._choices.move_to_end(key)
+            position += 1
+            text = text[len(self._token_bytes(token)) :]
+        while len(self._choices) > _MAX_REMEMBERED_CHOICES:
+            self._choices.popitem(last=False)
+        return text
 
 
-_LONGEST_MATCH = 16
-# By the length of the match.
-_MATCHES = [DraftKind(f"match of {n}", n / (n + 2.5)) for n in range(_LONGEST_MATCH + 1)]
+class NgramLookup:
+    """Finds the longest earlier n-gram that equals a sequence's end, and drafts what followed."""
 
-
-class Ngram:
-    """Finds the longest earlier run that equals the sequence's end, and says what followed it."""
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._texts = WeakKeyDictionary[Sequence, str]()  # a character for each token
+    def __init__(self, num_draft_tokens: int) -> None:
+        self._num_draft_tokens = num_draft_tokens
+        # Each sequence as a string with a character for each token, since `rfind` is fast.
+        self._texts = WeakKeyDictionary[Sequence, str]()
 
     def applies_to(self, sequence: Sequence) -> bool:
         return True
 
-    def guess(self, sequence: Sequence) -> Draft:
+    def propose(self, sequence: Sequence) -> Draft:
         text = self._texts.get(sequence, "")
-        text = self._texts[sequence] = text + "".join(map(chr, sequence.tokens[len(text) :]))
-        length, end = 0, len(text) - 1
-        # A longer match ends no later than a shorter one, so this reads the text about once.
-        while length < _LONGEST_MATCH and (found := text.rfind(text[-length - 1 :], 0, end)) >= 0:
-            length, end = length + 1, found + length + 1
-        if not length:
-            return Draft([])
-        tokens = (sequence.tokens[end : end + self._most] * self._most)[: self._most]
-        return Draft([_MATCHES[min(_LONGEST_MATCH, length + n)] for n in range(self._most)], tokens)
+        text += "".join(map(chr, sequence.tokens[len(text) :]))
+        self._texts[sequence] = text
+        match_length, match_end = _longest_earlier_match(text)
+        if not match_length:
+            return Draft()
+        num_tokens = self._num_draft_tokens
+        # A continuation that reaches the sequence's end is a repeating pattern, so it is repeated.
+        continuation = sequence.tokens[match_end : match_end + num_tokens]
+        tokens = (continuation * num_tokens)[:num_tokens]
+        # Each token that is accepted makes the match one longer.
+        lengths = range(match_length, match_length + num_tokens)
+        kinds = [_NGRAM_KINDS[min(_MAX_NGRAM_LENGTH, length)] for length in lengths]
+        return Draft(kinds, tokens)
+
+
+def _longest_earlier_match(text: str) -> tuple[int, int]:
+    """Return the length of the longest suffix that also occurs earlier, and where it last ends."""
+    length = 0
+    end = len(text) - 1
+    # A longer match ends no later than a shorter one, so this reads the text about once.
+    while length < _MAX_NGRAM_LENGTH:
+        start = text.rfind(text[-length - 1 :], 0, end)
+        if start < 0:
+            break
+        length += 1
+        end = start + length
+    return length, end

@@ -1,23 +1,26 @@
-"""From a decode worker's settings to its speculator."""
+"""Builds a decode worker's speculator from its settings, and measures what its steps cost."""
 
 import logging
-import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from splitserve.decode.speculative.cost_model import Cost
-from splitserve.decode.speculative.draft_model import ModelDrafter, OwnPool
-from splitserve.decode.speculative.lookups import Forced, Lookup, Ngram
+from splitserve.decode.speculative.cost_model import StepCost
+from splitserve.decode.speculative.draft_model import DraftPoolTracker, ModelDrafter
+from splitserve.decode.speculative.lookups import ForcedTextLookup, Lookup, NgramLookup
 from splitserve.decode.speculative.speculator import Speculator
-from splitserve.engine.runner import Launcher, Runner
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.executor import Executor
+from splitserve.engine.runner import ModelRunner
+from splitserve.engine.startup import trials
 from splitserve.engine.startup.backends import choose_kernels, uses_triton
-from splitserve.engine.startup.loading import LoadedModel, open_weights, warm_up, weight_code
+from splitserve.engine.startup.loading import LoadedModel
+from splitserve.engine.startup.weights import online_quant_format, open_weights
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.interface import Forward, Kernels
 from splitserve.models.decoder import Decoder, pool_shape
+from splitserve.models.draft_heads import DraftHead
 from splitserve.models.loading.loader import Loader
 from splitserve.models.spec import load_spec
 from splitserve.pretrained import checkpoint
@@ -25,94 +28,166 @@ from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.request import SamplingParams
 
 logger = logging.getLogger(__name__)
-_NGRAM_TOKENS, _MODEL_TOKENS = 15, 5
-_GREEDY = SamplingParams(1, 0.0, 1.0, 0, 0, frozenset())
+
+_DEFAULT_NGRAM_DRAFT_TOKENS = 15
+_DEFAULT_MODEL_DRAFT_TOKENS = 5
 # A GPU's host cannot work ahead while there are drafts, so they must gain more than that loses.
-_LEAST_GPU_GAIN = 1.15
-_CPU_TRIAL_ROWS, _TRIAL_POSITION, _TRIALS, _TRIAL_SECONDS = 18, 2000, 5, 0.7
+_MIN_GPU_SPEEDUP = 1.15
+
+# Two tokenizers are compared at every 16th token. Models of one family may differ in a few special
+# tokens, so one in 20 of those may differ.
+_COMPARED_TOKEN_STRIDE = 16
+_COMPARED_TOKENS_PER_MISMATCH = 20
+
+_GREEDY = SamplingParams(
+    max_tokens=1, temperature=0.0, top_p=1.0, top_k=0, seed=0, end_tokens=frozenset()
+)
+_CPU_TRIAL_ROWS = 18
+_LONG_CONTEXT_TOKENS = 2000
+_MAX_TRIAL_ROUNDS = 5
+_MAX_TRIAL_SECONDS = 0.7
 
 
 def load_speculator(model: LoadedModel, tokenizer: Tokenizer | None) -> Speculator | None:
+    """Return the speculator that a model's settings ask for, or None if it has no drafter.
+
+    This runs trial steps that write to page 0, so call it before the engine starts.
+    """
     config = model.config
     lookups: list[Lookup] = []
-    # A draft would leave a pipeline with one step in flight.
+    # A draft would leave a pipeline with only one step in flight.
     if tokenizer and not config.disable_jump_forward and config.pp_size == 1:
-        lookups.append(Forced(tokenizer))
+        lookups.append(ForcedTextLookup(tokenizer))
     if config.speculative_algorithm == "NGRAM":
-        lookups.append(Ngram(config.speculative_num_steps or _NGRAM_TOKENS))
+        lookups.append(NgramLookup(config.speculative_num_steps or _DEFAULT_NGRAM_DRAFT_TOKENS))
     try:
-        drafter = _drafter(model, tokenizer, config.speculative_num_steps or _MODEL_TOKENS)
+        drafter = _load_model_drafter(model, tokenizer)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"too little memory for the drafter: {first_line(error)}") from error
     if not lookups and not drafter:
         return None
-    cost = None if config.disable_adaptive_speculation else _measure(model, model.launcher)
-    logger.debug("a step costs %s, and the drafter's %s", cost, drafter and drafter.cost)
-    least_gain = _LEAST_GPU_GAIN if uses_triton(config) else 1.0
-    return Speculator(lookups, drafter, config.score_budget, cost, least_gain)
+    cost = None if config.disable_adaptive_speculation else _measure_cost(model, model.executor)
+    logger.debug("a step costs %s, and the drafter's %s", cost, drafter.cost if drafter else None)
+    return Speculator(
+        lookups=lookups,
+        model_drafter=drafter,
+        max_rows=config.score_budget,
+        target_cost=cost,
+        min_speedup=_MIN_GPU_SPEEDUP if uses_triton(config) else 1.0,
+    )
 
 
-def _drafter(model: LoadedModel, tokenizer: Tokenizer | None, steps: int) -> ModelDrafter | None:
-    config = model.config
-    if head := model.head:
-        forwards = head.forwards(steps)
-        made = {
-            forward: _runner(model, model.runner.kernels, partial(forward, model.pool), head.ids)
-            for forward in dict.fromkeys(forwards)
-        }
-        runners = [made[forward] for forward in forwards]
-        return ModelDrafter(runners, _measure(model, runners[0]), model.spec.vocabulary)
-    if not config.speculative_draft_model_path:
-        return None
-    stored = config.load_format != "dummy"
-    folder = checkpoint.fetch(config.speculative_draft_model_path, weights=stored)
-    _check_tokens(folder, tokenizer)
+def _load_model_drafter(target: LoadedModel, tokenizer: Tokenizer | None) -> ModelDrafter | None:
+    num_steps = target.config.speculative_num_steps or _DEFAULT_MODEL_DRAFT_TOKENS
+    if target.head:
+        return _head_drafter(target, target.head, num_steps)
+    if path := target.config.speculative_draft_model_path:
+        folder = checkpoint.fetch(path, weights=target.config.load_format != "dummy")
+        _check_tokenizer(folder, tokenizer)
+        return _standalone_drafter(target, folder, num_steps)
+    return None
+
+
+def _head_drafter(target: LoadedModel, head: DraftHead, num_steps: int) -> ModelDrafter:
+    """Return the drafter for an EAGLE or Medusa head, which works in the target's pool."""
+    forwards = head.forwards(num_steps)
+    # Several depths may have the same forward pass, which is compiled only once.
+    runner_by_forward = {
+        forward: _warm_runner(
+            target, target.runner.kernels, partial(forward, target.pool), column_ids=head.ids
+        )
+        for forward in dict.fromkeys(forwards)
+    }
+    runners = [runner_by_forward[forward] for forward in forwards]
+    return ModelDrafter(
+        runners=runners, cost=_measure_cost(target, runners[0]), vocab_size=target.spec.vocabulary
+    )
+
+
+def _standalone_drafter(target: LoadedModel, folder: Path, num_steps: int) -> ModelDrafter:
+    """Load a separate draft model, and give it a pool with as many pages as the target's."""
+    config = target.config
     spec = load_spec(folder)
     weights = open_weights(config, folder, spec)
     kernels = choose_kernels(config, spec, weights.dtype)
-    decoder = Decoder(Loader(spec, weights, kernels, weight_code(config, spec)), model.context)
-    kv_dtype = weights.dtype if config.kv_cache_dtype == "auto" and uses_triton(config) else None
-    shape = pool_shape(spec, len(model.pool), config.page_size)
-    forward = partial(decoder.forward, kernels.pool(shape, kv_dtype or model.pool.dtype))
-    shared = torch.arange(min(spec.vocabulary, model.spec.vocabulary))
-    ids = None if spec.vocabulary == model.spec.vocabulary else shared
-    runner = _runner(model, kernels, forward, ids)
-    cost = _measure(model, runner)
-    return ModelDrafter([runner] * steps, cost, spec.vocabulary, OwnPool(config.page_size))
+    loader = Loader(spec, weights, kernels, online_quant_format(config, spec))
+    decoder = Decoder(loader, target.context)
+
+    kv_dtype = target.pool.dtype
+    if config.kv_cache_dtype == "auto" and uses_triton(config):
+        kv_dtype = weights.dtype
+    pool = kernels.pool(pool_shape(spec, len(target.pool), config.page_size), kv_dtype)
+
+    column_ids = None
+    if spec.vocabulary != target.spec.vocabulary:  # Their embeddings are padded differently.
+        column_ids = torch.arange(min(spec.vocabulary, target.spec.vocabulary))
+    runner = _warm_runner(target, kernels, partial(decoder.forward, pool), column_ids=column_ids)
+    return ModelDrafter(
+        runners=[runner] * num_steps,
+        cost=_measure_cost(target, runner),
+        vocab_size=spec.vocabulary,
+        pool_tracker=DraftPoolTracker(config.page_size),
+    )
 
 
-def _runner(
-    model: LoadedModel, kernels: Kernels, forward: Forward, ids: torch.Tensor | None
-) -> Runner:
-    vocabulary = model.runner.vocabulary._replace(column_ids=ids)
-    return warm_up(model.config, Runner(kernels, forward, model.runner.limits, vocabulary))
+def _warm_runner(
+    target: LoadedModel, kernels: Kernels, forward: Forward, *, column_ids: torch.Tensor | None
+) -> ModelRunner:
+    """Return a warm runner for a drafter's forward pass, which samples the target's token ids."""
+    runner = ModelRunner(
+        kernels=kernels,
+        forward=forward,
+        limits=target.runner.limits,
+        vocabulary=target.runner.vocabulary._replace(column_ids=column_ids),
+    )
+    trials.warm_up(target.config, runner)
+    return runner
 
 
-def _check_tokens(folder: Path, tokenizer: Tokenizer | None) -> None:
-    if tokenizer and checkpoint.vocabulary_files(folder):
-        theirs = Tokenizer(folder)
-        some = range(0, min(theirs.size, tokenizer.size), 16)
-        # Models of one family may differ in a few special tokens.
-        if sum(theirs.token_bytes(n) != tokenizer.token_bytes(n) for n in some) > len(some) / 20:
-            raise StartupError("--speculative-draft-model-path has another tokenizer than --model")
+def _check_tokenizer(draft_folder: Path, tokenizer: Tokenizer | None) -> None:
+    """Raise if a draft model's tokenizer is not the target's."""
+    if not tokenizer or not checkpoint.vocabulary_files(draft_folder):
+        return
+    draft_tokenizer = Tokenizer(draft_folder)
+    tokens = range(0, min(draft_tokenizer.size, tokenizer.size), _COMPARED_TOKEN_STRIDE)
+    num_mismatches = sum(
+        draft_tokenizer.token_bytes(token) != tokenizer.token_bytes(token) for token in tokens
+    )
+    if num_mismatches > len(tokens) / _COMPARED_TOKENS_PER_MISMATCH:
+        raise StartupError("--speculative-draft-model-path has another tokenizer than --model")
 
 
-def _measure(model: LoadedModel, runner: Launcher) -> Cost:
-    """Writes to page 0. A GPU needs many rows to show what one costs."""
-    limits, on_gpu = model.runner.limits, model.config.device == "cuda"
-    wanted = max(2, limits.sequences) if on_gpu else _CPU_TRIAL_ROWS
-    many = min(wanted, limits.outputs, limits.context)
-    few = max(1, many // 3)
-    far = min(_TRIAL_POSITION, limits.context - few)
+def _measure_cost(target: LoadedModel, executor: Executor) -> StepCost:
+    """Time steps of four shapes on the target or a drafter, and fit a `StepCost` to them."""
+    limits = target.runner.limits
+    # A GPU needs many rows to show what one costs.
+    wanted_rows = max(2, limits.sequences) if target.config.device == "cuda" else _CPU_TRIAL_ROWS
+    many_rows = min(wanted_rows, limits.outputs, limits.context)
+    few_rows = max(1, many_rows // 3)
+    long_context = min(_LONG_CONTEXT_TOKENS, limits.context - few_rows)
 
-    def seconds(rows: int, start: int) -> float:
-        pages, began = [0] * -(-(start + rows) // model.config.page_size), time.perf_counter()
-        runner.launch([Slice([0] * rows, start, pages, _GREEDY, drafted=rows - 1)]).wait()
-        return time.perf_counter() - began
+    def time_draft(num_rows: int, start: int = 0) -> float:
+        slice_ = trials.dummy_slice(num_rows, target.config.page_size, start=start, sample=_GREEDY)
+        return trials.time_step(executor, replace(slice_, drafted=num_rows - 1))
 
-    trials: list[list[float]] = []
-    while len(trials) < _TRIALS and sum(map(sum, trials)) < _TRIAL_SECONDS:
-        trials.append([seconds(*shape) for shape in ((1, 0), (few, 0), (many, 0), (few, far))])
-    alone, of_few, of_many, of_far = map(min, zip(*trials, strict=True))
-    row = min(alone, max(alone / 1000, (of_many - of_few) / max(1, many - few)))
-    return Cost(of_few - few * row, row, max(0, of_far - of_few) / max(1, few * far), alone)
+    rounds: list[list[float]] = []
+    while len(rounds) < _MAX_TRIAL_ROUNDS and sum(map(sum, rounds)) < _MAX_TRIAL_SECONDS:
+        rounds.append(
+            [
+                time_draft(1),
+                time_draft(few_rows),
+                time_draft(many_rows),
+                time_draft(few_rows, start=long_context),
+            ]
+        )
+    one_seconds, few_seconds, many_seconds, long_seconds = map(min, zip(*rounds, strict=True))
+
+    per_row = (many_seconds - few_seconds) / max(1, many_rows - few_rows)
+    # Noise must not make a row look free, or dearer than a whole step.
+    per_row = min(one_seconds, max(one_seconds / 1000, per_row))
+    return StepCost(
+        fixed=few_seconds - few_rows * per_row,
+        per_row=per_row,
+        per_key=max(0, long_seconds - few_seconds) / max(1, few_rows * long_context),
+        single_row=one_seconds,
+    )

@@ -1,138 +1,222 @@
-"""Chooses each step's drafts."""
+"""Chooses each step's drafts: which drafter proposes for each sequence, and how many tokens."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from weakref import WeakKeyDictionary
 
 from splitserve.decode.speculative.cost_model import (
     AcceptanceRate,
-    Cost,
     Draft,
     DraftCandidate,
-    best_lengths,
+    StepCost,
+    choose_draft_lengths,
 )
 from splitserve.decode.speculative.draft_model import ModelDrafter
 from splitserve.decode.speculative.lookups import Lookup
 from splitserve.engine.scheduling.sequence import Sequence
 
 logger = logging.getLogger(__name__)
-# What a draft model does before it can pay, catching up or being tried again, comes out of
-# savings. They are this share of all decoding, and half of what drafts gain.
-_SAVED_SHARE = 0.015
-_FIRST_SAVINGS, _MAX_SAVINGS = 4, 50  # in steps
-_KEEN_STEPS, _RETRY_STEPS = 8, 16
+
+# Some of a draft model's work gains nothing at once: catching up on a sequence's tokens, and
+# probing whether its acceptance rate has improved. That work has a budget of time, which earns
+# this share of every decode step, and half of the time that drafts save.
+_BUDGET_SHARE_OF_STEP = 0.015
+# The budget's first and largest values, in multiples of a step's time.
+_INITIAL_BUDGET_STEPS = 4
+_MAX_BUDGET_STEPS = 50
+
+# After this many steps without a draft, the scheduler waits for drafts only at the interval.
+_MAX_STEPS_WITHOUT_DRAFTS = 8
+_RETRY_INTERVAL_STEPS = 16
+
+# How many trials the acceptance rates remember.
+_WORKER_WINDOW = 200
+_SEQUENCE_WINDOW = 16
 
 
 @dataclass
-class _Record:
-    odds: AcceptanceRate
-    guess: Draft
-    position: int = 0  # where the guess begins
+class _SequenceState:
+    """A sequence's own acceptance rates, and its latest draft, from which they will learn."""
+
+    acceptance: AcceptanceRate
+    last_draft: Draft = field(default_factory=Draft)
+    last_draft_start: int = 0  # the position of that draft's first token
 
 
 class Speculator:
+    """Implements the scheduler's `Drafting`, with lookups first and a draft model after them."""
+
     def __init__(
         self,
         lookups: list[Lookup],
-        model: ModelDrafter | None,
-        most_rows: int,
-        cost: Cost | None,
-        least_gain: float = 1.0,
+        model_drafter: ModelDrafter | None,
+        max_rows: int,
+        target_cost: StepCost | None,
+        min_speedup: float = 1.0,
     ) -> None:
-        """`cost` is the target's. Without it every guess is checked in full."""
-        self._lookups, self._model, self._most_rows = lookups, model, most_rows
-        self._cost, self._least_gain = cost, least_gain
-        self._odds, self._records = (
-            AcceptanceRate(memory=200),
-            WeakKeyDictionary[Sequence, _Record](),
-        )
-        self._savings = _FIRST_SAVINGS * cost.of(1) if cost else float("inf")
-        self._idle_steps = 0
+        """Draft at most `max_rows` tokens in a step, and only for an expected `min_speedup`.
 
-    def wants_to_wait(self, streams: list[Sequence]) -> bool:
-        """A draft needs the token of the step in flight. While none pays, it seldom asks."""
-        if not (self._model or any(own.applies_to(s) for own in self._lookups for s in streams)):
+        Without a `target_cost`, speculation is not adaptive: every draft is verified in full.
+        """
+        self._lookups = lookups
+        self._model_drafter = model_drafter
+        self._max_rows = max_rows
+        self._target_cost = target_cost
+        self._min_speedup = min_speedup
+        self._acceptance = AcceptanceRate(window=_WORKER_WINDOW)
+        self._states = WeakKeyDictionary[Sequence, _SequenceState]()
+        self._num_steps_without_drafts = 0
+        self._budget_seconds = math.inf
+        if target_cost:
+            self._budget_seconds = _INITIAL_BUDGET_STEPS * target_cost.step_seconds(1)
+
+    def wants_to_wait(self, sequences: list[Sequence]) -> bool:
+        """Return whether to wait for the step in flight, whose tokens a draft must follow.
+
+        Waiting stops steps from overlapping, so while no draft pays off it is asked for seldom.
+        """
+        can_draft = self._model_drafter or any(
+            lookup.applies_to(sequence) for lookup in self._lookups for sequence in sequences
+        )
+        if not can_draft:
             return False
-        self._idle_steps += 1
-        keen = self._idle_steps < _KEEN_STEPS or self._idle_steps % _RETRY_STEPS == 0
-        return keen or not self._cost
+        self._num_steps_without_drafts += 1
+        num_steps = self._num_steps_without_drafts
+        is_due = num_steps < _MAX_STEPS_WITHOUT_DRAFTS or num_steps % _RETRY_INTERVAL_STEPS == 0
+        return is_due or not self._target_cost
 
     def draft(
-        self, streams: list[Sequence], make_room: Callable[[Sequence, int], int]
+        self, sequences: list[Sequence], allocate: Callable[[Sequence, int], int]
     ) -> dict[Sequence, list[int]]:
+        """Return the draft tokens for the next step. If drafting fails, the step has none."""
         try:
-            guesses = {each: guess for each in streams if (guess := self._guess(each))}
-            wanted = self._lengths(guesses, streams) if guesses or self._model else {}
-            lengths = {each: room for each in wanted if (room := make_room(each, wanted[each]))}
-            modelled = {each: n for each, n in lengths.items() if not guesses[each].tokens}
-            if self._model and modelled:
-                for sequence, tokens in self._model.propose(modelled).items():
-                    guesses[sequence].tokens = tokens
+            drafts: dict[Sequence, Draft] = {}
+            for sequence in sequences:
+                if draft := self._propose(sequence):
+                    drafts[sequence] = draft
+            lengths: dict[Sequence, int] = {}
+            for sequence, wanted_length in self._choose_lengths(drafts, sequences).items():
+                if length := allocate(sequence, wanted_length):
+                    lengths[sequence] = length
+            self._run_draft_model(drafts, lengths)
         except Exception:
             logger.exception("drafting failed")
             return {}
-        self._idle_steps *= not lengths
-        return {each: _before_end(each, guesses[each].tokens[:n]) for each, n in lengths.items()}
-
-    def _guess(self, sequence: Sequence) -> Draft | None:
-        lookups = [each for each in self._lookups if each.applies_to(sequence)]
-        if not (lookups or self._model) or (
-            sequence.logits_processor and sequence.logits_processor.is_slow
-        ):
-            return None
-        if not (record := self._records.get(sequence)):
-            record = self._records[sequence] = _Record(AcceptanceRate(16, self._odds), Draft([]))
-        # What came next tells of a guess even if it was not checked.
-        record.odds.learn(record.guess, sequence.tokens[record.position :][: self._most_rows])
-        found = (guess for each in lookups if (guess := each.guess(sequence)).clues)
-        record.guess = next(found, self._model.guess() if self._model else Draft([]))
-        record.position = len(sequence.tokens)
-        del record.guess.clues[sequence.tokens_left - 1 :]
-        return record.guess if record.guess.clues else None
-
-    def _lengths(
-        self, guesses: dict[Sequence, Draft], streams: list[Sequence]
-    ) -> Counter[Sequence]:
-        if not (cost := self._cost):
-            rows = [(depth, each) for each in guesses for depth in range(len(guesses[each].clues))]
-            return Counter(each for _, each in sorted(rows, key=lambda r: r[0])[: self._most_rows])
-        behind = self._affordable([each for each, guess in guesses.items() if not guess.tokens])
-        offers = {
-            each: DraftCandidate(
-                self._records[each].odds.chances(guess.clues), len(each.tokens), guess.cost
-            )
-            for each, guess in guesses.items()
-            if guess.tokens or each in behind
+        if lengths:
+            self._num_steps_without_drafts = 0
+        return {
+            sequence: _before_end_token(sequence, drafts[sequence].tokens[:length])
+            for sequence, length in lengths.items()
         }
-        contexts = [len(each.tokens) for each in streams]
-        lengths, gain = best_lengths(offers, contexts, cost, self._most_rows)
-        if gain < self._least_gain:
-            lengths, gain = Counter(), 1
-        step = cost.of(len(streams), sum(contexts))
-        saved = step * (_SAVED_SHARE + (gain - 1) / 2)
-        self._savings = min(self._savings + saved, _MAX_SAVINGS * step)
-        if self._model and behind and not lengths:  # Only a trial can show better odds.
-            tried = next(iter(behind))
-            price = self._model.cost.of(1, len(tried.tokens)) + cost.of_row(len(tried.tokens))
-            if behind[tried] + price <= self._savings:
-                lengths[tried], self._savings = 1, self._savings - price
-        self._savings -= sum(behind.get(each, 0) for each in lengths)
+
+    def _propose(self, sequence: Sequence) -> Draft | None:
+        """Learn from a sequence's last draft, and return its next one at full length, if any."""
+        lookups = [lookup for lookup in self._lookups if lookup.applies_to(sequence)]
+        if not lookups and not self._model_drafter:
+            return None
+        if sequence.logits_processor and sequence.logits_processor.is_slow:
+            return None
+        state = self._states.get(sequence)
+        if not state:
+            state = _SequenceState(AcceptanceRate(window=_SEQUENCE_WINDOW, parent=self._acceptance))
+            self._states[sequence] = state
+        # The tokens that followed show how good the last draft was, even if no step verified it.
+        start = state.last_draft_start
+        state.acceptance.update(state.last_draft, sequence.tokens[start : start + self._max_rows])
+
+        draft = self._first_draft(sequence, lookups)
+        state.last_draft = draft
+        state.last_draft_start = len(sequence.tokens)
+        del draft.kinds[sequence.num_tokens_left - 1 :]  # The step samples one more than a draft.
+        return draft if draft.kinds else None
+
+    def _first_draft(self, sequence: Sequence, lookups: list[Lookup]) -> Draft:
+        """Return the draft of the first lookup that has one, or else the draft model's."""
+        for lookup in lookups:
+            draft = lookup.propose(sequence)
+            if draft.kinds:
+                return draft
+        return self._model_drafter.empty_draft() if self._model_drafter else Draft()
+
+    def _choose_lengths(
+        self, drafts: dict[Sequence, Draft], sequences: list[Sequence]
+    ) -> Counter[Sequence]:
+        """Return how many tokens of each draft to verify. `sequences` are all the step's."""
+        if not drafts and not self._model_drafter:
+            return Counter()
+        if self._target_cost:
+            return self._adaptive_lengths(drafts, sequences, self._target_cost)
+        # Take every draft's first token, then every second token, and so on while there are rows.
+        rows = [
+            (depth, sequence)
+            for sequence, draft in drafts.items()
+            for depth in range(len(draft.kinds))
+        ]
+        rows.sort(key=lambda row: row[0])
+        return Counter(sequence for _, sequence in rows[: self._max_rows])
+
+    def _adaptive_lengths(
+        self, drafts: dict[Sequence, Draft], sequences: list[Sequence], target_cost: StepCost
+    ) -> Counter[Sequence]:
+        """Return the lengths that the cost model expects to be fastest, and update the budget."""
+        need_model = [sequence for sequence, draft in drafts.items() if not draft.tokens]
+        catch_up_seconds = self._catch_ups_within_budget(need_model)
+        candidates = {}
+        for sequence, draft in drafts.items():
+            if draft.tokens or sequence in catch_up_seconds:
+                probs = self._states[sequence].acceptance.acceptance_probs(draft.kinds)
+                candidates[sequence] = DraftCandidate(probs, len(sequence.tokens), draft.cost)
+        context_lengths = [len(sequence.tokens) for sequence in sequences]
+        lengths, speedup = choose_draft_lengths(
+            candidates, context_lengths, target_cost, max_rows=self._max_rows
+        )
+        if speedup < self._min_speedup:
+            lengths = Counter()
+            speedup = 1
+
+        step_seconds = target_cost.step_seconds(len(sequences), sum(context_lengths))
+        earned_seconds = step_seconds * (_BUDGET_SHARE_OF_STEP + (speedup - 1) / 2)
+        max_budget_seconds = _MAX_BUDGET_STEPS * step_seconds
+        self._budget_seconds = min(self._budget_seconds + earned_seconds, max_budget_seconds)
+
+        if self._model_drafter and catch_up_seconds and not lengths:
+            # Probe with one token, since only a draft can show that the rate has improved.
+            probed = next(iter(catch_up_seconds))
+            probe_seconds = self._model_drafter.cost.step_seconds(1, len(probed.tokens))
+            probe_seconds += target_cost.row_seconds(len(probed.tokens))
+            if catch_up_seconds[probed] + probe_seconds <= self._budget_seconds:
+                lengths[probed] = 1
+                self._budget_seconds -= probe_seconds
+        self._budget_seconds -= sum(catch_up_seconds.get(sequence, 0) for sequence in lengths)
         return lengths
 
-    def _affordable(self, sequences: list[Sequence]) -> dict[Sequence, float]:
-        """Those that the savings can catch the model up with, and what each would take."""
-        found, left = {}, self._savings
+    def _catch_ups_within_budget(self, sequences: list[Sequence]) -> dict[Sequence, float]:
+        """Return the sequences that the draft model can afford to catch up on, with their times."""
+        catch_up_seconds = {}
+        seconds_left = self._budget_seconds
         for sequence in sequences:
-            assert self._model
-            if (seconds := self._model.seconds_behind(sequence)) <= max(0, left):
-                found[sequence], left = seconds, left - seconds
-        return found
+            assert self._model_drafter
+            seconds = self._model_drafter.catch_up_seconds(sequence)
+            if seconds <= max(0, seconds_left):
+                catch_up_seconds[sequence] = seconds
+                seconds_left -= seconds
+        return catch_up_seconds
+
+    def _run_draft_model(self, drafts: dict[Sequence, Draft], lengths: dict[Sequence, int]) -> None:
+        """Make the tokens of the chosen drafts that have none yet."""
+        model_lengths = {
+            sequence: length for sequence, length in lengths.items() if not drafts[sequence].tokens
+        }
+        if self._model_drafter and model_lengths:
+            for sequence, tokens in self._model_drafter.propose(model_lengths).items():
+                drafts[sequence].tokens = tokens
 
 
-def _before_end(sequence: Sequence, tokens: list[int]) -> list[int]:
-    """Nothing follows an end token, so it needs no row."""
-    ends = sequence.params.end_tokens if sequence.params else ()
-    return list(takewhile(lambda token: token not in ends, tokens))
+def _before_end_token(sequence: Sequence, tokens: list[int]) -> list[int]:
+    """Cut a draft before its first end token. Nothing follows that token, so it needs no row."""
+    end_tokens = sequence.params.end_tokens if sequence.params else ()
+    return list(takewhile(lambda token: token not in end_tokens, tokens))

@@ -1,4 +1,8 @@
-"""The engine's thread. It alone touches the scheduler and the cache; others post to its inbox."""
+"""The engine's loop, and the calls that other threads make to it.
+
+The loop has a thread of its own, which alone changes the scheduler and the cache. Other threads
+post functions to its inbox, and it runs them between steps.
+"""
 
 import asyncio
 import logging
@@ -11,9 +15,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
+from splitserve.engine.executor import Executor, PendingStep
 from splitserve.engine.logits_processor import LogitsProcessor
-from splitserve.engine.runner import Launcher, Pending
-from splitserve.engine.scheduling.load import Load, measure
+from splitserve.engine.scheduling.load import WorkerLoad, measure
 from splitserve.engine.scheduling.radix_cache import PageCounts
 from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
@@ -23,26 +27,58 @@ from splitserve.request import Request, Retention, Source
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
-_DRAINING = "the worker is draining"
+_DRAINING_MESSAGE = "the worker is draining"
 
 
 class EngineCore:
-    """Its methods, and the listeners given to it, run on the event loop that calls `run`."""
+    """Takes requests, runs steps on its own thread, and sends each request's events to a listener.
+
+    Call its methods on the event loop that calls `run`. Listeners are called there too.
+    """
 
     def __init__(
-        self, scheduler: Scheduler, runner: Launcher, max_length: int, vocabulary: int
+        self, scheduler: Scheduler, executor: Executor, max_length: int, vocab_size: int
     ) -> None:
-        self.scheduler, self._runner = scheduler, runner
-        self.max_length, self._vocabulary = max_length, vocabulary
+        self.scheduler = scheduler
+        self.max_length = max_length  # the most tokens that one sequence can have in the pool
+        self.draining = False  # While it is set, new requests are refused.
+        self.stuck = False  # The worker's watchdog sets it while a step takes too long.
         # Replaced whole, so that probes read it without waiting for a step.
         self.pages: PageCounts = scheduler.cache.counts()
-        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._launches: deque[Pending] = deque()  # one for each step in flight
-        self._stopping = self.draining = self.stuck = False
-        self._live: set[Sequence] = set()  # with some that have ended since it was last read
-        self.first_sources: list[Source] = []  # tried before a request's own
+        self.first_sources: list[Source] = []  # tried for a fill before a request's own sources
         self.adapters: set[str] = set()  # the digests of those that a new request may use
+        # Each is called with the results of `RadixCache.take_changes`.
         self.cache_listeners: list[Callable[[dict[bytes, bool]], None]] = []
+
+        self._executor = executor
+        self._vocab_size = vocab_size
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._pending_steps: deque[PendingStep] = deque()  # one for each step in flight
+        self._live: set[Sequence] = set()  # Those that have ended stay until `live` is called.
+        self._stopping = False
+
+    def check(self, request: Request) -> None:
+        """Refuse a request that would stall the queue or read out of bounds, whoever sent it."""
+        params = request.params
+        # The last token that is sampled is never computed, so it takes no place in the pool.
+        num_uncomputed = 0 if params is None else 1
+        max_computed_tokens = request.max_length - num_uncomputed
+        if not request.prompt or max_computed_tokens > self.max_length:
+            raise InvalidRequestError(
+                f"this worker serves 1 to {self.max_length} tokens, not {request.max_length}"
+            )
+        token_ids = request.prompt + request.output
+        if len(token_ids) > max_computed_tokens:
+            raise InvalidRequestError("the request has no tokens left to generate")
+        if params:
+            biased_tokens = [token for token, _ in params.logit_bias]
+            token_ids += (*params.end_tokens, *biased_tokens)
+        if scoring := request.scoring:
+            token_ids += scoring.targets
+            if scoring.end > len(request.prompt) - num_uncomputed:
+                raise InvalidRequestError("only positions of the prompt can be scored")
+        if min(token_ids) < 0 or max(token_ids) >= self._vocab_size:
+            raise InvalidRequestError(f"token ids must be below {self._vocab_size}")
 
     def submit(
         self,
@@ -53,137 +89,164 @@ class EngineCore:
         page_hashes: Iterable[bytes] = (),
         retention: Retention | None = None,
     ) -> Sequence:
-        """The request has passed `check`. Branches over one prefix share its `page_hashes`."""
+        """Queue a request that has passed `check`, and return its sequence.
+
+        `sources` are the workers that its pages may be fetched from. `page_hashes` are those of
+        its first pages, so that requests with one prefix need to hash it only once.
+        """
         if request.adapter and request.adapter not in self.adapters:
             raise UnavailableError("the worker does not have the request's adapter")
-        sources = [*self.first_sources, *sources]
-        sequence = self._new_sequence(request, listener, sources, logits_processor, [*page_hashes])
+        sequence = self._new_sequence(
+            request,
+            listener,
+            sources=[*self.first_sources, *sources],
+            logits_processor=logits_processor,
+            page_hashes=list(page_hashes),
+        )
         sequence.retention = retention
         self.post(self.scheduler.add, sequence)
         return sequence
 
     def lend(self, request: Request, listener: Listener) -> Sequence:
-        sequence = self._new_sequence(request, listener, [], None, [])
-        self.post(self.scheduler.lend, sequence)
+        """Hold the cached pages of a prompt, for another worker to read, until `cancel`."""
+        sequence = self._new_sequence(
+            request, listener, sources=[], logits_processor=None, page_hashes=[]
+        )
+        self.post(self.scheduler.lease_cached, sequence)
         return sequence
 
-    def live(self) -> set[Sequence]:
-        self._live = {each for each in self._live if each.status is not SequenceStatus.DONE}
-        return self._live
-
-    def load(self) -> Load:
-        return measure(self.live(), self.scheduler.cache)
-
-    def turn_away_all(self) -> None:
-        for sequence in self.live():
-            self.post(self.scheduler.table.fail, sequence, UnavailableError(_DRAINING))
-
-    def check(self, request: Request) -> None:
-        """Refuse what would stall the queue or read out of bounds, whoever sent it."""
-        tokens, length, params = request.prompt + request.output, request.max_length, request.params
-        sampled_last = params is not None  # That token takes no room, as it is never computed.
-        if not request.prompt or length - sampled_last > self.max_length:
-            raise InvalidRequestError(
-                f"this worker serves 1 to {self.max_length} tokens, not {length}"
-            )
-        if len(tokens) > length - sampled_last:
-            raise InvalidRequestError("the request has no tokens left to generate")
-        if params:
-            tokens += (*params.end_tokens, *(token for token, _ in params.logit_bias))
-        if scoring := request.scoring:
-            tokens += scoring.targets
-            if scoring.end > len(request.prompt) - sampled_last:
-                raise InvalidRequestError("only positions of the prompt can be scored")
-        if min(tokens) < 0 or max(tokens) >= self._vocabulary:
-            raise InvalidRequestError(f"token ids must be below {self._vocabulary}")
-
     def cancel(self, sequence: Sequence) -> None:
+        """End a sequence and release its pages, unless it has already ended."""
         self._live.discard(sequence)
         if sequence.status is not SequenceStatus.DONE:
             self.post(self.scheduler.cancel, sequence)
 
-    def release(self, program: str) -> None:
+    def turn_away_all(self) -> None:
+        """Fail every live sequence with an error that has it retried on another worker."""
+        for sequence in self.live():
+            self.post(self.scheduler.table.fail, sequence, UnavailableError(_DRAINING_MESSAGE))
+
+    def release_program(self, program: str) -> None:
+        """Stop retaining the pages of a program that has ended."""
         self.post(self.scheduler.table.release_program, program)
+
+    def live(self) -> set[Sequence]:
+        """Return the sequences that have neither ended nor been cancelled."""
+        self._live = {
+            sequence for sequence in self._live if sequence.status is not SequenceStatus.DONE
+        }
+        return self._live
+
+    def load(self) -> WorkerLoad:
+        """Return how much work the engine has, without waiting for a step."""
+        return measure(self.live(), self.scheduler.cache)
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Run a function on the engine's thread between two steps, in the order of posting."""
         self._inbox.put(partial(function, *args))
 
     async def call(self, function: Callable[..., T], *args: object) -> T:
-        """Like `post`, with the result. Cancelling the wait does not cancel the call."""
+        """Post a function, and return its result. Cancelling the wait does not cancel the call."""
         result: Future[T] = Future()
         result.set_running_or_notify_cancel()
         self.post(lambda: result.set_result(function(*args)))
         return await asyncio.wrap_future(result)
 
     async def run(self) -> None:
-        """Serve until cancelled. Raises if the engine's thread does."""
+        """Run the engine's thread until cancelled. Raise whatever that thread raises."""
         try:
             await asyncio.to_thread(self._loop, asyncio.get_running_loop())
         finally:
             self._stopping = True
-            self.post(lambda: None)
+            self._wake()
 
     def _new_sequence(
         self,
         request: Request,
         listener: Listener,
+        *,
         sources: list[Source],
         logits_processor: LogitsProcessor | None,
         page_hashes: list[bytes],
     ) -> Sequence:
         if self.draining:
-            raise UnavailableError(_DRAINING)
-        page_size = self.scheduler.cache.page_size
+            raise UnavailableError(_DRAINING_MESSAGE)
         sequence = Sequence(
-            request, listener, sources, page_hashes, page_size, time.monotonic(), logits_processor
+            request=request,
+            listener=listener,
+            sources=sources,
+            page_hashes=page_hashes,
+            page_size=self.scheduler.cache.page_size,
+            now=time.monotonic(),
+            logits_processor=logits_processor,
         )
         self._live.add(sequence)
         return sequence
 
-    def _loop(self, outside: asyncio.AbstractEventLoop) -> None:
+    def _wake(self) -> None:
+        """Make the loop go round once more, even if it is idle."""
+        self.post(lambda: None)
+
+    def _loop(self, event_loop: asyncio.AbstractEventLoop) -> None:
+        """Schedule, launch and commit steps until stopped. This is the engine's thread."""
         threading.current_thread().name = "engine"
         while not self._stopping:
             while not self._inbox.empty():
-                self._inbox.get()()
-            if step := self.scheduler.schedule():
+                self._run_posted_function()
+            step = self.scheduler.schedule()
+            if step:
                 self._launch(step)
-            busy = bool(self._launches)
-            # While the device runs a step the next is scheduled, so wait only if we must.
-            while self._launches and (
-                not step or len(self._launches) == self._runner.depth or self._launches[0].passed()
-            ):
-                self._commit()
-            self._report(outside)
-            if not busy:
-                self._inbox.get()()
+            is_idle = not self._pending_steps
+            # The next step is scheduled while the device runs this one, so wait only if we must.
+            while self._pending_steps and (not step or self._should_commit_now()):
+                self._commit_oldest()
+            self._report(event_loop)
+            if is_idle:
+                self._run_posted_function()
+
+    def _run_posted_function(self) -> None:
+        """Run the next function in the inbox, waiting for one if it is empty."""
+        function = self._inbox.get()
+        function()
+
+    def _should_commit_now(self) -> bool:
+        """Return whether no more steps may be in flight, or the oldest is already done."""
+        is_full = len(self._pending_steps) == self._executor.max_steps_in_flight
+        return is_full or self._pending_steps[0].is_done()
 
     def _launch(self, step: Step) -> None:
+        """Start a step. If that raises, only the step's own requests fail."""
         try:
-            self._launches.append(self._runner.launch(step.slices.values()))
+            self._pending_steps.append(self._executor.launch(step.slices.values()))
         except Exception as error:
             logger.exception("a step failed")
-            while self._launches:
-                self._commit()
-            self._runner.drain()  # Its pages are about to be freed.
+            while self._pending_steps:
+                self._commit_oldest()
+            self._executor.drain()  # The step's pages are about to be freed.
             self.scheduler.fail_step(SplitserveError(f"a step failed: {first_line(error)}"))
-            self.post(lambda: None)  # Others may be able to run now.
+            self._wake()  # Other sequences may be able to run now.
 
-    def _commit(self) -> None:
-        """An error that the device reports here has ruined its context, and ends the worker."""
-        self.scheduler.commit(self._launches.popleft().wait())
+    def _commit_oldest(self) -> None:
+        """Wait for the oldest step in flight, and commit it.
 
-    def _report(self, outside: asyncio.AbstractEventLoop) -> None:
-        """Output leaves once a step, in one call."""
+        An error that the device reports here has ruined its context, so it ends the worker.
+        """
+        self.scheduler.commit(self._pending_steps.popleft().wait())
+
+    def _report(self, event_loop: asyncio.AbstractEventLoop) -> None:
+        """Hand a step's events and cache changes to the event loop, all in one call."""
         self.pages = self.scheduler.cache.counts()
-        if self.pages.held and not self.scheduler.table.pages_in_use:
+        if self.pages.held and not self.scheduler.table.may_hold_pages:
             logger.error("pages have leaked: %s with no request", self.pages)
-        events, changes = self.scheduler.take_events(), self.scheduler.cache.take_changes()
-        if events or changes:
-            outside.call_soon_threadsafe(self._deliver, events, changes)
+        events = self.scheduler.take_events()
+        cache_changes = self.scheduler.cache.take_changes()
+        if events or cache_changes:
+            event_loop.call_soon_threadsafe(self._deliver, events, cache_changes)
 
-    def _deliver(self, events: list[tuple[Listener, Event]], changes: dict[bytes, bool]) -> None:
+    def _deliver(
+        self, events: list[tuple[Listener, Event]], cache_changes: dict[bytes, bool]
+    ) -> None:
         for listener, event in events:
             listener(event)
         for cache_listener in self.cache_listeners:
-            cache_listener(changes)
+            cache_listener(cache_changes)

@@ -1,6 +1,7 @@
-"""What a request changes about its logits: penalties, biases, a least length and a grammar.
+"""What a request changes about its logits: penalties, biases, a minimum length and a grammar.
 
-All of it is a function of the prompt and the output so far, so a resumed request replays it.
+Nothing here touches the logits. It works out edits and masks, which the sampling kernel applies.
+They depend only on the prompt and the output so far, so a resumed request can replay them.
 """
 
 import time
@@ -15,42 +16,58 @@ from splitserve.errors import InvalidRequestError, SplitserveError
 from splitserve.grammar.interface import Matcher, take_bit
 from splitserve.request import Request, SamplingParams
 
-_MAX_SECONDS, _SECONDS_FOR_EACH_MASK = 1.0, 0.01
-_QUICK_MASK_SECONDS, _MAX_LAG_SECONDS = 0.002, 0.02
+# The limits of `MaskTimeBudget`.
+_SECONDS_PER_MASK = 0.01
+_MAX_OVERRUN_SECONDS = 1.0
+# A grammar is too slow for drafts once its masks' overruns of 2 ms each add up to 20 ms.
+_FAST_MASK_SECONDS = 0.002
+_MAX_LAG_SECONDS = 0.02
+
+_ALL_BITS = -1  # a word of a mask that allows all its 32 tokens
 
 
 @dataclass
 class RowEdits:
-    """The columns of `kernels.interface.LogitEdits`, for one sequence."""
+    """The edits to one row of logits, as the columns of `kernels.interface.LogitEdits`."""
 
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     scales: "array[float]" = field(default_factory=lambda: array("f"))
     offsets: "array[float]" = field(default_factory=lambda: array("f"))
 
     def copy(self) -> "RowEdits":
+        """Return a copy that later edits do not change."""
         return RowEdits(self.tokens[:], self.scales[:], self.offsets[:])
 
 
 @dataclass
 class MaskTimeBudget:
-    """The time that a request's masks may still take, which all its branches share.
+    """Limits the CPU time that a request's grammar masks take. All its branches share one.
 
-    Under an ambiguous grammar each mask takes longer than the last, and the whole batch waits.
+    Each mask may take 10 ms. A request fails once its overruns add up to 1 s, and faster masks
+    earn that time back. The limit exists because under an ambiguous grammar each mask takes longer
+    than the last, while the whole batch waits.
     """
 
-    seconds: float = _MAX_SECONDS
+    seconds_left: float = _MAX_OVERRUN_SECONDS
 
     def spend(self, seconds: float) -> None:
-        self.seconds = min(_MAX_SECONDS, self.seconds + _SECONDS_FOR_EACH_MASK) - seconds
+        """Charge the time that one mask took, and raise if that uses up the budget."""
+        allowance = min(_MAX_OVERRUN_SECONDS, self.seconds_left + _SECONDS_PER_MASK)
+        self.seconds_left = allowance - seconds
         self.check()
 
     def check(self) -> None:
-        if self.seconds < 0:
+        """Raise if the budget is used up."""
+        if self.seconds_left < 0:
             raise InvalidRequestError("the grammar is too ambiguous to follow in time")
 
 
 class LogitsProcessor:
-    """Only the engine's thread touches it, once its sequence has been submitted."""
+    """Follows one sequence's output, and gives the logit edits and the mask for its next token.
+
+    A mask is an array of 32-bit words with a bit for each token, which is set if the token is
+    allowed. Once the sequence has been submitted, only the engine's thread may use this object.
+    """
 
     def __init__(
         self,
@@ -58,108 +75,141 @@ class LogitsProcessor:
         matcher: Matcher | None,
         mask_time_budget: MaskTimeBudget | None = None,
     ) -> None:
+        """Start from the request's prompt, and replay any output that it already has."""
         assert request.params
-        self._params, self._matcher, self.edits = request.params, matcher, RowEdits()
-        self.mask_time_budget = mask_time_budget or MaskTimeBudget()
-        self._lag = 0.0  # the time that its grammar has lately taken, beyond that of quick masks
-        self._prompt_length, self._output = len(request.prompt), list[int]()
-        self._penalizes = _penalizes(self._params)
-        self._bias = dict(self._params.logit_bias)
-        self._counts: Counter[int] = Counter()
-        self._slots: dict[int, int] = {}
-        self._in_prompt = set(request.prompt if self._params.repetition_penalty != 1 else ())
-        for token in (*self._bias, *self._in_prompt):
-            self._count(token, 0)
+        self.edits = RowEdits()
+        self._params = request.params
+        self._matcher = matcher
+        self._mask_time_budget = mask_time_budget or MaskTimeBudget()
+        self._lag_seconds = 0.0  # the time that the grammar has lately taken beyond a fast one's
+        self._prompt_length = len(request.prompt)
+        self._output: list[int] = []  # It may end in draft tokens, which `_advance` undoes.
+        self._has_penalties = _has_penalties(self._params)
+        self._logit_bias = dict(self._params.logit_bias)
+        self._output_counts: Counter[int] = Counter()
+        self._edit_indices: dict[int, int] = {}  # where each edited token is in `edits`
+        # Only the repetition penalty applies to the prompt's tokens.
+        self._prompt_tokens = set(request.prompt if self._params.repetition_penalty != 1 else ())
+        for token in (*self._logit_bias, *self._prompt_tokens):
+            self._update_edit(token, count_change=0)
         for token in request.output:
-            self._push(token)
+            self._append(token)
 
     @property
     def has_grammar(self) -> bool:
+        """True if the output must follow a grammar."""
         return self._matcher is not None
 
     @property
     def is_slow(self) -> bool:
-        """Then a draft's masks would hold up the batch, and use up the request's patience."""
-        return self._lag > _MAX_LAG_SECONDS
+        """True if the grammar's masks have lately been too slow for drafts.
 
-    def prepare(self, length: int, last_token: int, words: NDArray[np.int32]) -> bool:
-        """Make the edits for the token after this one. Returns whether it also wrote a mask."""
-        began = time.thread_time()
-        self.mask_time_budget.check()
-        self.advance(length, last_token)
-        if masks := self.has_grammar or self._too_short:
-            self.write_mask(words)
-        took = time.thread_time() - began
-        self._lag = max(0, self._lag + took - _QUICK_MASK_SECONDS)
-        self.mask_time_budget.spend(took)
-        return masks
+        Each draft token needs a mask, which would hold up the batch and use up the time budget.
+        """
+        return self._lag_seconds > _MAX_LAG_SECONDS
 
-    def forced(self, length: int, last_token: int) -> bytes:
-        """What its grammar leaves no choice about. A fault here is met again by the step."""
-        began = time.thread_time()
+    def prepare(self, length: int, last_token: int, mask: NDArray[np.int32]) -> bool:
+        """Update `edits` for the token after `last_token`, and write its mask if it needs one.
+
+        `length` is the sequence's length with `last_token`. Return whether `mask` was written.
+        """
+        start_time = time.thread_time()
+        self._mask_time_budget.check()
+        self._advance(length, last_token)
+        needs_mask = self.has_grammar or self._is_below_min_tokens
+        if needs_mask:
+            self.write_mask(mask)
+        seconds = time.thread_time() - start_time
+        self._lag_seconds = max(0, self._lag_seconds + seconds - _FAST_MASK_SECONDS)
+        self._mask_time_budget.spend(seconds)
+        return needs_mask
+
+    def forced_text(self, length: int, last_token: int) -> bytes:
+        """Return the text that the grammar requires after `last_token`, which may be empty.
+
+        An error is ignored here, because the step meets it again and fails the request.
+        """
+        start_time = time.thread_time()
         try:
-            self.advance(length, last_token)
+            self._advance(length, last_token)
             return self._matcher.forced() if self._matcher else b""
         except SplitserveError:
             return b""
         finally:
-            self._lag += time.thread_time() - began
+            self._lag_seconds += time.thread_time() - start_time
 
-    def advance(self, length: int, last_token: int) -> None:
-        """The sequence has this length, and the steerer has seen all its tokens but this last.
+    def write_mask(self, mask: NDArray[np.int32]) -> None:
+        """Write which tokens may come next, and raise if none may.
 
-        Whatever it has seen beyond them was a draft, and is undone.
+        The grammar says only whether the output may end here. The bits of the request's end tokens
+        are set from that, so that the grammar and the engine cannot disagree on which they are.
         """
-        count = length - self._prompt_length
-        seen = not count or self._output[count - 1 : count] == [last_token]
-        if undone := self._output[count if seen else count - 1 :]:
-            del self._output[-len(undone) :]
-            if self._matcher:
-                self._matcher.undo(len(undone))
-            for token in undone if self._penalizes else ():
-                self._count(token, -1)
-        if not seen:
-            self._push(last_token)
-
-    def write_mask(self, words: NDArray[np.int32]) -> None:
-        """A grammar knows nothing of end tokens, so it and the engine cannot disagree on them."""
         may_end = False
         if self._matcher:
-            may_end = self._matcher.write_mask(words)
+            may_end = self._matcher.write_mask(mask)
         else:
-            words.fill(-1)
-        displaced = [token for token in self._params.end_tokens if take_bit(words, token)]
-        if may_end and not (self._too_short and words.any()):
+            mask.fill(_ALL_BITS)
+        # End tokens that the grammar allows as text are removed, since they would end the output.
+        removed_tokens = [token for token in self._params.end_tokens if take_bit(mask, token)]
+        # Below `min_tokens` the output ends only if nothing else can follow.
+        if may_end and not (self._is_below_min_tokens and mask.any()):
             for token in self._params.end_tokens:
-                words.view(np.uint8)[token >> 3] |= 1 << (token & 7)
-        elif not np.count_nonzero(words):
-            field = "stop_token_ids" if displaced else None
-            raise InvalidRequestError(
-                f"no token{' outside stop_token_ids' * bool(field)} can continue the grammar", field
-            )
+                mask.view(np.uint8)[token >> 3] |= 1 << (token & 7)
+        elif not np.count_nonzero(mask):
+            if removed_tokens:
+                raise InvalidRequestError(
+                    "no token outside stop_token_ids can continue the grammar", "stop_token_ids"
+                )
+            raise InvalidRequestError("no token can continue the grammar")
 
     @property
-    def _too_short(self) -> bool:
+    def _is_below_min_tokens(self) -> bool:
         return len(self._output) < self._params.min_tokens
 
-    def _push(self, token: int) -> None:
+    def _advance(self, length: int, last_token: int) -> None:
+        """Bring the state to that of a sequence of `length` tokens that ends in `last_token`.
+
+        Every earlier token has been seen already. Any tokens that were seen beyond them were a
+        draft that was not accepted, and are undone.
+        """
+        output_length = length - self._prompt_length
+        seen_last_token = self._output[output_length - 1 : output_length]
+        is_new = output_length != 0 and seen_last_token != [last_token]
+        num_valid = output_length - 1 if is_new else output_length
+        if rejected_tokens := self._output[num_valid:]:
+            self._undo(rejected_tokens)
+        if is_new:
+            self._append(last_token)
+
+    def _append(self, token: int) -> None:
         if self._matcher:
             self._matcher.accept(token)
         self._output.append(token)
-        if self._penalizes:
-            self._count(token, 1)
+        if self._has_penalties:
+            self._update_edit(token, count_change=1)
 
-    def _count(self, token: int, change: int) -> None:
-        params, count = self._params, self._counts[token] + change
-        self._counts[token] = count
+    def _undo(self, last_tokens: list[int]) -> None:
+        del self._output[-len(last_tokens) :]
+        if self._matcher:
+            self._matcher.undo(len(last_tokens))
+        if self._has_penalties:
+            for token in last_tokens:
+                self._update_edit(token, count_change=-1)
+
+    def _update_edit(self, token: int, count_change: int) -> None:
+        """Change how often a token is in the output, and work out its edit again."""
+        params = self._params
+        count = self._output_counts[token] + count_change
+        self._output_counts[token] = count
         penalty = params.presence_penalty + params.frequency_penalty * count if count else 0.0
-        scale = params.repetition_penalty if count or token in self._in_prompt else 1.0
-        self._edit(token, scale, self._bias.get(token, 0.0) - penalty)
+        offset = self._logit_bias.get(token, 0.0) - penalty
+        scale = params.repetition_penalty if count or token in self._prompt_tokens else 1.0
 
-    def _edit(self, token: int, scale: float, offset: float) -> None:
-        edits, slot = self.edits, self._slots.setdefault(token, len(self._slots))
-        if slot < len(edits.tokens):
-            edits.scales[slot], edits.offsets[slot] = scale, offset
+        edits = self.edits
+        index = self._edit_indices.setdefault(token, len(self._edit_indices))
+        if index < len(edits.tokens):
+            edits.scales[index] = scale
+            edits.offsets[index] = offset
         else:
             edits.tokens.append(token)
             edits.scales.append(scale)
@@ -167,13 +217,14 @@ class LogitsProcessor:
 
 
 def needs_logits_processor(request: Request) -> bool:
+    """Return whether a request asks for anything that changes its logits."""
     params = request.params
-    return params is not None and bool(
-        request.grammar or params.min_tokens or params.logit_bias or _penalizes(params)
-    )
+    if params is None:
+        return False
+    return bool(request.grammar or params.min_tokens or params.logit_bias or _has_penalties(params))
 
 
-def _penalizes(params: SamplingParams) -> bool:
+def _has_penalties(params: SamplingParams) -> bool:
     return bool(
         params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     )

@@ -1,14 +1,15 @@
-"""Runs a step's slices through the model, and samples."""
+"""The model runner, which turns a step's slices into a batch, runs the model on it, and samples."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate, chain, count
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import xxhash
+from numpy.typing import NDArray
 
 from splitserve.engine.logits_processor import RowEdits
 from splitserve.engine.scheduling.sequence import Slice
@@ -30,10 +31,11 @@ from splitserve.models.lora.slots import AdapterSlots
 from splitserve.request import Score
 
 logger = logging.getLogger(__name__)
+_NO_ADAPTER = -1
 
 
-class _Draw(NamedTuple):
-    """One row of a `Sampling`."""
+class _SamplingRow(NamedTuple):
+    """How to draw a token from one row of logits. The fields are `Sampling`'s, in its order."""
 
     temperature: float
     top_k: int
@@ -45,54 +47,46 @@ class _Draw(NamedTuple):
     top_logprobs: int
 
 
-class Pending(Protocol):
-    def passed(self) -> bool: ...
+class Vocabulary(NamedTuple):
+    """Which tokens a runner's logits stand for."""
 
-    def wait(self) -> list[Score | SplitserveError]:
-        """An output for each position that asked."""
-
-
-class Launcher(Protocol):
-    """What the engine runs its steps on."""
-
-    depth: int  # how many may be in flight
-
-    def launch(self, slices: Collection[Slice]) -> Pending: ...
-
-    def drain(self) -> None: ...
+    size: int
+    num_real_ids: int  # The ids from here on are only padding, and are never sampled.
+    # The token id of each column of the logits, for a draft model whose vocabulary differs.
+    column_ids: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Launch:
-    """A step that has been started."""
+class LaunchedStep:
+    """The `PendingStep` of a `ModelRunner`."""
 
     fence: Fence
-    top_logprobs: list[int]  # for each output
-    failures: dict[int, SplitserveError]  # by output
+    num_top_logprobs: list[int]  # how many each output asked for
+    failures: dict[int, SplitserveError]  # of logits processors, by the index of the output
 
-    def passed(self) -> bool:
+    def is_done(self) -> bool:
         return self.fence.passed()
 
     def wait(self) -> list[Score | SplitserveError]:
         samples = self.fence.wait()
-        tokens, logprobs = samples.tokens.tolist(), samples.logprobs.tolist()
-        ranked = zip(samples.top_tokens.tolist(), samples.top_logprobs.tolist(), strict=True)
-        tops = (
-            tuple(zip(*next(ranked), strict=True))[:most] if most else ()
-            for most in self.top_logprobs
-        )
-        scores = map(Score, tokens, logprobs, tops)
+        # Only the outputs that asked for top logprobs have a row here.
+        top_rows = zip(samples.top_tokens.tolist(), samples.top_logprobs.tolist(), strict=True)
+        tokens = samples.tokens.tolist()
+        logprobs = samples.logprobs.tolist()
+        scores = []
+        for token, logprob, num_top in zip(tokens, logprobs, self.num_top_logprobs, strict=False):
+            top: tuple[tuple[int, float], ...] = ()
+            if num_top:
+                top_tokens, top_logprobs = next(top_rows)
+                top = tuple(zip(top_tokens, top_logprobs, strict=True))[:num_top]
+            scores.append(Score(token, logprob, top))
         return [self.failures.get(index, score) for index, score in enumerate(scores)]
 
 
-class Vocabulary(NamedTuple):
-    size: int
-    real_ids: int  # The ids from here on are only padding, and are never sampled.
-    column_ids: torch.Tensor | None = None  # the token of each logit, for a drafter that differs
+class ModelRunner:
+    """Runs steps of one model on this rank. On a worker of one rank it is also the `Executor`."""
 
-
-class Runner:
-    depth = MAX_STEPS_IN_FLIGHT
+    max_steps_in_flight = MAX_STEPS_IN_FLIGHT
 
     def __init__(
         self,
@@ -102,125 +96,203 @@ class Runner:
         vocabulary: Vocabulary,
         slots: AdapterSlots | None = None,
     ) -> None:
+        self.kernels = kernels
+        self.limits = limits
+        self.vocabulary = vocabulary
         self.slots = slots
-        self.kernels, self.limits, self.vocabulary = kernels, limits, vocabulary
-        self._samples = NO_SAMPLES
-        self._fence: Fence | None = None
+        self._last_samples = NO_SAMPLES
+        self._last_fence: Fence | None = None
         self._masks = np.zeros((limits.outputs, mask_words(vocabulary.size)), np.int32)
         self.program = kernels.compile(forward, limits)
 
-    def launch(self, slices: Collection[Slice]) -> Launch:
-        """Start a step. It may use the samples of the one before, which the host has not seen."""
-        logits = self.forward(to_batch(slices), adapters_of(slices), self._samples.tokens)
-        logits, has_logits = self._by_token(logits), logits.shape[1]  # Only rank 0 has any.
-        draws = [draw for part in slices if has_logits for draw in self._draws(part)]
-        # After the forward pass has been started, so that a GPU works while masks are made.
-        logit_edits, failures = self._steer(slices)
-        self._samples = (
-            self.kernels.sample(logits, Sampling.of(draws), logit_edits) if draws else NO_SAMPLES
+    def launch(self, slices: Collection[Slice]) -> LaunchedStep:
+        """Start a step's forward pass and sampling.
+
+        Its input may include tokens that the step before sampled, which the host has not seen yet.
+        """
+        logits = self.forward(to_batch(slices), adapters_of(slices), self._last_samples.tokens)
+        rows: list[_SamplingRow] = []
+        if logits.shape[1]:  # Only rank 0 gets logits.
+            rows = [row for slice_ in slices for row in self._sampling_rows(slice_)]
+        logits = self._index_by_token_id(logits)
+        # This comes after the forward pass has started, so that a GPU works while masks are made.
+        logit_edits, failures = self._run_logits_processors(slices)
+        if rows:
+            self._last_samples = self.kernels.sample(logits, Sampling.of(rows), logit_edits)
+        else:
+            self._last_samples = NO_SAMPLES
+        self._last_fence = self.kernels.fence(self._last_samples)
+        return LaunchedStep(
+            fence=self._last_fence,
+            num_top_logprobs=[row.top_logprobs for row in rows],
+            failures=failures,
         )
-        self._fence = self.kernels.fence(self._samples)
-        return Launch(self._fence, [draw.top_logprobs for draw in draws], failures)
 
     def forward(
-        self, batch: Batch, adapters: list[str], previous: torch.Tensor | None = None
+        self, batch: Batch, adapters: list[str], previous_tokens: torch.Tensor | None = None
     ) -> torch.Tensor:
+        """Start the forward pass, and return its logits. `batch.adapters` index `adapters`."""
         if adapters:
             assert self.slots
-            batch = batch._replace(adapters=self.slots.place(adapters)[batch.adapters])
-        return self.program(batch, previous)
+            slot_of_adapter = self.slots.place(adapters)
+            batch = batch._replace(adapters=slot_of_adapter[batch.adapters])
+        return self.program(batch, previous_tokens)
 
     def drain(self) -> None:
-        """Wait for whatever a launch that failed had already queued."""
+        """Wait for all the work that has been started, including that of a launch that failed."""
         self.kernels.fence(NO_SAMPLES).wait()
 
-    def _draws(self, part: Slice) -> Iterator[_Draw]:
-        if scoring := part.scoring:  # To score a token is to draw from it alone.
+    def _sampling_rows(self, slice_: Slice) -> Iterator[_SamplingRow]:
+        """Yield a row for each of a slice's output positions."""
+        if scoring := slice_.scoring:
             for token in scoring.targets:
-                yield _Draw(0, 0, 1, 0, 0, token, token + 1, scoring.top_logprobs)
-        if how := part.sample:
-            cuts, ids = (how.top_k, how.top_p, how.min_p), (0, self.vocabulary.real_ids)
-            for length in part.lengths_at_samples:
-                key = noise_key(how.seed, length)
-                yield _Draw(how.temperature, *cuts, key, *ids, how.top_logprobs)
+                # A draw that is limited to one token gives that token's logprob.
+                yield _SamplingRow(
+                    temperature=0,
+                    top_k=0,
+                    top_p=1,
+                    min_p=0,
+                    noise_key=0,
+                    first_id=token,
+                    end_id=token + 1,
+                    top_logprobs=scoring.top_logprobs,
+                )
+        if params := slice_.sample:
+            for position in slice_.sampled_positions:
+                yield _SamplingRow(
+                    temperature=params.temperature,
+                    top_k=params.top_k,
+                    top_p=params.top_p,
+                    min_p=params.min_p,
+                    noise_key=noise_key(params.seed, position),
+                    first_id=0,
+                    end_id=self.vocabulary.num_real_ids,
+                    top_logprobs=params.top_logprobs,
+                )
 
-    def _by_token(self, logits: torch.Tensor) -> torch.Tensor:
-        if (ids := self.vocabulary.column_ids) is None:
+    def _index_by_token_id(self, logits: torch.Tensor) -> torch.Tensor:
+        """Return logits with a column for each token id. Those that the model lacks get -inf."""
+        if self.vocabulary.column_ids is None:
             return logits
-        self.vocabulary = self.vocabulary._replace(column_ids=(ids := ids.to(logits.device)))
-        every = logits.new_full((len(logits), self.vocabulary.size), -torch.inf)
-        return every.index_copy_(1, ids, logits[:, : len(ids)])
+        column_ids = self.vocabulary.column_ids.to(logits.device)
+        self.vocabulary = self.vocabulary._replace(column_ids=column_ids)  # It is moved only once.
+        full_logits = logits.new_full((len(logits), self.vocabulary.size), -torch.inf)
+        return full_logits.index_copy_(1, column_ids, logits[:, : len(column_ids)])
 
-    def _steer(self, slices: Collection[Slice]) -> tuple[LogitEdits, dict[int, SplitserveError]]:
-        """A steerer that fails ends its own request, and only if a draft is right that far."""
+    def _run_logits_processors(
+        self, slices: Collection[Slice]
+    ) -> tuple[LogitEdits, dict[int, SplitserveError]]:
+        """Return the edits and masks for a step's rows of logits, and the rows that failed.
+
+        A failure becomes its row's output. So it ends only its own request, and a failure within
+        a draft counts only if the draft is accepted that far.
+        """
         failures: dict[int, SplitserveError] = {}
-        if not any(part.logits_processor for part in slices):
+        if not any(slice_.logits_processor for slice_ in slices):
             return NO_LOGIT_EDITS, failures
-        edits: dict[int, RowEdits] = {}
-        masked: list[int] = []
-        ends = accumulate(len(part.output_positions) for part in slices)
-        for end, part in zip(ends, slices, strict=True):
-            if not (logits_processor := part.logits_processor):
+        edits_by_row: dict[int, RowEdits] = {}
+        mask_rows: list[int] = []
+        end_row = 0
+        for slice_ in slices:
+            end_row += len(slice_.output_positions)
+            processor = slice_.logits_processor
+            if not processor:
                 continue
-            tokens = part.tokens[-1 - part.drafted :] if part.drafted else [self._last_token(part)]
+            last_tokens = self._tokens_before_samples(slice_)
+            rows = count(end_row - len(last_tokens))
+            lengths = slice_.sampled_positions
             try:
-                for row, length, token in zip(
-                    count(end - len(tokens)), part.lengths_at_samples, tokens
-                ):
-                    if logits_processor.prepare(length, token, self._masks[len(masked)]):
-                        masked.append(row)
-                    if logits_processor.edits.tokens:
-                        edits[row] = logits_processor.edits.copy()
+                for row, length, last_token in zip(rows, lengths, last_tokens, strict=False):
+                    if processor.prepare(length, last_token, self._masks[len(mask_rows)]):
+                        mask_rows.append(row)
+                    if processor.edits.tokens:
+                        edits_by_row[row] = processor.edits.copy()
             except SplitserveError as error:
                 failures[row] = error
             except Exception as error:
                 logger.exception("a grammar failed")
                 failures[row] = SplitserveError(f"the grammar failed: {first_line(error)}")
-        return _to_logit_edits(edits, masked, self._masks[: len(masked)]), failures
+        return _to_logit_edits(edits_by_row, mask_rows, self._masks[: len(mask_rows)]), failures
 
-    def _last_token(self, part: Slice) -> int:
-        if part.carry is None or self._fence is None:
-            return part.tokens[-1]
-        return int(self._fence.wait().tokens[part.carry])
+    def _tokens_before_samples(self, slice_: Slice) -> list[int]:
+        """Return the token before each sampled position. A carried token has to be waited for."""
+        if slice_.drafted or slice_.carry is None or self._last_fence is None:
+            return slice_.tokens[-1 - slice_.drafted :]
+        return [int(self._last_fence.wait().tokens[slice_.carry])]
 
 
 def adapters_of(slices: Collection[Slice]) -> list[str]:
-    return list(dict.fromkeys(part.adapter for part in slices if part.adapter))
+    """Return the digests of the slices' adapters, each once, in the order of first use."""
+    return list(dict.fromkeys(slice_.adapter for slice_ in slices if slice_.adapter))
 
 
 def to_batch(slices: Collection[Slice]) -> Batch:
-    """In place of slots, its `adapters` are places in `adapters_of` the slices."""
-    adapters = {name: index for index, name in enumerate(["", *adapters_of(slices)], -1)}
-    row_starts = [0, *accumulate(len(part.tokens) for part in slices)]
-    placed = list(zip(row_starts, slices, strict=False))
-    carried = [(row, part.carry) for row, part in placed if part.carry is not None]
-    columns = (
-        chain.from_iterable(part.tokens for part in slices),
-        chain.from_iterable(range(part.start, part.end) for part in slices),
-        chain.from_iterable([index] * len(part.tokens) for index, part in enumerate(slices)),
-        row_starts,
-        [0, *accumulate(len(part.pages) for part in slices)],
-        chain.from_iterable(part.pages for part in slices),
-        [row + at - part.start for row, part in placed for at in part.output_positions],
-        [row for row, _ in carried],
-        [source for _, source in carried],
-        chain.from_iterable([adapters[part.adapter]] * len(part.tokens) for part in slices),
+    """Lay out slices as a batch, with a row for each token.
+
+    Its `adapters` are indices into `adapters_of(slices)`. `ModelRunner.forward` maps them to slots.
+    """
+    adapter_indices = {digest: index for index, digest in enumerate(adapters_of(slices))}
+    row_starts = [0, *accumulate(len(slice_.tokens) for slice_ in slices)]
+    page_starts = [0, *accumulate(len(slice_.pages) for slice_ in slices)]
+    row_sequences: list[int] = []
+    row_adapters: list[int] = []
+    output_rows: list[int] = []
+    carried_rows: list[int] = []
+    carried_from: list[int] = []
+    for index, slice_ in enumerate(slices):
+        first_row = row_starts[index]
+        num_rows = len(slice_.tokens)
+        row_sequences += [index] * num_rows
+        row_adapters += [adapter_indices.get(slice_.adapter, _NO_ADAPTER)] * num_rows
+        for position in slice_.output_positions:
+            output_rows.append(first_row + position - slice_.start)
+        if slice_.carry is not None:
+            carried_rows.append(first_row)
+            carried_from.append(slice_.carry)
+    tokens = chain.from_iterable(slice_.tokens for slice_ in slices)
+    positions = chain.from_iterable(range(slice_.start, slice_.end) for slice_ in slices)
+    pages = chain.from_iterable(slice_.pages for slice_ in slices)
+    return Batch(
+        tokens=_int32_array(tokens),
+        positions=_int32_array(positions),
+        sequences=_int32_array(row_sequences),
+        row_starts=_int32_array(row_starts),
+        page_starts=_int32_array(page_starts),
+        pages=_int32_array(pages),
+        output_rows=_int32_array(output_rows),
+        carried_rows=_int32_array(carried_rows),
+        carried_from=_int32_array(carried_from),
+        adapters=_int32_array(row_adapters),
     )
-    return Batch(*(np.fromiter(column, np.int32) for column in columns))
 
 
 def noise_key(seed: int, position: int) -> int:
-    """Noise depends on the seed and the position alone, so no schedule can change a token."""
+    """Return the 63-bit key of the sampling noise for the token at a position.
+
+    It depends on the seed and the position alone, so no schedule can change a token.
+    """
     return xxhash.xxh3_64_intdigest(seed.to_bytes(8) + position.to_bytes(8)) >> 1
 
 
-def _to_logit_edits(edits: dict[int, RowEdits], masked: list[int], masks: np.ndarray) -> LogitEdits:
-    each = edits.values()
+def _int32_array(values: Iterable[int]) -> NDArray[np.int32]:
+    return np.fromiter(values, np.int32)
+
+
+def _to_logit_edits(
+    edits_by_row: dict[int, RowEdits], mask_rows: list[int], masks: NDArray[np.int32]
+) -> LogitEdits:
+    """Join the rows' edits into the flat arrays that the sampling kernel takes."""
+    all_edits = edits_by_row.values()
+    rows = np.array(list(edits_by_row), np.int32)
+    num_edits_by_row = [len(edits.tokens) for edits in all_edits]
+    tokens = bytearray().join(edits.tokens for edits in all_edits)
+    scales = bytearray().join(edits.scales for edits in all_edits)
+    offsets = bytearray().join(edits.offsets for edits in all_edits)
     return LogitEdits(
-        np.repeat(np.array(list(edits), np.int32), [len(own.tokens) for own in each]),
-        np.frombuffer(bytearray().join(own.tokens for own in each), np.int32),
-        np.frombuffer(bytearray().join(own.scales for own in each), np.float32),
-        np.frombuffer(bytearray().join(own.offsets for own in each), np.float32),
-        np.array(masked, np.int32),
-        masks,
+        edit_rows=np.repeat(rows, num_edits_by_row),
+        edit_tokens=np.frombuffer(tokens, np.int32),
+        edit_scales=np.frombuffer(scales, np.float32),
+        edit_offsets=np.frombuffer(offsets, np.float32),
+        mask_rows=np.array(mask_rows, np.int32),
+        masks=masks,
     )

@@ -1,3 +1,5 @@
+"""A fault in a step or in a grammar ends only the requests that it touches."""
+
 import asyncio
 import time
 
@@ -38,7 +40,7 @@ def test_a_step_that_fails_ends_its_requests_and_the_next_is_served(tiny):
 
 
 class Matcher:
-    """Allows every token, after its fault."""
+    """A grammar that calls `fault`, and then allows every token."""
 
     def __init__(self, fault):
         self._fault = fault
@@ -50,19 +52,20 @@ class Matcher:
 
 
 def spin():
-    began = time.thread_time()
-    while time.thread_time() - began < 1.1:
+    """Use more CPU time than a request's masks may take."""
+    start_time = time.thread_time()
+    while time.thread_time() - start_time < 1.1:
         pass
 
 
 def test_a_grammar_that_breaks_or_crawls_fails_only_its_own_row(tiny):
     request = Request((1, 2), b"", GREEDY)
-    steerers = [
+    processors = [
         LogitsProcessor(request, Matcher(fault)) for fault in (lambda: 1 / 0, spin, lambda: None)
     ]
     slices = [
-        Slice([1, 2], 0, [page], GREEDY, logits_processor=own)
-        for page, own in enumerate([*steerers, None])
+        Slice(tokens=[1, 2], start=0, pages=[page], sample=GREEDY, logits_processor=processor)
+        for page, processor in enumerate([*processors, None])
     ]
     broken, slow, masked, plain = load_model(WorkerConfig(str(tiny))).runner.launch(slices).wait()
     assert "division by zero" in str(broken)

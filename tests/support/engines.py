@@ -1,4 +1,4 @@
-"""A decode worker's engine, in this process."""
+"""Runs a decode worker's engine in this process, with no server."""
 
 import asyncio
 
@@ -12,22 +12,24 @@ from splitserve.pretrained.tokenizer import Tokenizer
 
 
 def generate(config, requests):
-    """Each request's tokens. They run together."""
+    """Run the requests together, and return the `Token` events of each."""
     tokenizer = Tokenizer(config.model)
     model = load_model(config, tokenizer.size)
     policy = decode_policy(model.config, arrival_order)
-    able = backends(tokenizer, model.spec.vocabulary)
-    engine = model.engine(policy, None, load_speculator(model, tokenizer))
+    grammar_backends = backends(tokenizer, model.spec.vocabulary)
+    engine = model.engine(policy, drafting=load_speculator(model, tokenizer))
 
     async def reply(request):
-        events, tokens, matcher = asyncio.Queue(), [], None
+        matcher = None
         if grammar := request.grammar:
-            backend = able[grammar.backend]
+            backend = grammar_backends[grammar.backend]
             matcher = backend.load(backend.compile(grammar)).new_matcher()
-        logits_processor = (
-            LogitsProcessor(request, matcher) if needs_logits_processor(request) else None
-        )
+        logits_processor = None
+        if needs_logits_processor(request):
+            logits_processor = LogitsProcessor(request, matcher)
+        events = asyncio.Queue()
         engine.submit(request, events.put_nowait, logits_processor=logits_processor)
+        tokens = []
         while not (tokens and tokens[-1].finish):
             tokens.append(await events.get())
             assert not isinstance(tokens[-1], Exception), tokens[-1]
@@ -35,7 +37,7 @@ def generate(config, requests):
 
     async def scenario():
         replies = asyncio.gather(*map(reply, requests))
-        await asyncio.sleep(0)
+        await asyncio.sleep(0)  # Let every request be submitted before the first step.
         running = asyncio.create_task(engine.run())
         try:
             await asyncio.wait([replies, running], return_when=asyncio.FIRST_COMPLETED)

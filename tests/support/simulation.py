@@ -1,4 +1,8 @@
-"""The real scheduler and cache, over a pool whose slots hold the prefix that they stand for."""
+"""The real scheduler and cache, with a simulated model, pool and filler.
+
+Each slot of the pool holds the whole prefix that it stands for. So a step that reads a stale,
+freed or foreign slot fails an assertion, where a real model would only give a wrong answer.
+"""
 
 import random
 
@@ -10,64 +14,94 @@ from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.request import Request, SamplingParams, Score, Scoring, Source, Token
 
-PAGE = 4
+PAGE_SIZE = 4
+DEFAULT_POLICY = {
+    "order": arrival_order,
+    "max_running": 8,
+    "prompt_budget": 6,
+    "prompt_budget_while_decoding": 3,
+    "score_budget": 2,
+    "headroom_tokens": 0,
+    "min_fill_tokens": 2,
+}
 
 
 def next_token(context):
+    """Return the simulated model's next token, which depends on the whole context."""
     return random.Random(repr(tuple(context))).randrange(3)
 
 
 def score(context, token):
+    """Return the simulated model's logprob of a token after a context."""
     return Score(token, -random.Random(repr(tuple(context))).random())
 
 
 def expected_scores(tokens, scoring):
     return tuple(
-        score(tokens[: at + 1], token) for at, token in enumerate(scoring.targets, scoring.start)
+        score(tokens[: position + 1], token)
+        for position, token in enumerate(scoring.targets, start=scoring.start)
     )
 
 
-def expected_output(prompt, count):
+def expected_output(prompt, num_tokens):
     tokens = list(prompt)
-    for _ in range(count):
+    for _ in range(num_tokens):
         tokens.append(next_token(tokens))
     return tokens[len(prompt) :]
 
 
 class Simulation:
-    def __init__(self, pages, reuse=True, drafting=None, **policy):
+    """Stands in for the engine's loop, the model runner and the `Filler`. Tests set the time."""
+
+    def __init__(self, num_pages, *, reuse=True, drafting=None, **policy):
         self.now = 0.0
-        self.pool = [[None] * PAGE for _ in range(pages)]
-        self.cache = RadixCache(pages, PAGE, reuse=reuse, on_discard=self._poison)
-        settings = {
-            "order": arrival_order,
-            "max_running": 8,
-            "prompt_budget": 6,
-            "prompt_budget_beside_streams": 3,
-            "score_budget": 2,
-            "headroom_tokens": 0,
-            "min_fill_tokens": 2,
-        }
+        self.pool = [[None] * PAGE_SIZE for _ in range(num_pages)]
+        self.cache = RadixCache(num_pages, PAGE_SIZE, reuse=reuse, on_discard=self._poison)
         self.scheduler = Scheduler(
-            self.cache, Policy(**settings | policy), self, lambda: self.now, drafting
+            cache=self.cache,
+            policy=Policy(**DEFAULT_POLICY | policy),
+            filler=self,
+            clock=lambda: self.now,
+            drafting=drafting,
         )
         self.table = self.scheduler.table
-        self.events, self.scorings = {}, {}
-        self.fills = {}  # to the pages that each may still write, once reserved
+        self.events = {}  # by sequence
+        self.scorings = {}  # by sequence
+        self.fills = {}  # the pages that each open fill may still write, or None until it reserves
         self.cancelled_fills = set()
-        self.failed = set()  # sequences of a step that wrote nothing
-        self.computed = self.source_cached = 0
+        self.failed_sequences = set()  # those of a step that wrote nothing
+        self.num_computed_tokens = 0
+        self.num_source_cached_tokens = 0  # what a fill's source claims to have had in its cache
 
-    def submit(self, prompt, max_tokens=None, sources=(), salt=None, scored_from=None, lend=False):
-        params = max_tokens and SamplingParams(max_tokens, 0.0, 1.0, 0, 0, frozenset())
-        whole, events = Scoring(0, tuple(prompt[1:]), 0), []
-        scoring = None if scored_from is None else whole.between(scored_from, len(prompt))
-        request = Request(tuple(prompt), page_hash.namespace(salt), params, scoring=scoring)
+    def submit(
+        self, prompt, max_tokens=None, *, sources=(), salt=None, scored_from=None, cached_only=False
+    ):
+        """Add a request, and return its sequence. Without `max_tokens` it is a lease."""
+        params = None
+        if max_tokens:
+            params = SamplingParams(
+                max_tokens, temperature=0.0, top_p=1.0, top_k=0, seed=0, end_tokens=frozenset()
+            )
+        scoring = None
+        if scored_from is not None:
+            whole_prompt = Scoring(start=0, targets=tuple(prompt[1:]), top_logprobs=0)
+            scoring = whole_prompt.between(scored_from, len(prompt))
         self.now += 0.001
-        sources = [each if isinstance(each, Source) else Source(each) for each in sources]
-        sequence = Sequence(request, events.append, sources, [], PAGE, self.now)
-        self.events[sequence], self.scorings[sequence] = events, scoring
-        (self.scheduler.lend if lend else self.scheduler.add)(sequence)
+        events = []
+        sequence = Sequence(
+            request=Request(tuple(prompt), page_hash.namespace(salt), params, scoring=scoring),
+            listener=events.append,
+            sources=[Source(source) if isinstance(source, str) else source for source in sources],
+            page_hashes=[],
+            page_size=PAGE_SIZE,
+            now=self.now,
+        )
+        self.events[sequence] = events
+        self.scorings[sequence] = scoring
+        if cached_only:
+            self.scheduler.lease_cached(sequence)
+        else:
+            self.scheduler.add(sequence)
         return sequence
 
     def output(self, sequence):
@@ -75,35 +109,22 @@ class Simulation:
 
     def commit(self):
         """Run the oldest step now, as late as a device could, checking every slot it reads."""
-        samples = []
-        for sequence, part in self.table.in_flight[0].slices.items():
-            if sequence in self.failed:
-                samples += [Score(0, -1.0)] * len(part.output_positions)
-                continue
-            tokens = part.tokens if part.carry is None else [self._samples[part.carry].token]
-            if sequence.abandoned:  # It is not told its token, but the device still runs it.
-                sequence.tokens[part.start : part.end] = tokens
-            own = part.end - part.drafted
-            assert tokens[: own - part.start] == sequence.tokens[part.start : own]
-            text = sequence.tokens[: part.start] + tokens
-            self._write(sequence, part.pages, part.start, part.end, text)
-            self.check(sequence, part.pages, part.end, text)
-            self.computed += len(part.tokens)
-            if part.scoring:
-                samples += expected_scores(sequence.tokens, part.scoring)
-            samples += [Score(next_token(text[:end]), -1.0) for end in part.lengths_at_samples]
-        self._samples = samples
-        self.scheduler.commit(samples)
+        outputs = []
+        for sequence, slice_ in self.table.in_flight[0].slices.items():
+            outputs += self._run_slice(sequence, slice_)
+        self._last_outputs = outputs
+        self.scheduler.commit(outputs)
         self.deliver_events()
 
     def step(self):
+        """Schedule a step and commit it, and return it if there was one."""
         if step := self.scheduler.schedule():
             self.commit()
         self.deliver_events()
         return step
 
     def run(self):
-        """Until nothing moves any more, with every fill succeeding."""
+        """Run until nothing moves any more, with every fill succeeding."""
         for _ in range(2000):
             while self.table.in_flight:
                 self.commit()
@@ -117,10 +138,12 @@ class Simulation:
         for listener, event in self.scheduler.take_events():
             listener(event)
 
-    def check(self, sequence, pages, end, text=None):
+    def check(self, sequence, pages, end, tokens=None):
+        """Assert that the pages hold the sequence's tokens, or `tokens`, up to position `end`."""
+        tokens = tokens or sequence.tokens
         for position in range(end):
-            slot = self.pool[pages[position // PAGE]][position % PAGE]
-            assert slot == (sequence.namespace, (text or sequence.tokens)[: position + 1])
+            slot = self.pool[pages[position // PAGE_SIZE]][position % PAGE_SIZE]
+            assert slot == (sequence.namespace, tokens[: position + 1])
 
     # The filler.
 
@@ -131,29 +154,58 @@ class Simulation:
         self.cancelled_fills.add(fill)
 
     def advance_fill(self, fill):
-        """Reserve, or else write and deliver one page. A cancelled fill still writes."""
-        pages = self.fills[fill]
-        if pages is None:
-            pages = self.fills[fill] = self.scheduler.fills.reserve(fill, self.source_cached)
+        """Reserve a fill's pages, or else write and deliver one. A cancelled fill still writes."""
+        if self.fills[fill] is None:
+            self.fills[fill] = self.scheduler.fills.reserve(fill, self.num_source_cached_tokens)
         else:
-            index = self.cache.pages_for(len(fill.tokens)) - len(pages)
-            end = min(len(fill.tokens), (index + 1) * PAGE)
-            self._poison(pages[0])
-            self._write(fill.sequence, {index: pages.pop(0)}, index * PAGE, end)
-            scoring = fill.scoring and fill.scoring.between(index * PAGE, end)
-            scores = expected_scores(fill.tokens, scoring) if scoring else ()
-            self.scheduler.fills.deliver(fill, Delivery(end, 0.0, 0.0, scores))
-        if not pages or fill in self.cancelled_fills:
+            self._deliver_page(fill)
+        if not self.fills[fill] or fill in self.cancelled_fills:
             self.end_fill(fill)
 
     def end_fill(self, fill):
         del self.fills[fill]
         self.scheduler.fills.end(fill)
 
-    def _write(self, sequence, pages, start, end, text=None):
-        for position in range(start, end):
-            content = sequence.namespace, (text or sequence.tokens)[: position + 1]
-            self.pool[pages[position // PAGE]][position % PAGE] = content
+    def _deliver_page(self, fill):
+        pages_left = self.fills[fill]
+        index = self.cache.num_pages_for(len(fill.tokens)) - len(pages_left)
+        start = index * PAGE_SIZE
+        end = min(len(fill.tokens), start + PAGE_SIZE)
+        page = pages_left.pop(0)
+        self._poison(page)
+        self._write(fill.sequence, {index: page}, range(start, end), fill.sequence.tokens)
+        scoring = fill.scoring.between(start, end) if fill.scoring else None
+        scores = expected_scores(fill.tokens, scoring) if scoring else ()
+        delivery = Delivery(end=end, queue_seconds=0.0, transfer_seconds=0.0, scores=scores)
+        self.scheduler.fills.deliver(fill, delivery)
+
+    def _run_slice(self, sequence, slice_):
+        """Write a slice's slots, check all that it attends to, and return its outputs."""
+        if sequence in self.failed_sequences:
+            return [Score(0, -1.0)] * len(slice_.output_positions)
+        new_tokens = slice_.tokens
+        if slice_.carry is not None:
+            new_tokens = [self._last_outputs[slice_.carry].token]
+        if sequence.is_cancelled:  # It is not given its token, but the device still computes it.
+            sequence.tokens[slice_.start : slice_.end] = new_tokens
+        draft_start = slice_.end - slice_.drafted
+        assert (
+            new_tokens[: draft_start - slice_.start] == sequence.tokens[slice_.start : draft_start]
+        )
+        tokens = sequence.tokens[: slice_.start] + new_tokens
+        self._write(sequence, slice_.pages, range(slice_.start, slice_.end), tokens)
+        self.check(sequence, slice_.pages, slice_.end, tokens)
+        self.num_computed_tokens += len(slice_.tokens)
+
+        outputs = list(expected_scores(sequence.tokens, slice_.scoring)) if slice_.scoring else []
+        for position in slice_.sampled_positions:
+            outputs.append(Score(next_token(tokens[:position]), -1.0))
+        return outputs
+
+    def _write(self, sequence, pages, positions, tokens):
+        for position in positions:
+            content = (sequence.namespace, tokens[: position + 1])
+            self.pool[pages[position // PAGE_SIZE]][position % PAGE_SIZE] = content
 
     def _poison(self, page):
-        self.pool[page] = [None] * PAGE
+        self.pool[page] = [None] * PAGE_SIZE

@@ -1,1 +1,6 @@
-"""A worker of several ranks. Rank 0 schedules, and the others follow."""
+"""Tensor, pipeline and expert parallelism: a worker of several ranks, each a process.
+
+Rank 0, the leader, schedules and samples. The other ranks, its followers, only run their shards
+of each forward pass. steps.py hands each step to them, and process_group.py has all their
+communication through torch.distributed.
+"""

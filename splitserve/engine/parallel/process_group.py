@@ -1,4 +1,7 @@
-"""A worker's ranks, on torch.distributed. Nothing is pickled: the ranks only send numbers."""
+"""Communication between a worker's ranks, through torch.distributed.
+
+Nothing is pickled: the ranks send only numbers and JSON.
+"""
 
 import contextlib
 import json
@@ -16,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.interface import Batch
@@ -23,147 +27,240 @@ from splitserve.models.shard import Shard
 from splitserve.rpc import network
 
 logger = logging.getLogger(__name__)
-_MEETING = timedelta(minutes=30)
-_NEVER = timedelta(days=3650)  # An idle rank waits for its next step. The watchdog finds hangs.
-_CAUSE_SECONDS = 0.5
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
+# An idle rank waits for its next step for as long as it takes. The watchdog finds hangs.
+_NO_TIMEOUT = timedelta(days=3650)
+_ROUTE_RETRY_SECONDS = 5
+_EXIT_DELAY_SECONDS = 0.5
 # torch 2.13 warns of the older name.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_all_gather_into_tensor = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class ProcessGroup:
-    """A model's `Collectives`. After a fault the ranks are out of step, so the process ends."""
+    """One rank's connection to the others. It carries steps, and is the model's `Collectives`.
 
-    def __init__(self, config: WorkerConfig, shard: Shard, vocabulary: int) -> None:
-        self.shard, self.size = shard, shard.tp * shard.pp
-        self._ordered = config.device != "cuda" or config.deterministic
-        self._columns_each = -(-vocabulary // shard.tp)
-        self._sending: deque[list[Any]] = deque()
-        host = _meet(config, self.size)
-        # Held until the rank's own service takes the port over.
+    After any fault the ranks are out of step, so the process ends: see `fatal_on_error`.
+    """
+
+    def __init__(self, config: WorkerConfig, shard: Shard, vocab_size: int) -> None:
+        """Meet the other ranks, and wait until all have come."""
+        self.shard = shard
+        self.world_size = shard.tp * shard.pp
+        self._sums_in_rank_order = config.device != "cuda" or config.deterministic
+        self._vocab_shard_size = ceil_div(vocab_size, shard.tp)
+        self._unfinished_sends: deque[list[Any]] = deque()  # torch's handles, for each step
+
+        host = _rendezvous(config, self.world_size)
+        # A follower's port is reserved until its Rank service takes the port over.
         self.reservation = network.bind(config.host, config.port, "--port") if shard.rank else None
         port = self.reservation.getsockname()[1] if self.reservation else 0
-        self.followers: list[str] = self.share(network.address(host, port))[1:]
-        backend = "nccl" if config.device == "cuda" else "gloo"
-        with self.fatal_on_error():
-            stages = [list(range(at, at + shard.tp)) for at in range(0, self.size, shard.tp)]
-            groups = [dist.new_group(ranks, _NEVER, backend) for ranks in stages]
-            self._stage = groups[shard.rank // shard.tp]
-            self._pipeline = dist.new_group(None, _NEVER, backend)
+        # The addresses of the Rank services, from rank 1 on.
+        self.followers: list[str] = self.all_gather_json(network.address(host, port))[1:]
 
-    def share(self, own: Any) -> list[Any]:
-        """Every rank's value, as JSON."""
-        data = torch.frombuffer(bytearray(json.dumps(own).encode()), dtype=torch.uint8)
+        backend = "nccl" if config.device == "cuda" else "gloo"
+        with self.fatal_on_error(), _communicating():
+            # Every rank must take part in making every group, even one that it is not in.
+            tp_groups = []
+            for first_rank in range(0, self.world_size, shard.tp):
+                ranks = list(range(first_rank, first_rank + shard.tp))
+                tp_groups.append(dist.new_group(ranks, timeout=_NO_TIMEOUT, backend=backend))
+            self._tp_group = tp_groups[shard.rank // shard.tp]
+            self._pp_group = dist.new_group(timeout=_NO_TIMEOUT, backend=backend)
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        """Return every rank's value, in order of rank. The values travel as JSON."""
+        data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
         with self.fatal_on_error():
-            dist.all_reduce(longest := torch.tensor(len(data)), dist.ReduceOp.MAX)
-            padded = torch.nn.functional.pad(data, (0, int(longest) - len(data)), value=ord(" "))
-            dist.all_gather(every := [torch.empty_like(padded) for _ in range(self.size)], padded)
-        return [json.loads(each.numpy().tobytes()) for each in every]
+            max_length = torch.tensor(len(data))
+            with _communicating():
+                dist.all_reduce(max_length, dist.ReduceOp.MAX)
+            padding = (0, int(max_length) - len(data))
+            padded = torch.nn.functional.pad(data, padding, value=ord(" "))
+            gathered = [torch.empty_like(padded) for _ in range(self.world_size)]
+            with _communicating():
+                dist.all_gather(gathered, padded)
+        return [json.loads(rank_data.numpy().tobytes()) for rank_data in gathered]
 
     def send_step(self, batch: Batch, adapters: list[str]) -> None:
-        """It does not wait: a stage takes its next step only when it has finished the last."""
-        columns = *batch, np.frombuffer(" ".join(adapters).encode(), np.uint8).astype(np.int32)
-        lengths, numbers = torch.tensor(list(map(len, columns))), np.concatenate(columns)
-        parts = lengths, torch.from_numpy(numbers)
-        self._sending.append([dist.isend(p, rank) for rank in range(1, self.size) for p in parts])
-        while len(self._sending) > self.shard.pp + 1:
-            for sent in self._sending.popleft():
-                sent.wait()
+        """Send a step from rank 0 to the others, as its columns' lengths and then their values.
+
+        It does not wait for this step to be received, because a pipeline stage takes its next
+        step only when it has finished the last.
+        """
+        adapter_text = " ".join(adapters).encode()
+        columns = [*batch, np.frombuffer(adapter_text, np.uint8).astype(np.int32)]
+        lengths = torch.tensor([len(column) for column in columns])
+        values = torch.from_numpy(np.concatenate(columns))
+        with _communicating():
+            sends = []
+            for rank in range(1, self.world_size):
+                sends.append(dist.isend(lengths, rank))
+                sends.append(dist.isend(values, rank))
+            self._unfinished_sends.append(sends)
+            while len(self._unfinished_sends) > self.shard.pp + 1:
+                for send in self._unfinished_sends.popleft():
+                    send.wait()
 
     def receive_step(self) -> tuple[Batch, list[str]]:
-        dist.recv(lengths := torch.empty(len(Batch._fields) + 1, dtype=torch.int64), 0)
-        dist.recv(numbers := torch.empty(int(lengths.sum()), dtype=torch.int32), 0)
-        *columns, names = (each.numpy() for each in numbers.split(lengths.tolist()))
-        return Batch(*columns), names.astype(np.uint8).tobytes().decode().split()
+        """Wait for rank 0's next step, and return its batch and its adapters' digests."""
+        lengths = torch.empty(len(Batch._fields) + 1, dtype=torch.int64)
+        with _communicating():
+            dist.recv(lengths, src=0)
+        values = torch.empty(int(lengths.sum()), dtype=torch.int32)
+        with _communicating():
+            dist.recv(values, src=0)
+        *columns, adapter_column = (column.numpy() for column in values.split(lengths.tolist()))
+        adapter_text = adapter_column.astype(np.uint8).tobytes()
+        return Batch._make(columns), adapter_text.decode().split()
 
-    def all_reduce(self, own: Tensor, total: Tensor) -> None:
-        """A ring would sum a row in an order that depends on its place in the batch."""
-        if not self._ordered and len(own):
-            dist.all_reduce(total.copy_(own), group=self._stage)
+    def all_reduce(self, partial_sum: Tensor, total: Tensor) -> None:
+        """Sum a tensor over the ranks of this stage, into `total`.
+
+        A ring would sum a row in an order that depends on its place in the batch. So, except on
+        a GPU without `--deterministic`, the parts are gathered and then added in order of rank.
+        """
+        if not self._sums_in_rank_order and len(partial_sum):
+            total.copy_(partial_sum)
+            with _communicating():
+                dist.all_reduce(total, group=self._tp_group)
             return
-        first, *others = self._all(own)
+        first, *others = self._all_gather(partial_sum)
         total.copy_(sum(others, first.float()))
 
-    def gather(self, own: Tensor, whole: Tensor) -> None:
-        if not len(own):
+    def gather(self, logits_shard: Tensor, logits: Tensor) -> None:
+        """Gather the columns of the logits from the ranks of this stage, on its first rank."""
+        if not len(logits_shard):
             return
-        each, first = self._columns_each, self.shard.rank - self.shard.index
-        padded = torch.nn.functional.pad(own, (0, each - own.shape[1])).contiguous()
-        parts = None if self.shard.index else list(padded.new_empty(self.shard.tp, *padded.shape))
-        dist.gather(padded, parts, first, self._stage)
-        for columns, part in zip(whole.split(each, dim=1), parts or (), strict=False):
-            columns.copy_(part[:, : columns.shape[1]])
+        shard_size = self._vocab_shard_size
+        padding = (0, shard_size - logits_shard.shape[1])  # The last shard may be narrower.
+        padded = torch.nn.functional.pad(logits_shard, padding).contiguous()
+        is_first = self.shard.index == 0
+        shards = list(padded.new_empty(self.shard.tp, *padded.shape)) if is_first else None
+        with _communicating():
+            dist.gather(
+                padded, shards, dst=self.shard.rank - self.shard.index, group=self._tp_group
+            )
+        if shards:
+            for columns, shard in zip(logits.split(shard_size, dim=1), shards, strict=False):
+                columns.copy_(shard[:, : columns.shape[1]])
 
-    def send(self, own: Tensor, nothing: Tensor) -> None:
-        dist.send(own.contiguous(), self.shard.rank - self.shard.tp, self._pipeline)
+    def send(self, hidden_states: Tensor, unused: Tensor) -> None:
+        """Send hidden states to the next pipeline stage, whose ranks have lower numbers."""
+        dense = hidden_states.contiguous()
+        with _communicating():
+            dist.send(dense, dst=self.shard.rank - self.shard.tp, group=self._pp_group)
 
-    def receive(self, nothing: Tensor, theirs: Tensor) -> None:
-        dense = theirs.new_empty(theirs.shape)
-        dist.recv(dense, self.shard.rank + self.shard.tp, self._pipeline)
-        theirs.copy_(dense)
+    def receive(self, unused: Tensor, hidden_states: Tensor) -> None:
+        """Fill `hidden_states` with those that the previous pipeline stage sends."""
+        dense = hidden_states.new_empty(hidden_states.shape)
+        with _communicating():
+            dist.recv(dense, src=self.shard.rank + self.shard.tp, group=self._pp_group)
+        hidden_states.copy_(dense)
 
     @contextlib.contextmanager
     def fatal_on_error(self) -> Iterator[None]:
+        """End the process if the block raises anything but a `StartupError`.
+
+        This rank's own fault is logged with its traceback. The loss of another rank is not.
+        """
         try:
             yield
         except StartupError:
             raise
-        except Exception as error:
-            from_peer = isinstance(error, dist.DistError) or "gloo" in str(error)
-            if not from_peer:
-                logger.exception("rank %d failed", self.shard.rank)
-                os._exit(1)
+        except dist.DistError as error:
             self.leave(first_line(error))
+        except Exception:
+            logger.exception("rank %d failed", self.shard.rank)
+            os._exit(1)
 
     def leave(self, reason: str) -> NoReturn:
-        """Another rank has gone. Whoever started it knows why, and gets a moment to say so."""
-        time.sleep(_CAUSE_SECONDS)
+        """End this process because another rank has gone. Only rank 0 exits with a failure."""
+        # Whoever started the lost rank knows the cause, and gets a moment to log it first.
+        time.sleep(_EXIT_DELAY_SECONDS)
         level = logging.INFO if self.shard.rank else logging.CRITICAL
         logger.log(level, "rank %d stops, as another has gone: %.200s", self.shard.rank, reason)
         os._exit(0 if self.shard.rank else 1)
 
-    def _all(self, own: Tensor) -> list[Tensor]:
-        """The ranks meet even with no rows, so a step ends only when all have stored theirs."""
-        flat = own.flatten().contiguous() if len(own) else own.new_zeros(1)
-        every = flat.new_empty(self.shard.tp * len(flat))
-        _all_gather(every, flat, self._stage)
-        return [part[: own.numel()].view(own.shape) for part in every.chunk(self.shard.tp)]
+    def _all_gather(self, tensor: Tensor) -> list[Tensor]:
+        """Return a tensor from each rank of this stage, in order of rank.
+
+        The ranks meet even with no rows, so a step ends only when all have stored their keys and
+        values.
+        """
+        flat = tensor.flatten().contiguous() if len(tensor) else tensor.new_zeros(1)
+        gathered = flat.new_empty(self.shard.tp * len(flat))
+        with _communicating():
+            _all_gather_into_tensor(gathered, flat, self._tp_group)
+        chunks = gathered.chunk(self.shard.tp)
+        return [chunk[: tensor.numel()].view(tensor.shape) for chunk in chunks]
 
 
-def _meet(config: WorkerConfig, size: int) -> str:
-    """Returns the address at which the other ranks reach this one."""
-    host, port = network.parse_address(config.dist_init_addr or "")
-    own = network.reachable(config.host) if config.nnodes == 1 else _toward(host, config.host)
+@contextlib.contextmanager
+def _communicating() -> Iterator[None]:
+    """Make a lost connection raise `DistError`. The block should only call torch.distributed.
+
+    NCCL raises that already, but gloo raises a plain `RuntimeError`. Its subclasses, such as a
+    device's errors, are left as they are, since those are faults of this rank.
+    """
+    try:
+        yield
+    except RuntimeError as error:
+        if type(error) is RuntimeError:
+            raise dist.DistError(str(error)) from error
+        raise
+
+
+def _rendezvous(config: WorkerConfig, world_size: int) -> str:
+    """Join the default process group, and return the host at which other ranks reach this one."""
+    leader_host, port = network.parse_address(config.dist_init_addr or "")
+    is_leader = config.rank == 0
+    if config.nnodes == 1:
+        local_host = network.reachable(config.host)
+        listen_host = leader_host
+        interface = "lo"
+    else:
+        local_host = _local_host_toward(leader_host, config.host)
+        listen_host = local_host
+        interface = network.interface_of(local_host) or "lo"
     # Neither library has any authentication, so each gets one interface and not all.
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        os.environ.setdefault(variable, (config.nnodes > 1 and network.interface_of(own)) or "lo")
+        os.environ.setdefault(variable, interface)
     if config.device == "cuda":
         torch.cuda.set_device(config.base_gpu_id)
+
     listener = None
-    if not config.rank:
-        listener = network.bind(host if config.nnodes == 1 else own, port, "--dist-init-addr")
+    if is_leader:
+        listener = network.bind(listen_host, port, "--dist-init-addr")
         listener.listen()
     try:
         store = TCPStore(
-            host,
-            port,
-            size,
-            not config.rank,
-            _MEETING,
+            host_name=leader_host,
+            port=port,
+            world_size=world_size,
+            is_master=is_leader,
+            timeout=_RENDEZVOUS_TIMEOUT,
             master_listen_fd=listener.detach() if listener else None,
         )
-        dist.init_process_group("gloo", None, _NEVER, size, config.rank, store)
+        dist.init_process_group(
+            "gloo", timeout=_NO_TIMEOUT, world_size=world_size, rank=config.rank, store=store
+        )
     except (RuntimeError, OSError) as error:
         message = f"the ranks did not meet at {config.dist_init_addr}: {first_line(error)}"
         raise StartupError(message) from error
-    return own
+    return local_host
 
 
-def _toward(leader: str, host: str) -> str:
-    """In a cluster the leader's name may appear in DNS only after this rank has started."""
-    deadline = time.monotonic() + _MEETING.total_seconds()
-    while not (route := network.address_toward(leader)):
+def _local_host_toward(leader_host: str, bound_host: str) -> str:
+    """Return `bound_host`, or for a wildcard, this machine's address on the route to the leader.
+
+    It waits for that route, since in a cluster the leader's name may appear in DNS only after
+    this rank has started.
+    """
+    deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
+    while not (route_address := network.address_toward(leader_host)):
         if time.monotonic() > deadline:
-            raise StartupError(f"--dist-init-addr: there is no route to {leader}")
-        logger.warning("waiting for a route to %s", leader)
-        time.sleep(5)
-    return route if network.reachable(host) != host else host
+            raise StartupError(f"--dist-init-addr: there is no route to {leader_host}")
+        logger.warning("waiting for a route to %s", leader_host)
+        time.sleep(_ROUTE_RETRY_SECONDS)
+    is_wildcard = network.reachable(bound_host) != bound_host
+    return route_address if is_wildcard else bound_host

@@ -1,58 +1,71 @@
-"""Rank 0 hands each step to the other ranks, which run it on their shards."""
+"""Runs each step on all ranks: rank 0 sends it to the others, which run it on their shards."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from typing import NoReturn
 
+from splitserve.engine.executor import PendingStep
 from splitserve.engine.parallel.process_group import ProcessGroup
-from splitserve.engine.runner import Launch, Pending, Runner, adapters_of, to_batch
+from splitserve.engine.runner import LaunchedStep, ModelRunner, adapters_of, to_batch
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.errors import SplitserveError
 from splitserve.request import Score
 
 
 @dataclass(frozen=True)
-class _InEarlierStages:
-    """The last stage runs here, when the step's turn to be committed comes."""
+class _PipelinedStep:
+    """A `PendingStep` that is in the earlier stages of a pipeline.
 
-    run: Callable[[], Launch]
+    Rank 0 is in the last stage, and runs its part only when the step is waited for.
+    """
 
-    def passed(self) -> bool:
+    launch_last_stage: Callable[[], LaunchedStep]
+
+    def is_done(self) -> bool:
         return False
 
     def wait(self) -> list[Score | SplitserveError]:
-        return self.run().wait()
+        return self.launch_last_stage().wait()
 
 
-class Leader:
-    """A `Launcher`."""
+class DistributedExecutor:
+    """The `Executor` of a worker with several ranks. Only rank 0 uses it."""
 
-    def __init__(self, runner: Runner, process_group: ProcessGroup) -> None:
-        self._runner, self._world, self._stages = runner, process_group, process_group.shard.pp
-        self.depth = self._stages if self._stages > 1 else runner.depth
-        self._latest: Launch | None = None
+    def __init__(self, runner: ModelRunner, process_group: ProcessGroup) -> None:
+        self._runner = runner
+        self._process_group = process_group
+        self._last_step: LaunchedStep | None = None
+        num_stages = process_group.shard.pp
+        self._is_pipelined = num_stages > 1
+        self.max_steps_in_flight = num_stages if self._is_pipelined else runner.max_steps_in_flight
 
-    def launch(self, slices: Collection[Slice]) -> Pending:
+    def launch(self, slices: Collection[Slice]) -> PendingStep:
+        """Send a step to the other ranks, and start it here unless it must pass earlier stages."""
         batch = to_batch(slices)
         self._runner.limits.check(batch)  # A fault after this point ends the worker.
-        with self._world.fatal_on_error():
-            if self._latest and len(batch.carried_rows):  # Only this rank has the samples.
-                batch = batch.with_carried(self._latest.fence.wait().tokens)
-            self._world.send_step(batch, adapters_of(slices))
-
-        def run() -> Launch:
-            with self._world.fatal_on_error():
-                self._latest = self._runner.launch(slices)
-            return self._latest
-
-        return _InEarlierStages(run) if self._stages > 1 else run()
+        with self._process_group.fatal_on_error():
+            if self._last_step and len(batch.carried_rows):  # Only this rank has the samples.
+                batch = batch.with_carried(self._last_step.fence.wait().tokens)
+            self._process_group.send_step(batch, adapters_of(slices))
+        if self._is_pipelined:
+            return _PipelinedStep(partial(self._launch_here, slices))
+        return self._launch_here(slices)
 
     def drain(self) -> None:
+        """Wait for all the work that this rank has started."""
         self._runner.drain()
 
+    def _launch_here(self, slices: Collection[Slice]) -> LaunchedStep:
+        with self._process_group.fatal_on_error():
+            self._last_step = self._runner.launch(slices)
+        return self._last_step
 
-def follow(runner: Runner, process_group: ProcessGroup) -> NoReturn:
+
+def follow(runner: ModelRunner, process_group: ProcessGroup) -> NoReturn:
+    """Run this rank's shard of each step that rank 0 sends, until the process ends."""
     while True:
         with process_group.fatal_on_error():
-            runner.forward(*process_group.receive_step())
-            runner.drain()  # A step's buffers on the host are reused by the next but one.
+            batch, adapters = process_group.receive_step()
+            runner.forward(batch, adapters)
+            runner.drain()  # A step's buffers on the host are reused two steps later.

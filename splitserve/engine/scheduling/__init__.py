@@ -1,1 +1,21 @@
-"""The scheduler and the prefix cache. Nothing here has tensors, threads or a clock."""
+"""The scheduler and the prefix cache. Nothing here has tensors, threads or a clock.
+
+Where to look:
+
+- What one step computes is decided by `Scheduler.schedule`, and `Scheduler.commit` applies its
+  outputs (scheduler.py).
+- A sequence is admitted by `AdmissionController.admit_waiting`, and preempted by
+  `AdmissionController._preempt_newest` (admission.py).
+- A page, which vLLM calls a block, is evicted by `RadixCache._evict` when `RadixCache.allocate`
+  finds too few free ones (radix_cache.py).
+
+The other files:
+
+- sequence.py: a request's state, and the `Slice` of it that one step computes.
+- sequence_table.py: every change of a sequence's status, and of the pages that it holds.
+- step.py: the slices that run together.
+- policy.py: the order and the budgets in which prefill and decode workers differ.
+- fill.py and fill_handler.py: fills, which get pages from another worker or from the tiers.
+- retention.py: pages that are evicted last, because a program will come back for them.
+- load.py and request_stats.py: the figures that a worker reports, and those of one request.
+"""

@@ -1,4 +1,7 @@
-"""The interface through which a sequence gets pages from somewhere else."""
+"""The interface for fills, through which a sequence gets pages that it does not compute here.
+
+A fill fetches them from another worker or from the tiers. One that fails is only a cache miss.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -9,41 +12,45 @@ from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.request import Score, Scoring, Source
 
 TIERS = Source("the tiers", cached_tokens=sys.maxsize)
-"""This worker's own host memory and storage. How much they have is found out by loading it."""
+"""This worker's host memory and storage, as a source. Only loading shows how much they have."""
 
 
 @dataclass(eq=False)
 class Fill:
-    """An order for the keys and values of `tokens`, from the page boundary `start` on."""
+    """A request to a source for the keys and values of `tokens[start:]`."""
 
     source: Source
     namespace: bytes
     tokens: tuple[int, ...]
-    start: int
-    scoring: Scoring | None
+    start: int  # always at a page boundary
+    scoring: Scoring | None  # the prompt logprobs that the source is to send too
     sequence: Sequence
-    # The fill's own references, to the pages that it has reserved and not yet delivered.
-    undelivered: list[int] = field(default_factory=list)
+    # The pages that are reserved and not yet delivered. The fill has its own reference to each,
+    # so that they are not reused while it may write them, even if its sequence ends.
+    undelivered_pages: list[int] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Delivery:
-    """The tokens before `end` have arrived, and the source has confirmed that they are valid."""
+    """One chunk of a fill, which has arrived and which its source has confirmed as valid."""
 
-    end: int
+    end: int  # The tokens before this position are now in the pool.
     queue_seconds: float  # spent in the source's queue since the last delivery
     transfer_seconds: float
-    scores: tuple[Score, ...] = ()  # those that were ordered, at this delivery's positions
-    tier_tokens: Mapping[str, int] = field(default_factory=dict)  # loaded here, or by the source
+    scores: tuple[Score, ...] = ()  # the prompt logprobs at this chunk's positions
+    # How many tokens were loaded from each tier, here or by the source.
+    tier_tokens: Mapping[str, int] = field(default_factory=dict)
 
 
 class Filler(Protocol):
     """Carries out fills. Its methods run on the engine's thread and must not block.
 
-    For each fill it calls `Filling.reserve`, then `Filling.deliver` for each chunk. It always
-    calls `Filling.end`, once, when it will no longer write the fill's pages.
+    For each fill it calls `FillHandler.reserve`, then `FillHandler.deliver` for each chunk. It
+    always calls `FillHandler.end`, once, when it will no longer write the fill's pages.
     """
 
-    def start(self, fill: Fill) -> None: ...
+    def start(self, fill: Fill) -> None:
+        """Begin to fetch a fill's pages."""
 
-    def cancel(self, fill: Fill) -> None: ...
+    def cancel(self, fill: Fill) -> None:
+        """Stop a fill as soon as that is safe, because its sequence no longer needs it."""

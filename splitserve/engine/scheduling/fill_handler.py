@@ -1,75 +1,92 @@
-"""The engine's half of a fill: what a `Filler` calls, on the engine's thread.
+"""The scheduler's side of a fill: reserves its pages, and records them as they arrive."""
 
-A fill may have been cancelled by the time that a call about it arrives.
-"""
-
-from splitserve.engine.scheduling.admission import Admission
+from splitserve.engine.scheduling.admission import AdmissionController
 from splitserve.engine.scheduling.fill import TIERS, Delivery, Fill
 from splitserve.engine.scheduling.sequence_table import SequenceTable
 
 
-class Filling:
-    def __init__(self, table: SequenceTable, admission: Admission) -> None:
-        self._table, self._cache, self._admission = table, table.cache, admission
+class FillHandler:
+    """Takes a `Filler`'s calls, on the engine's thread.
+
+    A fill may have been cancelled by the time that a call about it arrives.
+    """
+
+    def __init__(self, table: SequenceTable, admission: AdmissionController) -> None:
+        self._table = table
+        self._cache = table.cache
+        self._admission = admission
 
     def reserve(self, fill: Fill, cached: int) -> list[int] | None:
-        """All the pages to write, or none: two fills that each had half would deadlock.
+        """Allocate and return all the pages that a fill will write, or None if it must stop.
 
-        `cached` is how many of the fill's tokens the source did not have to compute.
+        It gets all or none, because two fills that each had half would deadlock. `cached` is how
+        many of the fill's tokens the source did not have to compute.
         """
         sequence = fill.sequence
         if not self._is_wanted(fill):
             return None
-        sequence.stats.note_miss(max(cached, fill.start))
+        sequence.stats.record_miss(max(cached, fill.start))
         if not self._admission.can_reserve(sequence):
             self._table.requeue(sequence)
             return None
-        self._table.extend(sequence)
-        end = self._cache.pages_for(len(fill.tokens))
-        fill.undelivered = sequence.pages[sequence.published : end]
-        self._cache.hold(fill.undelivered)
-        return list(fill.undelivered)
+        self._table.allocate_missing_pages(sequence)
+        end_page = self._cache.num_pages_for(len(fill.tokens))
+        fill.undelivered_pages = sequence.pages[sequence.num_published_pages : end_page]
+        self._cache.hold(fill.undelivered_pages)
+        return list(fill.undelivered_pages)
 
     def deliver(self, fill: Fill, delivery: Delivery) -> None:
-        sequence, stats = fill.sequence, fill.sequence.stats
+        """Record that a chunk has arrived. After the last one, the sequence starts running."""
         if not self._is_wanted(fill):
             return
+        sequence = fill.sequence
         sequence.scores += delivery.scores
+
+        stats = sequence.stats
         if fill.source is not TIERS:
-            stats.transferred += delivery.end - sequence.computed
+            stats.num_transferred_tokens += delivery.end - sequence.num_computed_tokens
         stats.tier_tokens.update(delivery.tier_tokens)
-        stats.charge("queue", delivery.queue_seconds)
-        stats.charge("transfer", delivery.transfer_seconds)
-        count = self._cache.pages_for(delivery.end) - sequence.published
-        self._cache.release(fill.undelivered[:count])
-        del fill.undelivered[:count]
-        arrived = self._table.advance(sequence, delivery.end, cached_end=delivery.end)
+        stats.reassign("queue", delivery.queue_seconds)
+        stats.reassign("transfer", delivery.transfer_seconds)
+
+        num_pages = self._cache.num_pages_for(delivery.end) - sequence.num_published_pages
+        self._cache.release(fill.undelivered_pages[:num_pages])
+        del fill.undelivered_pages[:num_pages]
+        num_new_tokens = self._table.mark_computed(sequence, delivery.end, cached_end=delivery.end)
+
         totals = self._table.totals
         if fill.source is not TIERS:
-            totals.peer_tokens += arrived
+            totals.peer_tokens += num_new_tokens
         elif "host" in delivery.tier_tokens:
-            totals.host_tokens += arrived
+            totals.host_tokens += num_new_tokens
         else:
-            totals.storage_tokens += arrived
+            totals.storage_tokens += num_new_tokens
+
         if delivery.end == len(fill.tokens):
-            self._table.run(sequence)
+            self._table.start_running(sequence)
 
     def end(self, fill: Fill) -> None:
-        """An incomplete fill is only a cache miss: the sequence tries its next source."""
+        """Release the pages that a fill still holds, now that it will write no more.
+
+        An incomplete fill is only a cache miss: its sequence is queued to try its next source.
+        """
         self._table.open_fills.remove(fill)
-        self._cache.release(fill.undelivered)
+        self._cache.release(fill.undelivered_pages)
         if self._is_wanted(fill):
             del self._table.fill_of[fill.sequence]
             fill.sequence.sources.remove(fill.source)
             self._table.requeue(fill.sequence)
 
-    def stop_abandoned(self) -> None:
-        """A fill outlives its own request only while another waits for its pages."""
-        if abandoned := [each for each in self._table.fill_of if each.abandoned]:
-            awaited = set(map(self._table.awaited_by, self._table.waiting))
-            for sequence in abandoned:
-                if sequence not in awaited:
-                    self._table.finish(sequence)
+    def finish_cancelled(self) -> None:
+        """Finish each cancelled sequence that is filling, unless another waits for its pages."""
+        cancelled = [sequence for sequence in self._table.fill_of if sequence.is_cancelled]
+        if not cancelled:
+            return
+        awaited = set(map(self._table.awaited_producer, self._table.waiting))
+        for sequence in cancelled:
+            if sequence not in awaited:
+                self._table.finish(sequence)
 
     def _is_wanted(self, fill: Fill) -> bool:
+        """Return whether the fill's sequence is still waiting for it."""
         return self._table.fill_of.get(fill.sequence) is fill

@@ -1,4 +1,7 @@
-"""How much a worker has to do, and what it has done."""
+"""How much work a worker has, and how much it has done.
+
+A worker reports both records in its `InfoResponse`, so their fields are named as in the proto.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,34 +11,46 @@ from splitserve.engine.scheduling.sequence import Sequence, SequenceStatus
 
 
 @dataclass(frozen=True)
-class Load:
-    waiting: int
+class WorkerLoad:
+    """The work that a worker has at one moment."""
+
+    waiting: int  # sequences that are queued or filling
     running: int
-    backlog_tokens: int  # of prompts, still to be computed or fetched
-    retained_pages: int
+    backlog_tokens: int  # prompt tokens that are still to be computed or fetched
+    retained_pages: int  # pages that are evicted last, for programs
 
 
 @dataclass
-class Totals:
-    cache_tokens: int = 0
-    peer_tokens: int = 0
-    computed_tokens: int = 0
+class WorkerTotals:
+    """Counters over a worker's whole life. A prompt token counts once, under where it came from."""
+
+    cache_tokens: int = 0  # prompt tokens found in the prefix cache
+    peer_tokens: int = 0  # prompt tokens fetched from other workers
+    computed_tokens: int = 0  # prompt tokens computed here
     generated_tokens: int = 0
     preemptions: int = 0
     drafted_tokens: int = 0
-    accepted_tokens: int = 0
-    host_tokens: int = 0
-    storage_tokens: int = 0
+    accepted_tokens: int = 0  # draft tokens that equalled what was sampled
+    host_tokens: int = 0  # prompt tokens loaded from the host tier
+    storage_tokens: int = 0  # prompt tokens loaded from the storage tier
 
 
-def measure(live: Collection[Sequence], cache: RadixCache) -> Load:
-    """It only reads, so any thread may call it."""
-    backlogs: dict[object, int] = {}  # Those that lack the same page will share the work.
+def measure(live: Collection[Sequence], cache: RadixCache) -> WorkerLoad:
+    """Return the load that the live sequences make. It only reads, so any thread may call it."""
+    # Sequences whose first missing page is the same will share the work, so they count once.
+    backlogs: dict[bytes | Sequence, int] = {}
     for sequence in live:
-        if sequence.computed < sequence.prompt_length:
-            depth = cache.depth(sequence.page_hashes)
-            lacking = sequence.prompt_length - max(sequence.computed, depth * cache.page_size)
-            key = sequence.page_hashes[depth] if depth < len(sequence.page_hashes) else sequence
-            backlogs[key] = max(lacking, backlogs.get(key, 0))
-    running = sum(sequence.status is SequenceStatus.RUNNING for sequence in live)
-    return Load(len(live) - running, running, sum(backlogs.values()), cache.retained)
+        if sequence.num_computed_tokens >= sequence.prompt_length:
+            continue
+        page_hashes = sequence.page_hashes
+        num_matched_pages = cache.num_matched_pages(page_hashes)
+        num_present = max(sequence.num_computed_tokens, num_matched_pages * cache.page_size)
+        key = page_hashes[num_matched_pages] if num_matched_pages < len(page_hashes) else sequence
+        backlogs[key] = max(sequence.prompt_length - num_present, backlogs.get(key, 0))
+    num_running = sum(sequence.status is SequenceStatus.RUNNING for sequence in live)
+    return WorkerLoad(
+        waiting=len(live) - num_running,
+        running=num_running,
+        backlog_tokens=sum(backlogs.values()),
+        retained_pages=cache.num_retained_pages,
+    )

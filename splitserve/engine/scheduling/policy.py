@@ -1,4 +1,4 @@
-"""The choices that make the one engine a prefill worker or a decode worker."""
+"""The scheduling choices that make the one engine a prefill worker or a decode worker."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,24 +7,28 @@ from typing import TypeAlias
 from splitserve.engine.scheduling.sequence import Sequence
 
 Order: TypeAlias = Callable[[Sequence, float], tuple[float, ...]]
-"""A sort key for a sequence at a time. The smallest is admitted and computed first."""
+"""Gives a sequence's sort key at a time. The smallest is admitted and computed first."""
 
 
 def arrival_order(sequence: Sequence, now: float) -> tuple[float, ...]:
-    return (sequence.arrived,)
+    """Return the sort key for first come, first served."""
+    return (sequence.arrival_time,)
 
 
 @dataclass(frozen=True)
 class Policy:
-    order: Order
-    max_running: int
-    prompt_budget: int  # prompt tokens in one step
-    prompt_budget_beside_streams: int  # the same, in a step that others' next tokens wait for
-    score_budget: int  # prompt tokens scored in one step, each of which takes a row of logits
-    headroom_tokens: int  # admission leaves room for each sequence to generate this many more
-    min_fill_tokens: int  # fewer missing tokens than this are computed in place
-    stages: int = 1  # of a pipeline, each of which needs a step of its own to be busy
-    max_adapters: int = 0  # among the admitted sequences
+    """The scheduler's order and limits."""
 
-    def ranked(self, sequences: list[Sequence], now: float) -> list[Sequence]:
-        return sorted(sequences, key=lambda each: self.order(each, now))
+    order: Order
+    max_running: int  # admitted sequences, whether running or filling
+    prompt_budget: int  # prompt tokens in one step
+    prompt_budget_while_decoding: int  # the same, while decoding sequences wait for each step
+    score_budget: int  # prompt logprobs in one step, each of which takes a row of logits
+    headroom_tokens: int  # Admission leaves pages for each sequence to generate this many more.
+    min_fill_tokens: int  # Fewer missing tokens than this are computed here, not fetched.
+    num_stages: int = 1  # pipeline stages, each of which needs a step of its own to be busy
+    max_adapters: int = 0  # different LoRA adapters among the admitted sequences
+
+    def in_order(self, sequences: list[Sequence], now: float) -> list[Sequence]:
+        """Return the sequences sorted, with the one to serve first at the front."""
+        return sorted(sequences, key=lambda sequence: self.order(sequence, now))

@@ -1,12 +1,12 @@
-"""The radix cache: which pages of the pool hold what, and who is using them.
+"""The page allocator and prefix cache: which pages of the pool hold what, and who uses them.
 
-A page's name covers its whole prefix, so the radix tree needs no links. It is a dict from names
-to pages, in which a page's parent is the previous name in the chain. Whoever holds a named page
-holds its ancestors too, and releases them after it. A parent is therefore never less recently
-used than its children, and the least recently used page is always a leaf.
+A page's hash covers its whole prefix, so the radix tree needs no pointers. It is a dict from page
+hashes to pages, in which a page's parent is the one with the previous hash of the prefix. Whoever
+holds a published page holds its ancestors too, and releases them after it. A parent is therefore
+never less recently used than its children, and the least recently used page is always a leaf.
 
-Retained pages have a queue of their own, which is evicted last. Chains are retained from their
-start, so the same holds there.
+Retained pages have an eviction queue of their own, which is used only when the other is empty.
+A prefix is retained from its start, so the least recently used page is a leaf there too.
 """
 
 from bisect import bisect_left
@@ -14,17 +14,23 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from splitserve.common.arithmetic import ceil_div
+
 
 @dataclass(frozen=True)
 class PageCounts:
-    free: int
-    cached: int  # named, unused, and evictable
-    held: int
-    quarantined: int  # a transfer that timed out may still write them
+    """How many pages are in each state. The first four add up to `total`."""
+
+    free: int  # empty
+    cached: int  # published and not in use, so they can be evicted
+    held: int  # in use by a sequence, a step or a fill
+    quarantined: int  # A transfer that timed out may still write them.
     total: int
 
 
 class RadixCache:
+    """Allocates pages by their number, counts references to them, and evicts in LRU order."""
+
     def __init__(
         self,
         pages: int,
@@ -33,165 +39,204 @@ class RadixCache:
         reuse: bool = True,
         on_discard: Callable[[int], object] = lambda page: None,
     ) -> None:
-        """Without `reuse` no page gets a name. `on_discard` sees each page that is emptied."""
-        self.total, self.page_size = pages, page_size
-        self._reuse, self._on_discard = reuse, on_discard
-        self._free = list(reversed(range(pages)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._cached_last: OrderedDict[int, None] = OrderedDict()  # likewise, if retained
-        self._retainers: Counter[bytes] = Counter()
-        self._references: dict[int, int] = {}
-        self._quarantined: set[int] = set()
-        self._page_named: dict[bytes, int] = {}
-        self._name_of: dict[int, bytes] = {}
-        self._pending: dict[bytes, object] = {}
-        self._times_emptied = [0] * pages
+        """Manage a pool of `pages` pages, all free.
+
+        Without `reuse` no page is published, so no prefix is cached. `on_discard` is called with
+        each page whose content is dropped.
+        """
+        self.num_pages = pages
+        self.page_size = page_size
+        self._reuse = reuse
+        self._on_discard = on_discard
+
+        self._free_pages = list(reversed(range(pages)))
+        self._ref_counts: dict[int, int] = {}  # only for the pages that are in use
+        self._quarantined_pages: set[int] = set()
+        self._discard_counts = [0] * pages
+        # The two eviction queues are ordered sets of pages, the least recently used first.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._evictable_retained: OrderedDict[int, None] = OrderedDict()
+
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
+        self._retain_counts: Counter[bytes] = Counter()
+        self._producers: dict[bytes, object] = {}  # of the pending pages
         self._changes: dict[bytes, bool] = {}
 
-    # These change nothing.
+    # Queries.
 
     def counts(self) -> PageCounts:
-        quarantined = len(self._quarantined)
-        held = len(self._references) - quarantined
-        cached = len(self._cached) + len(self._cached_last)
-        return PageCounts(len(self._free), cached, held, quarantined, self.total)
+        """Return how many pages are in each state."""
+        num_quarantined = len(self._quarantined_pages)
+        return PageCounts(
+            free=len(self._free_pages),
+            cached=len(self._evictable) + len(self._evictable_retained),
+            held=len(self._ref_counts) - num_quarantined,
+            quarantined=num_quarantined,
+            total=self.num_pages,
+        )
 
     @property
-    def retained(self) -> int:
-        return len(self._retainers)
+    def num_retained_pages(self) -> int:
+        """How many page hashes are retained, including any whose page has been evicted."""
+        return len(self._retain_counts)
 
     def page_hashes(self) -> list[bytes]:
-        return list(self._page_named)
+        """Return the hashes of all the published pages."""
+        return list(self._page_by_hash)
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+    def num_pages_for(self, num_tokens: int) -> int:
+        """Return how many pages that many tokens take."""
+        return ceil_div(num_tokens, self.page_size)
 
-    def depth(self, page_hashes: Sequence[bytes]) -> int:
-        """How many pages of a chain are present."""
-        return bisect_left(page_hashes, True, key=lambda name: name not in self._page_named)
+    def num_matched_pages(self, page_hashes: Sequence[bytes]) -> int:
+        """Return how many of a sequence's first pages are in the cache."""
+        # A page is present only if all before it are, so bisection finds the first that is not.
+        return bisect_left(page_hashes, True, key=lambda hash_: hash_ not in self._page_by_hash)
 
     def match(self, page_hashes: Sequence[bytes]) -> list[int]:
-        """The pages of the longest prefix that is present."""
-        return [self._page_named[name] for name in page_hashes[: self.depth(page_hashes)]]
+        """Return the pages of the longest cached prefix. They can be evicted until held."""
+        matched_hashes = page_hashes[: self.num_matched_pages(page_hashes)]
+        return [self._page_by_hash[page_hash] for page_hash in matched_hashes]
 
-    def available(self, after_holding: Iterable[int] = ()) -> int:
-        """How many pages `allocate` can give."""
-        taken = sum(page not in self._references for page in after_holding)
-        return self.total - len(self._references) - taken
+    def num_available_pages(self, after_holding: Iterable[int] = ()) -> int:
+        """Return how many pages `allocate` could give, once those in `after_holding` are held."""
+        num_newly_held = sum(page not in self._ref_counts for page in after_holding)
+        return self.num_pages - len(self._ref_counts) - num_newly_held
 
-    def locate(self, name: bytes) -> tuple[int, int] | None:
-        """A page, and how often it has been emptied. Any thread may ask.
+    def locate(self, page_hash: bytes) -> tuple[int, int] | None:
+        """Return the page with this hash and how often it has been discarded, or None.
 
-        If the answer is the same before and after a copy of the page, the copy is whole.
+        Any thread may call it. If the result is the same before and after the page is copied, the
+        copy is intact.
         """
-        if (page := self._page_named.get(name)) is None:
+        page = self._page_by_hash.get(page_hash)
+        if page is None:
             return None
-        times = self._times_emptied[page]
-        return (page, times) if self._page_named.get(name) == page else None
+        discard_count = self._discard_counts[page]
+        if self._page_by_hash.get(page_hash) != page:
+            return None  # The engine's thread evicted it between the two reads.
+        return page, discard_count
 
-    def producer(self, name: bytes) -> object | None:
-        """Who is computing or filling a page that is not present yet."""
-        return self._pending.get(name)
+    def producer(self, page_hash: bytes) -> object | None:
+        """Return whoever is computing or filling a pending page, or None."""
+        return self._producers.get(page_hash)
 
-    # These change the cache.
+    # Changes.
 
-    def allocate(self, count: int) -> list[int]:
-        """Hold unnamed pages, evicting as needed."""
-        if count > self.available():
-            raise ValueError(f"{count} pages wanted, {self.available()} available")
-        while len(self._free) < count:
+    def allocate(self, num_pages: int) -> list[int]:
+        """Return empty pages, held for the caller. Evict cached pages if too few are free."""
+        if num_pages > self.num_available_pages():
+            raise ValueError(f"{num_pages} pages wanted, {self.num_available_pages()} available")
+        while len(self._free_pages) < num_pages:
             self._evict()
-        pages = [self._free.pop() for _ in range(count)]
+        pages = [self._free_pages.pop() for _ in range(num_pages)]
         self.hold(pages)
         return pages
 
     def hold(self, pages: Iterable[int]) -> None:
+        """Add one reference to each page, which keeps it from being evicted."""
         for page in pages:
-            self._cached.pop(page, None)
-            self._cached_last.pop(page, None)
-            self._references[page] = self._references.get(page, 0) + 1
+            self._evictable.pop(page, None)
+            self._evictable_retained.pop(page, None)
+            self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
 
     def release(self, pages: Sequence[int]) -> None:
-        """Drop one reference to each page. They come in the order of their chain."""
+        """Drop one reference to each page. Give them in page table order, parents first.
+
+        A page with no references left becomes evictable if it is published, and free if not.
+        """
         for page in reversed(pages):
-            self._references[page] -= 1
-            if self._references[page]:
+            self._ref_counts[page] -= 1
+            if self._ref_counts[page]:
                 continue
-            del self._references[page]
-            if name := self._name_of.get(page):
-                (self._cached_last if name in self._retainers else self._cached)[page] = None
-            else:
+            del self._ref_counts[page]
+            page_hash = self._hash_by_page.get(page)
+            if not page_hash:
                 self._discard(page)
+            elif page_hash in self._retain_counts:
+                self._evictable_retained[page] = None
+            else:
+                self._evictable[page] = None
 
-    def publish(self, page: int, name: bytes) -> int:
-        """Name a complete page, and return the page that has the name.
+    def publish(self, page: int, page_hash: bytes) -> int:
+        """Enter a full page in the prefix cache, and return the page that now has this hash.
 
-        If another page got there first, that one is held for the caller, who must drop its own.
+        If another page had the hash first, that one is held for the caller, who must release the
+        page that it gave.
         """
         if not self._reuse:
             return page
-        self._pending.pop(name, None)
-        named = self._page_named.setdefault(name, page)
-        self._name_of[named] = name
-        if named == page:
-            self._changes[name] = True
+        self._producers.pop(page_hash, None)
+        published_page = self._page_by_hash.setdefault(page_hash, page)
+        self._hash_by_page[published_page] = page_hash
+        if published_page == page:
+            self._changes[page_hash] = True
         else:
-            self.hold([named])
-        return named
+            self.hold([published_page])
+        return published_page
 
-    def promise(self, page_hashes: Iterable[bytes], producer: object) -> None:
-        """Mark pages as pending, so that others wait for them instead of making them again."""
+    def mark_pending(self, page_hashes: Iterable[bytes], producer: object) -> None:
+        """Record who will publish these pages, so that others wait and do not compute them too."""
         if self._reuse:
-            for name in page_hashes:
-                self._pending.setdefault(name, producer)
+            for page_hash in page_hashes:
+                self._producers.setdefault(page_hash, producer)
 
-    def withdraw(self, page_hashes: Iterable[bytes], producer: object) -> None:
-        for name in page_hashes:
-            if self._pending.get(name) is producer:
-                del self._pending[name]
+    def unmark_pending(self, page_hashes: Iterable[bytes], producer: object) -> None:
+        """Record that a producer will not publish these pages after all."""
+        for page_hash in page_hashes:
+            if self._producers.get(page_hash) is producer:
+                del self._producers[page_hash]
 
     def retain(self, page_hashes: Iterable[bytes]) -> None:
         """Have these pages, which the caller holds, evicted last once they are released."""
-        self._retainers.update(page_hashes)
+        self._retain_counts.update(page_hashes)
 
     def end_retention(self, page_hashes: Sequence[bytes]) -> None:
-        """Parents come before their children."""
-        for name in reversed(page_hashes):
-            self._retainers[name] -= 1
-            if self._retainers[name]:
+        """Undo one `retain` of each page. Give parents before their children."""
+        for page_hash in reversed(page_hashes):
+            self._retain_counts[page_hash] -= 1
+            if self._retain_counts[page_hash]:
                 continue
-            del self._retainers[name]
-            if name in self._page_named and (page := self._page_named[name]) in self._cached_last:
-                self._cached[page] = self._cached_last.pop(page)
+            del self._retain_counts[page_hash]
+            page = self._page_by_hash.get(page_hash)
+            if page is not None and page in self._evictable_retained:
+                del self._evictable_retained[page]
+                self._evictable[page] = None
 
     def flush(self) -> int:
         """Evict every page that is not in use, and return how many there were."""
-        count = self.counts().cached
-        for _ in range(count):
+        num_cached = self.counts().cached
+        for _ in range(num_cached):
             self._evict()
-        return count
+        return num_cached
 
     def quarantine(self, pages: Sequence[int]) -> None:
+        """Keep pages from being reused, because a transfer that timed out may still write them."""
         self.hold(pages)
-        self._quarantined.update(pages)
+        self._quarantined_pages.update(pages)
 
     def end_quarantine(self, pages: Sequence[int]) -> None:
-        self._quarantined.difference_update(pages)
+        """Release quarantined pages, once their transfer is known to have ended."""
+        self._quarantined_pages.difference_update(pages)
         self.release(pages)
 
     def take_changes(self) -> dict[bytes, bool]:
-        """The names that have come (True) or gone since the last call."""
-        changes, self._changes = self._changes, {}
+        """Return the page hashes published (True) or evicted (False) since the last call."""
+        changes = self._changes
+        self._changes = {}
         return changes
 
     def _evict(self) -> None:
-        page, _ = (self._cached or self._cached_last).popitem(last=False)
-        name = self._name_of.pop(page)
-        del self._page_named[name]
-        self._changes[name] = False
+        """Evict the least recently used page, taking a retained one only if there is no other."""
+        queue = self._evictable if self._evictable else self._evictable_retained
+        page, _ = queue.popitem(last=False)
+        page_hash = self._hash_by_page.pop(page)
+        del self._page_by_hash[page_hash]
+        self._changes[page_hash] = False
         self._discard(page)
 
     def _discard(self, page: int) -> None:
-        self._times_emptied[page] += 1
+        self._discard_counts[page] += 1
         self._on_discard(page)
-        self._free.append(page)
+        self._free_pages.append(page)

@@ -1,4 +1,4 @@
-"""Keeps the accounts behind a request's trace."""
+"""Counts a request's time and tokens, for the `Trace` that goes out with each output token."""
 
 from collections import Counter
 from typing import Literal, TypeAlias
@@ -9,45 +9,74 @@ Phase: TypeAlias = Literal["queue", "prefill", "transfer", "decode"]
 
 
 class RequestStats:
-    """Every moment of a request belongs to one phase, and every prompt token is counted once."""
+    """One request's statistics. Each moment counts in one phase, and each prompt token once."""
 
     def __init__(self, prompt_length: int, now: float) -> None:
-        self._prompt_length = self._first_miss = prompt_length
-        self._counted = self.cached = self.transferred = self.drafted = self.accepted = 0
-        self.tier_tokens: Counter[str] = Counter()
+        self.num_cached_tokens = 0
+        self.num_transferred_tokens = 0
+        self.num_draft_tokens = 0
+        self.num_accepted_tokens = 0
+        self.tier_tokens: Counter[str] = Counter()  # how many were loaded from each tier
+
+        self._prompt_length = prompt_length
+        self._num_counted_tokens = 0  # prompt tokens, whether cached or computed
+        self._first_miss = prompt_length  # No token from this position on counts as cached.
         self._seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "transfer": 0, "decode": 0}
         self._phase: Phase = "queue"
-        self._since = now
+        self._phase_start = now
 
     def enter(self, phase: Phase, now: float) -> None:
-        self._seconds[self._phase] += max(0, now - self._since)
-        self._phase, self._since = phase, max(now, self._since)
+        """Add the time up to now to the current phase, and begin `phase`."""
+        self._seconds[self._phase] += max(0, now - self._phase_start)
+        self._phase = phase
+        self._phase_start = max(now, self._phase_start)
 
-    def charge(self, phase: Phase, seconds: float) -> None:
-        """Give the start of the present stretch to another phase, as a peer reports it."""
+    def reassign(self, phase: Phase, seconds: float) -> None:
+        """Count the first `seconds` of the current phase under `phase`, as a fill reports them."""
         self._seconds[phase] += seconds
-        self._since += seconds
+        self._phase_start += seconds
 
-    def note_miss(self, position: int) -> None:
-        """A source computes the tokens from here on for us. A retry that finds them is no hit."""
+    def record_miss(self, position: int) -> None:
+        """Record that a source computes the tokens from `position` on for this request.
+
+        If the fill is retried and finds them in that source's cache, they are not a cache hit.
+        """
         self._first_miss = min(self._first_miss, position)
 
-    def cover(self, end: int, cached_end: int) -> int:
-        """The tokens before `end` have their keys and values, from a cache up to `cached_end`.
+    def count_prompt_tokens(self, end: int, cached_end: int) -> int:
+        """Count the prompt tokens before `end`, and return how many were not counted before.
 
-        Tokens covered again after a preemption keep their first account. Returns how many are new.
+        Those before `cached_end` came from a cache. Tokens that come again after a preemption stay
+        as they were first counted.
         """
         end = min(end, self._prompt_length)
-        self.cached += max(0, min(end, cached_end, self._first_miss) - self._counted)
-        new = max(0, end - self._counted)
-        self._counted += new
-        return new
+        hits_end = min(end, cached_end, self._first_miss)
+        self.num_cached_tokens += max(0, hits_end - self._num_counted_tokens)
+        num_new_tokens = max(0, end - self._num_counted_tokens)
+        self._num_counted_tokens += num_new_tokens
+        return num_new_tokens
 
     def trace(self) -> Trace:
-        queue, prefill, transfer, decode = (round(s * 1e6) / 1e3 for s in self._seconds.values())
-        tokens = self.cached, self._counted - self.cached, self.transferred
-        host = min(
-            self.tier_tokens["host"], self.cached
-        )  # A preemption may have loaded some twice.
-        tiers = host, min(self.tier_tokens["storage"], self.cached - host)
-        return Trace(*tokens, queue, prefill, transfer, decode, self.drafted, self.accepted, *tiers)
+        """Return the statistics up to the last call of `enter`."""
+        num_cached = self.num_cached_tokens
+        # After a preemption, the tiers may have loaded some tokens twice.
+        num_from_host = min(self.tier_tokens["host"], num_cached)
+        num_from_storage = min(self.tier_tokens["storage"], num_cached - num_from_host)
+        return Trace(
+            cached=num_cached,
+            computed=self._num_counted_tokens - num_cached,
+            transferred=self.num_transferred_tokens,
+            queue_ms=_milliseconds(self._seconds["queue"]),
+            prefill_ms=_milliseconds(self._seconds["prefill"]),
+            transfer_ms=_milliseconds(self._seconds["transfer"]),
+            decode_ms=_milliseconds(self._seconds["decode"]),
+            drafted=self.num_draft_tokens,
+            accepted=self.num_accepted_tokens,
+            cached_host=num_from_host,
+            cached_storage=num_from_storage,
+        )
+
+
+def _milliseconds(seconds: float) -> float:
+    """Convert to milliseconds, rounded to the microsecond."""
+    return round(seconds * 1e6) / 1e3

@@ -1,4 +1,8 @@
-"""Which pages each running program will come back for, within bounds of time and size."""
+"""Tracks which pages each program will come back for, so that the cache evicts them last.
+
+A program is a series of requests that build on each other, such as a `splitserve.lang` function.
+Retention is only a hint, and is limited in time and in size.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,42 +13,67 @@ from splitserve.request import Retention
 
 _MAX_SECONDS = 600.0
 _MAX_PROGRAMS = 1024
-_SHARE_OF_POOL = 2  # With more, programs that wait could keep everyone else's prefixes out.
+# At most half of the pool is retained, or idle programs could keep all other prefixes out.
+_POOL_DIVISOR = 2
 
 
 @dataclass
 class _Program:
-    expires: float = 0
-    page_hashes: dict[bytes, None] = field(default_factory=dict)  # parents before their children
+    """What is retained for one program."""
+
+    expiry_time: float = 0
+    # An ordered set, with parents before their children.
+    page_hashes: dict[bytes, None] = field(default_factory=dict)
 
 
-class Retainer:
+class RetentionTracker:
+    """Retains each program's pages in the cache until it is released or its time runs out."""
+
     def __init__(self, cache: RadixCache) -> None:
-        self._cache, self._most_pages = cache, cache.total // _SHARE_OF_POOL
-        self._programs: dict[str, _Program] = {}  # the longest silent first
-        self._next_expiry = math.inf
+        self._cache = cache
+        self._max_pages = cache.num_pages // _POOL_DIVISOR
+        self._programs: dict[str, _Program] = {}  # by id, the least recently active first
+        self._next_expiry_time = math.inf
 
-    def keep(self, hint: Retention, chain: Sequence[bytes], now: float) -> None:
-        """Add a chain that the caller holds. Other programs make way, and then its older chains."""
-        program = self._programs[hint.program] = self._programs.pop(hint.program, _Program())
-        program.expires = now + min(hint.seconds, _MAX_SECONDS)
-        self._next_expiry = min(self._next_expiry, program.expires)
-        new = [name for name in chain[: self._most_pages] if name not in program.page_hashes]
-        program.page_hashes |= dict.fromkeys(new)
-        self._cache.retain(new)
-        while self._cache.retained > self._most_pages or len(self._programs) > _MAX_PROGRAMS:
+    def retain(self, hint: Retention, page_hashes: Sequence[bytes], now: float) -> None:
+        """Retain a prefix for a program. The caller holds its pages.
+
+        Over a limit, the least recently active programs are released. If that is not enough, this
+        program's earlier prefixes are released too.
+        """
+        program = self._programs.pop(hint.program, _Program())
+        self._programs[hint.program] = program
+        program.expiry_time = now + min(hint.seconds, _MAX_SECONDS)
+        self._next_expiry_time = min(self._next_expiry_time, program.expiry_time)
+
+        new_hashes = [
+            page_hash
+            for page_hash in page_hashes[: self._max_pages]
+            if page_hash not in program.page_hashes
+        ]
+        program.page_hashes |= dict.fromkeys(new_hashes)
+        self._cache.retain(new_hashes)
+
+        while self._is_over_limit():
             self.release(next(iter(self._programs)))
-            if not self._programs:
-                self.keep(hint, chain, now)
+            if not self._programs:  # This program was released too. Start again with this prefix.
+                self.retain(hint, page_hashes, now)
 
-    def release(self, name: str) -> None:
-        if program := self._programs.pop(name, None):
+    def release(self, program_id: str) -> None:
+        """Stop retaining a program's pages. An unknown id is ignored."""
+        if program := self._programs.pop(program_id, None):
             self._cache.end_retention(list(program.page_hashes))
 
     def expire(self, now: float) -> None:
-        if now < self._next_expiry:
+        """Release the programs whose time has run out."""
+        if now < self._next_expiry_time:
             return
-        for name in [name for name, each in self._programs.items() if each.expires <= now]:
-            self.release(name)
-        expiries = (program.expires for program in self._programs.values())
-        self._next_expiry = min(expiries, default=math.inf)
+        for program_id, program in list(self._programs.items()):
+            if program.expiry_time <= now:
+                self.release(program_id)
+        expiry_times = (program.expiry_time for program in self._programs.values())
+        self._next_expiry_time = min(expiry_times, default=math.inf)
+
+    def _is_over_limit(self) -> bool:
+        too_many_pages = self._cache.num_retained_pages > self._max_pages
+        return too_many_pages or len(self._programs) > _MAX_PROGRAMS

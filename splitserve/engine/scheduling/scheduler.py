@@ -1,17 +1,19 @@
-"""Decides what each step computes.
+"""Decides what each step computes, and applies each step's outputs.
 
-There are no phases: under one budget, each sequence's scheduled tokens catch up with its tokens.
-The scheduler and its parts have no tensors, threads or clock of their own.
+There are no separate prefill and decode steps. A step has one token of each decoding sequence,
+and then chunks of prompts up to a budget. The scheduler and its parts have no tensors, threads or
+clock of their own.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Protocol, cast
 
-from splitserve.engine.scheduling.admission import Admission
+from splitserve.common.arithmetic import ceil_div
+from splitserve.engine.scheduling.admission import AdmissionController
 from splitserve.engine.scheduling.fill import Filler
-from splitserve.engine.scheduling.fill_handler import Filling
+from splitserve.engine.scheduling.fill_handler import FillHandler
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus, Slice
@@ -22,16 +24,24 @@ from splitserve.request import Score, Token
 
 
 class Drafting(Protocol):
-    def wants_to_wait(self, streams: list[Sequence]) -> bool:
-        """Whether to let the step in flight end, so that the next can have drafts."""
+    """The scheduler's source of draft tokens, for speculative decoding."""
+
+    def wants_to_wait(self, sequences: list[Sequence]) -> bool:
+        """Return whether to let the step in flight end, so that the next can have drafts."""
 
     def draft(
-        self, streams: list[Sequence], make_room: Callable[[Sequence, int], int]
+        self, sequences: list[Sequence], allocate: Callable[[Sequence, int], int]
     ) -> dict[Sequence, list[int]]:
-        """Guesses at their next tokens. Each leaves a token to go, and has been made room for."""
+        """Propose the next tokens of some of these decoding sequences.
+
+        A draft is shorter than what its sequence may still generate, and no longer than
+        `allocate(sequence, num_tokens)` returned, which gives it pages.
+        """
 
 
 class Scheduler:
+    """Builds steps from the live sequences. The engine calls `schedule`, and later `commit`."""
+
     def __init__(
         self,
         cache: RadixCache,
@@ -40,138 +50,205 @@ class Scheduler:
         clock: Callable[[], float],
         drafting: Drafting | None = None,
     ) -> None:
-        self.cache, self._policy, self._drafting = cache, policy, drafting
+        self.cache = cache
+        self._policy = policy
+        self._drafting = drafting
         self.table = SequenceTable(cache, filler, clock)
-        self._admission = Admission(self.table, policy)
-        self.fills = Filling(self.table, self._admission)
+        self._admission = AdmissionController(self.table, policy)
+        self.fills = FillHandler(self.table, self._admission)
 
     def add(self, sequence: Sequence) -> None:
+        """Put a new sequence at the end of the queue."""
         self.table.waiting.append(sequence)
 
-    def lend(self, sequence: Sequence) -> None:
-        """Pin what the cache has of a sequence. That takes no page and no step, so no turn."""
-        prefix = self.cache.match(sequence.page_hashes)
-        sequence.cut_to(len(prefix))
+    def lease_cached(self, sequence: Sequence) -> None:
+        """Hold the pages that the cache has of a sequence, for another worker to read.
+
+        It needs no new page and no step, so it does not wait in the queue.
+        """
+        prefix_pages = self.cache.match(sequence.page_hashes)
+        sequence.truncate_to_lease(len(prefix_pages))
         self.add(sequence)
-        self.table.admit(sequence, prefix, self._policy.min_fill_tokens)
+        self.table.admit(sequence, prefix_pages, self._policy.min_fill_tokens)
 
     def cancel(self, sequence: Sequence) -> None:
-        sequence.abandoned = True
+        """End a sequence. One that is filling ends once no other waits for its pages."""
+        sequence.is_cancelled = True
         if sequence.status is not SequenceStatus.FILLING:
             self.table.finish(sequence)
 
     def schedule(self) -> Step | None:
-        """The next step. Without a pipeline, at most one other may be in flight."""
-        self.fills.stop_abandoned()
-        self.table.retainer.expire(self.table.clock())
-        if self.table.in_flight and self._waits_for_drafts():
+        """Return the next step, or None if nothing can be computed now.
+
+        Without pipeline parallelism, call it only while at most one step is in flight.
+        """
+        table = self.table
+        self.fills.finish_cancelled()
+        table.retention.expire(table.clock())
+        if table.in_flight and self._should_wait_for_drafts():
             return None
-        if not self._admission.grow() and self.table.in_flight:
-            return None  # Nobody can be preempted until the steps in flight have drained.
-        self._admission.admit()
-        if not (slices := dict(self._plan())):
+        all_have_pages = self._admission.grow_running()
+        if not all_have_pages and table.in_flight:
+            return None  # Nobody can be preempted until the steps in flight have ended.
+        self._admission.admit_waiting()
+        slices = self._take_slices()
+        if not slices:
             return None
-        if self._drafting and not self.table.in_flight and self._only_streams(slices):
-            drafts = self._drafting.draft([*slices], self.table.room_for_draft)
+        if self._drafting and not table.in_flight and _is_decode_only(slices):
+            drafts = self._drafting.draft(list(slices), table.allocate_for_draft)
             for sequence, draft in drafts.items():
                 slices[sequence] = sequence.with_draft(slices[sequence], draft)
-        self.table.in_flight.append(Step(slices))
-        return self.table.in_flight[-1]
+        step = Step(slices)
+        table.in_flight.append(step)
+        return step
 
     def commit(self, outputs: Iterable[Score | SplitserveError]) -> None:
-        """The oldest step in flight is done. There is an output for each position that asked."""
-        step, outputs = self.table.in_flight.popleft(), iter(outputs)
-        for sequence, part in step.slices.items():
-            own = [next(outputs) for _ in part.output_positions]
+        """Apply the outputs of the oldest step in flight, one for each of its output positions."""
+        step = self.table.in_flight.popleft()
+        remaining_outputs = iter(outputs)
+        for sequence, slice_ in step.slices.items():
+            slice_outputs = [next(remaining_outputs) for _ in slice_.output_positions]
             if sequence.status is SequenceStatus.RUNNING:
-                self._commit_slice(sequence, part, own)
-        for pages in step.inherited:
+                self._commit_slice(sequence, slice_, slice_outputs)
+        for pages in step.deferred_releases:
             self.cache.release(pages)
 
     def fail_step(self, error: SplitserveError) -> None:
-        """The oldest step in flight could not be run."""
+        """Fail every sequence of the oldest step in flight, which could not be run."""
         for sequence in self.table.in_flight[0].slices:
             self.table.fail(sequence, error)
         self.commit(repeat(error))
 
     def take_events(self) -> list[tuple[Listener, Event]]:
-        events, self.table.events = self.table.events, []
+        """Return the events since the last call, each with the listener that it is for."""
+        events = self.table.events
+        self.table.events = []
         return events
 
-    def _waits_for_drafts(self) -> bool:
-        """Where a sequence goes on after a draft is not known until its step has ended."""
+    def _should_wait_for_drafts(self) -> bool:
+        """Return whether speculation needs the step in flight to end before the next begins."""
         if not self._drafting:
             return False
-        if any(part.drafted for part in self.table.in_flight[-1].slices.values()):
-            return True
+        if any(slice_.drafted for slice_ in self.table.in_flight[-1].slices.values()):
+            return True  # Where a sequence goes on depends on how much of its draft is accepted.
         running = self.table.running
-        return all(each.decoding for each in running) and self._drafting.wants_to_wait(running)
+        all_decoding = all(sequence.is_decoding for sequence in running)
+        return all_decoding and self._drafting.wants_to_wait(running)
 
-    @staticmethod
-    def _only_streams(slices: dict[Sequence, Slice]) -> bool:
-        """Beside a prompt a step is already full, and a draft would cost what it saves."""
-        return all(part.sample and len(part.tokens) == 1 for part in slices.values())
+    def _take_slices(self) -> dict[Sequence, Slice]:
+        """Schedule one token of each decoding sequence, then prompts as far as the budgets go."""
+        now = self.table.clock()
+        policy = self._policy
+        running = self.table.running
+        decoding = [sequence for sequence in running if sequence.is_decoding]
+        prefilling = [sequence for sequence in running if not sequence.is_decoding]
+        prefilling = policy.in_order(prefilling, now)
 
-    def _plan(self) -> Iterator[tuple[Sequence, Slice]]:
-        """One token for each stream, then as much of the prompts as the budget allows."""
-        now, policy, running = self.table.clock(), self._policy, self.table.running
-        streams = [each for each in running if each.decoding]
-        prompts = policy.ranked([each for each in running if not each.decoding], now)
-        carries = self.table.in_flight[-1].sample_indices() if self.table.in_flight else {}
-        ready = [s for s in streams if s.scheduled < s.length and not self.table.pages_short(s)]
-        if policy.stages > 1:  # The first cannot take a token that the last has yet to sample.
-            share = -(-len(streams) // policy.stages)
-            ready = [each for each in ready if each.scheduled < len(each.tokens)][:share]
-        for sequence in ready:
-            yield sequence, sequence.take_slice(1, now, carries.get(sequence))
-        budget = policy.prompt_budget_beside_streams if streams else policy.prompt_budget
-        scores = policy.score_budget
-        for sequence in prompts:
-            if count := sequence.tokens_within_budget(budget, scores):
-                part = sequence.take_slice(count, now)
-                budget -= count
-                scores -= len(part.scoring.targets) if part.scoring else 0
-                yield sequence, part
+        slices = self._take_decode_slices(decoding, now)
+        token_budget = policy.prompt_budget_while_decoding if decoding else policy.prompt_budget
+        score_budget = policy.score_budget
+        for sequence in prefilling:
+            num_tokens = sequence.tokens_within_budget(token_budget, score_budget)
+            if not num_tokens:
+                continue
+            slice_ = sequence.take_slice(num_tokens, now)
+            slices[sequence] = slice_
+            token_budget -= num_tokens
+            if slice_.scoring:
+                score_budget -= len(slice_.scoring.targets)
+        return slices
+
+    def _take_decode_slices(self, decoding: list[Sequence], now: float) -> dict[Sequence, Slice]:
+        """Schedule the next token of each decoding sequence that has one, and a page for it."""
+        table = self.table
+        carries = table.in_flight[-1].sample_indices() if table.in_flight else {}
+        ready = [
+            sequence
+            for sequence in decoding
+            if sequence.num_scheduled_tokens < sequence.expected_length
+            and not table.num_missing_pages(sequence)
+        ]
+        if self._policy.num_stages > 1:
+            # The first stage cannot take a token that the last stage has yet to sample. So each
+            # step takes only a share of the sequences, which leaves work for the other stages.
+            share = ceil_div(len(decoding), self._policy.num_stages)
+            sampled = [
+                sequence
+                for sequence in ready
+                if sequence.num_scheduled_tokens < len(sequence.tokens)
+            ]
+            ready = sampled[:share]
+        return {sequence: sequence.take_slice(1, now, carries.get(sequence)) for sequence in ready}
 
     def _commit_slice(
-        self, sequence: Sequence, part: Slice, outputs: list[Score | SplitserveError]
+        self, sequence: Sequence, slice_: Slice, outputs: list[Score | SplitserveError]
     ) -> None:
-        """A draft is kept for as long as it is what was sampled."""
-        table, scored = self.table, len(part.scoring.targets) if part.scoring else 0
-        if not all(self._is_sound(sequence, output) for output in outputs[: scored + 1]):
+        """Apply one slice's outputs, which are its prompt logprobs and then its samples."""
+        table = self.table
+        num_scores = len(slice_.scoring.targets) if slice_.scoring else 0
+        if not all(self._check_output(sequence, output) for output in outputs[: num_scores + 1]):
             return
-        sequence.scores += cast(list[Score], outputs[:scored])
-        table.totals.computed_tokens += table.advance(sequence, part.end - part.drafted)
-        if not part.sample:
+        sequence.scores += cast(list[Score], outputs[:num_scores])
+        table.totals.computed_tokens += table.mark_computed(sequence, slice_.end - slice_.drafted)
+        if not slice_.sample:
             return
-        sequence.stats.drafted += part.drafted
-        table.totals.drafted_tokens += part.drafted
-        sampled = cast(Score, outputs[scored])
-        self._accept(sequence, sampled)
-        draft = part.tokens[len(part.tokens) - part.drafted :]
-        for guess, output in zip(draft, outputs[scored + 1 :], strict=True):
-            if guess != sampled.token or sequence.status is SequenceStatus.DONE:
-                return
-            if not self._is_sound(sequence, output):
-                return
-            sequence.stats.accepted += 1
-            table.totals.accepted_tokens += 1
-            table.advance(sequence, len(sequence.tokens))
-            self._accept(sequence, sampled := cast(Score, output))
+        sequence.stats.num_draft_tokens += slice_.drafted
+        table.totals.drafted_tokens += slice_.drafted
+        self._append_token(sequence, cast(Score, outputs[num_scores]))
+        if slice_.drafted:
+            draft = slice_.tokens[-slice_.drafted :]
+            self._verify_draft(sequence, draft, outputs[num_scores + 1 :])
 
-    def _is_sound(self, sequence: Sequence, output: Score | SplitserveError) -> bool:
-        """If it is not, the sequence fails."""
-        if isinstance(output, Score) and not math.isnan(output.logprob):
-            return True
-        broken = SplitserveError("the model's logits are not finite")
-        self.table.fail(sequence, broken if isinstance(output, Score) else output)
-        return False
+    def _verify_draft(
+        self, sequence: Sequence, draft: list[int], outputs: list[Score | SplitserveError]
+    ) -> None:
+        """Accept draft tokens for as long as each equals the token sampled at its position.
 
-    def _accept(self, sequence: Sequence, sampled: Score) -> None:
-        scores = tuple(sequence.scores) if len(sequence.tokens) == sequence.prompt_length else ()
-        finish = sequence.append(sampled.token)
+        `outputs[i]` was sampled after `draft[i]`, so accepting that token makes it valid.
+        """
+        for draft_token, output in zip(draft, outputs, strict=True):
+            if draft_token != sequence.tokens[-1] or sequence.status is SequenceStatus.DONE:
+                return
+            if not self._check_output(sequence, output):
+                return
+            sequence.stats.num_accepted_tokens += 1
+            self.table.totals.accepted_tokens += 1
+            self.table.mark_computed(sequence, len(sequence.tokens))
+            self._append_token(sequence, cast(Score, output))
+
+    def _check_output(self, sequence: Sequence, output: Score | SplitserveError) -> bool:
+        """Return whether the output is a finite score. If it is not, fail the sequence."""
+        if not isinstance(output, Score):
+            self.table.fail(sequence, output)
+            return False
+        if math.isnan(output.logprob):
+            self.table.fail(sequence, SplitserveError("the model's logits are not finite"))
+            return False
+        return True
+
+    def _append_token(self, sequence: Sequence, sampled: Score) -> None:
+        """Add a sampled token to a sequence, emit it, and finish the sequence if it is the last."""
+        is_first_token = len(sequence.tokens) == sequence.prompt_length
+        finish_reason = sequence.append(sampled.token)
         self.table.totals.generated_tokens += 1
         sequence.stats.enter("decode", self.table.clock())
-        self.table.tell(sequence, Token(*sampled, finish, sequence.stats.trace(), scores))
-        if finish:
+        token = Token(
+            id=sampled.token,
+            logprob=sampled.logprob,
+            top=sampled.top,
+            finish=finish_reason,
+            trace=sequence.stats.trace(),
+            prompt_scores=tuple(sequence.scores) if is_first_token else (),
+        )
+        self.table.emit(sequence, token)
+        if finish_reason:
             self.table.finish(sequence)
+
+
+def _is_decode_only(slices: dict[Sequence, Slice]) -> bool:
+    """Return whether each slice is one token that is sampled from.
+
+    Only such a step gets drafts. One with a prompt is already full, so a draft would cost as much
+    as it saves.
+    """
+    return all(slice_.sample and len(slice_.tokens) == 1 for slice_ in slices.values())

@@ -1,12 +1,12 @@
-"""A request inside the engine.
+"""A request's state inside the engine, and the slices of it that steps compute.
 
     WAITING ──> RUNNING ──> DONE
       │  ^         ^
       v  │         │
      FILLING ──────┘
 
-Preemption, and a fill that fails or finds no room, send a sequence back to WAITING with no
-pages. It can go to DONE from any stage.
+A sequence goes back to WAITING, with no pages, when it is preempted, when its fill fails, and
+when the pool has too few pages for its fill. It can go to DONE from any status.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.common.page_hash import hash_pages
 from splitserve.engine.scheduling.request_stats import RequestStats
 from splitserve.errors import SplitserveError
@@ -22,54 +23,67 @@ from splitserve.request import Request, Retention, SamplingParams, Score, Scorin
 if TYPE_CHECKING:
     from splitserve.engine.logits_processor import LogitsProcessor
 
+_PLACEHOLDER_TOKEN = 0
+
 
 class SequenceStatus(Enum):
-    WAITING = auto()
-    FILLING = auto()
-    RUNNING = auto()
+    """Where a sequence is in its life."""
+
+    WAITING = auto()  # It is in the queue, and holds no pages.
+    FILLING = auto()  # Its pages are coming from another worker or from the tiers.
+    RUNNING = auto()  # Steps may compute it.
     DONE = auto()
 
 
 @dataclass(frozen=True)
 class Slice:
-    """Consecutive tokens of one sequence."""
+    """The consecutive tokens of one sequence that one step computes."""
 
     tokens: list[int]
-    start: int
-    pages: list[int]
-    sample: SamplingParams | None  # how to draw the next token, if this slice reaches it
-    # If its one token is still being sampled: which of the samples of the step in flight it is.
+    start: int  # the position of the first token
+    pages: list[int]  # the sequence's page table, from position 0 to the slice's last token
+    # How to sample the next token. It is None if the slice stops short of the sequence's end.
+    sample: SamplingParams | None
+    # Set if the step in flight is still sampling this slice's only token. It is the index of that
+    # token among that step's outputs, and `tokens` holds a placeholder.
     carry: int | None = None
     logits_processor: "LogitsProcessor | None" = None  # only with `sample`
-    scoring: Scoring | None = None
-    drafted: int = 0  # Its last tokens are guesses, and one is sampled in the place of each.
-    adapter: str = ""
+    scoring: Scoring | None = None  # the prompt logprobs that this slice computes
+    # How many of the last tokens are a draft. The step checks each by sampling at its position.
+    drafted: int = 0
+    adapter: str = ""  # the digest of a LoRA adapter
 
     @property
     def end(self) -> int:
+        """The position after the last token."""
         return self.start + len(self.tokens)
 
     @property
-    def lengths_at_samples(self) -> range:
+    def sampled_positions(self) -> range:
+        """The positions of the tokens that are sampled: each of the draft's, and the next one."""
         return range(self.end - self.drafted, self.end + 1) if self.sample else range(0)
 
     @property
     def output_positions(self) -> list[int]:
-        """Where logits are wanted: to score the prompt, and then to sample."""
+        """The positions whose logits are needed, first to score the prompt and then to sample."""
         scored = range(self.scoring.start, self.scoring.end) if self.scoring else ()
-        return [*scored, *(length - 1 for length in self.lengths_at_samples)]
+        return [*scored, *(position - 1 for position in self.sampled_positions)]
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a request without `params` has come. Its pages stay held until it is cancelled."""
+    """How much of its prompt a request without `params` has in the pool.
 
-    end: int
-    pages: tuple[int, ...]  # those that hold the tokens before `end`, none of which will change
-    cached: int
+    Such a request is a lease: another worker reads its pages, which stay held until it is
+    cancelled.
+    """
+
+    end: int  # The tokens before this position are ready to be read.
+    pages: tuple[int, ...]  # the pages that hold those tokens, none of which will change
+    cached: int  # how many prompt tokens came from a cache
     queue_seconds: float
-    scores: tuple[Score, ...]  # those that it asked for, at positions before `end`
-    tier_tokens: dict[str, int]
+    scores: tuple[Score, ...]  # the prompt logprobs that it asked for, at positions before `end`
+    tier_tokens: dict[str, int]  # how many tokens were loaded from each tier
 
 
 Event: TypeAlias = Token | Progress | SplitserveError
@@ -77,7 +91,12 @@ Listener: TypeAlias = Callable[[Event], None]
 
 
 class Sequence:
-    """Always: published pages' tokens <= computed <= scheduled <= length."""
+    """A request in the engine: its tokens, its page table, and how far it has been computed.
+
+    The counts of tokens all start at position 0, and this always holds:
+
+        tokens in published pages <= num_computed_tokens <= num_scheduled_tokens <= expected_length
+    """
 
     def __init__(
         self,
@@ -89,134 +108,176 @@ class Sequence:
         now: float,
         logits_processor: "LogitsProcessor | None" = None,
     ) -> None:
-        """`page_hashes` are those of its first pages, as far as the caller knows them."""
-        self.params, self.namespace, self.listener = request.params, request.namespace, listener
+        """Start a waiting sequence. `page_hashes` are those that the caller already knows."""
+        self.params = request.params
+        self.namespace = request.namespace
+        self.adapter = request.adapter
+        self.listener = listener
+        self.logits_processor = logits_processor
         self.sources = sources  # where a fill may still come from, in order of preference
-        self.arrived, self.adapter = now, request.adapter
-        self.stats = RequestStats(len(request.prompt), now)
-        self.status = SequenceStatus.WAITING
-        self.abandoned = False  # cancelled, though its fill may go on for the sake of others
         self.retention: Retention | None = None
+        self.arrival_time = now
+        self.stats = RequestStats(len(request.prompt), now)
+
+        self.status = SequenceStatus.WAITING
+        self.is_cancelled = False  # Its fill may still go on, if others wait for those pages.
         self.prompt_length = len(request.prompt)
         self.tokens = [*request.prompt, *request.output]
-        self.page_hashes = list(page_hashes)
-        self.scores: list[Score] = []
-        self.pages: list[int] = []
-        self.matched = 0  # tokens found in the cache when it was last looked at
-        self.scheduled = 0  # tokens given to a step
-        self.computed = 0  # tokens whose keys and values are in `pages`
-        self.published = 0  # pages that have their name
-        self._page_size, self.logits_processor, self._scoring = (
-            page_size,
-            logits_processor,
-            request.scoring,
-        )
-        self._name_pages()
+        self.scores: list[Score] = []  # the prompt logprobs so far
+
+        self.page_hashes = list(page_hashes)  # one for each full page of `tokens`
+        self.pages: list[int] = []  # the page table, which vLLM calls the block table
+        self.num_matched_tokens = 0  # in the prefix cache, when admission last looked
+        self.num_scheduled_tokens = 0  # computed, or given to a step in flight
+        self.num_computed_tokens = 0  # with their keys and values in the pool
+        self.num_published_pages = 0  # entered in the prefix cache
+
+        self._page_size = page_size
+        self._scoring = request.scoring
+        self._hash_full_pages()
 
     @property
     def max_cached_tokens(self) -> int:
-        """How many tokens may come from a cache or a fill. Sampling must run the last one."""
-        return len(self.tokens) - (self.params is not None)
+        """How many tokens may come from a cache or a fill. Sampling must compute the last one."""
+        if self.params is None:
+            return len(self.tokens)
+        return len(self.tokens) - 1
 
     @property
     def prefix_hashes(self) -> list[bytes]:
+        """The hashes of the full pages within `max_cached_tokens`."""
         return self.page_hashes[: self.max_cached_tokens // self._page_size]
 
     @property
     def cacheable_hashes(self) -> list[bytes]:
-        """A cache holds no logits, so a position that is still to be scored must be computed."""
-        end = self._next_to_score
-        return self.prefix_hashes if end is None else self.page_hashes[: end // self._page_size]
+        """The hashes of the pages that may be taken from a cache.
+
+        A cache holds no logits, so they stop before the first position that is still to be scored.
+        """
+        position = self._next_position_to_score
+        if position is None:
+            return self.prefix_hashes
+        return self.page_hashes[: position // self._page_size]
+
+    @property
+    def num_tokens_left(self) -> int:
+        """How many more tokens it may generate."""
+        if not self.params:
+            return 0
+        return self.prompt_length + self.params.max_tokens - len(self.tokens)
+
+    @property
+    def expected_length(self) -> int:
+        """The number of its tokens, with the one that a step in flight is sampling.
+
+        That token does not count if it is the last of the output, which is never computed.
+        """
+        length = len(self.tokens)
+        if self.num_scheduled_tokens >= length and self.num_tokens_left > 1:
+            return length + 1
+        return length
+
+    @property
+    def is_decoding(self) -> bool:
+        """True if it is past its prefill, so that each step computes only its newest token."""
+        return self.params is not None and self.num_scheduled_tokens >= self.max_cached_tokens
 
     def tokens_from(self, source: Source) -> int:
-        """How many tokens to ask a source for. One that only lends has whole pages, unscored."""
+        """Return how many of its first tokens to fetch from a source.
+
+        A source that serves only its cache has whole pages, and no prompt logprobs.
+        """
         if source.cached_tokens is None:
             return self.max_cached_tokens
-        pages = min(len(self.cacheable_hashes), source.cached_tokens // self._page_size)
-        return pages * self._page_size
+        num_pages = min(len(self.cacheable_hashes), source.cached_tokens // self._page_size)
+        return num_pages * self._page_size
 
-    def cut_to(self, pages: int) -> None:
-        """Make it a loan of its first pages, which is no prompt of this worker's."""
-        del self.page_hashes[pages:], self.tokens[pages * self._page_size :]
-        self.prompt_length, self.stats = 0, RequestStats(0, self.arrived)
+    def truncate_to_lease(self, num_pages: int) -> None:
+        """Keep only its first pages, for another worker to read. They count as no prompt here."""
+        del self.page_hashes[num_pages:]
+        del self.tokens[num_pages * self._page_size :]
+        self.prompt_length = 0
+        self.stats = RequestStats(0, self.arrival_time)
 
-    def unscored(self, start: int, end: int) -> Scoring | None:
-        if not self._scoring or self._next_to_score is None:
+    def scoring_left(self, start: int, end: int) -> Scoring | None:
+        """Return the prompt logprobs from `start` to `end` that are still to be computed."""
+        if not self._scoring or self._next_position_to_score is None:
             return None
-        return self._scoring.between(max(start, self._next_to_score), end)
+        return self._scoring.between(max(start, self._next_position_to_score), end)
 
-    def tokens_within_budget(self, tokens: int, scores: int) -> int:
-        """How many tokens to schedule, within a budget of tokens and one of scores."""
-        count = min(tokens, len(self.tokens) - self.scheduled)
-        scoring = self.unscored(self.scheduled, self.scheduled + count)
-        if scoring and len(scoring.targets) > scores:
-            return scoring.start + scores - self.scheduled
-        return count
+    def tokens_within_budget(self, token_budget: int, score_budget: int) -> int:
+        """Return how many tokens to schedule, given budgets of tokens and of prompt logprobs."""
+        start = self.num_scheduled_tokens
+        num_tokens = min(token_budget, len(self.tokens) - start)
+        scoring = self.scoring_left(start, start + num_tokens)
+        if scoring and len(scoring.targets) > score_budget:
+            return scoring.start + score_budget - start
+        return num_tokens
 
-    @property
-    def tokens_left(self) -> int:
-        """How many more it may generate."""
-        return self.prompt_length + self.params.max_tokens - len(self.tokens) if self.params else 0
-
-    @property
-    def length(self) -> int:
-        """Its tokens, and the one that a step in flight is sampling unless that is its last."""
-        return len(self.tokens) + (self.scheduled >= len(self.tokens) and self.tokens_left > 1)
-
-    @property
-    def decoding(self) -> bool:
-        return self.params is not None and self.scheduled >= self.max_cached_tokens
-
-    def take_slice(self, count: int, now: float, carry: int | None = None) -> Slice:
-        """Schedule the next `count` tokens. `carry` says where one not yet sampled will be."""
-        start, end = self.scheduled, self.scheduled + count
-        generating = self.decoding and start >= self.prompt_length
-        self.stats.enter("decode" if generating else "prefill", now)
-        self.scheduled = end
-        sample, logits_processor = (
-            (self.params, self.logits_processor) if end >= len(self.tokens) else (None, None)
-        )
-        tokens = self.tokens[start:end] if carry is None else [0]
-        pages, scoring = self.pages_before(end), self.unscored(start, end)
+    def take_slice(self, num_tokens: int, now: float, carry: int | None = None) -> Slice:
+        """Mark the next `num_tokens` as scheduled, and return them. See `Slice` for `carry`."""
+        start = self.num_scheduled_tokens
+        end = start + num_tokens
+        is_generating = self.is_decoding and start >= self.prompt_length
+        self.stats.enter("decode" if is_generating else "prefill", now)
+        self.num_scheduled_tokens = end
+        reaches_end = end >= len(self.tokens)
         return Slice(
-            tokens, start, pages, sample, carry, logits_processor, scoring, adapter=self.adapter
+            tokens=self.tokens[start:end] if carry is None else [_PLACEHOLDER_TOKEN],
+            start=start,
+            pages=self.pages_before(end),
+            sample=self.params if reaches_end else None,
+            carry=carry,
+            logits_processor=self.logits_processor if reaches_end else None,
+            scoring=self.scoring_left(start, end),
+            adapter=self.adapter,
         )
 
-    def with_draft(self, part: Slice, draft: list[int]) -> Slice:
-        """It stays scheduled only up to its own tokens: what else holds is known at the commit."""
-        pages = self.pages_before(part.end + len(draft))
-        return replace(part, tokens=part.tokens + draft, pages=pages, drafted=len(draft))
+    def with_draft(self, slice_: Slice, draft: list[int]) -> Slice:
+        """Return a slice of this sequence with draft tokens added at its end.
+
+        They do not count as scheduled, since only the commit shows how many are accepted.
+        """
+        pages = self.pages_before(slice_.end + len(draft))
+        return replace(slice_, tokens=slice_.tokens + draft, pages=pages, drafted=len(draft))
 
     def append(self, token: int) -> Literal["stop", "length"] | None:
+        """Add an output token, and return the finish reason if it is the last."""
         self.tokens.append(token)
-        self._name_pages()
+        self._hash_full_pages()
         if self.params and token in self.params.end_tokens:
             return "stop"
-        return None if self.tokens_left else "length"
+        return None if self.num_tokens_left else "length"
 
     def pages_before(self, end: int) -> list[int]:
-        return self.pages[: -(-end // self._page_size)]
+        """Return the pages that hold the tokens before position `end`."""
+        return self.pages[: ceil_div(end, self._page_size)]
 
     def progress(self) -> Progress:
-        # A partly filled page is safe to read only once nothing more will be written to it.
-        whole = self.computed == len(self.tokens)
-        end = self.computed if whole else self.computed // self._page_size * self._page_size
-        queued = self.stats.trace().queue_ms / 1e3
-        scores = self.scores[: max(0, end - self._scoring.start)] if self._scoring else ()
-        pages = tuple(self.pages_before(end))
+        """Return what another worker may read of it now."""
+        end = self.num_computed_tokens
+        if end != len(self.tokens):
+            # A partly filled page is safe to read only once nothing more will be written to it.
+            end -= end % self._page_size
+        num_scores = max(0, end - self._scoring.start) if self._scoring else 0
         return Progress(
-            end, pages, self.stats.cached, queued, tuple(scores), dict(self.stats.tier_tokens)
+            end=end,
+            pages=tuple(self.pages_before(end)),
+            cached=self.stats.num_cached_tokens,
+            queue_seconds=self.stats.trace().queue_ms / 1e3,
+            scores=tuple(self.scores[:num_scores]),
+            tier_tokens=dict(self.stats.tier_tokens),
         )
 
     @property
-    def _next_to_score(self) -> int | None:
+    def _next_position_to_score(self) -> int | None:
         if self._scoring and len(self.scores) < len(self._scoring.targets):
             return self._scoring.start + len(self.scores)
         return None
 
-    def _name_pages(self) -> None:
+    def _hash_full_pages(self) -> None:
         if len(self.tokens) // self._page_size <= len(self.page_hashes):
             return
-        parent = self.page_hashes[-1] if self.page_hashes else self.namespace
-        unnamed = self.tokens[len(self.page_hashes) * self._page_size :]
-        self.page_hashes += hash_pages(parent, unnamed, self._page_size)
+        parent_hash = self.page_hashes[-1] if self.page_hashes else self.namespace
+        unhashed_tokens = self.tokens[len(self.page_hashes) * self._page_size :]
+        self.page_hashes += hash_pages(parent_hash, unhashed_tokens, self._page_size)

@@ -1,177 +1,240 @@
-"""Every live sequence, and the only code that moves one between stages or gives up its pages."""
+"""The table of live sequences. No other code changes their status or releases their pages."""
 
 from bisect import insort
 from collections import deque
 from collections.abc import Callable
 
 from splitserve.engine.scheduling.fill import Fill, Filler
-from splitserve.engine.scheduling.load import Totals
+from splitserve.engine.scheduling.load import WorkerTotals
 from splitserve.engine.scheduling.radix_cache import RadixCache
-from splitserve.engine.scheduling.retention import Retainer
+from splitserve.engine.scheduling.retention import RetentionTracker
 from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
 from splitserve.engine.scheduling.step import Step
 from splitserve.errors import SplitserveError
+from splitserve.request import Source
 
 
 class SequenceTable:
+    """The scheduler's state, with the operations that keep sequences and the cache consistent.
+
+    It makes no choices: `Scheduler` and `AdmissionController` decide, and call these methods.
+    """
+
     def __init__(
         self, cache: RadixCache, filler: Filler | None, clock: Callable[[], float]
     ) -> None:
-        self.cache, self.clock, self._filler = cache, clock, filler
+        self.cache = cache
+        self.clock = clock
+        self._filler = filler
         self.waiting: list[Sequence] = []  # oldest first
         self.admitted: list[Sequence] = []  # filling or running
-        self.in_flight: deque[Step] = deque()
+        self.in_flight: deque[Step] = deque()  # scheduled and not yet committed, oldest first
         self.fill_of: dict[Sequence, Fill] = {}
         self.open_fills: set[Fill] = set()  # includes cancelled ones, which still hold pages
-        self.events: list[tuple[Listener, Event]] = []  # for the engine to take
-        self.totals = Totals()
-        # Is told of a namespace's pages when they get their names, and when they have been used.
+        self.events: list[tuple[Listener, Event]] = []  # for the engine to deliver
+        self.totals = WorkerTotals()
+        self.retention = RetentionTracker(cache)
+        # Called with a namespace and page hashes when those pages are published, and again when
+        # a sequence that used them finishes. The tiers save pages through it.
         self.note_pages: Callable[[bytes, list[bytes]], None] | None = None
-        self.retainer = Retainer(cache)
+
+    # Queries.
 
     @property
     def running(self) -> list[Sequence]:
-        return [each for each in self.admitted if each.status is SequenceStatus.RUNNING]
+        """The admitted sequences that are not waiting for a fill."""
+        return [sequence for sequence in self.admitted if sequence.status is SequenceStatus.RUNNING]
 
     @property
-    def pages_in_use(self) -> bool:
+    def may_hold_pages(self) -> bool:
+        """True if there is any sequence, step or fill that may hold pages."""
         return bool(self.admitted or self.in_flight or self.open_fills)
 
     @property
-    def releasing(self) -> bool:
-        """Whether a step or a cancelled fill may hold pages that it will soon let go."""
-        cancelled = self.open_fills.difference(self.fill_of.values())
-        return bool(self.in_flight) or any(fill.undelivered for fill in cancelled)
+    def may_release_pages_soon(self) -> bool:
+        """True if a step or a cancelled fill may hold pages that it is about to release."""
+        cancelled_fills = self.open_fills.difference(self.fill_of.values())
+        return bool(self.in_flight) or any(fill.undelivered_pages for fill in cancelled_fills)
 
     def adapters_in_use(self) -> set[str]:
-        stepping = (sequence for step in self.in_flight for sequence in step.slices)
-        return {each.adapter for each in (*self.waiting, *self.admitted, *stepping)}
+        """Return the digests of the adapters that a live sequence or a step in flight needs."""
+        sequences = [*self.waiting, *self.admitted]
+        for step in self.in_flight:
+            sequences.extend(step.slices)
+        return {sequence.adapter for sequence in sequences}
 
-    def pages_short(self, sequence: Sequence) -> int:
-        return max(0, self.cache.pages_for(sequence.length) - len(sequence.pages))
+    def num_missing_pages(self, sequence: Sequence) -> int:
+        """Return how many more pages a sequence needs to hold all its tokens."""
+        return max(0, self.cache.num_pages_for(sequence.expected_length) - len(sequence.pages))
 
-    def awaited_by(self, sequence: Sequence) -> object | None:
-        """Who is making the first page that a waiting sequence lacks."""
+    def awaited_producer(self, sequence: Sequence) -> object | None:
+        """Return whoever is computing or filling the first page that a waiting sequence lacks."""
         page_hashes = sequence.cacheable_hashes
-        depth = self.cache.depth(page_hashes)
-        return self.cache.producer(page_hashes[depth]) if depth < len(page_hashes) else None
+        num_matched = self.cache.num_matched_pages(page_hashes)
+        if num_matched < len(page_hashes):
+            return self.cache.producer(page_hashes[num_matched])
+        return None
 
-    def admit(self, sequence: Sequence, prefix: list[int], min_fill_tokens: int) -> None:
-        """Pin the cached prefix, promise the rest, and either fill it or compute it here."""
+    # Changes of status.
+
+    def admit(self, sequence: Sequence, prefix_pages: list[int], min_fill_tokens: int) -> None:
+        """Take a sequence out of the queue with its cached prefix, and fill or compute the rest.
+
+        The rest is marked as pending, so that sequences with the same prefix wait for it.
+        """
         self.waiting.remove(sequence)
         self.admitted.append(sequence)
-        self.cache.hold(prefix)
-        self.cache.promise(sequence.prefix_hashes[len(prefix) :], sequence)
-        have = len(prefix) * self.cache.page_size
-        sequence.pages, sequence.published = prefix, len(prefix)
-        self.totals.cache_tokens += self.advance(sequence, have, cached_end=have)
-        useful = (s for s in sequence.sources if sequence.tokens_from(s) - have >= min_fill_tokens)
-        if self._filler and (source := next(useful, None)):
-            tokens = tuple(sequence.tokens[: sequence.tokens_from(source)])
-            scoring = sequence.unscored(have, len(tokens))
-            fill = Fill(source, sequence.namespace, tokens, have, scoring, sequence)
-            sequence.status, self.fill_of[sequence] = SequenceStatus.FILLING, fill
-            sequence.stats.enter("prefill", self.clock())
-            self.open_fills.add(fill)
-            self._filler.start(fill)
-        else:
-            self.run(sequence)
+        self.cache.hold(prefix_pages)
+        self.cache.mark_pending(sequence.prefix_hashes[len(prefix_pages) :], sequence)
+        sequence.pages = prefix_pages
+        sequence.num_published_pages = len(prefix_pages)
+        prefix_end = len(prefix_pages) * self.cache.page_size
+        self.totals.cache_tokens += self.mark_computed(sequence, prefix_end, cached_end=prefix_end)
+        if self._filler:
+            for source in sequence.sources:
+                if sequence.tokens_from(source) - prefix_end >= min_fill_tokens:
+                    self._filler.start(self._open_fill(sequence, source, prefix_end))
+                    return
+        self.start_running(sequence)
 
-    def run(self, sequence: Sequence) -> None:
+    def start_running(self, sequence: Sequence) -> None:
+        """Let steps compute an admitted sequence, whose fill is complete if it had one."""
         self.fill_of.pop(sequence, None)
         sequence.status = SequenceStatus.RUNNING
-        self.extend(sequence)
-        self._announce(sequence)
-        if sequence.abandoned:
+        self.allocate_missing_pages(sequence)
+        self._emit_progress(sequence)
+        if sequence.is_cancelled:
             self.finish(sequence)
-
-    def extend(self, sequence: Sequence) -> None:
-        """Give it pages for all its tokens. The caller has seen that there are enough."""
-        sequence.pages += self.cache.allocate(self.pages_short(sequence))
-
-    def room_for_draft(self, sequence: Sequence, tokens: int) -> int:
-        """How many of them it has pages for. It gets more only if nobody could miss them."""
-        short = self.cache.pages_for(len(sequence.tokens) + tokens) - len(sequence.pages)
-        if 0 < short <= self.cache.available() - len(self.admitted):
-            sequence.pages += self.cache.allocate(short)
-        return min(tokens, len(sequence.pages) * self.cache.page_size - len(sequence.tokens))
-
-    def advance(self, sequence: Sequence, end: int, cached_end: int = 0) -> int:
-        """The tokens before `end` are in the pool: name the pages that they complete.
-
-        Returns how many prompt tokens are there for the first time.
-        """
-        sequence.computed, sequence.scheduled = end, max(end, sequence.scheduled)
-        new = sequence.stats.cover(end, cached_end)
-        for index in range(sequence.published, end // self.cache.page_size):
-            own = sequence.pages[index]
-            sequence.pages[index] = self.cache.publish(own, sequence.page_hashes[index])
-            if sequence.pages[index] != own:
-                self._release([own])
-        self._note(sequence, sequence.published, end // self.cache.page_size)
-        sequence.published = end // self.cache.page_size
-        self._announce(sequence)
-        return new
-
-    def tell(self, sequence: Sequence, event: Event) -> None:
-        self.events.append((sequence.listener, event))
 
     def requeue(self, sequence: Sequence) -> None:
-        """Its full pages stay in the cache, so it usually resumes where it stopped."""
-        self._vacate(sequence)
+        """Release a sequence's pages, and put it back in the queue in order of arrival.
+
+        Its full pages stay in the prefix cache, so it usually resumes where it stopped.
+        """
+        self._remove_admitted(sequence)
         sequence.status = SequenceStatus.WAITING
         sequence.stats.enter("queue", self.clock())
-        insort(self.waiting, sequence, key=lambda each: each.arrived)
-        if sequence.abandoned:
+        insort(self.waiting, sequence, key=lambda queued: queued.arrival_time)
+        if sequence.is_cancelled:
             self.finish(sequence)
 
+    def fail(self, sequence: Sequence, error: SplitserveError) -> None:
+        """End a sequence with an error, unless it has already ended."""
+        if sequence.status is not SequenceStatus.DONE:
+            self.emit(sequence, error)
+            self.finish(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """End a sequence and release its pages. It may have any status, including DONE."""
+        old_status = sequence.status
+        # Set first: another thread confirms a lease only while its sequence is RUNNING.
+        sequence.status = SequenceStatus.DONE
+        if old_status is SequenceStatus.WAITING:
+            self.waiting.remove(sequence)
+        elif old_status is not SequenceStatus.DONE:
+            self._report_pages(sequence, 0, sequence.num_published_pages)
+            if sequence.retention:
+                num_matched = self.cache.num_matched_pages(sequence.page_hashes)
+                page_hashes = sequence.page_hashes[: min(sequence.num_published_pages, num_matched)]
+                self.retention.retain(sequence.retention, page_hashes, self.clock())
+            self._remove_admitted(sequence)
+
+    # Changes of pages.
+
+    def allocate_missing_pages(self, sequence: Sequence) -> None:
+        """Give a sequence pages for all its tokens. The caller has checked that they exist."""
+        sequence.pages += self.cache.allocate(self.num_missing_pages(sequence))
+
+    def allocate_for_draft(self, sequence: Sequence, num_draft_tokens: int) -> int:
+        """Try to give a sequence pages for a draft, and return how many draft tokens fit.
+
+        It gets new pages only if that leaves one available for every admitted sequence.
+        """
+        length = len(sequence.tokens)
+        num_missing = self.cache.num_pages_for(length + num_draft_tokens) - len(sequence.pages)
+        if 0 < num_missing <= self.cache.num_available_pages() - len(self.admitted):
+            sequence.pages += self.cache.allocate(num_missing)
+        return min(num_draft_tokens, len(sequence.pages) * self.cache.page_size - length)
+
+    def mark_computed(self, sequence: Sequence, end: int, cached_end: int = 0) -> int:
+        """Record that the tokens before `end` are in the pool, and publish the pages now full.
+
+        The tokens before `cached_end` came from a cache. Return how many prompt tokens are in
+        the pool for the first time.
+        """
+        sequence.num_computed_tokens = end
+        sequence.num_scheduled_tokens = max(end, sequence.num_scheduled_tokens)
+        num_new_tokens = sequence.stats.count_prompt_tokens(end, cached_end)
+        num_full_pages = end // self.cache.page_size
+        for index in range(sequence.num_published_pages, num_full_pages):
+            page = sequence.pages[index]
+            published_page = self.cache.publish(page, sequence.page_hashes[index])
+            sequence.pages[index] = published_page
+            if published_page != page:  # Another sequence computed the same page first.
+                self._release([page])
+        self._report_pages(sequence, sequence.num_published_pages, num_full_pages)
+        sequence.num_published_pages = num_full_pages
+        self._emit_progress(sequence)
+        return num_new_tokens
+
     def release_program(self, program: str) -> None:
-        """A program that is cancelled says so before its sequences have ended."""
-        self.retainer.release(program)
+        """Stop retaining a program's pages, including those of its sequences that are still live.
+
+        A program that is cancelled is released before its sequences have ended.
+        """
+        self.retention.release(program)
         for sequence in (*self.waiting, *self.admitted):
             if sequence.retention and sequence.retention.program == program:
                 sequence.retention = None
 
-    def fail(self, sequence: Sequence, error: SplitserveError) -> None:
-        if sequence.status is not SequenceStatus.DONE:
-            self.tell(sequence, error)
-            self.finish(sequence)
+    def emit(self, sequence: Sequence, event: Event) -> None:
+        """Queue an event for a sequence's listener."""
+        self.events.append((sequence.listener, event))
 
-    def finish(self, sequence: Sequence) -> None:
-        """Idempotent, from any stage."""
-        # Set first: a lease is confirmed, on another thread, only while its stage is RUNNING.
-        status, sequence.status = sequence.status, SequenceStatus.DONE
-        if status is SequenceStatus.WAITING:
-            self.waiting.remove(sequence)
-        elif status is not SequenceStatus.DONE:
-            self._note(sequence, 0, sequence.published)
-            if sequence.retention:
-                chain = sequence.page_hashes[
-                    : min(sequence.published, self.cache.depth(sequence.page_hashes))
-                ]
-                self.retainer.keep(sequence.retention, chain, self.clock())
-            self._vacate(sequence)
+    def _open_fill(self, sequence: Sequence, source: Source, start: int) -> Fill:
+        tokens = tuple(sequence.tokens[: sequence.tokens_from(source)])
+        fill = Fill(
+            source=source,
+            namespace=sequence.namespace,
+            tokens=tokens,
+            start=start,
+            scoring=sequence.scoring_left(start, len(tokens)),
+            sequence=sequence,
+        )
+        sequence.status = SequenceStatus.FILLING
+        sequence.stats.enter("prefill", self.clock())
+        self.fill_of[sequence] = fill
+        self.open_fills.add(fill)
+        return fill
 
-    def _note(self, sequence: Sequence, start: int, end: int) -> None:
-        if self.note_pages and start < end:
-            self.note_pages(sequence.namespace, sequence.page_hashes[start:end])
+    def _report_pages(self, sequence: Sequence, first_page: int, end_page: int) -> None:
+        if self.note_pages and first_page < end_page:
+            self.note_pages(sequence.namespace, sequence.page_hashes[first_page:end_page])
 
-    def _announce(self, sequence: Sequence) -> None:
-        """Not while it is filling: a fill that fails gives up the sequence's pages."""
+    def _emit_progress(self, sequence: Sequence) -> None:
+        """Tell a lease's reader which pages are ready.
+
+        Nothing is told during a fill, because a fill that fails releases the sequence's pages.
+        """
         if sequence.params is None and sequence.status is SequenceStatus.RUNNING:
-            self.tell(sequence, sequence.progress())
+            self.emit(sequence, sequence.progress())
 
-    def _vacate(self, sequence: Sequence) -> None:
+    def _remove_admitted(self, sequence: Sequence) -> None:
+        """Undo `admit`: cancel the sequence's fill, and release everything that it holds."""
         self.admitted.remove(sequence)
-        if self._filler and (fill := self.fill_of.pop(sequence, None)):
+        fill = self.fill_of.pop(sequence, None)
+        if self._filler and fill:
             self._filler.cancel(fill)
-        self.cache.withdraw(sequence.page_hashes[sequence.published :], sequence)
+        self.cache.unmark_pending(sequence.page_hashes[sequence.num_published_pages :], sequence)
         self._release(sequence.pages)
         sequence.pages = []
-        sequence.scheduled = sequence.computed = sequence.published = 0
+        sequence.num_scheduled_tokens = 0
+        sequence.num_computed_tokens = 0
+        sequence.num_published_pages = 0
 
     def _release(self, pages: list[int]) -> None:
+        """Release pages as soon as no step that is in flight now can touch them."""
         if self.in_flight:
-            self.in_flight[-1].inherited.append(pages)
+            self.in_flight[-1].deferred_releases.append(pages)
         else:
             self.cache.release(pages)

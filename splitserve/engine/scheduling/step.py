@@ -1,4 +1,4 @@
-"""What passes from the scheduler to the runner."""
+"""A step, which the scheduler makes and the model runner runs."""
 
 from dataclasses import dataclass, field
 
@@ -7,15 +7,19 @@ from splitserve.engine.scheduling.sequence import Sequence, Slice
 
 @dataclass(eq=False)
 class Step:
+    """The slices that go through the model in one forward pass, at most one for each sequence."""
+
     slices: dict[Sequence, Slice]
-    # References dropped while the step was in flight. It may still touch those pages.
-    inherited: list[list[int]] = field(default_factory=list)
+    # Page tables that sequences gave up while this step was in flight. It may still touch those
+    # pages, so they are released when it is committed.
+    deferred_releases: list[list[int]] = field(default_factory=list)
 
     def sample_indices(self) -> dict[Sequence, int]:
-        """Which of the step's outputs is each sequence's next token."""
-        indices, outputs = {}, 0
-        for sequence, part in self.slices.items():
-            outputs += len(part.output_positions)
-            if part.sample:
-                indices[sequence] = outputs - 1
+        """Return the index of each sequence's next token among the step's outputs."""
+        indices = {}
+        num_outputs = 0
+        for sequence, slice_ in self.slices.items():
+            num_outputs += len(slice_.output_positions)
+            if slice_.sample:
+                indices[sequence] = num_outputs - 1
         return indices

@@ -1,271 +1,217 @@
-"""From a worker's settings to a warm model with its pool."""
+"""Loads a worker's model, gives it a KV pool, and warms it up."""
 
 import contextlib
 import math
 import time
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, cast, get_args
 
 import torch
 
 from splitserve.config import WorkerConfig
 from splitserve.engine.core import EngineCore
-from splitserve.engine.logits_processor import LogitsProcessor
+from splitserve.engine.executor import Executor
 from splitserve.engine.parallel.process_group import ProcessGroup
-from splitserve.engine.parallel.steps import Leader
-from splitserve.engine.runner import Launcher, Runner, Vocabulary
+from splitserve.engine.parallel.steps import DistributedExecutor
+from splitserve.engine.runner import ModelRunner, Vocabulary
 from splitserve.engine.scheduling.fill import Filler
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.scheduler import Drafting, Scheduler
-from splitserve.engine.scheduling.sequence import Slice
-from splitserve.engine.startup.backends import choose_kernels, choose_kv_dtype, uses_triton
-from splitserve.engine.startup.sizing import (
-    adapter_bytes,
-    drafter_bytes,
-    gpu_budget,
-    host_budget,
-    pool_pages,
-    weight_bytes,
-)
+from splitserve.engine.startup import identity, sizing, trials
+from splitserve.engine.startup.backends import choose_kernels, choose_kv_dtype
+from splitserve.engine.startup.weights import check_quantization, online_quant_format, open_weights
 from splitserve.errors import StartupError, first_line
-from splitserve.kernels.interface import Limits
-from splitserve.kernels.quantized import QuantFormat
+from splitserve.kernels.interface import Limits, PoolShape
 from splitserve.models import draft_heads
 from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.loading.loader import Loader
-from splitserve.models.loading.weights import RandomWeights, StoredWeights, Weights
+from splitserve.models.loading.weights import StoredWeights
 from splitserve.models.lora.slots import AdapterSlots
 from splitserve.models.shard import Shard
 from splitserve.models.spec import ModelSpec, load_spec
-from splitserve.pretrained import checkpoint, fingerprint
-from splitserve.request import Request, SamplingParams, Scoring
+from splitserve.pretrained import checkpoint
 
-if TYPE_CHECKING:
-    from splitserve.kernels.gpu.program import GpuProgram
-
-_CPU_TRIAL_TOKENS = 64
-_ALIKE_IN_RANKS = (
-    "tp_size", "pp_size", "ep_size", "context_length", "max_running_requests", "deterministic",
-    "chunked_prefill_size", "disable_cuda_graph", "serves_adapters", "max_loras_per_batch",
-    "enable_hierarchical_cache",
-)  # fmt: skip
-_ANY_SAMPLING = SamplingParams(1, 1.0, 1.0, 0, 0, frozenset(), min_tokens=1, top_logprobs=1)
+_MAX_CPU_TRIAL_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    config: WorkerConfig
+    """One rank's share of a model, warm and ready to run steps."""
+
+    config: WorkerConfig  # with a `chunked_prefill_size` of -1 replaced by the context length
     spec: ModelSpec
-    context: int
-    runner: Runner  # of this rank
-    launcher: Launcher  # of all ranks
-    pool: torch.Tensor
+    context: int  # the context length that is served
+    runner: ModelRunner  # runs a step on this rank
+    executor: Executor  # runs a step on all ranks
+    pool: torch.Tensor  # the keys and values, indexed by page
     head: draft_heads.DraftHead | None
     fingerprint: dict[str, str]
     shard: Shard
-    process_group: ProcessGroup | None
+    process_group: ProcessGroup | None  # None if the worker has one rank
 
     def compute_seconds_per_page(self) -> float:
-        """At the start of a prompt, where it is least. Writes to page 0."""
-        size = self.config.page_size
-        length = min(self.config.chunked_prefill_size, self.context)
+        """Time the computing of one page. The first pages are the cheapest, so it is a lower bound.
+
+        This writes to page 0, so call it before the engine starts.
+        """
+        page_size = self.config.page_size
+        num_tokens = min(self.config.chunked_prefill_size, self.context)
         if self.config.device != "cuda":
-            length = min(length, _CPU_TRIAL_TOKENS)
-
-        def seconds() -> float:
-            began = time.perf_counter()
-            self.launcher.launch([Slice([0] * length, 0, [0] * -(-length // size), None)]).wait()
-            return time.perf_counter() - began
-
-        # Stages work on several chunks at once.
-        return min(seconds(), seconds()) / length * size / self.shard.pp
+            num_tokens = min(num_tokens, _MAX_CPU_TRIAL_TOKENS)
+        chunk = trials.dummy_slice(num_tokens, page_size)
+        seconds = min(trials.time_step(self.executor, chunk) for _ in range(2))
+        # The stages of a pipeline work on several chunks at once.
+        return seconds / num_tokens * page_size / self.shard.pp
 
     def engine(
         self, policy: Policy, filler: Filler | None = None, drafting: Drafting | None = None
     ) -> EngineCore:
-        config, pool = self.config, self.pool
+        """Return an engine for this model, with an empty cache. It has yet to be run."""
+        page_size = self.config.page_size
+        num_pages = len(self.pool)
         cache = RadixCache(
-            len(pool),
-            config.page_size,
-            reuse=config.radix_cache,
-            on_discard=lambda page: _poison(pool[page]) if config.poison_freed_pages else None,
+            num_pages, page_size, reuse=self.config.radix_cache, on_discard=self._on_discard
         )
-        scheduler = Scheduler(cache, policy, filler, time.monotonic, drafting)
-        max_length = min(self.context, len(pool) * config.page_size)
-        return EngineCore(scheduler, self.launcher, max_length, self.spec.vocabulary)
+        scheduler = Scheduler(
+            cache=cache, policy=policy, filler=filler, clock=time.monotonic, drafting=drafting
+        )
+        return EngineCore(
+            scheduler=scheduler,
+            executor=self.executor,
+            max_length=min(self.context, num_pages * page_size),
+            vocab_size=self.spec.vocabulary,
+        )
+
+    def _on_discard(self, page: int) -> None:
+        """Fill a freed page with NaNs if the settings ask for that, so that any later use shows."""
+        if self.config.poison_freed_pages:
+            values = self.pool[page]
+            values.fill_(math.nan)
+            values.view(-1)[0].item()  # Wait, or on a GPU the NaNs could land on a later transfer.
 
 
 def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> LoadedModel:
+    """Load this rank's share of a model, or raise `StartupError`.
+
+    Token ids from `tokenizer_size` on are never sampled. All of a worker's ranks must call this
+    at the same time, because they meet here and run the trial steps together.
+    """
     torch.set_num_threads(1)  # The kernels' own threads have the cores.
     folder = checkpoint.fetch(config.model, weights=config.load_format != "dummy")
     spec = load_spec(folder)
-    _check_quantization(config, spec)
+    check_quantization(config, spec)
     context = config.context_length or spec.context
     if context > spec.context:
         raise StartupError(f"--context-length {context} exceeds the model's {spec.context} tokens")
     if config.chunked_prefill_size == -1:
         config = replace(config, chunked_prefill_size=context)
-    shard = Shard(config.rank, config.tp_size, config.pp_size, config.ep_size)
+
+    shard = Shard(rank=config.rank, tp=config.tp_size, pp=config.pp_size, ep=config.ep_size)
     shard.check(spec)
     process_group = ProcessGroup(config, shard, spec.vocabulary) if config.ranks > 1 else None
     weights = open_weights(config, folder, spec)
-    real_ids = min(spec.vocabulary, tokenizer_size or spec.vocabulary)
+    num_real_ids = min(spec.vocabulary, tokenizer_size or spec.vocabulary)
     with process_group.fatal_on_error() if process_group else contextlib.nullcontext():
         try:
             kernels = choose_kernels(config, spec, weights.dtype)
-            loader = Loader(spec, weights, kernels, weight_code(config, spec), shard)
-            identity = _identity(config, folder, loader, process_group)
-            model = _build(
-                config, loader, context, Vocabulary(spec.vocabulary, real_ids), process_group
+            loader = Loader(spec, weights, kernels, online_quant_format(config, spec), shard=shard)
+            return _build_model(
+                config,
+                loader,
+                context=context,
+                vocabulary=Vocabulary(spec.vocabulary, num_real_ids),
+                base_fingerprint=identity.base_fingerprint(config, folder, loader, process_group),
+                process_group=process_group,
             )
         except torch.OutOfMemoryError as error:
             message = f"too little memory on the GPU: {first_line(error)[:200]}"
             raise StartupError(message) from error
-    return replace(model, fingerprint=identity | model.fingerprint)
 
 
-def _identity(
-    config: WorkerConfig, folder: Path, loader: Loader, process_group: ProcessGroup | None
-) -> dict[str, str]:
-    """Each machine's first rank reads the weights for their digest, and all ranks must agree."""
-    spec, weights = loader.spec, loader.weights
-    identity = {
-        **fingerprint.of_model(folder, spec.digest()),
-        "dtype": str(weights.dtype),
-        "quantization": str(None if spec.packing else config.quantization),
-        "kv_cache_dtype": str(choose_kv_dtype(config, weights.dtype)),
-        "page_size": str(config.page_size),
-        "kernels": loader.kernels.variant,
-    }
-    if config.rank % (config.ranks // config.nnodes) == 0:
-        identity["weights"] = weights.digest()
-    if not process_group:
-        return identity
-    flags = {f"--{name.replace('_', '-')}": str(getattr(config, name)) for name in _ALIKE_IN_RANKS}
-    first, *others = process_group.share(identity | flags)
-    for rank, other in enumerate(others, 1):
-        if mismatch := fingerprint.difference(other, first):
-            raise StartupError(f"rank {rank} does not match rank 0: {mismatch}")
-    return identity | {"weights": first["weights"]}
-
-
-def open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights:
-    dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
-    if config.load_format == "dummy":
-        if spec.packing:
-            raise StartupError(
-                f"--load-format dummy cannot make {spec.packing.method} weights:"
-                " give it the unquantized model, with --quantization int8, int4 or fp8"
-            )
-        device = f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu"
-        return RandomWeights(dtype or torch.bfloat16, torch.device(device))
-    return StoredWeights(checkpoint.weight_files(folder), dtype, spec.packing)
-
-
-def weight_code(config: WorkerConfig, spec: ModelSpec) -> QuantFormat | None:
-    """What a model's weights are quantized to as they load."""
-    if spec.packing or config.quantization not in get_args(QuantFormat):
-        return None
-    return cast(QuantFormat, config.quantization)
-
-
-def warm_up(config: WorkerConfig, runner: Runner) -> Runner:
-    """Compile all its kernels, so that no request waits."""
-    for logits_processor in (None, _any_logits_processor()):
-        runner.launch([Slice([0], 0, [0], _ANY_SAMPLING, logits_processor=logits_processor)]).wait()
-    # A stage's sends and receives are not captured.
-    if uses_triton(config) and not config.disable_cuda_graph and config.pp_size == 1:
-        cast("GpuProgram", runner.program).capture_graphs()
-    return runner
-
-
-def _check_quantization(config: WorkerConfig, spec: ModelSpec) -> None:
-    asked, stored = config.quantization, spec.packing and spec.packing.method
-    if asked and asked != stored and not weight_code(config, spec):
-        problem = f"is already quantized, with {stored}" if stored else "was not published so"
-        raise StartupError(f"--quantization {asked}: the checkpoint {problem}")
-
-
-def _build(
+def _build_model(
     config: WorkerConfig,
     loader: Loader,
+    *,
     context: int,
     vocabulary: Vocabulary,
+    base_fingerprint: dict[str, str],
     process_group: ProcessGroup | None,
 ) -> LoadedModel:
-    """Every rank runs this, and so they take its trial steps together."""
-    spec, dtype, kernels = loader.spec, loader.weights.dtype, loader.kernels
-    kv_dtype, sequences = choose_kv_dtype(config, dtype), config.max_running_requests
-    one_page = pool_shape(spec, 1, config.page_size, loader.shard)
-    more_layers = draft_heads.extra_layers(config.speculative_algorithm, spec, kv_dtype)
-    one_page = one_page._replace(layers=one_page.layers + more_layers)
+    """Read the weights, size and allocate the pool, and warm up."""
+    spec = loader.spec
+    kernels = loader.kernels
+    dtype = loader.weights.dtype
+    kv_dtype = choose_kv_dtype(config, dtype)
     limits = Limits(
-        config.chunked_prefill_size + sequences, sequences, context, config.score_budget
+        rows=config.chunked_prefill_size + config.max_running_requests,
+        sequences=config.max_running_requests,
+        context=context,
+        scored=config.score_budget,
     )
-    reserved, page_bytes = (0, 0) if config.rank else drafter_bytes(config, dtype, kv_dtype)
-    page_bytes += math.prod(one_page) * kv_dtype.itemsize
+    one_page = _one_page_shape(config, loader, kv_dtype)
+    drafter = sizing.drafter_bytes(config, dtype, kv_dtype)
+    page_bytes = math.prod(one_page) * kv_dtype.itemsize + drafter.per_page
+
+    # Host memory is checked before the weights are read, and a GPU's is measured afterwards.
     if config.device != "cuda":
-        own = weight_bytes(config, spec, dtype) + adapter_bytes(config, spec, dtype)
-        budget = host_budget(config, reserved + own // config.ranks, context)
-        pages = pool_pages(config, budget, page_bytes)
+        model_bytes = sizing.weight_bytes(config, spec, dtype)
+        model_bytes += sizing.adapter_bytes(config, spec, dtype)
+        budget = sizing.host_budget(config, drafter.weights + model_bytes // config.ranks, context)
+        num_pages = sizing.num_pool_pages(config, budget, page_bytes)
+
     slots = None
     if config.serves_adapters:
         slots = AdapterSlots(spec, kernels, dtype, config.max_loras_per_batch, config.max_lora_rank)
     decoder = Decoder(replace(loader, slots=slots), context, process_group)
-    head, head_name = _load_head(config, decoder, dtype)
+    head, head_name = _load_draft_head(config, decoder, dtype)
 
-    def runner_on(pool: torch.Tensor) -> Runner:
+    def new_runner(pool: torch.Tensor) -> ModelRunner:
         forward = partial(decoder.forward, pool, observer=head)
-        return Runner(kernels, forward, limits, vocabulary, slots)
+        return ModelRunner(
+            kernels=kernels, forward=forward, limits=limits, vocabulary=vocabulary, slots=slots
+        )
 
     if config.device == "cuda":
-        trial = runner_on(kernels.pool(one_page, kv_dtype))
-        trial.launch(_largest_step(limits, config.page_size)).wait()
-        pages = pool_pages(config, gpu_budget(config, reserved), page_bytes)
-    pages = min(process_group.share(pages)) if process_group else pages
-    pool = kernels.pool(one_page._replace(pages=pages), kv_dtype)
-    runner = warm_up(config, runner_on(pool))
-    launcher, identity = (
-        Leader(runner, process_group) if process_group else runner,
-        {"drafting_head": head_name},
-    )
+        trial_runner = new_runner(kernels.pool(one_page, kv_dtype))
+        trials.run_largest_step(trial_runner, config.page_size)
+        budget = sizing.gpu_budget(config, drafter.weights)
+        num_pages = sizing.num_pool_pages(config, budget, page_bytes)
+    if process_group:  # One page table serves all ranks, so their pools must be equally long.
+        num_pages = min(process_group.all_gather_json(num_pages))
+
+    pool = kernels.pool(one_page._replace(pages=num_pages), kv_dtype)
+    runner = new_runner(pool)
+    trials.warm_up(config, runner)
     return LoadedModel(
-        config, spec, context, runner, launcher, pool, head, identity, loader.shard, process_group
+        config=config,
+        spec=spec,
+        context=context,
+        runner=runner,
+        executor=DistributedExecutor(runner, process_group) if process_group else runner,
+        pool=pool,
+        head=head,
+        fingerprint=identity.with_draft_head(base_fingerprint, head_name),
+        shard=loader.shard,
+        process_group=process_group,
     )
 
 
-def _load_head(
+def _one_page_shape(config: WorkerConfig, loader: Loader, kv_dtype: torch.dtype) -> PoolShape:
+    """Return the shape of a pool of one page, with the extra layers that a draft head stores."""
+    shape = pool_shape(loader.spec, 1, config.page_size, loader.shard)
+    num_extra_layers = draft_heads.extra_layers(config.speculative_algorithm, loader.spec, kv_dtype)
+    return shape._replace(layers=shape.layers + num_extra_layers)
+
+
+def _load_draft_head(
     config: WorkerConfig, target: Decoder, dtype: torch.dtype
-) -> tuple[draft_heads.DraftHead | None, str]:
-    """Pages carry what a head makes of their tokens, so its name is part of the fingerprint."""
+) -> tuple[draft_heads.DraftHead | None, str | None]:
+    """Return the EAGLE or Medusa head and its name in the fingerprint, or two Nones."""
     algorithm = config.speculative_algorithm or ""
     if algorithm not in draft_heads.ALGORITHMS:
-        return None, "none"
+        return None, None
     file = checkpoint.fetch_head(config.speculative_draft_model_path or "")
     weights = StoredWeights([file], dtype)
     head = draft_heads.load_head(algorithm, file.parent, weights, target)
     return head, f"{algorithm} {weights.digest()}"
-
-
-def _any_logits_processor(length: int = 1) -> LogitsProcessor:
-    params = replace(_ANY_SAMPLING, logit_bias=((0, 1.0),))
-    return LogitsProcessor(Request((0,) * length, b"", params), None)
-
-
-def _largest_step(limits: Limits, page_size: int) -> list[Slice]:
-    length = min(limits.context, limits.rows // limits.sequences)
-    pages, logits_processor = [0] * -(-length // page_size), _any_logits_processor(length)
-    slices, unscored = [], limits.scored
-    for _ in range(limits.sequences):
-        scoring = Scoring(0, (0,) * unscored, 1).between(0, length - 1)
-        slices.append(Slice([0] * length, 0, pages, _ANY_SAMPLING, None, logits_processor, scoring))
-        unscored -= len(scoring.targets) if scoring else 0
-    return slices
-
-
-def _poison(page: torch.Tensor) -> None:
-    page.fill_(math.nan)
-    page.view(-1)[0].item()  # Wait, or on a GPU the poison could land on a later transfer.

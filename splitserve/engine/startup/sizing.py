@@ -1,10 +1,12 @@
-"""How many pages a worker's pool gets."""
+"""Works out how many pages a worker's pool gets, from its memory and what its model takes."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.models import draft_heads
@@ -14,92 +16,133 @@ from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.pretrained import checkpoint
 from splitserve.system.host import memory_bytes
 
-_RUNTIME_BYTES = 1 << 30  # Python, libraries and activations
+_HOST_RUNTIME_BYTES = 1 << 30  # Python, libraries and activations
 _GPU_RUNTIME_BYTES = 2 << 30  # the CUDA context, loaded kernels and graphs
-_DEFAULT_FRACTION, _DEFAULT_GPU_FRACTION = 0.85, 0.92
-# Host memory is not ours alone, so unless asked the pool does not take all that it could.
-_DEFAULT_TOKENS = 65536
+_DEFAULT_HOST_FRACTION = 0.85
+_DEFAULT_GPU_FRACTION = 0.92
+# Host memory is not ours alone, so by default the pool does not take all that it could.
+_DEFAULT_HOST_POOL_TOKENS = 65536
+_SCALE_BITS = 1  # what scales add to each quantized weight, as an estimate
+_MAX_FUSED_PROJECTIONS = 3  # queries, keys and values
 
 
 @dataclass(frozen=True)
-class Budget:
-    allowed: float
-    used: int  # by the model
-    default_tokens: int | None = None  # None takes all that is left
+class MemoryBudget:
+    """The memory that a worker may use, and how much of it is taken without the pool."""
+
+    allowed_bytes: float
+    model_bytes: int
+    default_pool_tokens: int | None = None  # With None, the pool takes all that is left.
+
+
+class DrafterBytes(NamedTuple):
+    """The memory to set aside for a draft model or head that is loaded after the pool is sized."""
+
+    weights: int = 0
+    per_page: int = 0  # A draft model has a pool of its own, with as many pages as the target's.
 
 
 def weight_bytes(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> int:
-    """Before they are loaded, so with a bit for scales."""
-    tables = spec.hidden * spec.vocabulary * (1 if spec.tied_embeddings else 2)
-    bits = table_bits = 8 * dtype.itemsize
+    """Estimate the memory that a model's weights will take, without loading them."""
+    num_tables = 1 if spec.tied_embeddings else 2  # the embedding and the output projection
+    num_table_parameters = spec.hidden * spec.vocabulary * num_tables
+    num_layer_parameters = spec.parameters - num_table_parameters
+    layer_bits = 8 * dtype.itemsize
+    table_bits = 8 * dtype.itemsize
     if spec.packing:
-        bits = spec.packing.bits + 1
+        layer_bits = spec.packing.bits + _SCALE_BITS
     elif config.quantization:
-        bits, table_bits = 5 if config.quantization == "int4" else 9, 9
-    return ((spec.parameters - tables) * bits + tables * table_bits) // 8
+        layer_bits = (4 if config.quantization == "int4" else 8) + _SCALE_BITS
+        table_bits = 8 + _SCALE_BITS
+    return (num_layer_parameters * layer_bits + num_table_parameters * table_bits) // 8
 
 
 def adapter_bytes(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> int:
-    """Of the slots. Three projections that are joined take three times the rank between them."""
+    """Estimate the memory that the LoRA slots will take."""
     if not config.serves_adapters:
         return 0
-    each = sum(part.depth + 3 * part.width for part in adaptable(spec)) * config.max_lora_rank
-    return each * config.max_loras_per_batch * dtype.itemsize
+    # Fused projections are adapted as one, whose rank is the sum of theirs.
+    num_parameters_per_rank = sum(
+        projection.depth + _MAX_FUSED_PROJECTIONS * projection.width
+        for projection in adaptable(spec)
+    )
+    slot_bytes = num_parameters_per_rank * config.max_lora_rank * dtype.itemsize
+    return slot_bytes * config.max_loras_per_batch
 
 
-def drafter_bytes(
-    config: WorkerConfig, dtype: torch.dtype, kv_dtype: torch.dtype
-) -> tuple[int, int]:
-    """What a drafter will need when the pool is sized: for its weights, and beside each page."""
+def drafter_bytes(config: WorkerConfig, dtype: torch.dtype, kv_dtype: torch.dtype) -> DrafterBytes:
+    """Estimate the memory that this rank's draft model or head will take."""
+    if config.rank:  # Only rank 0 drafts.
+        return DrafterBytes()
     path = config.speculative_draft_model_path or ""
+    # On a GPU a head needs no estimate, because it is loaded before the memory is measured.
     if config.speculative_algorithm in draft_heads.ALGORITHMS and config.device != "cuda":
-        return checkpoint.fetch_head(path).stat().st_size, 0  # A GPU's is loaded by then.
+        return DrafterBytes(weights=checkpoint.fetch_head(path).stat().st_size)
     if config.speculative_algorithm != "STANDALONE":
-        return 0, 0
+        return DrafterBytes()
     spec = load_spec(checkpoint.fetch(path, weights=False))
-    page = math.prod(pool_shape(spec, 1, config.page_size)) * kv_dtype.itemsize
-    return weight_bytes(config, spec, dtype), page
+    page_bytes = math.prod(pool_shape(spec, 1, config.page_size)) * kv_dtype.itemsize
+    return DrafterBytes(weights=weight_bytes(config, spec, dtype), per_page=page_bytes)
 
 
-def host_budget(config: WorkerConfig, used: int, context: int) -> Budget:
-    share = memory_bytes() * config.memory_share
+def host_budget(config: WorkerConfig, model_bytes: int, context: int) -> MemoryBudget:
+    """Return the budget of a worker on a CPU."""
+    share_bytes = memory_bytes() * config.memory_share
     if config.mem_fraction_static:
-        return Budget(share * config.mem_fraction_static, used)
-    allowed = min(share * _DEFAULT_FRACTION, share - _RUNTIME_BYTES)
-    return Budget(allowed, used, max(_DEFAULT_TOKENS, context))
+        return MemoryBudget(share_bytes * config.mem_fraction_static, model_bytes)
+    return MemoryBudget(
+        allowed_bytes=min(share_bytes * _DEFAULT_HOST_FRACTION, share_bytes - _HOST_RUNTIME_BYTES),
+        model_bytes=model_bytes,
+        default_pool_tokens=max(_DEFAULT_HOST_POOL_TOKENS, context),
+    )
 
 
-def gpu_budget(config: WorkerConfig, reserved: int = 0) -> Budget:
-    """After warm-up, when torch holds the weights and the largest step's activations."""
-    free, total = torch.cuda.mem_get_info(config.base_gpu_id)
-    used = torch.cuda.memory_reserved(config.base_gpu_id)
+def gpu_budget(config: WorkerConfig, drafter_weight_bytes: int = 0) -> MemoryBudget:
+    """Return the budget of a worker on a GPU.
+
+    Call it after the largest step has run, when torch holds the weights and its activations.
+    """
+    free_bytes, total_bytes = torch.cuda.mem_get_info(config.base_gpu_id)
+    used_bytes = torch.cuda.memory_reserved(config.base_gpu_id)
     # A share of the total, so that two workers on one GPU get the same whichever starts first.
-    share = total * config.memory_share * (config.mem_fraction_static or _DEFAULT_GPU_FRACTION)
-    return Budget(min(share, used + free) - _GPU_RUNTIME_BYTES, used + reserved)
+    fraction = config.mem_fraction_static or _DEFAULT_GPU_FRACTION
+    share_bytes = total_bytes * config.memory_share * fraction
+    return MemoryBudget(
+        allowed_bytes=min(share_bytes, used_bytes + free_bytes) - _GPU_RUNTIME_BYTES,
+        model_bytes=used_bytes + drafter_weight_bytes,
+    )
 
 
-def pool_pages(config: WorkerConfig, budget: Budget, page_bytes: int) -> int:
-    if config.enable_hierarchical_cache and config.device != "cuda":  # It is the same memory.
-        host_tier = int((config.hicache_size or 0) * 1e9) // config.ranks
-        budget = replace(budget, used=budget.used + host_tier)
-        page_bytes = int(page_bytes * (1 if config.hicache_size else 1 + config.hicache_ratio))
-    affordable = int(budget.allowed - budget.used) // page_bytes
+def num_pool_pages(config: WorkerConfig, budget: MemoryBudget, page_bytes: int) -> int:
+    """Return how many pages the pool gets, or raise if the budget cannot hold them."""
+    used_bytes = budget.model_bytes
+    if config.enable_hierarchical_cache and config.device != "cuda":
+        # On a CPU the host tier comes out of the same memory as the pool.
+        if config.hicache_size:
+            used_bytes += int(config.hicache_size * 1e9) // config.ranks
+        else:
+            page_bytes = int(page_bytes * (1 + config.hicache_ratio))
+    max_pages = int(budget.allowed_bytes - used_bytes) // page_bytes
+
     if config.max_total_tokens:
-        pages = config.max_total_tokens // config.page_size
-    elif budget.default_tokens:
-        pages = max(1, min(affordable, -(-budget.default_tokens // config.page_size)))
+        num_pages = config.max_total_tokens // config.page_size
+    elif budget.default_pool_tokens:
+        default_pages = ceil_div(budget.default_pool_tokens, config.page_size)
+        num_pages = max(1, min(max_pages, default_pages))
     else:
-        pages = max(1, affordable)
-    if pages < 1:
+        num_pages = max(1, max_pages)
+
+    if num_pages < 1:
         raise StartupError(f"--max-total-tokens must be at least one page of {config.page_size}")
-    if pages > affordable:
+    if num_pages > max_pages:
         raise StartupError(
-            f"too little memory: the model takes {_gib(budget.used)} and a pool of"
-            f" {pages * config.page_size} tokens {_gib(pages * page_bytes)}, but this worker may"
-            f" use {_gib(max(0, budget.allowed))}; see --max-total-tokens and --mem-fraction-static"
+            f"too little memory: the model takes {_gib(used_bytes)} and a pool of"
+            f" {num_pages * config.page_size} tokens {_gib(num_pages * page_bytes)}, but this"
+            f" worker may use {_gib(max(0, budget.allowed_bytes))}; see --max-total-tokens and"
+            " --mem-fraction-static"
         )
-    return pages
+    return num_pages
 
 
-def _gib(size: float) -> str:
-    return f"{size / 2**30:.2f} GiB"
+def _gib(num_bytes: float) -> str:
+    return f"{num_bytes / 2**30:.2f} GiB"

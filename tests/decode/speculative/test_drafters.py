@@ -22,9 +22,12 @@ from splitserve.request import Grammar, GrammarPart, Request, SamplingParams
 from tests.support.checkpoints import edit_json, save_tiny
 from tests.support.engines import generate
 
-PLAIN = SamplingParams(40, 0.0, 1.0, 0, 0, frozenset({2}))
+PLAIN = SamplingParams(
+    max_tokens=40, temperature=0.0, top_p=1.0, top_k=0, seed=0, end_tokens=frozenset({2})
+)
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.4, "repetition_penalty": 1.3}
 RULES = GrammarPart("ebnf", 'root ::= one one one\none ::= [a-c] [a-c]? " the " [éè] " end é"', "")
+GRAMMARS = [Grammar("start: @g0", (RULES,), backend) for backend in ("xgrammar", "llguidance")]
 PROMPT = tuple(range(260, 270)) * 3
 REQUESTS = [
     Request(PROMPT, b"", replace(PLAIN, end_tokens=frozenset())),
@@ -34,22 +37,26 @@ REQUESTS = [
     Request((300, *PROMPT), b"", replace(PLAIN, temperature=0.3, **PENALTIES), output=(261, 261)),
     *(
         Request(PROMPT, b"", replace(PLAIN, temperature=1, **PENALTIES), grammar=grammar)
-        for grammar in (Grammar("start: @g0", (RULES,), b) for b in ("xgrammar", "llguidance"))
+        for grammar in GRAMMARS
     ),
 ]
 
 
 def run(folder, **settings):
-    """In a pool so small that some are preempted."""
+    """Return the answers and traces of `REQUESTS`, in a pool so small that some are preempted."""
     small = {"max_total_tokens": 256, "page_size": 8, "chunked_prefill_size": 80}
     config = WorkerConfig(str(folder), poison_freed_pages=True, **small | settings)
     replies = generate(replace(config, disable_adaptive_speculation=True), REQUESTS)
-    answers = [[(t.id, t.logprob, t.top, t.finish) for t in reply] for reply in replies]
+    answers = [
+        [(token.id, token.logprob, token.top, token.finish) for token in reply] for reply in replies
+    ]
     return answers, [reply[-1].trace for reply in replies]
 
 
 def drafting(algorithm, path=None):
-    return {"speculative_algorithm": algorithm, "speculative_draft_model_path": path and str(path)}
+    """Return the settings that choose a drafter."""
+    model_path = str(path) if path else None
+    return {"speculative_algorithm": algorithm, "speculative_draft_model_path": model_path}
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +73,7 @@ def test_forced_text_is_drafted_by_default(deep, expected):
 
 
 def test_nothing_is_drafted_under_a_grammar_that_is_slow(deep, expected, monkeypatch):
-    clock = itertools.count(step=0.008)  # Within a request's patience, for each mask.
+    clock = itertools.count(step=0.008)  # Each mask is slow, but within the time budget.
     monkeypatch.setattr(logits_processor, "time", SimpleNamespace(thread_time=clock.__next__))
     answers, traces = run(deep, **drafting("STANDALONE", deep))
     assert answers == expected
@@ -75,8 +82,8 @@ def test_nothing_is_drafted_under_a_grammar_that_is_slow(deep, expected, monkeyp
 
 def test_a_head_counts_towards_the_memory_limit(deep, heads):
     config = WorkerConfig(str(deep), **drafting("MEDUSA", heads.folder / "MEDUSA"))
-    matrices = sum(each.numel() for each in heads.modules["MEDUSA"].parameters())
-    assert drafter_bytes(config, torch.bfloat16, torch.float16)[0] >= 2 * matrices
+    num_parameters = sum(weight.numel() for weight in heads.modules["MEDUSA"].parameters())
+    assert drafter_bytes(config, torch.bfloat16, torch.float16).weights >= 2 * num_parameters
 
 
 def test_a_model_that_drafts_for_itself_is_always_accepted(deep, expected):
@@ -88,7 +95,7 @@ def test_a_model_that_drafts_for_itself_is_always_accepted(deep, expected):
 
 
 @pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "MEDUSA"])
-def test_wrong_guesses_change_nothing(deep, heads, expected, algorithm, tmp_path):
+def test_wrong_drafts_change_nothing(deep, heads, expected, algorithm, tmp_path):
     path = heads.folder / algorithm if algorithm in heads.offline else None
     if algorithm == "STANDALONE":
         path = save_tiny("mistral", tmp_path, vocab_size=295)
@@ -117,21 +124,27 @@ def test_a_head_is_accepted_as_often_as_offline(deep, heads, algorithm):
         config, chunked_prefill_size=len(requests[0].prompt) - 1, max_running_requests=1
     )
     replies = generate(config, requests)
-    assert [[t.id for t in own] for own in replies] == [t.tokens[21:].tolist() for t in heads.texts]
+    outputs = [[token.id for token in reply] for reply in replies]
+    assert outputs == [text.tokens[21:].tolist() for text in heads.texts]
     traces = [reply[-1].trace for reply in replies]
-    served = sum(each.accepted for each in traces), sum(each.drafted for each in traces)
-    assert served == pytest.approx(heads.offline[algorithm], abs=4)
-    assert 0.1 < served[0] / served[1] < 0.95
+    num_accepted = sum(trace.accepted for trace in traces)
+    num_drafted = sum(trace.drafted for trace in traces)
+    assert (num_accepted, num_drafted) == pytest.approx(heads.offline[algorithm], abs=4)
+    assert 0.1 < num_accepted / num_drafted < 0.95
 
 
 @pytest.mark.parametrize("length", [2, 17, 40])
 def test_eagle_sees_each_token_with_the_state_before_it_and_no_other(deep, heads, length):
     model = load_model(WorkerConfig(str(deep), **drafting("EAGLE", heads.folder / "EAGLE")))
-    head, text, pages, runner = heads.modules["EAGLE"], heads.texts[0], [3, 1, 2], model.runner
+    runner = model.runner
+    head = heads.modules["EAGLE"]
+    text = heads.texts[0]
+    pages = [3, 1, 2]
     tokens = text.tokens[:length].tolist()
-    runner.launch([Slice(tokens[:-1], 0, pages, None)]).wait()
+    runner.launch([Slice(tokens=tokens[:-1], start=0, pages=pages, sample=None)]).wait()
     program = runner.kernels.compile(partial(model.head.forwards(1)[0], model.pool), runner.limits)
-    logits = program(to_batch([Slice(tokens[-1:], length - 1, pages, PLAIN)]))[0]
+    last_token = Slice(tokens=tokens[-1:], start=length - 1, pages=pages, sample=PLAIN)
+    logits = program(to_batch([last_token]))[0]
     expected = head.output @ head(head.embedding[tokens[1:]], text.final[: length - 1])[-1]
     torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)
 

@@ -5,77 +5,111 @@ import random
 import pytest
 
 from splitserve.decode.speculative.cost_model import (
-    Cost,
     Draft,
     DraftCandidate,
     DraftKind,
-    best_lengths,
+    StepCost,
+    choose_draft_lengths,
 )
-from splitserve.decode.speculative.lookups import Ngram
+from splitserve.decode.speculative.lookups import NgramLookup
 from splitserve.decode.speculative.speculator import Speculator
 from tests.support.simulation import Simulation, expected_output
 
-CPU, GPU = Cost(6.5, 2), Cost(6.5, 0.01)
+CPU = StepCost(fixed=6.5, per_row=2)
+GPU = StepCost(fixed=6.5, per_row=0.01)
+ORACLE_KINDS = [DraftKind("oracle", 0.7)] * 6
 
 
 class Oracle:
-    """Each token that it guesses is right with this chance. It can also stand for a model."""
+    """Knows the simulated model's next tokens, and gets each right with a given chance."""
 
-    def __init__(self, chance, cost=None):
-        self.chance, self.cost, self._rng, self.seconds = chance, cost, random.Random(0), 0
+    def __init__(self, chance):
+        self._chance = chance
+        self._rng = random.Random(0)
+        self.seconds = 0  # of simulated time, spent on drafting
 
     def tokens(self, sequence, count):
-        right = expected_output(sequence.tokens, count)
-        return [token + (self._rng.random() > self.chance) for token in right]
+        right_tokens = expected_output(sequence.tokens, count)
+        return [token + 1 if self._rng.random() > self._chance else token for token in right_tokens]
+
+
+class OracleLookup(Oracle):
+    """An oracle in the place of a `Lookup`."""
 
     def applies_to(self, sequence):
         return True
 
-    def guess(self, sequence=None):
-        clues = [DraftKind("oracle", 0.7)] * 6
-        return Draft(clues, self.tokens(sequence, 6)) if sequence else Draft(clues, cost=self.cost)
+    def propose(self, sequence):
+        return Draft(list(ORACLE_KINDS), self.tokens(sequence, len(ORACLE_KINDS)))
 
-    def seconds_behind(self, sequence):
+
+class OracleModel(Oracle):
+    """An oracle in the place of a `ModelDrafter`."""
+
+    def __init__(self, chance, cost):
+        super().__init__(chance)
+        self.cost = cost
+
+    def empty_draft(self):
+        return Draft(list(ORACLE_KINDS), cost=self.cost)
+
+    def catch_up_seconds(self, sequence):
         return 0
 
     def propose(self, lengths):
-        self.seconds += self.cost.step * max(lengths.values())
-        self.seconds += self.cost.row * sum(lengths.values())
+        self.seconds += self.cost.fixed * max(lengths.values())
+        self.seconds += self.cost.per_row * sum(lengths.values())
         return {sequence: self.tokens(sequence, count) for sequence, count in lengths.items()}
 
 
-def speed_up(oracle, streams, cost, tokens=150):
-    """In simulated time."""
-    drafters = ([], oracle) if oracle.cost else ([oracle], None)
-    sim = Simulation(2000, drafting=Speculator(*drafters, 64, cost), max_running=streams)
+def speed_up(chance, drafter_cost, num_sequences, num_tokens=150):
+    """Return the speed-up on a CPU in simulated time. A drafter with no cost is a lookup."""
+    if drafter_cost:
+        oracle = OracleModel(chance, drafter_cost)
+        speculator = Speculator([], model_drafter=oracle, max_rows=64, target_cost=CPU)
+    else:
+        oracle = OracleLookup(chance)
+        speculator = Speculator([oracle], model_drafter=None, max_rows=64, target_cost=CPU)
+    sim = Simulation(2000, drafting=speculator, max_running=num_sequences)
     sim.check = lambda *args: None
-    sequences, seconds = [sim.submit([n], tokens) for n in range(streams)], -oracle.seconds
+    sequences = [sim.submit([token], num_tokens) for token in range(num_sequences)]
+    target_seconds = 0
     while step := sim.step():
-        seconds += cost.of(sum(len(part.tokens) for part in step.slices.values()))
-    assert sim.output(sequences[0]) == expected_output([0], tokens)
-    return tokens * cost.of(streams) / (seconds + oracle.seconds)
+        num_rows = sum(len(slice_.tokens) for slice_ in step.slices.values())
+        target_seconds += CPU.step_seconds(num_rows)
+    assert sim.output(sequences[0]) == expected_output([0], num_tokens)
+    plain_seconds = num_tokens * CPU.step_seconds(num_sequences)
+    return plain_seconds / (target_seconds + oracle.seconds)
 
 
-@pytest.mark.parametrize("streams", [1, 3])
-@pytest.mark.parametrize("drafter_cost", [None, Cost(2.5, 0.7)], ids=["lookup", "model"])
+@pytest.mark.parametrize("num_sequences", [1, 3])
+@pytest.mark.parametrize(
+    "drafter_cost", [None, StepCost(fixed=2.5, per_row=0.7)], ids=["lookup", "model"]
+)
 @pytest.mark.parametrize("chance", [0, 0.3, 0.6])
-def test_poor_guesses_cost_under_five_percent(chance, drafter_cost, streams):
-    assert speed_up(Oracle(chance, drafter_cost), streams, CPU, 400 // streams) > 0.95
+def test_poor_drafts_cost_under_five_percent(chance, drafter_cost, num_sequences):
+    assert speed_up(chance, drafter_cost, num_sequences, num_tokens=400 // num_sequences) > 0.95
 
 
-@pytest.mark.parametrize(("drafter_cost", "least"), [(None, 2.5), (Cost(0.3, 0.1), 2.2)])
-def test_good_guesses_are_used(drafter_cost, least):
-    assert speed_up(Oracle(1, drafter_cost), 1, CPU) > least
+@pytest.mark.parametrize(
+    ("drafter_cost", "min_speed_up"), [(None, 2.5), (StepCost(fixed=0.3, per_row=0.1), 2.2)]
+)
+def test_good_drafts_are_used(drafter_cost, min_speed_up):
+    assert speed_up(chance=1, drafter_cost=drafter_cost, num_sequences=1) > min_speed_up
 
 
 def test_drafts_shorten_under_load_and_only_where_rows_cost():
-    def length(streams, cost, keys=0):
-        offers = dict.fromkeys(range(streams), DraftCandidate([0.8**n for n in range(1, 9)], keys))
-        return best_lengths(offers, [keys] * streams, cost, 999)[0][0]
+    def length(num_sequences, cost, context_length=0):
+        candidate = DraftCandidate([0.8**depth for depth in range(1, 9)], context_length)
+        candidates = dict.fromkeys(range(num_sequences), candidate)
+        lengths, _ = choose_draft_lengths(
+            candidates, [context_length] * num_sequences, cost, max_rows=999
+        )
+        return lengths[0]
 
-    assert [length(streams, CPU) for streams in (1, 4, 32)] == [4, 2, 0]
+    assert [length(num_sequences, CPU) for num_sequences in (1, 4, 32)] == [4, 2, 0]
     assert length(32, GPU) == 8
-    assert length(1, CPU._replace(key=0.001), keys=20_000) == 1
+    assert length(1, CPU._replace(per_key=0.001), context_length=20_000) == 1
 
 
 @pytest.mark.parametrize(
@@ -89,4 +123,5 @@ def test_drafts_shorten_under_load_and_only_where_rows_cost():
     ],
 )
 def test_ngram(tokens, expected):
-    assert Ngram(3).guess(Simulation(9).submit(tokens, 9)).tokens == expected
+    sequence = Simulation(9).submit(tokens, 9)
+    assert NgramLookup(3).propose(sequence).tokens == expected

@@ -4,14 +4,14 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from splitserve.decode.speculative.lookups import Ngram
+from splitserve.decode.speculative.lookups import NgramLookup
 from splitserve.decode.speculative.speculator import Speculator
 from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.scheduling.sequence import Progress, SequenceStatus
 from splitserve.errors import SplitserveError, UnavailableError
 from splitserve.prefill.policy import longest_prefix_first
 from splitserve.request import Retention, Source, Token
-from tests.support.simulation import PAGE, Simulation, expected_output, expected_scores
+from tests.support.simulation import PAGE_SIZE, Simulation, expected_output, expected_scores
 
 STEMS = [[], [0] * 4, [0] * 9, [1, 2] * 4]
 prompts = st.builds(
@@ -20,27 +20,35 @@ prompts = st.builds(
 
 
 class Machine(RuleBasedStateMachine):
+    """Each rule is something that can happen to a scheduler, and each invariant must survive it."""
+
     @initialize(
-        pages=st.integers(6, 12),
+        num_pages=st.integers(6, 12),
         reuse=st.sampled_from([True, True, False]),
         order=st.sampled_from([arrival_order, longest_prefix_first]),
         headroom=st.sampled_from([0, 3]),
         drafts=st.booleans(),
-        stages=st.sampled_from([1, 1, 3]),
+        num_stages=st.sampled_from([1, 1, 3]),
     )
-    def start(self, pages, reuse, order, headroom, drafts, stages):
-        drafting = Speculator([Ngram(5)], None, 8, None) if drafts and stages == 1 else None
+    def start(self, num_pages, reuse, order, headroom, drafts, num_stages):
+        drafting = None
+        if drafts and num_stages == 1:
+            drafting = Speculator(
+                [NgramLookup(5)], model_drafter=None, max_rows=8, target_cost=None
+            )
         self.sim = Simulation(
-            pages,
-            reuse,
-            drafting,
+            num_pages,
+            reuse=reuse,
+            drafting=drafting,
             order=order,
             headroom_tokens=headroom,
             max_running=4,
-            stages=stages,
+            num_stages=num_stages,
             max_adapters=1,
         )
-        self.stalled, self.reported, self.depth = [], set(), max(2, stages)
+        self.stalled = []  # the quarantined pages of each read that has timed out
+        self.reported_hashes = set()
+        self.max_steps_in_flight = max(2, num_stages)
 
     @rule(
         prompt=prompts,
@@ -51,21 +59,26 @@ class Machine(RuleBasedStateMachine):
         program=st.sampled_from([None, None, "a", "b"]),
     )
     def submit(self, prompt, max_tokens, sources, salt, scored_from, program):
-        lenders = [each for each in sources if isinstance(each, Source)]
-        sources = sources if max_tokens else lenders
-        sequence = self.sim.submit(prompt, max_tokens, sources, salt, scored_from)
+        if not max_tokens:  # A prefill worker fetches only what other workers have cached.
+            sources = [source for source in sources if isinstance(source, Source)]
+        sequence = self.sim.submit(
+            prompt, max_tokens, sources=sources, salt=salt, scored_from=scored_from
+        )
         sequence.adapter = program or ""
-        sequence.retention = program and Retention(program, 0.005)
+        sequence.retention = Retention(program, 0.005) if program else None
 
     @rule(action=st.sampled_from(["a", "b", "flush"]))
     def release_or_flush(self, action):
-        self.sim.cache.flush() if action == "flush" else self.sim.table.retainer.release(action)
+        if action == "flush":
+            self.sim.cache.flush()
+        else:
+            self.sim.table.retention.release(action)
 
     @rule(prompt=prompts)
-    def lend(self, prompt):
-        self.sim.submit(prompt, lend=True)
+    def lease_cached(self, prompt):
+        self.sim.submit(prompt, cached_only=True)
 
-    @precondition(lambda self: len(self.sim.table.in_flight) < self.depth)
+    @precondition(lambda self: len(self.sim.table.in_flight) < self.max_steps_in_flight)
     @rule()
     def schedule(self):
         self.sim.scheduler.schedule()
@@ -75,12 +88,13 @@ class Machine(RuleBasedStateMachine):
     def commit(self):
         self.sim.commit()
 
-    @precondition(lambda self: len(self.sim.table.in_flight) < self.depth)
+    @precondition(lambda self: len(self.sim.table.in_flight) < self.max_steps_in_flight)
     @rule(count=st.integers(1, 8))
     def overlapped_steps(self, count):
         for _ in range(count):
-            step, in_flight = self.sim.scheduler.schedule(), self.sim.table.in_flight
-            while in_flight and (not step or len(in_flight) == self.depth):
+            step = self.sim.scheduler.schedule()
+            in_flight = self.sim.table.in_flight
+            while in_flight and (not step or len(in_flight) == self.max_steps_in_flight):
                 self.sim.commit()
 
     @precondition(lambda self: not self.sim.table.in_flight)
@@ -92,7 +106,7 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.sim.table.in_flight)
     @rule()
     def fail_step(self):
-        self.sim.failed |= set(self.sim.table.in_flight[0].slices)
+        self.sim.failed_sequences |= set(self.sim.table.in_flight[0].slices)
         self.sim.scheduler.fail_step(SplitserveError("injected"))
 
     @precondition(lambda self: self.sim.events)
@@ -107,7 +121,8 @@ class Machine(RuleBasedStateMachine):
         if outcome == "go":
             self.sim.advance_fill(fill)
             return
-        if outcome == "stall" and (pages := self.sim.fills[fill]):
+        pages = self.sim.fills[fill]
+        if outcome == "stall" and pages:
             self.sim.cache.quarantine(pages[:2])
             self.stalled.append(pages[:2])
         self.sim.end_fill(fill)
@@ -117,26 +132,29 @@ class Machine(RuleBasedStateMachine):
     def stalled_read_lands(self):
         pages = self.stalled.pop(0)
         for page in pages:
-            self.sim.pool[page] = ["late"] * PAGE
+            self.sim.pool[page] = ["late"] * PAGE_SIZE
         self.sim.cache.end_quarantine(pages)
 
     @invariant()
     def pages_add_up(self):
         counts = self.sim.cache.counts()
         assert counts.free + counts.cached + counts.held + counts.quarantined == counts.total
-        assert self.sim.cache.retained <= counts.total // 2
+        assert self.sim.cache.num_retained_pages <= counts.total // 2
         assert counts.quarantined == sum(map(len, self.stalled))
-        assert self.sim.table.pages_in_use or not counts.held
+        assert self.sim.table.may_hold_pages or not counts.held
 
     @invariant()
     def sequences_hold_their_own_context(self):
-        assert sum(bool(each.prompt_length) for each in self.sim.table.admitted) <= 4
-        assert len({each.adapter for each in self.sim.table.admitted} - {""}) <= 1
+        admitted = self.sim.table.admitted
+        assert sum(bool(sequence.prompt_length) for sequence in admitted) <= 4
+        assert len({sequence.adapter for sequence in admitted} - {""}) <= 1
         for step in self.sim.table.in_flight:
-            assert sum(len(p.scoring.targets) for p in step.slices.values() if p.scoring) <= 2
-        for sequence in self.sim.table.admitted:
-            assert sequence.computed <= sequence.scheduled <= sequence.length
-            self.sim.check(sequence, sequence.pages, sequence.computed)
+            scorings = [slice_.scoring for slice_ in step.slices.values() if slice_.scoring]
+            assert sum(len(scoring.targets) for scoring in scorings) <= 2
+        for sequence in admitted:
+            assert sequence.num_computed_tokens <= sequence.num_scheduled_tokens
+            assert sequence.num_scheduled_tokens <= sequence.expected_length
+            self.sim.check(sequence, sequence.pages, sequence.num_computed_tokens)
 
     @invariant()
     def announced_pages_stay_valid(self):
@@ -146,19 +164,26 @@ class Machine(RuleBasedStateMachine):
                 if isinstance(event, Progress):
                     self.sim.check(sequence, event.pages, event.end)
                     scoring = self.sim.scorings[sequence]
-                    if scoring := scoring and scoring.between(0, event.end):
-                        assert event.scores == expected_scores(sequence.tokens, scoring)
+                    announced = scoring.between(0, event.end) if scoring else None
+                    if announced:
+                        assert event.scores == expected_scores(sequence.tokens, announced)
 
     @invariant()
     def the_changes_add_up_to_the_cache(self):
-        for name, present in self.sim.cache.take_changes().items():
-            (self.reported.add if present else self.reported.discard)(name)
-        assert self.reported == set(self.sim.cache.page_hashes())
+        for page_hash, present in self.sim.cache.take_changes().items():
+            if present:
+                self.reported_hashes.add(page_hash)
+            else:
+                self.reported_hashes.discard(page_hash)
+        assert self.reported_hashes == set(self.sim.cache.page_hashes())
 
     @invariant()
     def only_leaves_are_evicted(self):
         for sequence in self.sim.events:
-            present = [bool(self.sim.cache.depth([name])) for name in sequence.page_hashes]
+            present = [
+                bool(self.sim.cache.num_matched_pages([page_hash]))
+                for page_hash in sequence.page_hashes
+            ]
             assert present == sorted(present, reverse=True)
 
     def teardown(self):
@@ -175,15 +200,17 @@ class Machine(RuleBasedStateMachine):
             assert not any(map(self.sim.cache.producer, sequence.page_hashes))
             if sequence.params:
                 self.check_answer(sequence, events)
-        assert self.sim.cache.available() == self.sim.cache.total
+        assert self.sim.cache.num_available_pages() == self.sim.cache.num_pages
 
     def check_answer(self, sequence, events):
-        prompt, output = sequence.tokens[: sequence.prompt_length], self.sim.output(sequence)
+        prompt = sequence.tokens[: sequence.prompt_length]
+        output = self.sim.output(sequence)
         assert output == expected_output(prompt, len(output))
         refused = events and isinstance(events[-1], UnavailableError)
-        if not (sequence.abandoned or refused or sequence in self.sim.failed):
+        if not (sequence.is_cancelled or refused or sequence in self.sim.failed_sequences):
             assert len(output) == sequence.params.max_tokens
-        if output and (scoring := self.sim.scorings[sequence]):
+        scoring = self.sim.scorings[sequence]
+        if output and scoring:
             assert events[0].prompt_scores == expected_scores(prompt, scoring)
         for token in (event for event in events if isinstance(event, Token)):
             assert token.trace.cached + token.trace.computed == len(prompt)

@@ -1,15 +1,19 @@
+"""How many pages the pool of a worker on a CPU gets."""
+
 import pytest
 
 from splitserve.config import WorkerConfig
 from splitserve.engine.startup import sizing
 from splitserve.errors import StartupError
 
-GIB, MIB = 2**30, 2**20
+GIB = 2**30
+MIB = 2**20
 
 
 def pages_for(settings, context):
     config = WorkerConfig("m", **settings)
-    return sizing.pool_pages(config, sizing.host_budget(config, 2 * GIB, context), MIB)
+    budget = sizing.host_budget(config, model_bytes=2 * GIB, context=context)
+    return sizing.num_pool_pages(config, budget, page_bytes=MIB)
 
 
 @pytest.fixture(autouse=True)

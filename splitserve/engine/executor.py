@@ -1,0 +1,30 @@
+"""The interface through which the engine runs steps, on one rank or on several."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from splitserve.engine.scheduling.sequence import Slice
+from splitserve.errors import SplitserveError
+from splitserve.request import Score
+
+
+class PendingStep(Protocol):
+    """A step that has been launched, and whose outputs may not be ready."""
+
+    def is_done(self) -> bool:
+        """Return whether `wait` would return at once."""
+
+    def wait(self) -> list[Score | SplitserveError]:
+        """Wait for the step, and return an output for each of its slices' output positions."""
+
+
+class Executor(Protocol):
+    """Runs steps in order. It is a `ModelRunner`, or with several ranks a `DistributedExecutor`."""
+
+    max_steps_in_flight: int
+
+    def launch(self, slices: Collection[Slice]) -> PendingStep:
+        """Start a step, which may still be running when this returns."""
+
+    def drain(self) -> None:
+        """Wait for all the work that has been started, including that of a launch that failed."""

@@ -1,0 +1,74 @@
+"""Makes a worker's fingerprint, which names everything that decides the bytes of its pages.
+
+Workers exchange pages only if their fingerprints are equal, and stored pages are filed under it.
+So a released key or value must never change.
+"""
+
+from pathlib import Path
+
+from splitserve.config import WorkerConfig
+from splitserve.engine.parallel.process_group import ProcessGroup
+from splitserve.engine.startup.backends import choose_kv_dtype
+from splitserve.errors import StartupError
+from splitserve.models.loading.loader import Loader
+from splitserve.pretrained import fingerprint
+
+# The fields of `WorkerConfig` that are not in the fingerprint, but that a worker's ranks share.
+_SETTINGS_SHARED_BY_RANKS = (
+    "tp_size",
+    "pp_size",
+    "ep_size",
+    "context_length",
+    "max_running_requests",
+    "deterministic",
+    "chunked_prefill_size",
+    "disable_cuda_graph",
+    "serves_adapters",
+    "max_loras_per_batch",
+    "enable_hierarchical_cache",
+)
+
+
+def base_fingerprint(
+    config: WorkerConfig, folder: Path, loader: Loader, process_group: ProcessGroup | None
+) -> dict[str, str]:
+    """Return the fingerprint without its draft head, and raise if the worker's ranks differ."""
+    spec = loader.spec
+    weights = loader.weights
+    fields = {
+        **fingerprint.of_model(folder, spec.digest()),
+        "dtype": str(weights.dtype),
+        "quantization": str(None if spec.packing else config.quantization),
+        "kv_cache_dtype": str(choose_kv_dtype(config, weights.dtype)),
+        "page_size": str(config.page_size),
+        "kernels": loader.kernels.variant,
+    }
+    # A digest has to read the weights, so only the first rank of each machine takes one.
+    ranks_per_node = config.ranks // config.nnodes
+    if config.rank % ranks_per_node == 0:
+        fields["weights"] = weights.digest()
+    if process_group:
+        leader_fields = _compare_ranks(config, fields, process_group)
+        fields["weights"] = leader_fields["weights"]
+    return fields
+
+
+def with_draft_head(fields: dict[str, str], head_name: str | None) -> dict[str, str]:
+    """Complete a fingerprint. Pages hold what a draft head computes, so the head is part of it."""
+    return fields | {"drafting_head": head_name or "none"}
+
+
+def _compare_ranks(
+    config: WorkerConfig, fields: dict[str, str], process_group: ProcessGroup
+) -> dict[str, str]:
+    """Raise if any rank's fields or shared settings differ from rank 0's, and return rank 0's."""
+    flags = {
+        f"--{name.replace('_', '-')}": str(getattr(config, name))
+        for name in _SETTINGS_SHARED_BY_RANKS
+    }
+    fields_by_rank: list[dict[str, str]] = process_group.all_gather_json(fields | flags)
+    leader_fields = fields_by_rank[0]
+    for rank, rank_fields in enumerate(fields_by_rank[1:], start=1):
+        if mismatch := fingerprint.difference(rank_fields, leader_fields):
+            raise StartupError(f"rank {rank} does not match rank 0: {mismatch}")
+    return leader_fields

@@ -1,0 +1,81 @@
+"""Steps on dummy tokens, which compile a model's kernels and measure its time and memory.
+
+They all write to page 0, so they may run only before the engine starts.
+"""
+
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
+
+from splitserve.common.arithmetic import ceil_div
+from splitserve.config import WorkerConfig
+from splitserve.engine.executor import Executor
+from splitserve.engine.logits_processor import LogitsProcessor
+from splitserve.engine.runner import ModelRunner
+from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.startup.backends import uses_triton
+from splitserve.request import Request, SamplingParams, Scoring
+
+if TYPE_CHECKING:
+    from splitserve.kernels.gpu.program import GpuProgram
+
+# These need a random draw, a mask and top logprobs, so that those kernels run too.
+_TRIAL_SAMPLING = SamplingParams(
+    max_tokens=1,
+    temperature=1.0,
+    top_p=1.0,
+    top_k=0,
+    seed=0,
+    end_tokens=frozenset(),
+    min_tokens=1,
+    top_logprobs=1,
+)
+
+
+def dummy_slice(
+    num_tokens: int, page_size: int, *, start: int = 0, sample: SamplingParams | None = None
+) -> Slice:
+    """Return a slice in which every token is token 0 and every page is page 0."""
+    num_pages = ceil_div(start + num_tokens, page_size)
+    return Slice(tokens=[0] * num_tokens, start=start, pages=[0] * num_pages, sample=sample)
+
+
+def time_step(executor: Executor, slice_: Slice) -> float:
+    """Run a step of one slice, and return how many seconds it took."""
+    start_time = time.perf_counter()
+    executor.launch([slice_]).wait()
+    return time.perf_counter() - start_time
+
+
+def warm_up(config: WorkerConfig, runner: ModelRunner) -> None:
+    """Compile all a runner's kernels and capture its CUDA graphs, so that no request waits."""
+    slice_ = dummy_slice(1, config.page_size, sample=_TRIAL_SAMPLING)
+    runner.launch([slice_]).wait()
+    runner.launch([replace(slice_, logits_processor=_trial_logits_processor(1))]).wait()
+    # A pipeline stage's sends and receives are not captured.
+    if uses_triton(config) and not config.disable_cuda_graph and config.pp_size == 1:
+        cast("GpuProgram", runner.program).capture_graphs()
+
+
+def run_largest_step(runner: ModelRunner, page_size: int) -> None:
+    """Run the largest step that a runner's limits allow, so that its memory can be measured."""
+    limits = runner.limits
+    length = min(limits.context, limits.rows // limits.sequences)
+    slice_ = dummy_slice(length, page_size, sample=_TRIAL_SAMPLING)
+    slice_ = replace(slice_, logits_processor=_trial_logits_processor(length))
+    slices = []
+    score_budget = limits.scored
+    for _ in range(limits.sequences):
+        scoring = Scoring(start=0, targets=(0,) * score_budget, top_logprobs=1)
+        slice_scoring = scoring.between(0, length - 1)
+        slices.append(replace(slice_, scoring=slice_scoring))
+        if slice_scoring:
+            score_budget -= len(slice_scoring.targets)
+    runner.launch(slices).wait()
+
+
+def _trial_logits_processor(prompt_length: int) -> LogitsProcessor:
+    """Return a logits processor that makes both an edit and a mask."""
+    params = replace(_TRIAL_SAMPLING, logit_bias=((0, 1.0),))
+    request = Request(prompt=(0,) * prompt_length, namespace=b"", params=params)
+    return LogitsProcessor(request, matcher=None)

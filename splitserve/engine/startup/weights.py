@@ -1,0 +1,43 @@
+"""Opens a model's weights, and decides how they are quantized, as a worker's settings ask."""
+
+from pathlib import Path
+from typing import cast, get_args
+
+import torch
+
+from splitserve.config import WorkerConfig
+from splitserve.errors import StartupError
+from splitserve.kernels.quantized import QuantFormat
+from splitserve.models.loading.weights import RandomWeights, StoredWeights, Weights
+from splitserve.models.spec import ModelSpec
+from splitserve.pretrained import checkpoint
+
+
+def open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights:
+    """Return the weights of the checkpoint in a folder, or random ones for a dummy model."""
+    dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
+    if config.load_format != "dummy":
+        return StoredWeights(checkpoint.weight_files(folder), dtype, spec.packing)
+    if spec.packing:
+        raise StartupError(
+            f"--load-format dummy cannot make {spec.packing.method} weights:"
+            " give it the unquantized model, with --quantization int8, int4 or fp8"
+        )
+    device = f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu"
+    return RandomWeights(dtype or torch.bfloat16, torch.device(device))
+
+
+def online_quant_format(config: WorkerConfig, spec: ModelSpec) -> QuantFormat | None:
+    """Return the format that the weights are quantized to as they load, or None if they are not."""
+    if spec.packing or config.quantization not in get_args(QuantFormat):
+        return None
+    return cast(QuantFormat, config.quantization)
+
+
+def check_quantization(config: WorkerConfig, spec: ModelSpec) -> None:
+    """Refuse a `--quantization` that is neither the checkpoint's nor one that loading can apply."""
+    requested = config.quantization
+    stored = spec.packing.method if spec.packing else None
+    if requested and requested != stored and not online_quant_format(config, spec):
+        problem = f"is already quantized, with {stored}" if stored else "was not published so"
+        raise StartupError(f"--quantization {requested}: the checkpoint {problem}")
