@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from splitserve.cli.flags import bench as bench_flags
-from splitserve.cli.flags import fleet as fleet_flags
+from splitserve.cli.flags import timeouts as fleet_flags
 from splitserve.cli.flags import parallel as scale_flags
 from splitserve.cli.flags import speculation as speed_flags
 from splitserve.cli.flags.values import COUNT, PORT, address, number
