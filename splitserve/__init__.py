@@ -1,4 +1,15 @@
-"""An LLM server that splits prefill from decode. These names are its whole Python API."""
+"""An LLM server that splits prefill from decode.
+
+The names in `__all__` are its whole Python API:
+
+- `Client` calls a running server, and `Engine` starts a private one. Both give `Completion`s, or
+  `Chunk`s when streaming, and raise subclasses of `SplitserveError`.
+- `function`, `gen`, `select` and the chat roles write programs of several model calls, as in
+  SGLang's frontend language. They run on an `Engine`, a `RuntimeEndpoint` or `OpenAI`.
+
+Only these plain values and entry points lie directly in this package. Each folder's `__init__`
+says what belongs in it.
+"""
 
 from splitserve.client import ChatOptions, Client, GenerateOptions, Message, ModelInfo
 from splitserve.embedded import Engine
@@ -42,7 +53,7 @@ from splitserve.lang.state import ProgramState, ProgramStateGroup
 from splitserve.reply import Candidate, Chunk, Completion, Echo, Finish, ScoredToken, ToolCall
 from splitserve.request import Trace
 
-Runtime = Engine  # its name in SGLang's programs
+Runtime = Engine  # SGLang's programs know it by this name.
 
 __all__ = [
     "AuthenticationError",

@@ -1,13 +1,41 @@
-"""Each role's settings. A field is the command-line flag of the same name."""
+"""Each role's settings, and their defaults.
 
+A field is the command-line flag of the same name, and `splitserve serve --help` explains each.
+None means that the role works the value out, or that the feature is off.
+"""
+
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from splitserve.request import GrammarBackend
 
+# These replace the defaults of `WorkerConfig` on a GPU.
+GPU_DEFAULTS: dict[str, Any] = {"max_running_requests": 256, "chunked_prefill_size": 4096}
+
+# The values that a role starts from where a field is None.
+DEFAULT_SCHEDULE_POLICIES = {"prefill": "lpm", "decode": "fcfs"}
+DEFAULT_CPU_POOL_TOKENS = 65536  # max_total_tokens
+DEFAULT_CPU_MEMORY_FRACTION = 0.85  # mem_fraction_static
+DEFAULT_GPU_MEMORY_FRACTION = 0.92
+DEFAULT_NGRAM_DRAFT_TOKENS = 15  # speculative_num_steps
+DEFAULT_MODEL_DRAFT_TOKENS = 5
+DEFAULT_QUEUE_FACTOR = 4  # max_queued_*, in times what the decode workers can run or hold
+
+_MAX_SCORED_TOKENS = 512
+
+
+def default_storage_folder() -> Path:
+    """Return where the tiered cache stores pages if `hicache_storage` is None."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(cache_home, "splitserve", "pages").expanduser()
+
 
 @dataclass(frozen=True)
 class RoleConfig:
+    """The settings that a gateway and a worker both have. Secrets are left out of the repr."""
+
     model: str
     host: str = "127.0.0.1"
     port: int = 0
@@ -20,16 +48,27 @@ class RoleConfig:
     log_level: str = "info"
     otlp_traces_endpoint: str | None = None
 
+    def overrides(self, *field_names: str) -> bool:
+        """Return whether any of these fields differs from its default."""
+        return any(getattr(self, name) != getattr(type(self), name) for name in field_names)
+
 
 @dataclass(frozen=True)
 class WorkerConfig(RoleConfig):
+    """The settings of a prefill or decode worker, or of one of its ranks."""
+
+    # The device.
     device: str = "cpu"
     base_gpu_id: int = 0
     attention_backend: str | None = None
     deterministic: bool = False
     disable_cuda_graph: bool = False
     threads: int | None = None
-    shared_cores: str | None = None  # from `serve`: the first core that it owns, and the table
+    # FIRST_CORE:PATH, which `serve` sets. The worker owns `threads` cores from FIRST_CORE on, and
+    # the file at PATH is the table of who is using each core (see `splitserve.system.cores`).
+    shared_cores: str | None = None
+
+    # Memory and scheduling.
     memory_share: float = 1.0
     mem_fraction_static: float | None = None
     max_total_tokens: int | None = None
@@ -38,57 +77,75 @@ class WorkerConfig(RoleConfig):
     chunked_prefill_size: int = 256
     page_size: int = 16
     schedule_policy: str | None = None
+
+    # Data types.
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     quantization: str | None = None
+
+    # Speculative decoding.
     speculative_algorithm: str | None = None
     speculative_draft_model_path: str | None = None
     speculative_num_steps: int | None = None
     disable_adaptive_speculation: bool = False
     disable_jump_forward: bool = False
-    radix_cache: bool = True
+
+    # Prefix caching, transfers and faults.
+    radix_cache: bool = True  # --enable-radix-cache and --disable-radix-cache
     transfer_timeout: float = 10.0
     transfer_interface: str | None = None
     watchdog_timeout: float = 60.0
     allow_unauthenticated: bool = False
     poison_freed_pages: bool = False
+
+    # Parallelism.
     tp_size: int = 1
     pp_size: int = 1
     ep_size: int = 1
     nnodes: int = 1
     node_rank: int = 0
     dist_init_addr: str | None = None
-    rank: int = 0  # from the machine's first rank, which starts the others
+    rank: int = 0  # Each machine's first rank sets this for itself and the ranks that it starts.
+
+    # LoRA adapters.
     enable_lora: bool = False
-    lora_paths: tuple[str, ...] = ()  # each as NAME=PATH
+    lora_paths: tuple[str, ...] = ()  # Each is NAME=PATH.
     max_lora_rank: int = 64
     max_loras_per_batch: int = 4
     max_loaded_loras: int = 64
+
+    # The tiered cache. Sizes are in GB.
     enable_hierarchical_cache: bool = False
     hicache_ratio: float = 2.0
     hicache_size: float | None = None
-    hicache_storage: str | None = field(default=None, repr=False)
+    hicache_storage: str | None = field(default=None, repr=False)  # A URL may hold a password.
     hicache_storage_size: float = 10.0
 
     @property
     def ranks(self) -> int:
+        """The number of processes that make up the worker, on all machines."""
         return self.tp_size * self.pp_size
 
     @property
+    def num_local_ranks(self) -> int:
+        """The number of the worker's ranks on each machine."""
+        return self.ranks // self.nnodes
+
+    @property
     def serves_adapters(self) -> bool:
+        """True if the worker has slots for LoRA adapters."""
         return self.enable_lora or bool(self.lora_paths)
 
     @property
     def score_budget(self) -> int:
-        """Tokens scored or drafted in one step. Each takes a row of logits, which are large."""
-        return min(512, max(1, self.chunked_prefill_size // 4))
-
-
-GPU_DEFAULTS: dict[str, Any] = {"max_running_requests": 256, "chunked_prefill_size": 4096}
+        """The most tokens scored or drafted in one step. Each takes a large row of logits."""
+        return min(_MAX_SCORED_TOKENS, max(1, self.chunked_prefill_size // 4))
 
 
 @dataclass(frozen=True)
 class GatewayConfig(RoleConfig):
+    """The settings of a gateway."""
+
     grpc_port: int = 0
     decode_workers: tuple[str, ...] = ()
     prefill_workers: tuple[str, ...] = ()
