@@ -12,7 +12,7 @@ from splitserve.reply import Chunk, Completion, collect
 
 
 class Message(TypedDict, total=False):
-    """As in OpenAI's chat API."""
+    """One message of a conversation, as in OpenAI's chat API."""
 
     role: Required[str]
     content: str | None
@@ -26,7 +26,7 @@ Prompt: TypeAlias = str | Sequence[Message] | Sequence[int]
 
 
 class ChatOptions(TypedDict, total=False):
-    """How a prompt of messages is rendered."""
+    """The options that decide how the chat template renders a prompt of messages."""
 
     tools: list[dict[str, Any]] | None
     tool_choice: str | dict[str, Any] | None
@@ -38,9 +38,9 @@ class ChatOptions(TypedDict, total=False):
 
 
 class GenerateOptions(ChatOptions, total=False):
-    """An option that is absent or None takes the model's default."""
+    """The options of a generation. One that is absent or None takes the model's default."""
 
-    model: str | None  # an adapter's name
+    model: str | None  # The name of a LoRA adapter.
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None
@@ -69,15 +69,21 @@ class GenerateOptions(ChatOptions, total=False):
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What a server says of the model that it serves."""
+
     name: str
-    max_length: int
+    max_length: int  # The most tokens of a prompt and its reply together.
     vocabulary_size: int
     end_token_ids: tuple[int, ...]
-    adapters: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()  # The names of the loaded LoRA adapters.
 
 
 class Client:
-    """A prompt is text, chat messages or token ids. Threads may share a client."""
+    """A client of a running server. Threads may share one.
+
+    A prompt is text, a list of chat messages or a list of token ids. A call that fails raises a
+    `SplitserveError`.
+    """
 
     def __init__(
         self,
@@ -87,10 +93,15 @@ class Client:
         tls: Tls = False,
         timeout: float | None = None,
     ) -> None:
-        """`tls` is true, or the file of an authority to trust. `timeout` is for each call."""
-        self._connection = Connection(address, api_key, tls, timeout)
+        """Prepare to call the gateway's gRPC port at `address`. The first call connects.
+
+        `tls` is true to trust the system's certificate authorities, or the file of one to trust.
+        `timeout` limits each call, in seconds.
+        """
+        self._connection = Connection(address=address, api_key=api_key, tls=tls, timeout=timeout)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Completion:
+        """Return one completion of a prompt."""
         if "n" in options:
             raise TypeError("generate gives one completion: for n, use generate_many")
         return self.generate_many([prompt], **options)[0]
@@ -98,7 +109,7 @@ class Client:
     def generate_many(
         self, prompts: Sequence[Prompt], n: int = 1, **options: Unpack[GenerateOptions]
     ) -> list[Completion]:
-        """Prompt after prompt, `n` for each."""
+        """Return `n` completions of the first prompt, then `n` of the second, and so on."""
         if isinstance(prompts, str):
             raise TypeError("generate_many takes a list of prompts")
         return collect(self._stream(write_request(list(prompts), {**options, "n": n})))
@@ -106,26 +117,33 @@ class Client:
     def stream(
         self, prompt: Prompt, n: int = 1, **options: Unpack[GenerateOptions]
     ) -> Generator[Chunk]:
-        """Closing the generator, or dropping it, cancels the request."""
+        """Yield the reply as it comes. Closing or dropping the generator cancels the request."""
         return self._stream(write_request([prompt], {**options, "n": n}))
 
     def tokenize(self, prompt: Prompt, **options: Unpack[ChatOptions]) -> list[int]:
+        """Return a prompt's token ids. Messages go through the chat template first."""
         request = pb.TokenizeRequest(prompt=write_prompt(prompt, options))
         return list(self._connection.call("Tokenize", request).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """Return the text of these token ids."""
         ids = write_prompt(token_ids, {}).tokens.ids
         request = pb.DetokenizeRequest(token_ids=ids, skip_special_tokens=skip_special_tokens)
         return str(self._connection.call("Detokenize", request).text)
 
     def model_info(self) -> ModelInfo:
+        """Return the served model's name, limits and adapters."""
         info = self._connection.call("GetModelInfo", pb.GetModelInfoRequest())
-        ends = tuple(info.end_token_ids)
         return ModelInfo(
-            info.name, info.max_length_tokens, info.vocabulary_size, ends, tuple(info.adapters)
+            name=info.name,
+            max_length=info.max_length_tokens,
+            vocabulary_size=info.vocabulary_size,
+            end_token_ids=tuple(info.end_token_ids),
+            adapters=tuple(info.adapters),
         )
 
     def close(self) -> None:
+        """Close the connection. Calls in progress, and later ones, fail."""
         self._connection.close()
 
     def __enter__(self) -> Self:

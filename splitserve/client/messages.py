@@ -1,4 +1,4 @@
-"""The client's arguments to gRPC messages, and responses to chunks."""
+"""Converts the client's arguments to gRPC requests, and gRPC responses to chunks."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -10,89 +10,117 @@ from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Candidate, Chunk, Echo, Finish, ScoredToken, ToolCall
 from splitserve.request import Trace
 
+# These options belong to each prompt of messages, and all others to the request.
 _CHAT_FIELDS = {field.name for field in pb.Messages.DESCRIPTOR.fields}
 # A protobuf Struct would lose the order of a schema's properties, so these travel as text.
 _JSON_FIELDS = {"json_schema", "chat_template_kwargs", "parameters", "arguments"}
-_LISTS = {"stop", "stop_regex"}  # One string stands for a list of one.
+# For these, one string stands for a list of one.
+_STRING_LIST_FIELDS = {"stop", "stop_regex"}
 
 
 def write_request(prompts: list[Any], options: Mapping[str, Any]) -> pb.GenerateRequest:
+    """Return the request that generates from these prompts, given `GenerateOptions` and `n`."""
     request = pb.GenerateRequest(prompts=[write_prompt(prompt, options) for prompt in prompts])
+    # On the wire an empty list is the same as none, so the gateway could not refuse it.
     if options.get("choices") is not None and not options["choices"]:
-        raise InvalidRequestError("choices: must not be empty", "choices")  # It would not be sent.
+        raise InvalidRequestError("choices: must not be empty", "choices")
     for name, value in options.items():
+        if name in _STRING_LIST_FIELDS and isinstance(value, str):
+            value = [value]
         if name not in _CHAT_FIELDS:
-            _set(request, name, [value] if name in _LISTS and isinstance(value, str) else value)
+            _set_field(request, name, value)
     return request
 
 
 def write_prompt(prompt: Any, options: Mapping[str, Any]) -> pb.Prompt:
-    with _naming("prompt"):
-        if isinstance(prompt, bytes | Mapping):
-            raise TypeError("must be text, a list of messages or a list of token ids")
-        items = [] if isinstance(prompt, str) else list(prompt)
-        if isinstance(prompt, str):
-            written = pb.Prompt(text=prompt)
-        elif any(isinstance(item, Mapping) for item in items):
-            written = pb.Prompt(messages=pb.Messages(messages=_with_json_text("", items)))
-        else:
-            written = pb.Prompt(tokens=pb.Tokens(ids=items))
+    """Return a prompt of text, messages or token ids, with the `ChatOptions` among `options`."""
+    with _blaming_field("prompt"):
+        message = _write_content(prompt)
     for name in sorted(_CHAT_FIELDS.intersection(options)):
-        if (value := options[name]) is None:
+        value = options[name]
+        if value is None:
             continue
-        if not written.HasField("messages"):
+        if not message.HasField("messages"):
             raise InvalidRequestError(f"{name}: needs a prompt of messages", name)
         match name, value:
             case "tool_choice", {"function": {"name": tool_name}}:
-                _set(written.messages, "tool_name", tool_name)
+                _set_field(message.messages, "tool_name", tool_name)
             case _:
-                _set(written.messages, name, value)
-    return written
+                _set_field(message.messages, name, value)
+    return message
 
 
 def read_chunk(response: pb.GenerateResponse) -> Chunk:
-    echo, finish = None, None
+    """Return the chunk that one response of a stream carries."""
+    echo = None
     if response.HasField("echo"):
-        echo = Echo(response.echo.text, tuple(map(_read_token, response.echo.tokens)))
-    if response.HasField("finish"):
-        end = response.finish
-        reason: Any = pb.FinishReason.Name(end.reason).removeprefix("FINISH_REASON_").lower()
-        counts = end.prompt_tokens, end.completion_tokens
-        finish = Finish(reason, *counts, Trace.read(end.trace), end.matched_stop or None)
+        echo = Echo(text=response.echo.text, tokens=tuple(map(_read_token, response.echo.tokens)))
     return Chunk(
         choice=response.choice,
         echo=echo,
         text=response.text,
         reasoning=response.reasoning,
-        tool_calls=tuple(ToolCall(c.index, c.id, c.name, c.arguments) for c in response.tool_calls),
+        tool_calls=tuple(
+            ToolCall(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+            for call in response.tool_calls
+        ),
         tokens=tuple(map(_read_token, response.tokens)),
-        finish=finish,
+        finish=_read_finish(response.finish) if response.HasField("finish") else None,
+    )
+
+
+def _write_content(prompt: Any) -> pb.Prompt:
+    if isinstance(prompt, str):
+        return pb.Prompt(text=prompt)
+    if isinstance(prompt, bytes | Mapping):
+        raise TypeError("must be text, a list of messages or a list of token ids")
+    items = list(prompt)
+    if any(isinstance(item, Mapping) for item in items):
+        return pb.Prompt(messages=pb.Messages(messages=_encode_json_fields(items)))
+    return pb.Prompt(tokens=pb.Tokens(ids=items))
+
+
+def _read_finish(finish: pb.Finish) -> Finish:
+    reason: Any = pb.FinishReason.Name(finish.reason).removeprefix("FINISH_REASON_").lower()
+    return Finish(
+        reason=reason,
+        prompt_tokens=finish.prompt_tokens,
+        completion_tokens=finish.completion_tokens,
+        trace=Trace.read(finish.trace),
+        matched_stop=finish.matched_stop or None,
     )
 
 
 def _read_token(token: pb.ScoredToken) -> ScoredToken:
-    logprob = token.logprob if token.HasField("logprob") else None
-    top = tuple(Candidate(each.token_id, each.logprob, each.data) for each in token.top)
-    return ScoredToken(token.token_id, logprob, token.data, top)
+    return ScoredToken(
+        token_id=token.token_id,
+        logprob=token.logprob if token.HasField("logprob") else None,
+        data=token.data,
+        top=tuple(Candidate(top.token_id, top.logprob, top.data) for top in token.top),
+    )
 
 
-def _set(message: Any, name: str, value: object) -> None:
-    with _naming(name):
-        message.MergeFrom(type(message)(**{name: _with_json_text(name, value)}))
+def _set_field(message: Any, name: str, value: object) -> None:
+    """Set a field of any type from a plain value, which only a message's constructor can do."""
+    with _blaming_field(name):
+        message.MergeFrom(type(message)(**{name: _encode_json_fields(value, name)}))
 
 
-def _with_json_text(name: str, value: Any) -> Any:
-    if isinstance(value, Mapping) and name in _JSON_FIELDS:
-        return json.dumps(value)
+def _encode_json_fields(value: Any, field_name: str = "") -> Any:
+    """Return `value` with JSON text in place of each mapping in one of `_JSON_FIELDS`."""
     if isinstance(value, Mapping):
-        return {key: _with_json_text(key, member) for key, member in value.items()}
-    return [_with_json_text("", each) for each in value] if isinstance(value, list) else value
+        if field_name in _JSON_FIELDS:
+            return json.dumps(value)
+        return {key: _encode_json_fields(member, key) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_encode_json_fields(item) for item in value]
+    return value
 
 
 @contextmanager
-def _naming(field: str) -> Iterator[None]:
-    """protobuf's own errors do not say which field they are about."""
+def _blaming_field(field_name: str) -> Iterator[None]:
+    """Turn protobuf's errors, which name no field, into an `InvalidRequestError` that does."""
     try:
         yield
     except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"{field}: {error}", field) from error
+        raise InvalidRequestError(f"{field_name}: {error}", field_name) from error
