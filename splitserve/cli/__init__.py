@@ -1,1 +1,12 @@
-"""The `splitserve` command."""
+"""The `splitserve` command.
+
+`main` parses the `flags`, starts the log with `logging_setup`, and runs one command:
+
+- `serve` runs a whole server. `placement` shares the machine among its workers, `supervisor` keeps
+  their processes alive, and `banner` describes the result.
+- `roles` runs one gateway or worker, which `preflight` checks first. `ranks` starts the other
+  processes of a parallel worker.
+- `chat`, `top`, `bench` and `batch` (with `batch_files`) are clients of a server.
+
+`settings` turns flags into a role's config, and back again for a child process.
+"""

@@ -1,4 +1,4 @@
-"""`splitserve batch`: a file of requests to a file of results."""
+"""`splitserve batch`: answers a file of requests, and writes a file of results."""
 
 import argparse
 import asyncio
@@ -7,120 +7,175 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from http import HTTPStatus
+from typing import Any, NamedTuple
 
 import aiohttp
 import orjson
 
 from splitserve.cli import settings
-from splitserve.cli.batch_files import Item, Results, open_results, read_items
+from splitserve.cli.batch_files import BatchRequest, ResultFile, open_results, read_requests
 from splitserve.client import http as http_client
+from splitserve.client.connection import Tls
 from splitserve.client.local_server import LocalServer
 from splitserve.errors import StartupError, first_line
 from splitserve.observability import progress
 from splitserve.rpc.security import bearer
 
-_PATIENCE_SECONDS = 60.0  # with a server that answers no request at all
+_MAX_OUTAGE_SECONDS = 60.0  # The batch stops once the server has answered nothing for this long.
 _RETRY_SECONDS = 0.5
-_PASSING = 429, 502, 503
+_CONNECT_SECONDS = 30
+_KEY_REFUSED_STATUSES = HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN
+_OUTAGE_STATUSES = HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE
+_RETRIED_STATUSES = HTTPStatus.TOO_MANY_REQUESTS, *_OUTAGE_STATUSES
+
+
+class _Server(NamedTuple):
+    """The server that the requests go to."""
+
+    url: str
+    api_key: str | None
+    tls: Tls
+
+
+class _Reply(NamedTuple):
+    """The server's final answer to one request, which may be a refusal."""
+
+    status: int
+    body: Any
+    request_id: str
 
 
 def batch(args: argparse.Namespace) -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """Send each request that the output file has no answer to, and then complete that file."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM cleans up as Ctrl-C does.
     if args.url and (args.serve_flags or args.model):
-        raise StartupError(f"--url cannot be combined with {[*args.serve_flags, '--model'][0]}")
-    items = read_items(args.input)
-    with open_results(args.output, args.input, items) as results:
-        for item in items:
-            if item.problem:
-                error = {"code": "invalid_request", "message": item.problem}
-                results.errors[item.id] = item.line(None, error)
-        due = [item for item in items if not item.problem and item.id not in results.answers]
-        if due:
+        flag = args.serve_flags[0] if args.serve_flags else "--model"
+        raise StartupError(f"--url cannot be combined with {flag}")
+    requests = read_requests(args.input)
+    with open_results(args.output, args.input, requests) as results:
+        pending = []
+        for request in requests:
+            if request.problem:
+                results.add_error(request, code="invalid_request", message=request.problem)
+            elif request.id not in results.answers:
+                pending.append(request)
+        if pending:
+            num_done = len(requests) - len(pending)
             with (
-                _server(args, items) as (url, key),
-                progress.counting("requests", len(items), len(items) - len(due)) as advance,
+                _find_or_start_server(args, requests) as server,
+                progress.counting("requests", len(requests), num_done) as advance,
             ):
-                asyncio.run(_Sender(url, results, advance).send_all(due, key, args))
+                sender = _Sender(server, results, on_result=advance)
+                asyncio.run(sender.send_all(pending, args.concurrency))
         results.finish()
     counts = f"{len(results.answers)} answered, {len(results.errors)} failed"
     print(f"{counts}: see {args.output}", file=sys.stderr)
 
 
 @contextlib.contextmanager
-def _server(args: argparse.Namespace, items: list[Item]) -> Iterator[tuple[str, str | None]]:
+def _find_or_start_server(
+    args: argparse.Namespace, requests: list[BatchRequest]
+) -> Iterator[_Server]:
+    """Yield the server at `--url`, or else a private one that stops when the block ends."""
     if args.url:
-        yield args.url.rstrip("/").removesuffix("/v1"), settings.secret(args, "api_key")
+        url = args.url.rstrip("/").removesuffix("/v1")
+        yield _Server(url=url, api_key=settings.secret(args, "api_key"), tls=args.tls)
         return
-    named = (item.body["model"] for item in items if item.body.get("model"))
-    if not (model := args.model or next(named, None)):
+    # Requests that have been answered count too, so a resumed batch starts the same model.
+    named_models = (request.body["model"] for request in requests if request.body.get("model"))
+    model = args.model or next(named_models, None)
+    if not model:
         raise StartupError("no request names a model: give --model or --url")
     server = LocalServer([f"--model={model}", *args.serve_flags])
     try:
-        yield server.url, server.api_key
+        yield _Server(url=server.url, api_key=server.api_key, tls=args.tls)
     finally:
         server.stop()
 
 
 class _Sender:
-    def __init__(self, url: str, results: Results, advance: Callable[[], None]) -> None:
-        self._url, self._results, self._advance = url, results, advance
-        self._heard_at = time.monotonic()
+    """Sends requests over HTTP, several at a time, and records the result of each."""
 
-    async def send_all(self, items: list[Item], key: str | None, args: argparse.Namespace) -> None:
-        due = iter(sorted(items, key=_prompt))  # Those with a prefix in common run together.
+    def __init__(self, server: _Server, results: ResultFile, on_result: Callable[[], None]) -> None:
+        self._server = server
+        self._results = results
+        self._on_result = on_result
+        self._last_alive_time = time.monotonic()  # When the server last answered any request.
 
-        async def work(session: aiohttp.ClientSession) -> None:
-            for item in due:
-                self._record(item, *await self._send(session, item))
+    async def send_all(self, requests: list[BatchRequest], concurrency: int) -> None:
+        """Send the requests sorted by prompt, so that those with a common prefix run together."""
+        queue = iter(sorted(requests, key=_prompt_sort_key))
+
+        async def send_from_queue(session: aiohttp.ClientSession) -> None:
+            for request in queue:
+                self._record(request, await self._send(session, request))
 
         async with aiohttp.ClientSession(
-            headers={**dict(bearer(key)), "content-type": "application/json"},
-            connector=aiohttp.TCPConnector(limit=0, ssl=http_client.trusting(args.tls)),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30),
+            headers={**dict(bearer(self._server.api_key)), "content-type": "application/json"},
+            connector=aiohttp.TCPConnector(limit=0, ssl=http_client.ssl_context(self._server.tls)),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         ) as session:
-            await asyncio.gather(*(work(session) for _ in range(args.concurrency)))
+            await asyncio.gather(*(send_from_queue(session) for _ in range(concurrency)))
 
-    async def _send(self, session: aiohttp.ClientSession, item: Item) -> tuple[int, Any, str]:
-        """A fault of the server is no result of a request, so it is never written as one."""
-        began = time.monotonic()
+    async def _send(self, session: aiohttp.ClientSession, request: BatchRequest) -> _Reply:
+        """Send one request, again and again while the server is overloaded or unavailable.
+
+        A fault of the server says nothing about the request, so it never becomes a result. If it
+        lasts, it stops the batch with a `StartupError`.
+        """
+        url = self._server.url
+        start_time = time.monotonic()
         while True:
             try:
                 async with session.post(
-                    self._url + item.url, data=orjson.dumps(item.body)
+                    url + request.url, data=orjson.dumps(request.body)
                 ) as reply:
-                    status, text = reply.status, await reply.read()
-                cause = f"status {status}: {text.decode(errors='replace'):.300}"
-                if status in (401, 403):
-                    raise StartupError(f"{self._url} refuses the key: {cause}")
-                if status == 429 or status not in _PASSING:
-                    self._heard_at = time.monotonic()
-                if status not in _PASSING:
-                    return status, orjson.loads(text), reply.headers.get("x-request-id", "")
+                    content = await reply.read()
+                cause = f"status {reply.status}: {content.decode(errors='replace'):.300}"
+                if reply.status in _KEY_REFUSED_STATUSES:
+                    raise StartupError(f"{url} refuses the key: {cause}")
+                if reply.status not in _OUTAGE_STATUSES:
+                    self._last_alive_time = time.monotonic()
+                if reply.status not in _RETRIED_STATUSES:
+                    return _Reply(
+                        status=reply.status,
+                        body=orjson.loads(content),
+                        request_id=reply.headers.get("x-request-id", ""),
+                    )
             except aiohttp.InvalidURL:
                 raise StartupError("--url must be like http://127.0.0.1:30000") from None
             except orjson.JSONDecodeError:
-                raise StartupError(f"{self._url} does not answer in JSON: {cause}") from None
+                raise StartupError(f"{url} does not answer in JSON: {cause}") from None
             except (aiohttp.ClientError, OSError) as error:
                 cause = first_line(error)
-            if time.monotonic() - max(began, self._heard_at) > _PATIENCE_SECONDS:
-                raise StartupError(f"{self._url} is unavailable ({cause}): run again to resume")
+            outage_seconds = time.monotonic() - max(start_time, self._last_alive_time)
+            if outage_seconds > _MAX_OUTAGE_SECONDS:
+                raise StartupError(f"{url} is unavailable ({cause}): run again to resume")
             await asyncio.sleep(_RETRY_SECONDS)
 
-    def _record(self, item: Item, status: int, body: Any, request_id: str) -> None:
-        response = {"status_code": status, "request_id": request_id, "body": body}
-        if status == 200:
-            self._results.add_answer(item, item.line(response, None))
+    def _record(self, request: BatchRequest, reply: _Reply) -> None:
+        response = {"status_code": reply.status, "request_id": reply.request_id, "body": reply.body}
+        if reply.status == HTTPStatus.OK:
+            self._results.add_answer(request, response)
         else:
-            match body:
-                case {"error": {"message": str(message)}}:
-                    pass
-                case _:
-                    message = f"the server answered with status {status}"
-            code = "invalid_request" if status < 500 else "server_error"
-            self._results.errors[item.id] = item.line(response, {"code": code, "message": message})
-        self._advance()
+            is_server_error = reply.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+            self._results.add_error(
+                request,
+                code="server_error" if is_server_error else "invalid_request",
+                message=_error_message(reply),
+                response=response,
+            )
+        self._on_result()
 
 
-def _prompt(item: Item) -> bytes:
-    return orjson.dumps([item.body.get(name) for name in ("tools", "messages", "prompt")])
+def _error_message(reply: _Reply) -> str:
+    match reply.body:
+        case {"error": {"message": str(message)}}:
+            return message
+        case _:
+            return f"the server answered with status {reply.status}"
+
+
+def _prompt_sort_key(request: BatchRequest) -> bytes:
+    return orjson.dumps([request.body.get(name) for name in ("tools", "messages", "prompt")])

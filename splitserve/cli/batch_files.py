@@ -1,4 +1,8 @@
-"""The input and the output of `splitserve batch`, in OpenAI's batch format."""
+"""The input and output files of `splitserve batch`, in OpenAI's batch format.
+
+A result file is a stored format: a batch resumes from one that an earlier version wrote. So the
+way that ids are computed, and the start of a result's line, must not change.
+"""
 
 import codecs
 import fcntl
@@ -8,7 +12,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,25 +20,32 @@ import orjson
 
 from splitserve.errors import StartupError
 
-ROUTES = "/v1/chat/completions", "/v1/completions"
+_ROUTES = "/v1/chat/completions", "/v1/completions"
 _ID_PREFIX = "batch_req_"
-_LINE_START = f'{{"id":"{_ID_PREFIX}'.encode()
+_ID_HEX_DIGITS = 32
+_RESULT_LINE_START = f'{{"id":"{_ID_PREFIX}'.encode()
 
 
 @dataclass(frozen=True)
-class Item:
-    id: str  # from its content, so that a result is known again wherever its line has moved
-    custom_id: str | None
-    url: str
-    body: dict[str, Any]
-    problem: str | None  # why it cannot be sent
+class BatchRequest:
+    """One line of the input file."""
 
-    def line(self, response: dict[str, Any] | None, error: dict[str, Any] | None) -> bytes:
+    id: str  # A hash of its content, so its result is recognised wherever the line has moved.
+    custom_id: str | None
+    url: str = ""
+    body: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None  # Why it cannot be sent. It then has no `url` or `body`.
+
+    def result_line(
+        self, *, response: dict[str, Any] | None, error: dict[str, Any] | None
+    ) -> bytes:
+        """Return this request's line for the output file."""
         fields = {"id": self.id, "custom_id": self.custom_id, "response": response, "error": error}
         return orjson.dumps(fields) + b"\n"
 
 
-def read_items(path: Path) -> list[Item]:
+def read_requests(path: Path) -> list[BatchRequest]:
+    """Return a request, valid or not, for each line of the input file that is not blank."""
     try:
         data = path.read_bytes()
         if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -42,38 +53,52 @@ def read_items(path: Path) -> list[Item]:
     except (OSError, UnicodeError) as error:
         raise StartupError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     lines = (line.removeprefix(codecs.BOM_UTF8).strip() for line in data.splitlines())
-    taken: set[str] = set()
-    return [_item(number, line, taken) for number, line in enumerate(filter(None, lines), 1)]
+    requests = []
+    used_custom_ids: set[str | None] = set()
+    for number, line in enumerate(filter(None, lines), start=1):
+        request = _parse_request(number, line, used_custom_ids)
+        used_custom_ids.add(request.custom_id)
+        requests.append(request)
+    return requests
 
 
-def _item(number: int, line: bytes, taken: set[str]) -> Item:
+def _parse_request(number: int, line: bytes, used_custom_ids: set[str | None]) -> BatchRequest:
     fields: Any = None
     try:
         fields = orjson.loads(line)
-        problem = _problem(fields, taken)
+        problem = _find_problem(fields, used_custom_ids)
     except orjson.JSONDecodeError as error:
         problem = f"it is not valid JSON: {error.msg} at character {error.pos}"
-    custom_id = fields.get("custom_id") if isinstance(fields, dict) else None
-    custom_id = custom_id if isinstance(custom_id, str) else None
-    taken.add(custom_id or "")
+    custom_id = None
+    if isinstance(fields, dict) and isinstance(fields.get("custom_id"), str):
+        custom_id = fields["custom_id"]
     if problem:
-        return Item(
-            _id(b"%d %b" % (number, line)), custom_id, "", {}, f"request {number}: {problem}"
+        # Two invalid lines may be the same, so their ids include their numbers.
+        return BatchRequest(
+            id=_content_id(b"%d %b" % (number, line)),
+            custom_id=custom_id,
+            problem=f"request {number}: {problem}",
         )
-    return Item(_id(json.dumps(fields).encode()), custom_id, fields["url"], fields["body"], None)
+    return BatchRequest(
+        id=_content_id(json.dumps(fields).encode()),
+        custom_id=custom_id,
+        url=fields["url"],
+        body=fields["body"],
+    )
 
 
-def _problem(fields: Any, taken: set[str]) -> str | None:
+def _find_problem(fields: Any, used_custom_ids: set[str | None]) -> str | None:
+    """Return why a parsed line cannot be sent, or None if it can."""
     if not isinstance(fields, dict):
         return "it is not a JSON object"
     if not isinstance(fields.get("custom_id"), str) or not fields["custom_id"]:
         return "custom_id must be a string, and not empty"
-    if fields["custom_id"] in taken:
+    if fields["custom_id"] in used_custom_ids:
         return "an earlier request has this custom_id"
     if fields.get("method", "POST") != "POST":
         return "method must be POST"
-    if fields.get("url") not in ROUTES:
-        return f"url must be {' or '.join(ROUTES)}"
+    if fields.get("url") not in _ROUTES:
+        return f"url must be {' or '.join(_ROUTES)}"
     if not isinstance(fields.get("body"), dict):
         return "body must be a JSON object"
     if fields["body"].get("stream"):
@@ -85,74 +110,105 @@ def _problem(fields: Any, taken: set[str]) -> str | None:
     return None
 
 
-def _id(content: bytes) -> str:
-    return _ID_PREFIX + hashlib.sha256(content).hexdigest()[:32]
+def _content_id(content: bytes) -> str:
+    return _ID_PREFIX + hashlib.sha256(content).hexdigest()[:_ID_HEX_DIGITS]
 
 
-class Results:
-    """Answers are appended as they come. Errors are written only at the end, so that a run that
-    resumes tries their requests again, and no request ever has two lines."""
+class ResultFile:
+    """The output file, which holds the answers of earlier runs and takes this run's results.
 
-    def __init__(self, path: Path, file: BinaryIO, items: list[Item]) -> None:
-        self._path, self._file, self._items = path, file, items
+    Answers are appended as they come. Errors are written only at the end, so that a run that
+    resumes tries their requests again, and no request ever has two lines.
+    """
+
+    def __init__(self, path: Path, file: BinaryIO, requests: list[BatchRequest]) -> None:
+        """Read the answers that `file` already has, and rewrite it with those alone."""
+        self._path = path
+        self._file = file
+        self._requests = requests
+        # Both map a request's id to its line.
         self.answers: dict[str, bytes] = {}
         self.errors: dict[str, bytes] = {}
         file.seek(0)
         lines = file.read().removeprefix(codecs.BOM_UTF8).splitlines()
-        self._recover([line.strip() for line in lines if line.strip()])
-        self._replace(self.answers.values())
+        self._recover_answers([line.strip() for line in lines if line.strip()])
+        self._rewrite(self.answers.values())
 
-    def add_answer(self, item: Item, line: bytes) -> None:
+    def add_answer(self, request: BatchRequest, response: dict[str, Any]) -> None:
+        """Append the response to a request that has succeeded."""
+        line = request.result_line(response=response, error=None)
         self._file.write(line)
         self._file.flush()
-        self.answers[item.id] = line
+        self.answers[request.id] = line
+
+    def add_error(
+        self,
+        request: BatchRequest,
+        *,
+        code: str,
+        message: str,
+        response: dict[str, Any] | None = None,
+    ) -> None:
+        """Remember a request's failure, for `finish` to write."""
+        error = {"code": code, "message": message}
+        self.errors[request.id] = request.result_line(response=response, error=error)
 
     def finish(self) -> None:
+        """Rewrite the file with one line for each request, in the order of the input."""
         lines = self.answers | self.errors
-        self._replace(lines[item.id] for item in self._items)
+        self._rewrite(lines[request.id] for request in self._requests)
 
     def close(self) -> None:
         self._file.close()
 
-    def _recover(self, lines: list[bytes]) -> None:
-        wanted = {item.id for item in self._items}
-        for number, line in enumerate(lines, 1):
+    def _recover_answers(self, lines: list[bytes]) -> None:
+        """Keep the answers among these lines. Refuse a file with anything that we must not lose.
+
+        An error of ours is dropped whatever its id, because the user may have corrected its line.
+        """
+        request_ids = {request.id for request in self._requests}
+        for number, line in enumerate(lines, start=1):
             try:
                 fields = orjson.loads(line)
-                line_id, failed = fields["id"], fields["error"]
-                ours = line_id in wanted or (failed and line_id.startswith(_ID_PREFIX))
+                result_id = fields["id"]
+                is_answer = not fields["error"]
+                is_expected = result_id in request_ids or (
+                    not is_answer and result_id.startswith(_ID_PREFIX)
+                )
             except (ValueError, LookupError, TypeError, AttributeError):
-                # The last line may have been cut short, or left as zeros by a power cut.
-                start = line.rstrip(b"\0")[: len(_LINE_START)]
-                ours, failed = number == len(lines) and _LINE_START.startswith(start), True
-            if not ours:
+                is_answer = False
+                is_expected = number == len(lines) and _is_torn_result(line)
+            if not is_expected:
                 raise StartupError(
                     f"result {number} in {self._path} is not of this input: give another file"
                 )
-            if not failed:
-                self.answers[line_id] = line + b"\n"
+            if is_answer:
+                self.answers[result_id] = line + b"\n"
 
-    def _replace(self, lines: Iterable[bytes]) -> None:
-        """An interruption leaves the old file or the new one, and either is whole."""
-        partial = self._path.with_name(f".{self._path.name}.partial")
-        file = _locked(partial)
-        file.truncate(0)
-        shutil.copymode(self._path, partial)
-        file.writelines(lines)
-        file.flush()
-        os.fsync(file.fileno())
-        partial.replace(self._path)
+    def _rewrite(self, lines: Iterable[bytes]) -> None:
+        """Replace the file's content. An interruption leaves the old file or the new one, whole."""
+        partial_path = self._path.with_name(f".{self._path.name}.partial")
+        new_file = _open_locked(partial_path)
+        new_file.truncate(0)
+        shutil.copymode(self._path, partial_path)
+        new_file.writelines(lines)
+        new_file.flush()
+        os.fsync(new_file.fileno())
+        partial_path.replace(self._path)
         self._file.close()
-        self._file = file
+        self._file = new_file
 
 
 @contextmanager
-def open_results(path: Path, source: Path, items: list[Item]) -> Iterator[Results]:
-    if path.exists() and (not path.is_file() or path.samefile(source)):
+def open_results(
+    path: Path, input_path: Path, requests: list[BatchRequest]
+) -> Iterator[ResultFile]:
+    """Open or create the output file, and keep other batches from it until the block ends."""
+    if path.exists() and (not path.is_file() or path.samefile(input_path)):
         raise StartupError(f"the output {path} must be a plain file, and not the input")
     try:
-        with _locked(path) as file:
-            results = Results(path.resolve(), file, items)
+        with _open_locked(path) as file:
+            results = ResultFile(path.resolve(), file, requests)
             try:
                 yield results
             finally:
@@ -163,7 +219,14 @@ def open_results(path: Path, source: Path, items: list[Item]) -> Iterator[Result
         raise StartupError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _locked(path: Path) -> BinaryIO:
+def _is_torn_result(line: bytes) -> bool:
+    """Return whether a line could be a result that was cut short, or zeroed by a power cut."""
+    start = line.rstrip(b"\0")[: len(_RESULT_LINE_START)]
+    return _RESULT_LINE_START.startswith(start)
+
+
+def _open_locked(path: Path) -> BinaryIO:
+    """Open a file to read and append, or raise `BlockingIOError` if another process has it."""
     file = path.open("a+b")
     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     return file

@@ -15,37 +15,56 @@ from splitserve.bench.outputs import Outputs
 from splitserve.bench.rounds import take_turns
 from splitserve.bench.target import Target, parse_targets
 from splitserve.cli import settings
+from splitserve.cli.flags.bench import DEFAULT_ROUNDS, DEFAULT_TRACE_ROUNDS
 from splitserve.errors import SplitserveError, StartupError
 from splitserve.version import VERSION
 
-# Named one by one, so that the key cannot be among them.
-_RECORDED = "seed rounds rate requests time_scale length_scale first_token_ms per_token_ms"
+# The flags that the report records. They are named one by one, so the key cannot be among them.
+_RECORDED_FLAGS = (
+    "seed",
+    "rounds",
+    "rate",
+    "requests",
+    "time_scale",
+    "length_scale",
+    "first_token_ms",
+    "per_token_ms",
+)
 
 
 def bench(args: argparse.Namespace) -> None:
+    """Measure each workload on each server, print the figures, and fail if any request did."""
     _check_combination(args)
-    args.seed = random.randrange(2**32) if args.seed is None else args.seed
-    args.rounds = args.rounds or (1 if args.trace else 3)
+    if args.seed is None:
+        args.seed = random.randrange(2**32)
+    if args.rounds is None:
+        args.rounds = DEFAULT_TRACE_ROUNDS if args.trace else DEFAULT_ROUNDS
     targets = parse_targets(args.servers, args.model, _api_key(args))
-    loads, outputs = _loads(args), Outputs(args.json, args.plot)
+    loads = _loads(args)
+    outputs = Outputs(args.json, args.plot)
     outputs.check(args.trace)
     targets = [uvloop.run(connection.checked(target)) for target in targets]
     _allow_many_connections()
-    report = _begin_report(args, targets)
+
+    _print_heading(args, targets)
+    report = _empty_report(args, targets)
     try:
         for load in loads:
-            _measure(args, targets, load, report, outputs)
+            _measure(load, targets, args=args, report=report, outputs=outputs)
         report["complete"] = True
     finally:
         if report["workloads"]:
             outputs.save(report)
-    if failed := sum(
-        row["failed"] for rows in report["workloads"].values() for row in rows.values()
-    ):
-        raise SplitserveError(f"{failed} of the requests failed")
+
+    num_failed = 0
+    for rows in report["workloads"].values():
+        num_failed += sum(row["failed"] for row in rows.values())
+    if num_failed:
+        raise SplitserveError(f"{num_failed} of the requests failed")
 
 
 def _check_combination(args: argparse.Namespace) -> None:
+    """Refuse flags that would have no effect beside the others."""
     if args.trace and (args.workload or args.rate):
         raise StartupError("--trace has its own requests and times: drop --workload and --rate")
     if not args.trace and (args.time_scale is not None or args.length_scale):
@@ -62,6 +81,7 @@ def _api_key(args: argparse.Namespace) -> str | None:
 
 
 def _loads(args: argparse.Namespace) -> list[Load]:
+    """Return the loads to measure: the trace, or each chosen workload once."""
     if args.trace:
         entries = trace.read(args.trace)[: args.requests]
         time_scale = 1 if args.time_scale is None else args.time_scale
@@ -73,13 +93,16 @@ def _loads(args: argparse.Namespace) -> list[Load]:
 
 
 def _allow_many_connections() -> None:
-    """Arrivals pile up on a slow server, and the usual limit of 1024 would be blamed on it."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Raise the limit on open files as far as it goes.
+
+    Requests pile up on a slow server, which would be blamed for failures at the usual limit.
+    """
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
-def _begin_report(args: argparse.Namespace, targets: list[Target]) -> Json:
+def _print_heading(args: argparse.Namespace, targets: list[Target]) -> None:
     for target in targets:
         print(f"{target.name}: {target.model} at {target.url}")
     print(
@@ -87,19 +110,26 @@ def _begin_report(args: argparse.Namespace, targets: list[Target]) -> Json:
         f" {args.first_token_ms:g} ms, then {args.per_token_ms:g} ms a token.",
         flush=True,
     )
-    recorded = {name: getattr(args, name) for name in _RECORDED.split()}
+
+
+def _empty_report(args: argparse.Namespace, targets: list[Target]) -> Json:
+    """Return what `--json` writes, before any workload has been measured."""
+    recorded = {name: getattr(args, name) for name in _RECORDED_FLAGS}
+    recorded["trace"] = str(args.trace) if args.trace else None
     return {
         "version": VERSION,
         "complete": False,
-        "settings": recorded | {"trace": args.trace and str(args.trace)},
+        "settings": recorded,
         "servers": {target.name: {"url": target.url, "model": target.model} for target in targets},
         "workloads": {},
     }
 
 
 def _measure(
-    args: argparse.Namespace, targets: list[Target], load: Load, report: Json, outputs: Outputs
+    load: Load, targets: list[Target], *, args: argparse.Namespace, report: Json, outputs: Outputs
 ) -> None:
+    """Run all rounds of one load, add its figures to the report as they come, and print them."""
+
     def record(rows: dict[str, Json]) -> None:
         report["workloads"][load.name] = rows
         outputs.checkpoint(report)
@@ -107,6 +137,6 @@ def _measure(
     goal = Goal(args.first_token_ms, args.per_token_ms)
     try:
         uvloop.run(take_turns(targets, load, goal, args.rounds, args.seed, record))
-    finally:  # After Ctrl-C too.
+    finally:  # After Ctrl-C too, the rounds that have ended are shown.
         if load.name in report["workloads"]:
             display.show(load.name, report["workloads"][load.name])

@@ -6,13 +6,15 @@ import sys
 from collections.abc import Iterator
 
 from splitserve.cli import settings
+from splitserve.cli.flags.server import grpc_port
 from splitserve.client import Client, Message
 from splitserve.errors import SplitserveError, StartupError, UnavailableError
 from splitserve.rpc import network
 
 
 def chat(args: argparse.Namespace) -> None:
-    address = network.address(args.host, settings.grpc_port(args))
+    """Answer each line of standard input, with the conversation so far as its context."""
+    address = network.address(args.host, grpc_port(args))
     opening = [Message(role="system", content=args.system)] if args.system else []
     with Client(address, api_key=settings.secret(args, "api_key"), tls=args.tls) as client:
         try:
@@ -23,28 +25,35 @@ def chat(args: argparse.Namespace) -> None:
             f"{model}. Ctrl-C cuts an answer short, /clear forgets, Ctrl-D leaves.", file=sys.stderr
         )
         history = opening
-        for line in _lines():
+        for line in _read_lines():
             if line == "/clear":
                 history = opening
                 continue
-            asked = [*history, Message(role="user", content=line)]
+            messages = [*history, Message(role="user", content=line)]
             try:
-                history = [*asked, Message(role="assistant", content=_answer(client, asked, args))]
-            except SplitserveError as error:
+                answer = _print_answer(client, messages, args)
+            except SplitserveError as error:  # The line that failed stays out of the history.
                 print(f"error: {error}", file=sys.stderr)
+            else:
+                history = [*messages, Message(role="assistant", content=answer)]
 
 
-def _lines() -> Iterator[str]:
+def _read_lines() -> Iterator[str]:
+    """Yield the lines of standard input that are not blank. A terminal gets a prompt."""
+    prompt = ""
     if sys.stdin.isatty():
+        prompt = "> "
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives `input` editing and history)
     with contextlib.suppress(EOFError):
         while True:
-            if line := input("> " if sys.stdin.isatty() else "").strip():
+            line = input(prompt).strip()
+            if line:
                 yield line
 
 
-def _answer(client: Client, messages: list[Message], args: argparse.Namespace) -> str:
+def _print_answer(client: Client, messages: list[Message], args: argparse.Namespace) -> str:
+    """Print the answer as it comes, until its end or Ctrl-C, and return what was printed."""
     text = ""
     chunks = client.stream(messages, temperature=args.temperature, max_tokens=args.max_tokens)
     with contextlib.closing(chunks), contextlib.suppress(KeyboardInterrupt):

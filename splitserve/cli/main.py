@@ -1,31 +1,37 @@
-"""The entry point. A command imports what it needs, so that `--help` and `chat` start at once."""
+"""The entry point of the `splitserve` command."""
 
 import argparse
-import os
+import signal
 
-from splitserve.cli import flags
+from splitserve.cli import flags, logging_setup
 from splitserve.errors import SplitserveError, StartupError
-from splitserve.observability import logs
 from splitserve.system import child_process
+
+_INTERRUPTED_EXIT_CODE = 128 + signal.SIGINT  # As a shell reports it.
 
 
 def main() -> None:
+    """Run the command in `sys.argv`. A failure that we foresee is one line and exit code 1."""
     child_process.die_with_supervisor()
+    # A script's background job starts with SIGINT ignored, and Python would leave it so. `kill
+    # -INT` could then not stop a command, nor could a command stop the children that it starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         args = flags.parse()
-        _set_up_logging(args)
+        logging_setup.set_up(args)
         _run(args)
     except* (StartupError, SplitserveError) as errors:
-        first: BaseException = errors
-        while isinstance(first, BaseExceptionGroup):
-            first = first.exceptions[0]
-        child_process.report_failure(str(first))
+        first_error: BaseException = errors
+        while isinstance(first_error, BaseExceptionGroup):
+            first_error = first_error.exceptions[0]
+        logging_setup.report_failure(str(first_error))
         raise SystemExit(1) from None
     except* KeyboardInterrupt:
-        raise SystemExit(130) from None
+        raise SystemExit(_INTERRUPTED_EXIT_CODE) from None
 
 
 def _run(args: argparse.Namespace) -> None:
+    """Import the chosen command alone and run it, so that `--help` and `chat` start at once."""
     if args.command == "serve":
         from splitserve.cli.serve import serve
 
@@ -50,10 +56,3 @@ def _run(args: argparse.Namespace) -> None:
         from splitserve.cli.roles import run_role
 
         run_role(args)
-
-
-def _set_up_logging(args: argparse.Namespace) -> None:
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    layout, level = getattr(args, "log_format", None), getattr(args, "log_level", None)
-    logs.set_up(args.command, layout or "text", level or "info")

@@ -1,46 +1,68 @@
-"""Starts the other ranks that a worker has on this machine, and dies with any of them."""
+"""Starts the other ranks that a worker has on this machine, and exits if any of them fails."""
 
 import os
 import threading
 from dataclasses import replace
 
-from splitserve.cli.supervisor import Child, Process
+from splitserve.cli import logging_setup
+from splitserve.cli.supervisor import ChildProcess, ChildSpec
 from splitserve.config import WorkerConfig
 from splitserve.rpc import network
-from splitserve.system import child_process, cores
+from splitserve.system import cores
 from splitserve.system.host import core_count
 
 
 def start_ranks(role: str, config: WorkerConfig) -> WorkerConfig:
-    """Returns the settings of this process, which is the machine's first rank."""
+    """Start this machine's other ranks, and return the config of this process, its first rank.
+
+    A worker of one rank has none to start, and nor has a rank that was itself started here.
+    """
     if config.ranks == 1 or config.rank:
         return config
-    count = config.ranks // config.nnodes
     if not config.dist_init_addr:
-        # The port stays reserved for as long as this descriptor, which is never closed.
-        reservation = network.bind("127.0.0.1", 0, "--dist-init-addr")
-        config = replace(config, dist_init_addr=network.address(*reservation.getsockname()))
-        reservation.detach()
-    first_core, _, table = (config.shared_cores or "0").partition(":")
-    own, *others = (
-        replace(
-            config,
-            rank=config.node_rank * count + index,
-            base_gpu_id=config.base_gpu_id + index * (config.device == "cuda"),
-            memory_share=config.memory_share / (1 if config.device == "cuda" else count),
-            threads=len(share),
-            shared_cores=f"{int(first_core) + share.start}:{table}" if table else None,
-        )
-        for index, share in enumerate(cores.share_out(config.threads or core_count(), count))
+        config = replace(config, dist_init_addr=_reserve_local_address())
+    core_shares = cores.share_out(config.threads or core_count(), config.num_local_ranks)
+    first_config, *other_configs = (
+        _rank_config(config, local_rank, core_share)
+        for local_rank, core_share in enumerate(core_shares)
     )
-    for other in others:
-        process = Process(Child(role, replace(other, port=0, probe_port=None), set()))
-        threading.Thread(target=_die_with, args=(process, other.rank), daemon=True).start()
-    return own
+    for rank_config in other_configs:
+        spec = ChildSpec(role=role, config=replace(rank_config, port=0, probe_port=None))
+        threading.Thread(
+            target=_exit_if_it_fails, args=(ChildProcess(spec), rank_config.rank), daemon=True
+        ).start()
+    return first_config
 
 
-def _die_with(process: Process, rank: int) -> None:
-    """A rank that only leaves because another has gone exits with 0."""
+def _reserve_local_address() -> str:
+    """Return a loopback address whose port stays reserved for as long as this process lives."""
+    reservation = network.bind("127.0.0.1", 0, "--dist-init-addr")
+    host, port = reservation.getsockname()
+    reservation.detach()  # The descriptor is never closed.
+    return network.address(host, port)
+
+
+def _rank_config(worker: WorkerConfig, local_rank: int, core_share: range) -> WorkerConfig:
+    """Return the config of one rank: its own GPU, or its share of the worker's cores and memory."""
+    config = replace(
+        worker,
+        rank=worker.node_rank * worker.num_local_ranks + local_rank,
+        threads=len(core_share),
+        shared_cores=None,
+    )
+    first_core, _, table_path = (worker.shared_cores or "").partition(":")
+    if table_path:
+        config = replace(config, shared_cores=f"{int(first_core) + core_share.start}:{table_path}")
+    if worker.device == "cuda":
+        return replace(config, base_gpu_id=worker.base_gpu_id + local_rank)
+    return replace(config, memory_share=worker.memory_share / worker.num_local_ranks)
+
+
+def _exit_if_it_fails(process: ChildProcess, rank: int) -> None:
+    """Wait for a rank to end, and end this process too if it has failed.
+
+    A rank that leaves only because another has gone exits with 0, so the true cause is reported.
+    """
     if process.popen.wait():
-        child_process.report_failure(f"rank {rank}: {process.cause_of_death()}")
+        logging_setup.report_failure(f"rank {rank}: {process.cause_of_death()}")
         os._exit(1)

@@ -1,4 +1,4 @@
-"""`splitserve gateway`, `splitserve prefill` and `splitserve decode`."""
+"""`splitserve gateway`, `splitserve prefill` and `splitserve decode`: one role in this process."""
 
 import argparse
 import asyncio
@@ -14,49 +14,54 @@ from typing import Any, NoReturn, TypeAlias
 
 import uvloop
 
-from splitserve.cli import settings
-from splitserve.cli.preflight import check_doors
+from splitserve.cli import preflight, settings
 from splitserve.cli.ranks import start_ranks
-from splitserve.config import GatewayConfig, WorkerConfig
+from splitserve.config import DEFAULT_SCHEDULE_POLICIES, GatewayConfig, WorkerConfig
 from splitserve.observability import tracing
 
-_Role: TypeAlias = Callable[[asyncio.Event], Awaitable[None]]
-"""Serves until it has drained, which it begins when the event is set."""
+_LoadedRole: TypeAlias = Callable[[asyncio.Event], Awaitable[None]]
+"""A function that serves until it has drained, which it begins to do when the event is set."""
 
-_EXIT_SECONDS = 5
-_ABSENT: Any = None
+_EXIT_SECONDS = 5  # How long a role may take to exit, once it should have stopped serving.
+_NOT_INSTALLED: Any = None  # In `sys.modules`, this makes a package look as if it were missing.
 
 
 def run_role(args: argparse.Namespace) -> NoReturn:
+    """Load the role that the command names, serve until a signal, and exit."""
     # Idle BLAS threads cost memory and time at start, and no role uses them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # A container's first process ignores a signal that it does not handle.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    gateway = args.command == "gateway"
-    config = (
-        settings.gateway_config(args) if gateway else settings.worker_config(args, args.command)
-    )
-    check_doors(config)
+    config: GatewayConfig | WorkerConfig
+    if args.command == "gateway":
+        config = settings.gateway_config(args)
+    else:
+        config = settings.worker_config(args, args.command)
+    preflight.check_can_listen(config)
+
     gc.disable()  # Imports leave little garbage, and searching for it is a fifth of their time.
-    role = _gateway(config) if isinstance(config, GatewayConfig) else _worker(args.command, config)
-    # A full collection over torch's and transformers' objects would stall every stream.
-    gc.freeze()
+    if isinstance(config, GatewayConfig):
+        role = _load_gateway(config)
+    else:
+        role = _load_worker(args.command, config)
+    gc.freeze()  # A full collection over torch's and transformers' objects would stall every reply.
     gc.enable()
+
     with tracing.exporting(args.command, config.otlp_traces_endpoint):
-        uvloop.run(_until_signalled(role, config.drain_timeout))
+        uvloop.run(_serve_until_signalled(role, config.drain_timeout))
     # Tearing down torch and UCX saves nothing, and on a busy machine it outlasts _EXIT_SECONDS.
     os._exit(0)
 
 
-def _gateway(config: GatewayConfig) -> _Role:
+def _load_gateway(config: GatewayConfig) -> _LoadedRole:
     # transformers imports torch if it can, which would double a gateway's memory and its start.
-    sys.modules.setdefault("torch", _ABSENT)
+    sys.modules.setdefault("torch", _NOT_INSTALLED)
     from splitserve.gateway.main import load
 
     return load(config)
 
 
-def _worker(role: str, config: WorkerConfig) -> _Role:
+def _load_worker(role: str, config: WorkerConfig) -> _LoadedRole:
     config = start_ranks(role, config)
     _import_transformers_without_torch()
     if config.rank:
@@ -73,22 +78,26 @@ def _worker(role: str, config: WorkerConfig) -> _Role:
     else:
         from splitserve.decode.main import load
 
-    orders = {"lpm": longest_prefix_first, "fcfs": arrival_order}
-    return load(config, orders[config.schedule_policy or ("lpm" if role == "prefill" else "fcfs")])
+    policies = {"lpm": longest_prefix_first, "fcfs": arrival_order}
+    return load(config, policies[config.schedule_policy or DEFAULT_SCHEDULE_POLICIES[role]])
 
 
 def _import_transformers_without_torch() -> None:
-    """It only reads configs and tokenizers here, and would import sympy and much more of torch."""
+    """Import transformers while torch is hidden from it.
+
+    A worker needs it only for configs and tokenizers. If it saw torch, it would import sympy and
+    much more of torch.
+    """
     if "torch" not in sys.modules:
-        sys.modules["torch"] = _ABSENT
+        sys.modules["torch"] = _NOT_INSTALLED
         from transformers import AutoConfig, AutoTokenizer  # noqa: F401
 
         del sys.modules["torch"]
 
 
-async def _until_signalled(role: _Role, drain_timeout: float) -> None:
-    """SIGTERM drains, and SIGINT stops at once."""
-    drain, loop = asyncio.Event(), asyncio.get_running_loop()
+async def _serve_until_signalled(role: _LoadedRole, drain_timeout: float) -> None:
+    """Run a role until SIGTERM has drained it, or SIGINT stops it at once."""
+    drain = asyncio.Event()
     task = asyncio.ensure_future(role(drain))
 
     def begin_draining() -> None:
@@ -100,6 +109,7 @@ async def _until_signalled(role: _Role, drain_timeout: float) -> None:
         task.cancel()
         _exit_within(_EXIT_SECONDS)
 
+    loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, begin_draining)
     loop.add_signal_handler(signal.SIGINT, stop)
     with contextlib.suppress(asyncio.CancelledError):
@@ -107,5 +117,8 @@ async def _until_signalled(role: _Role, drain_timeout: float) -> None:
 
 
 def _exit_within(seconds: float) -> None:
-    """Whatever thread is stuck, and says where. A container's first process ignores SIGALRM."""
+    """Make the process exit after this time even if a thread is stuck, and print where it is.
+
+    An alarm would not do, because a container's first process ignores SIGALRM.
+    """
     faulthandler.dump_traceback_later(seconds, exit=True)

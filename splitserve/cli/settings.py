@@ -1,101 +1,116 @@
-"""From parsed flags to a role's config, and back again for a process that `serve` starts."""
+"""Turns parsed flags into a role's config, and a config into a child process's flags."""
 
 import argparse
 import os
+from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
-from splitserve.cli.flags import parallel as scale_flags
-from splitserve.cli.flags import speculation as speed_flags
+from splitserve.cli.flags import lora, parallel, server, speculation, tiers
+from splitserve.client.serve_flags import flag_name, write_flags
 from splitserve.config import GPU_DEFAULTS, GatewayConfig, RoleConfig, WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.system import host
 
+_KEY_FIELDS = "api_key", "admin_api_key", "cluster_token"
 # Anyone on a machine can read its command lines, so these are passed on in the environment.
-_KEYS = "api_key", "admin_api_key", "cluster_token"
-_SECRETS = *_KEYS, "hicache_storage"
+_SECRET_FIELDS = *_KEY_FIELDS, "hicache_storage"
 
 
 def worker_config(args: argparse.Namespace, role: str = "decode") -> WorkerConfig:
-    gpus = 0 if args.device == "cpu" else host.gpu_count()
-    if args.device == "cuda" and not gpus:
+    """Return the config of a prefill or decode worker, or raise if its flags do not agree."""
+    num_gpus = 0 if args.device == "cpu" else host.gpu_count()
+    if args.device == "cuda" and not num_gpus:
         raise StartupError("--device cuda: torch finds no NVIDIA GPU, or was built without CUDA")
-    given = _given(
-        WorkerConfig,
-        args,
-        device="cuda" if gpus else "cpu",
-        hicache_storage=_storage(args),
-        **speed_flags.drafting(args, role),
-        **scale_flags.sizes(args, role),
-    )
-    config = WorkerConfig(**(GPU_DEFAULTS | given if gpus else given))
-    scale_flags.check(config)
-    needed = 1 if config.rank else config.ranks // config.nnodes
-    if gpus and config.base_gpu_id + needed > gpus:
-        wanted = f"--base-gpu-id {config.base_gpu_id}" + f" with {needed} ranks" * (needed > 1)
-        raise StartupError(f"{wanted}: there are only {gpus} GPUs")
+    derived = {
+        "device": "cuda" if num_gpus else "cpu",
+        "hicache_storage": _storage_place(args),
+        **speculation.config_fields(args, role),
+        **parallel.config_fields(args, role),
+    }
+    values = _field_values(WorkerConfig, args, derived)
+    if num_gpus:
+        values = GPU_DEFAULTS | values
+    config = WorkerConfig(**values)
+    parallel.check(config)
+    speculation.check(config)
+    tiers.check(config)
+    lora.check(config)
+    if num_gpus:
+        _check_gpus_suffice(config, num_gpus)
     return config
 
 
 def gateway_config(args: argparse.Namespace) -> GatewayConfig:
-    return GatewayConfig(**_given(GatewayConfig, args, grpc_port=grpc_port(args)))
-
-
-def grpc_port(args: argparse.Namespace) -> int:
-    if args.grpc_port is None and args.port == 65535:
-        raise StartupError("--port 65535 leaves no next port for gRPC: give --grpc-port")
-    return int(args.port and args.port + 1) if args.grpc_port is None else int(args.grpc_port)
+    """Return the config of a gateway."""
+    derived = {"grpc_port": server.grpc_port(args)}
+    return GatewayConfig(**_field_values(GatewayConfig, args, derived))
 
 
 def secret(args: argparse.Namespace, name: str) -> str | None:
-    """An empty one is refused: it is more often a variable that was not set than a wish."""
-    given, variable = getattr(args, name, None), _variable(name)
-    source = variable if given is None else _flag(name)
-    value = os.environ.get(variable) if given is None else given
+    """Return a secret from its flag, or else from its environment variable, or else None.
+
+    An empty secret is refused, because it usually comes from a shell variable that was not set.
+    """
+    source = flag_name(name)
+    value: str | None = getattr(args, name, None)
+    if value is None:
+        source = _variable_name(name)
+        value = os.environ.get(source)
     if value is None:
         return None
-    value = value.strip()  # A Secret made from a file ends in a newline.
-    if not value or not value.isprintable() or (name in _KEYS and not value.isascii()):
+    value = value.strip()  # A Kubernetes Secret that was made from a file ends in a newline.
+    if not value or not value.isprintable() or (name in _KEY_FIELDS and not value.isascii()):
         raise StartupError(f"{source} must be printable ASCII, and not empty")
-    return str(value)
+    return value
 
 
 def to_flags(config: RoleConfig) -> list[str]:
-    """With `to_environment`, what is read back as this config."""
-    settings = {name: value for name, value in asdict(config).items() if name not in _SECRETS}
-    flags = [] if settings.pop("radix_cache", True) else ["--disable-radix-cache"]
-    for name, value in settings.items():
-        for each in value if isinstance(value, tuple) else [value]:
-            if each is not None and each is not False:
-                flags.append(_flag(name) if each is True else f"{_flag(name)}={each}")
-    return flags
+    """Return the flags that a child reads back as this config, together with `to_environment`."""
+    values = {name: value for name, value in asdict(config).items() if name not in _SECRET_FIELDS}
+    radix_cache = values.pop("radix_cache", True)
+    return write_flags({"disable_radix_cache": not radix_cache, **values})
 
 
 def to_environment(config: RoleConfig) -> dict[str, str]:
-    return {_variable(name): value for name in _SECRETS if (value := getattr(config, name, None))}
+    """Return the environment variables that carry this config's secrets to a child."""
+    values = {name: getattr(config, name, None) for name in _SECRET_FIELDS}
+    return {_variable_name(name): value for name, value in values.items() if value}
 
 
-def _given(kind: type[RoleConfig], args: argparse.Namespace, **instead: object) -> dict[str, Any]:
-    values = {
-        name: secret(args, name) if name in _KEYS else getattr(args, name, None)
-        for name in (field.name for field in fields(kind))
-    }
-    return {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in (values | instead).items()
-        if value is not None
-    }
+def _field_values(
+    config_type: type[RoleConfig], args: argparse.Namespace, derived: Mapping[str, object]
+) -> dict[str, Any]:
+    """Return the fields that are set: from `derived`, or else from the flag of the same name."""
+    values = {}
+    for field in fields(config_type):
+        if field.name in derived:
+            value = derived[field.name]
+        elif field.name in _KEY_FIELDS:
+            value = secret(args, field.name)
+        else:
+            value = getattr(args, field.name, None)
+        if value is not None:
+            values[field.name] = tuple(value) if isinstance(value, list) else value
+    return values
 
 
-def _storage(args: argparse.Namespace) -> str | None:
-    if args.hicache_storage is None:  # A Secret's URL is read like its keys.
-        return secret(args, "hicache_storage") if args.enable_hierarchical_cache else None
-    return str(args.hicache_storage) or None
+def _storage_place(args: argparse.Namespace) -> str | None:
+    """Return `--hicache-storage`. Its variable is read like a key, but only if tiers are on."""
+    if args.hicache_storage is not None:
+        return str(args.hicache_storage) or None
+    return secret(args, "hicache_storage") if args.enable_hierarchical_cache else None
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def _check_gpus_suffice(config: WorkerConfig, num_gpus: int) -> None:
+    # A rank that another has started was given its own GPU as `base_gpu_id`.
+    num_needed = 1 if config.rank else config.num_local_ranks
+    if config.base_gpu_id + num_needed > num_gpus:
+        wanted = f"--base-gpu-id {config.base_gpu_id}"
+        if num_needed > 1:
+            wanted += f" with {num_needed} ranks"
+        raise StartupError(f"{wanted}: there are only {num_gpus} GPUs")
 
 
-def _variable(name: str) -> str:
-    return f"SPLITSERVE_{name.upper()}"
+def _variable_name(field_name: str) -> str:
+    return f"SPLITSERVE_{field_name.upper()}"

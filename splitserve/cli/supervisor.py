@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 
@@ -17,141 +18,189 @@ from splitserve.errors import StartupError
 from splitserve.system.child_process import child_environment
 
 logger = logging.getLogger(__name__)
+
 _POLL_SECONDS = 0.1
-_STOP_SECONDS = 3.0
-_FROZEN_SECONDS = 20.0
-_STABLE_SECONDS = 30.0
-_LONGEST_PAUSE_SECONDS = 30.0
+_EXIT_POLL_SECONDS = 0.02
+_STOP_SECONDS = 3.0  # How long a child may take to exit before it is killed.
+_MAX_FROZEN_SECONDS = 20.0
+_STABLE_SECONDS = 30.0  # A child that has lived this long is restarted with no delay.
+_BACKOFF_STEP_SECONDS = 0.25
+_MAX_BACKOFF_SECONDS = 30.0
 
 
 @dataclass
-class Child:
-    """A role's process, through its restarts."""
+class ChildSpec:
+    """How to start one role's process, and what is remembered of it from restart to restart."""
 
     role: str
     config: RoleConfig
-    ports: set[int]  # it is ready once it listens on these
-    first_start_flags: tuple[str, ...] = ()
-    pause: float = 0.0  # before the next restart; it grows while the process keeps dying
+    ports: frozenset[int] = frozenset()  # It is ready once it listens on all of these.
+    first_start_flags: tuple[str, ...] = ()  # A restart leaves these out.
+    backoff_seconds: float = 0.0  # The delay of its next restart, which grows as it keeps dying.
 
 
-class Process:
-    def __init__(self, child: Child, *more_flags: str) -> None:
-        self.child, self.started = child, time.monotonic()
-        self._frozen_polls, self._killed_frozen = 0, False
-        self._failures, theirs = os.pipe()
-        # -P keeps the working directory's folders from shadowing packages. In its own session
-        # the child misses the terminal's Ctrl-C, and is stopped in order instead.
-        command = [sys.executable, "-P", "-m", "splitserve", child.role]
+class ChildProcess:
+    """One run of a child, which starts at once and has a pipe to report its failure on."""
+
+    def __init__(self, spec: ChildSpec, *extra_flags: str) -> None:
+        self.spec = spec
+        self.start_time = time.monotonic()
+        self._num_frozen_polls = 0
+        self._killed_for_freezing = False
+        self._failure_read_fd, failure_write_fd = os.pipe()
+        # -P keeps the working directory's folders from shadowing packages.
+        command = [sys.executable, "-P", "-m", "splitserve", spec.role]
         self.popen = subprocess.Popen(
-            [*command, *to_flags(child.config), *more_flags],
+            [*command, *to_flags(spec.config), *extra_flags],
             stdin=subprocess.DEVNULL,
-            env=child_environment(theirs) | to_environment(child.config),
-            pass_fds=[theirs],
-            start_new_session=True,
+            env=child_environment(failure_write_fd) | to_environment(spec.config),
+            pass_fds=[failure_write_fd],
+            start_new_session=True,  # It misses the terminal's Ctrl-C, and we stop it instead.
         )
-        os.close(theirs)
+        os.close(failure_write_fd)
 
     def is_ready(self) -> bool:
-        """Asks about this very process, since another server could answer on the same port."""
+        """Return whether the process listens on all its ports.
+
+        This looks at its sockets and does not connect, because another server could answer.
+        """
         try:
             sockets = psutil.Process(self.popen.pid).net_connections("tcp")
         except psutil.Error:
             return False
-        listening = {
-            each.laddr[1] for each in sockets if each.status == psutil.CONN_LISTEN and each.laddr
+        listening_ports = {
+            socket.laddr[1]
+            for socket in sockets
+            if socket.status == psutil.CONN_LISTEN and socket.laddr
         }
-        return self.child.ports <= listening
+        return self.spec.ports <= listening_ports
 
-    @property
-    def frozen(self) -> bool:
-        stopped = os.waitid(
-            os.P_PID, self.popen.pid, os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
-        )
-        return stopped is not None and stopped.si_code == os.CLD_STOPPED
+    def is_alive(self) -> bool:
+        """Return whether the process has not exited."""
+        return self.popen.poll() is None
+
+    def is_frozen(self) -> bool:
+        """Return whether the process is stopped, as by SIGSTOP. It must not have been reaped."""
+        options = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+        state = os.waitid(os.P_PID, self.popen.pid, options)
+        return state is not None and state.si_code == os.CLD_STOPPED
 
     def kill_if_long_frozen(self) -> None:
-        frozen = self.popen.poll() is None and self.frozen
-        self._frozen_polls = self._frozen_polls + 1 if frozen else 0
-        if self._frozen_polls * _POLL_SECONDS > _FROZEN_SECONDS:
-            self._killed_frozen = True
+        """Count one poll, and kill the process if it was frozen at too many polls in a row."""
+        if self.is_alive() and self.is_frozen():
+            self._num_frozen_polls += 1
+        else:
+            self._num_frozen_polls = 0
+        if self._num_frozen_polls * _POLL_SECONDS > _MAX_FROZEN_SECONDS:
+            self._killed_for_freezing = True
             self.popen.kill()
 
     def cause_of_death(self) -> str:
-        with open(self._failures, "rb") as pipe:
-            reported = pipe.read().decode(errors="replace")
-        code, name = self.popen.returncode, f"the {self.child.role} process {self.popen.pid}"
-        if reported:
-            return reported
-        if self._killed_frozen:
-            return f"{name} was killed after being frozen for {_FROZEN_SECONDS:g} s"
-        if code == -9:
+        """Return why the process ended, in its own words if it reported any. Call this once."""
+        with open(self._failure_read_fd, "rb") as pipe:
+            report = pipe.read().decode(errors="replace")
+        if report:
+            return report
+        name = f"the {self.spec.role} process {self.popen.pid}"
+        exit_code = self.popen.returncode
+        if self._killed_for_freezing:
+            return f"{name} was killed after being frozen for {_MAX_FROZEN_SECONDS:g} s"
+        if exit_code == -signal.SIGKILL:
             return f"{name} was killed, perhaps for lack of memory"
-        if code < 0:
-            return f"{name} ended with signal {-code}"
-        return f"{name} exited with code {code}"
+        if exit_code < 0:
+            return f"{name} ended with signal {-exit_code}"
+        return f"{name} exited with code {exit_code}"
 
 
-def supervise(children: list[Child], on_ready: Callable[[], None]) -> None:
-    """Run until signalled. A death is an error before all are ready, and then a restart."""
-    running: list[Process] = []
+class _Restart(NamedTuple):
+    """A child that has died, and when to start it again."""
+
+    spec: ChildSpec
+    due_time: float
+
+
+def supervise(specs: list[ChildSpec], on_ready: Callable[[], None]) -> None:
+    """Run these children until SIGTERM has drained them, or an exception stops them.
+
+    A child that dies before all are ready is an error. After that it is restarted.
+    """
+    running: list[ChildProcess] = []
     try:
-        for child in children:
-            running.append(Process(child, *child.first_start_flags))
-        while not all(process.is_ready() for process in running):
-            for process in _dead(running):
-                raise StartupError(process.cause_of_death())
-            time.sleep(_POLL_SECONDS)
-        asked_to_drain: list[int] = []
-        signal.signal(signal.SIGTERM, lambda number, _: asked_to_drain.append(number))
+        for spec in specs:
+            running.append(ChildProcess(spec, *spec.first_start_flags))
+        _wait_until_ready(running)
+        # A handler must take no lock, so it appends to a list where an Event might be expected.
+        received_signals: list[int] = []
+        signal.signal(signal.SIGTERM, lambda number, _: received_signals.append(number))
         on_ready()
-        _restart_until(asked_to_drain, running)
-        # The gateway goes first: it needs its workers, and they are idle once it has gone.
-        for gateway in [each for each in running if each.child.role == "gateway"]:
-            _signal_and_wait(
-                [gateway], signal.SIGTERM, gateway.child.config.drain_timeout + _STOP_SECONDS
-            )
+        _restart_until_signalled(running, received_signals)
+        _drain_gateway(running)
     finally:
         _stop(running)
 
 
-def _restart_until(signals: list[int], running: list[Process]) -> None:
-    due: list[tuple[float, Child]] = []
-    while not signals:
+def _wait_until_ready(running: list[ChildProcess]) -> None:
+    while not all(process.is_ready() for process in running):
+        for process in running:
+            if not process.is_alive():
+                raise StartupError(process.cause_of_death())
+        time.sleep(_POLL_SECONDS)
+
+
+def _restart_until_signalled(running: list[ChildProcess], received_signals: list[int]) -> None:
+    """Replace each process in `running` that dies or stays frozen."""
+    restarts: list[_Restart] = []
+    while not received_signals:
         time.sleep(_POLL_SECONDS)
         now = time.monotonic()
         for process in running:
             process.kill_if_long_frozen()
-        for process in _dead(running):
-            child = process.child
-            if now - process.started > _STABLE_SECONDS:
-                child.pause = 0
+        dead = [process for process in running if not process.is_alive()]
+        for process in dead:
             logger.warning("%s; restarting it", process.cause_of_death())
             running.remove(process)
-            due.append((now + child.pause, child))
-            child.pause = min(2 * child.pause + 0.25, _LONGEST_PAUSE_SECONDS)
-        running += [Process(child) for moment, child in due if moment <= now]
-        due = [(moment, child) for moment, child in due if moment > now]
+            restarts.append(_schedule_restart(process, now))
+        for restart in restarts:
+            if restart.due_time <= now:
+                running.append(ChildProcess(restart.spec))
+        restarts = [restart for restart in restarts if restart.due_time > now]
 
 
-def _dead(running: list[Process]) -> list[Process]:
-    return [process for process in running if process.popen.poll() is not None]
+def _schedule_restart(process: ChildProcess, now: float) -> _Restart:
+    """Return when to restart a dead process, and lengthen the delay for its next death."""
+    spec = process.spec
+    if now - process.start_time > _STABLE_SECONDS:
+        spec.backoff_seconds = 0
+    restart = _Restart(spec=spec, due_time=now + spec.backoff_seconds)
+    longer_backoff = 2 * spec.backoff_seconds + _BACKOFF_STEP_SECONDS
+    spec.backoff_seconds = min(longer_backoff, _MAX_BACKOFF_SECONDS)
+    return restart
 
 
-def _signal_and_wait(processes: list[Process], number: int, seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for process in processes:
-        process.popen.send_signal(number)
-    while time.monotonic() < deadline and any(
-        p.popen.poll() is None and not p.frozen for p in processes
-    ):
-        time.sleep(_POLL_SECONDS / 5)
+def _drain_gateway(running: list[ChildProcess]) -> None:
+    """Let the gateway finish its requests. It needs its workers, which are idle once it is gone."""
+    for process in running:
+        if process.spec.role == "gateway":
+            seconds = process.spec.config.drain_timeout + _STOP_SECONDS
+            _signal_and_wait([process], signal.SIGTERM, seconds)
 
 
-def _stop(running: list[Process]) -> None:
+def _stop(running: list[ChildProcess]) -> None:
+    """Interrupt every process, and kill those that do not exit soon."""
     try:
         _signal_and_wait(running, signal.SIGINT, _STOP_SECONDS)
     finally:
         for process in running:
             process.popen.kill()
             process.popen.wait()
+
+
+def _signal_and_wait(processes: list[ChildProcess], signal_number: int, seconds: float) -> None:
+    """Signal these processes, and wait up to `seconds` for those that are not frozen to exit."""
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.popen.send_signal(signal_number)
+    while time.monotonic() < deadline:
+        if not any(process.is_alive() and not process.is_frozen() for process in processes):
+            return
+        time.sleep(_EXIT_POLL_SECONDS)

@@ -1,9 +1,9 @@
-"""`splitserve top`: the fleet, as one gateway sees it."""
+"""`splitserve top`: a live table of the workers, from one gateway's /server_info."""
 
 import argparse
 import sys
 import time
-from typing import Any
+from typing import Any, TypeAlias
 
 from rich.console import Console
 from rich.live import Live
@@ -14,71 +14,96 @@ from splitserve.client import http as http_client
 from splitserve.errors import AuthenticationError, SplitserveError, StartupError
 from splitserve.rpc import network
 
-_LABELS = "worker", "role", "state"
-_FIGURES = "run", "wait", "pool", "hit", "prompt/s", "out/s", "MB/s", "preempt"
+_Json: TypeAlias = dict[str, Any]
+
+_TEXT_COLUMNS = "worker", "role", "state"
+_NUMBER_COLUMNS = "run", "wait", "pool", "hit", "prompt/s", "out/s", "MB/s", "preempt"
+# Each prompt token is counted in one of these totals, by where its KV cache came from.
+_PROMPT_TOTALS = "cache_tokens", "peer_tokens", "host_tokens", "storage_tokens", "computed_tokens"
+_WIDTH_WITHOUT_TERMINAL = 120
+_TIMEOUT_SECONDS = 5
 
 
 def top(args: argparse.Namespace) -> None:
-    """Without a terminal, it prints one table and ends."""
-    before, began = _fetch(args), time.monotonic()
-    console = Console(width=None if sys.stdout.isatty() else 120)
+    """Redraw the table until Ctrl-C. Without a terminal, print it once and end."""
+    is_terminal = sys.stdout.isatty()
+    previous = _fetch_server_info(args)
+    previous_time = time.monotonic()
+    console = Console(width=None if is_terminal else _WIDTH_WITHOUT_TERMINAL)
     with Live(console=console, auto_refresh=False) as live:
         while True:
             time.sleep(args.interval)
             try:
-                now = _fetch(args)
+                current = _fetch_server_info(args)
             except (StartupError, SplitserveError) as error:
-                if not sys.stdout.isatty():
+                if not is_terminal:
                     raise
                 live.update(str(error), refresh=True)
                 continue
-            live.update(_table(before, now, time.monotonic() - began), refresh=True)
-            if not sys.stdout.isatty():
+            live.update(_table(previous, current, time.monotonic() - previous_time), refresh=True)
+            if not is_terminal:
                 break
-            before, began = now, time.monotonic()
+            previous = current
+            previous_time = time.monotonic()
     print()
 
 
-def _fetch(args: argparse.Namespace) -> Any:
-    url = f"{'https' if args.tls else 'http'}://{network.address(args.host, args.port)}/server_info"
+def _fetch_server_info(args: argparse.Namespace) -> _Json:
+    scheme = "https" if args.tls else "http"
+    url = f"{scheme}://{network.address(args.host, args.port)}/server_info"
     key = settings.secret(args, "admin_api_key") or settings.secret(args, "api_key")
     try:
-        return http_client.fetch(url, key, args.tls, seconds=5)
+        return http_client.fetch(url, key, tls=args.tls, seconds=_TIMEOUT_SECONDS)
     except AuthenticationError as error:
         raise StartupError(f"{url} answers 401: give --admin-api-key, or --api-key") from error
 
 
-def _table(before: Any, now: Any, seconds: float) -> Table:
-    title = "{model}: {requests_in_flight} in flight, {queued_tokens} tokens queued".format(**now)
+def _table(previous: _Json, current: _Json, seconds: float) -> Table:
+    """Return the table for two replies of /server_info that came `seconds` apart."""
+    title = (
+        f"{current['model']}: {current['requests_in_flight']} in flight,"
+        f" {current['queued_tokens']} tokens queued"
+    )
     table = Table(title=title, box=None, title_justify="left", pad_edge=False)
-    for name in (*_LABELS, *_FIGURES):
-        table.add_column(name, justify="left" if name in _LABELS else "right", no_wrap=True)
-    earlier = {(worker["address"], worker["pid"]): worker for worker in before["workers"]}
-    for worker in now["workers"]:
-        row = _row(earlier.get((worker["address"], worker["pid"]), worker), worker, seconds)
-        table.add_row(*row, style="yellow" if worker["draining"] else "")
-    for worker in now["unavailable_workers"]:
+    for name in _TEXT_COLUMNS:
+        table.add_column(name, justify="left", no_wrap=True)
+    for name in _NUMBER_COLUMNS:
+        table.add_column(name, justify="right", no_wrap=True)
+    # A restarted worker has a new pid and counts from zero, so it is not compared with the old one.
+    previous_workers = {
+        (worker["address"], worker["pid"]): worker for worker in previous["workers"]
+    }
+    for worker in current["workers"]:
+        previous_worker = previous_workers.get((worker["address"], worker["pid"]), worker)
+        cells = _cells(previous_worker, worker, seconds)
+        table.add_row(*cells, style="yellow" if worker["draining"] else "")
+    for worker in current["unavailable_workers"]:
         table.add_row(worker["address"], worker["role"], "down", style="red")
     return table
 
 
-def _row(before: Any, now: Any, seconds: float) -> list[str]:
-    def rate(group: str, *names: str) -> float:
-        return float(sum(now[group][name] - before[group][name] for name in names) / seconds)
+def _cells(previous: _Json, current: _Json, seconds: float) -> list[str]:
+    """Return one worker's cells, in the order of the columns."""
 
-    sources = ("cache_tokens", "peer_tokens", "host_tokens", "storage_tokens", "computed_tokens")
-    totals = now["totals"]
-    pages = now["pages"]
+    def per_second(group: str, *counters: str) -> float:
+        increase = sum(current[group][name] - previous[group][name] for name in counters)
+        return float(increase / seconds)
+
+    totals = current["totals"]
+    pages = current["pages"]
+    pool_usage = (pages["held"] + pages["quarantined"]) / pages["total"]
+    num_prompt_tokens = sum(totals[name] for name in _PROMPT_TOTALS)
+    hit_rate = totals["cache_tokens"] / max(1, num_prompt_tokens)
     return [
-        now["address"],
-        now["role"],
-        "draining" if now["draining"] else "up",
-        str(now["load"]["running"]),
-        str(now["load"]["waiting"]),
-        f"{(pages['held'] + pages['quarantined']) / pages['total']:.0%}",
-        f"{totals['cache_tokens'] / max(1, sum(totals[name] for name in sources)):.0%}",
-        f"{rate('totals', *sources):.0f}",
-        f"{rate('totals', 'generated_tokens'):.0f}",
-        f"{rate('transfers', 'bytes') / 1e6:.1f}",
+        current["address"],
+        current["role"],
+        "draining" if current["draining"] else "up",
+        str(current["load"]["running"]),
+        str(current["load"]["waiting"]),
+        f"{pool_usage:.0%}",
+        f"{hit_rate:.0%}",
+        f"{per_second('totals', *_PROMPT_TOTALS):.0f}",
+        f"{per_second('totals', 'generated_tokens'):.0f}",
+        f"{per_second('transfers', 'bytes') / 1e6:.1f}",
         str(totals["preemptions"]),
     ]

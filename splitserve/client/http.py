@@ -1,4 +1,4 @@
-"""Single HTTP calls of a gateway's own routes."""
+"""Calls to the routes that a gateway serves only over HTTP, such as /server_info."""
 
 import contextlib
 import http.client
@@ -13,9 +13,11 @@ from splitserve.errors import SplitserveError, UnavailableError, from_http_statu
 from splitserve.rpc.security import bearer
 
 
-def trusting(tls: Tls) -> ssl.SSLContext:
+def ssl_context(tls: Tls) -> ssl.SSLContext:
+    """Return a context that trusts the authority in the file `tls`, or else the system's."""
+    authority_file = None if isinstance(tls, bool) else tls
     try:
-        return ssl.create_default_context(cafile=None if isinstance(tls, bool) else tls)
+        return ssl.create_default_context(cafile=authority_file)
     except OSError as error:
         raise SplitserveError(f"cannot use the authority in {tls}: {error.strerror}") from None
 
@@ -23,11 +25,16 @@ def trusting(tls: Tls) -> ssl.SSLContext:
 def fetch(
     url: str, key: str | None, tls: Tls = True, method: str = "GET", seconds: float = 90
 ) -> dict[str, Any]:
-    """It goes through no proxy, as the gRPC calls to the same gateway do not."""
-    handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trusting(tls))
+    """Send a request with no body, and return the JSON object that answers it within `seconds`.
+
+    It uses no proxy, because the gRPC calls to the same gateway use none.
+    """
+    opener = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=ssl_context(tls))
+    )
     request = urllib.request.Request(url, headers=dict(bearer(key)), method=method)
     try:
-        with urllib.request.build_opener(*handlers).open(request, timeout=seconds) as reply:
+        with opener.open(request, timeout=seconds) as reply:
             return dict(json.load(reply))
     except urllib.error.HTTPError as error:
         reason = error.reason
@@ -35,8 +42,7 @@ def fetch(
             reason = json.load(error)["error"]["message"]
         raise from_http_status(error.code, f"{url}: {reason}") from None
     except OSError as error:
-        raise UnavailableError(
-            f"no gateway answers at {url}: {getattr(error, 'reason', error)}"
-        ) from None
+        cause = getattr(error, "reason", error)
+        raise UnavailableError(f"no gateway answers at {url}: {cause}") from None
     except (ValueError, TypeError, http.client.HTTPException):
         raise SplitserveError(f"{url} is not a splitserve gateway's HTTP port") from None

@@ -1,3 +1,5 @@
+"""Flags reach the workers' configs, survive the trip to a child, and are refused if wrong."""
+
 import pytest
 
 from splitserve.cli import flags, settings
@@ -18,7 +20,7 @@ def test_sglangs_spellings_reach_the_workers():
         " --speculative-eagle-topk 1 --speculative-num-draft-tokens 4 --quantization int8"
     )
     expected = WorkerConfig(
-        "m",
+        model="m",
         port=7,
         context_length=99,
         mem_fraction_static=0.5,
@@ -45,8 +47,10 @@ def test_sizes_by_role_and_a_stores_password_reach_the_workers(monkeypatch):
     )
     args = flags.build_parser().parse_args(line.split())
     prefill, decode = (settings.worker_config(args, role) for role in ("prefill", "decode"))
-    assert [(c.tp_size, c.pp_size, c.ep_size) for c in (prefill, decode)] == [(2, 3, 2), (4, 1, 2)]
-    assert decode.lora_paths == ("a=x", "y=y") and "secret" not in str(settings.to_flags(decode))
+    assert (prefill.tp_size, prefill.pp_size, prefill.ep_size) == (2, 3, 2)
+    assert (decode.tp_size, decode.pp_size, decode.ep_size) == (4, 1, 2)
+    assert decode.lora_paths == ("a=x", "y=y")
+    assert "secret" not in str(settings.to_flags(decode))
     for name, value in settings.to_environment(decode).items():
         monkeypatch.setenv(name, value)
     assert config("decode", *settings.to_flags(decode)) == decode
@@ -84,3 +88,21 @@ def test_defaults():
 def test_a_bad_value_names_its_flag(line):
     with pytest.raises(StartupError, match=line.split()[1]):
         config(*line.split())
+
+
+@pytest.mark.parametrize(
+    ("flag", "needed"),
+    [
+        ("--hicache-ratio=3", "--enable-hierarchical-cache"),
+        ("--hicache-size=3", "--enable-hierarchical-cache"),
+        ("--hicache-storage=none", "--enable-hierarchical-cache"),
+        ("--hicache-storage-size=3", "--enable-hierarchical-cache"),
+        ("--max-lora-rank=3", "--enable-lora"),
+        ("--max-loras-per-batch=3", "--enable-lora"),
+        ("--max-loaded-loras=3", "--enable-lora"),
+    ],
+)
+def test_a_flag_that_would_have_no_effect_names_the_one_that_it_needs(flag, needed):
+    with pytest.raises(StartupError, match=f"needs {needed}"):
+        config("serve", flag)
+    assert config("serve", flag, needed) != config("serve", needed)

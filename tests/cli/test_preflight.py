@@ -1,10 +1,12 @@
+"""A bad certificate or a busy port is refused before the model loads."""
+
 import socket
 from datetime import datetime
 
 import pytest
 import trustme
 
-from splitserve.cli.preflight import check_doors
+from splitserve.cli.preflight import check_can_listen
 from splitserve.config import GatewayConfig, WorkerConfig
 from splitserve.errors import StartupError
 
@@ -24,7 +26,7 @@ def test_a_certificate_that_peers_would_refuse_is_refused(tmp_path, issue, cause
     leaf.cert_chain_pems[0].write_to_path(tmp_path / "tls.crt")
     leaf.private_key_pem.write_to_path(tmp_path / "tls.key")
     with pytest.raises(StartupError, match=cause):
-        check_doors(WorkerConfig("", port=0, cluster_tls=str(tmp_path)))
+        check_can_listen(WorkerConfig("", port=0, cluster_tls=str(tmp_path)))
 
 
 @pytest.mark.parametrize("field", ["port", "grpc_port", "probe_port"])
@@ -32,6 +34,6 @@ def test_each_port_is_checked(field):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
         with pytest.raises(StartupError, match=f"another with --{field.replace('_', '-')}"):
-            check_doors(GatewayConfig("", **{"port": 0, "grpc_port": 0, field: port}))
+            check_can_listen(GatewayConfig("", **{"port": 0, "grpc_port": 0, field: port}))
     with pytest.raises(StartupError, match="--port and --probe-port must differ"):
-        check_doors(GatewayConfig("", port=port, grpc_port=0, probe_port=port))
+        check_can_listen(GatewayConfig("", port=port, grpc_port=0, probe_port=port))

@@ -1,8 +1,10 @@
+"""The supervisor kills a child that stays frozen, and says why it died."""
+
 import signal
 
 import pytest
 
-from splitserve.cli.supervisor import Child, Process
+from splitserve.cli.supervisor import ChildProcess, ChildSpec
 from splitserve.config import WorkerConfig
 from tests.support.servers import wait_until
 
@@ -11,7 +13,7 @@ POLLS_IN_20_SECONDS = 200
 
 @pytest.fixture
 def process(tiny):
-    process = Process(Child("decode", WorkerConfig(str(tiny)), set()))
+    process = ChildProcess(ChildSpec(role="decode", config=WorkerConfig(model=str(tiny))))
     yield process
     process.popen.kill()
     process.popen.wait()
@@ -19,7 +21,7 @@ def process(tiny):
 
 def poll(process, times, frozen):
     process.popen.send_signal(signal.SIGSTOP if frozen else signal.SIGCONT)
-    wait_until(lambda: process.frozen == frozen or process.popen.poll())
+    wait_until(lambda: process.is_frozen() == frozen or process.popen.poll())
     for _ in range(times):
         process.kill_if_long_frozen()
 

@@ -1,10 +1,12 @@
+"""`splitserve batch`: every line gets a result, and a run that is interrupted resumes."""
+
 import json
 import signal
 import subprocess
 
 import pytest
 
-from splitserve.cli.batch_files import read_items
+from splitserve.cli.batch_files import read_requests
 from tests.support.servers import COMMAND, Process, wait_until
 
 
@@ -14,7 +16,7 @@ def request(number, **body):
 
 
 def write(path, requests, *, start="", end="\n"):
-    lines = (each if isinstance(each, str) else json.dumps(each) for each in requests)
+    lines = (item if isinstance(item, str) else json.dumps(item) for item in requests)
     path.write_bytes((start + "".join(line + end for line in lines)).encode())
 
 
@@ -28,6 +30,7 @@ def results(folder):
 
 
 def essence(result):
+    """Return the parts of a result that are the same in every run."""
     body = (result["response"] or {}).get("body", {})
     return result["id"], result["custom_id"], result["error"], body.get("choices")
 
@@ -45,7 +48,11 @@ def test_it_starts_an_engine_and_gives_every_line_a_result(tiny, tmp_path):
     }
     write(tmp_path / "in", [*good, *bad.values()])
     done = batch(tmp_path, "--max-total-tokens", 512)
-    assert done.returncode == 0 and "8/8" in done.stderr and "2 answered, 6 failed" in done.stderr
+    assert done.returncode == 0
+    assert "8/8" in done.stderr
+    assert "2 answered, 6 failed" in done.stderr
+    assert not done.stdout
+    assert "KV pool" not in done.stderr, "the start-up block is only for `serve`"
     first, second, *failed = results(tmp_path)
     assert first["response"]["body"]["object"] == "chat.completion" and first["error"] is None
     assert (second["custom_id"], second["response"]["status_code"]) == ("r1", 200)
@@ -56,7 +63,8 @@ def test_it_starts_an_engine_and_gives_every_line_a_result(tiny, tmp_path):
 def test_a_resumed_batch_starts_the_model_that_the_first_run_did(tmp_path):
     write(tmp_path / "in", [request(1, model=str(tmp_path / "first")), request(2, model="other")])
     (tmp_path / "first").mkdir()
-    (tmp_path / "out").write_bytes(read_items(tmp_path / "in")[0].line({"status_code": 200}, None))
+    first = read_requests(tmp_path / "in")[0]
+    (tmp_path / "out").write_bytes(first.result_line(response={"status_code": 200}, error=None))
     assert str(tmp_path / "first") in batch(tmp_path).stderr
 
 
@@ -87,10 +95,8 @@ def test_it_resumes_without_loss_or_repeats(split, tmp_path, number):
     out.write_bytes(b"".join(kept) + torn[:70])
     assert len(kept) < 11
     assert batch(tmp_path, "--url", split.url).returncode == 0
-    assert [each["custom_id"] for each in results(tmp_path)] == [
-        None,
-        *(f"r{n}" for n in range(12)),
-    ]
+    custom_ids = [result["custom_id"] for result in results(tmp_path)]
+    assert custom_ids == [None, *(f"r{n}" for n in range(12))]
     whole = out.read_bytes()
     assert all(line in whole for line in kept)  # A repeat would have a new completion id.
     assert batch(tmp_path, "--model", "never-loaded").returncode == 0

@@ -1,3 +1,5 @@
+"""The commands as a user runs them: what they print, how they fail, and how they stop."""
+
 import json
 import re
 import shutil
@@ -9,7 +11,8 @@ import sys
 import psutil
 import pytest
 
-from tests.support.checkpoints import edit_json
+from tests.cli.block import block_rows
+from tests.support.checkpoints import SMOL, edit_json
 from tests.support.servers import COMMAND, Process, Server, is_gone, wait_until
 
 
@@ -18,7 +21,12 @@ def run(*args, **options):
     return subprocess.run(argv, capture_output=True, text=True, timeout=200, **options)
 
 
+def address_of(worker):
+    return worker.wait_for(r"ready on (\S+),")[1]
+
+
 def only_line(*args):
+    """Run a command that must fail, and return the one line that it prints."""
     result = run(*args)
     assert result.returncode == 1
     (line,) = (result.stdout + result.stderr).splitlines()
@@ -32,10 +40,31 @@ def test_the_printed_curl_line_works(split):
     assert reply["choices"][0]["message"]["content"]
 
 
+def test_the_block_describes_a_split_server_with_no_flags(split):
+    (pool_tokens,) = {worker["pages"]["total"] * 16 for worker in split.workers()}
+    assert block_rows(split.log) == {
+        "Model": SMOL,
+        "Device": "cpu",
+        "Workers": "1 prefill, 1 decode",
+        "Types": "weights bfloat16, KV cache float16, quantization none",
+        "Context": "8192 tokens for a prompt and its reply",
+        "KV pool": f"{pool_tokens} tokens per worker, in pages of 16; prefix caching on",
+        "Tiers": "none",
+        "HTTP": f"{split.url} (no API key)",
+        "gRPC": f"{split.grpc_address} (no API key)",
+    }
+
+
+def test_the_block_says_when_the_pool_limits_the_context(cramped):
+    assert block_rows(cramped.log)["Context"] == (
+        "384 tokens for a prompt and its reply, which is all that the KV pool holds"
+    )
+
+
 def test_everything_listens_on_loopback_only(split):
     children = psutil.Process(split.popen.pid).children(recursive=True)
-    sockets = [each for child in children for each in child.net_connections()]
-    hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    sockets = [sock for child in children for sock in child.net_connections()]
+    hosts = {sock.laddr.ip for sock in sockets if sock.status == psutil.CONN_LISTEN}
     assert hosts
     assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 
@@ -51,7 +80,8 @@ def test_chat_keeps_the_conversation(split):
     port = split.grpc_address.split(":")[1]
     lines = ["What is the capital of France?", "Say that again."]
     flags = "--grpc-port", port, "--temperature", 0, "--max-tokens", 12
-    messages, expected = [], ""
+    messages = []
+    expected = ""
     for line in lines:
         messages.append({"role": "user", "content": line})
         text = split.client.generate(messages, temperature=0, max_tokens=12).text
@@ -95,13 +125,13 @@ def test_ctrl_c_ends_an_open_stream_with_an_error_event(smol):
 
 
 def test_a_port_taken_while_loading_is_an_error(tiny):
-    with socket.socket() as rival:
-        rival.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        rival.bind(("127.0.0.1", 0))
-        flags = "--port", rival.getsockname()[1], "--grpc-port", 0, "--prefill", 0
+    with socket.socket() as competitor:
+        competitor.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        competitor.bind(("127.0.0.1", 0))
+        flags = "--port", competitor.getsockname()[1], "--grpc-port", 0, "--prefill", 0
         with Process("serve", "--model", tiny, *flags) as serve:
             wait_until(psutil.Process(serve.popen.pid).children)
-            rival.listen()
+            competitor.listen()
             assert serve.popen.wait(200) == 1
             assert "is busy" in serve.log.splitlines()[-1]
 
@@ -135,15 +165,11 @@ def test_roles_run_alone_and_a_mismatched_peer_is_passed_over(tiny):
         Process("prefill", *common) as prefill,
         Process("decode", *common) as decode,
     ):
-        *sources, target = (each.wait_for(r"ready on (\S+),")[1] for each in (odd, prefill, decode))
-        flags = (
-            "--decode-workers",
-            target,
-            "--prefill-workers",
-            *sources,
-            "--served-model-name",
-            "t",
-        )
+        flags = [
+            *("--prefill-workers", address_of(odd), address_of(prefill)),
+            f"--decode-workers={address_of(decode)}",
+            "--served-model-name=t",
+        ]
         with Server(tiny, *flags, role="gateway") as gateway:
             assert gateway.client.model_info().name == "t"
             assert gateway.client.generate(range(50), max_tokens=2).finish.trace.transferred == 49

@@ -1,12 +1,16 @@
+"""The embedded `Engine`: its ways to generate, its failures, and the end of its processes."""
+
 import asyncio
+import signal
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 import splitserve as sgl
 from splitserve import embedded
+from splitserve.client import local_server
 from tests.support.checkpoints import save_tiny
 from tests.support.prompts import answer
 from tests.support.servers import Process, is_gone, wait_until
@@ -17,15 +21,23 @@ HELLO = [{"role": "user", "content": "hello"}]
 
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
-    """Two workers of each role. The thread that starts it ends, as a notebook's may."""
+    """An engine with two workers of each role.
+
+    The thread that starts it ends, as a notebook's may. SIGINT is ignored at the start, as in a
+    script's background job.
+    """
     model = save_tiny("llama", tmp_path_factory.mktemp("long"), max_position_embeddings=2048)
-    made, before = [], set(psutil.Process().children(recursive=True))
-    thread = threading.Thread(target=lambda: made.append(sgl.Engine(model, prefill=2, decode=2)))
-    thread.start()
-    thread.join()
-    children = set(psutil.Process().children(recursive=True)) - before
-    with made[0] as engine:
+    earlier_children = set(psutil.Process().children(recursive=True))
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            engine = thread.submit(sgl.Engine, model, prefill=2, decode=2).result()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    children = set(psutil.Process().children(recursive=True)) - earlier_children
+    with pytest.MonkeyPatch.context() as patch, engine:
         yield engine
+        patch.setattr(local_server, "_STOP_SECONDS", None)  # It must stop without being killed.
     assert len(children) >= 6
     wait_until(lambda: all(map(is_gone, children)), 10)
     with pytest.raises(sgl.SplitserveError, match="closed"):
@@ -36,7 +48,10 @@ def test_a_sixteen_way_fork_computes_and_moves_a_cold_document_once(engine):
     def totals():
         workers = engine.get_server_info()["workers"]
         assert len(workers) == 4
-        return [sum(w["totals"][n] for w in workers) for n in ("computed_tokens", "peer_tokens")]
+        return [
+            sum(worker["totals"][name] for worker in workers)
+            for name in ("computed_tokens", "peer_tokens")
+        ]
 
     @sgl.function
     def program(s):
@@ -49,7 +64,8 @@ def test_a_sixteen_way_fork_computes_and_moves_a_cold_document_once(engine):
     metas = program.run(backend=engine, ignore_eos=True).get_meta_info("x")
     assert [meta["prompt_tokens"] for meta in metas] == [1008 + 30] * 16
     once = [1008 + 16 * 30, 1008 + 16 * 29]  # A decode worker runs each prompt's last token.
-    assert [sum(m["trace"][name] for m in metas) for name in ("computed", "transferred")] == once
+    traces = [meta["trace"] for meta in metas]
+    assert [sum(trace[name] for trace in traces) for name in ("computed", "transferred")] == once
     assert [now - then for now, then in zip(totals(), before, strict=True)] == once
 
 
@@ -58,7 +74,7 @@ def test_every_form_gives_the_same_answers(engine, monkeypatch):
     alone = [engine.generate(prompt, **SHORT) for prompt in prompts]
     monkeypatch.setattr(embedded, "MAX_CHOICES", 4)  # So that the list takes several requests.
     many = engine.generate(prompts, n=2, **SHORT)
-    assert [each.choice for each in many] == list(range(10))
+    assert [completion.choice for completion in many] == list(range(10))
     assert list(map(answer, many[::2])) == list(map(answer, alone))
     assert answer(engine.chat(HELLO, **SHORT)) == answer(engine.chat([HELLO], **SHORT)[0])
     assert "".join(chunk.text for chunk in engine.stream("the c", **SHORT)) == alone[0].text
@@ -70,9 +86,8 @@ def test_every_form_gives_the_same_answers(engine, monkeypatch):
         both = engine.generate_async(prompts, **SHORT), engine.chat_async(HELLO, **SHORT)
         listed, chat = await asyncio.gather(*both)
         assert list(map(answer, [*listed, chat])) == list(map(answer, [*alone, alone[3]]))
-        assert (
-            "".join([c.text async for c in engine.stream_async("the c", **SHORT)]) == alone[0].text
-        )
+        texts = [chunk.text async for chunk in engine.stream_async("the c", **SHORT)]
+        assert "".join(texts) == alone[0].text
         with pytest.raises(sgl.InvalidRequestError, match="top_p"):
             await engine.generate_async("a", top_p=2)
 

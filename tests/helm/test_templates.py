@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from splitserve.cli.flags import build_parser
-from splitserve.cli.flags import parallel as scale_flags
+from splitserve.cli.flags import parallel as parallel_flags
 from splitserve.version import VERSION
 from tests.helm.chart import (
     CHART,
@@ -112,16 +112,17 @@ def test_the_command_line_takes_every_flag():
 )
 def test_gpus_and_shared_memory_follow_from_the_sizes(parallel, sizes, gpus):
     objects = render(workers={"parallel": {"pp": 3}}, decode={"parallel": parallel})
-    assert list(scale_flags.sizes(parsed(objects, "decode"), "decode").values()) == sizes
+    fields = parallel_flags.config_fields(parsed(objects, "decode"), "decode")
+    assert [fields["tp_size"], fields["pp_size"], fields["ep_size"]] == sizes
     for role, count in {"prefill": 3, "decode": gpus}.items():
         assert container(objects, role)["resources"]["limits"] == {"nvidia.com/gpu": count}
-        volumes = {each["name"]: each for each in pod(objects, role)["spec"]["volumes"]}
+        volumes = {volume["name"]: volume for volume in pod(objects, role)["spec"]["volumes"]}
         assert volumes["shm"]["emptyDir"]["sizeLimit"] == f"{count}Gi"
 
 
 def test_a_group_restarts_scales_and_is_evicted_as_one():
     objects = render(*EVERYTHING)
-    group, members = objects["LeaderWorkerSet", "prefill-group"], {"prefill", "prefill-1"}
+    group = objects["LeaderWorkerSet", "prefill-group"]
     assert group["spec"]["leaderWorkerTemplate"]["restartPolicy"] == "RecreateGroupOnPodRestart"
     assert "replicas" not in group["spec"] and ("Deployment", "prefill") not in objects
     assert ("Service", "prefill-group") not in objects, "the controller makes that one"
@@ -131,7 +132,8 @@ def test_a_group_restarts_scales_and_is_evicted_as_one():
         "name": group["metadata"]["name"],
     }
     budget = objects["PodDisruptionBudget", "prefill"]["spec"]["selector"]
-    assert {name for name, each in pods(objects).items() if selects(budget, each)} == members
+    protected = {name for name, template in pods(objects).items() if selects(budget, template)}
+    assert protected == {"prefill", "prefill-1"}
 
 
 def test_a_name_too_long_for_a_groups_pods_is_refused():
@@ -155,7 +157,7 @@ def test_an_adapter_may_be_on_an_extra_volume_or_in_the_image():
 def test_only_workers_are_told_of_the_page_store(storage, place):
     objects = render(**tiers(**storage))
     for role in ROLES:
-        env = {each.pop("name"): each for each in container(objects, role)["env"]}
+        env = {variable.pop("name"): variable for variable in container(objects, role)["env"]}
         assert env.get("SPLITSERVE_HICACHE_STORAGE") == (None if role == "gateway" else place)
 
 
@@ -188,9 +190,10 @@ def test_a_roles_settings_go_on_top_of_the_workers():
 
     objects = render(workers=settings("1"), prefill=settings("2"))
     for role, values in {"gateway": [], "prefill": ["1", "2"], "decode": ["1"]}.items():
-        args, env = (container(objects, role)[key] for key in ("args", "env"))
+        args = container(objects, role)["args"]
+        env = container(objects, role)["env"]
         assert [arg[-1] for arg in args if arg.startswith("--threads")] == values
-        assert [each["value"] for each in env if each["name"] == "X"] == values[-1:]
+        assert [variable["value"] for variable in env if variable["name"] == "X"] == values[-1:]
     nodes = [pod(objects, role)["spec"].get("nodeSelector") for role in ROLES]
     assert nodes == [
         None,
@@ -258,10 +261,10 @@ def test_each_role_is_scraped_once_and_not_through_the_public_service():
     monitor = objects["ServiceMonitor", "metrics"]["spec"]
     scraped = [
         (name, service["spec"].get("clusterIP"))
-        for name, each in pods(objects).items()
+        for name, template in pods(objects).items()
         for (kind, _), service in objects.items()
         if kind == "Service" and selects(monitor["selector"], service)
-        if selects({"matchLabels": service["spec"]["selector"]}, each)
+        if selects({"matchLabels": service["spec"]["selector"]}, template)
         for port in service["spec"]["ports"]
         if port["name"] == monitor["endpoints"][0]["port"]
     ]

@@ -1,110 +1,126 @@
-"""The flags for parallelism, adapters and the tiered cache, with SGLang's spellings."""
+"""The flags that spread one worker over several processes, GPUs or machines."""
 
 import argparse
-from typing import Any
 
-from splitserve.cli.flags.speculation import HEADS
-from splitserve.cli.flags.values import COUNT, address, number
+from splitserve.cli.flags.help_text import explain
+from splitserve.cli.flags.server_command import SERVE, ServerCommand
+from splitserve.cli.flags.values import COUNT, COUNT_OR_ZERO, address
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
 
-_SIZES = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
-_GIGABYTES = number(float, 0.0001, 1e6)
+_FULL_NAMES = {"tp": "tensor", "pp": "pipeline", "ep": "expert"}
 
 
-def add_for_worker(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("parallelism").add_argument
-    for short, long in _SIZES.items():
-        add(f"--{short}-size", f"--{short}", f"--{long}-parallel-size", type=COUNT, metavar="N")
-    add("--nnodes", type=COUNT, metavar="N", help="machines that a worker's ranks are spread over")
-    add("--node-rank", type=number(int, 0), metavar="N", help="which of them this is")
-    add("--dist-init-addr", type=address, metavar="HOST:PORT", help="on the first of them")
-    add("--rank", type=int, help=argparse.SUPPRESS)
-
-    add = parser.add_argument_group("LoRA adapters").add_argument
-    add("--enable-lora", action="store_true", help="implied by --lora-paths")
-    add("--lora-paths", nargs="+", action="extend", type=_named, metavar="[NAME=]PATH")
-    for name, summary in {
-        "max_lora_rank": "the largest rank that an adapter may have",
-        "max_loras_per_batch": "adapters that run at once",
-        "max_loaded_loras": "adapters in host memory",
-    }.items():
-        shown = f"{summary} (default: {getattr(WorkerConfig, name)})"
-        add(f"--{name.replace('_', '-')}", type=COUNT, metavar="N", help=shown)
-
-    add = parser.add_argument_group("the tiered cache").add_argument
-    add("--enable-hierarchical-cache", action="store_true")
-    add(
-        "--hicache-ratio",
-        type=number(float, 0.01, 1000),
-        metavar="TIMES",
-        help=f"host memory for pages, in pools (default: {WorkerConfig.hicache_ratio:g})",
+def add_flags(parser: argparse.ArgumentParser, command: ServerCommand) -> None:
+    """Add the group "Parallelism"."""
+    group = parser.add_argument_group(
+        "Parallelism",
+        "A worker may be several processes, called ranks, each with a part of the model and"
+        " usually a GPU of its own. It has --tp-size times --pp-size ranks.",
     )
-    add("--hicache-size", type=_GIGABYTES, metavar="GB", help="instead of --hicache-ratio")
-    add(
-        "--hicache-storage",
-        metavar="PLACE",
-        help="a folder, a redis:// or rediss:// URL, or none (default: a folder in ~/.cache)."
-        " A URL with a password is better in SPLITSERVE_HICACHE_STORAGE",
-    )
-    add(
-        "--hicache-storage-size",
-        type=_GIGABYTES,
-        metavar="GB",
-        help=f"for all who share it (default: {WorkerConfig.hicache_storage_size:g})",
-    )
+    _add_size_flags(group)
+    if command is SERVE:
+        _add_size_flags_by_role(group)
+    _add_machine_flags(group, command)
+    # A machine's first rank passes this to the ranks that it starts.
+    group.add_argument("--rank", type=int, help=argparse.SUPPRESS)
 
 
-def add_for_serve(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("parallelism by role").add_argument
-    add("--dp-size", "--dp", "--data-parallel-size", type=COUNT, default=1, metavar="N",
-        help="this many times the workers of each role")  # fmt: skip
+def _add_size_flags(group: argparse._ArgumentGroup) -> None:
+    help_by_kind = {
+        "tp": explain(
+            "Split each layer among this many ranks (tensor parallelism). It must divide the"
+            " model's number of attention heads.",
+            default=f"{WorkerConfig.tp_size}, or --ep-size if that is given",
+        ),
+        "pp": explain(
+            "Split the layers into this many consecutive stages (pipeline parallelism).",
+            default=WorkerConfig.pp_size,
+        ),
+        "ep": explain(
+            "Share the experts of a mixture-of-experts model among this many groups of ranks"
+            " (expert parallelism). It must divide --tp-size.",
+            default=WorkerConfig.ep_size,
+        ),
+    }
+    for kind, full_name in _FULL_NAMES.items():
+        group.add_argument(
+            f"--{kind}-size",
+            f"--{kind}",
+            f"--{full_name}-parallel-size",
+            type=COUNT,
+            metavar="N",
+            help=help_by_kind[kind],
+        )
+
+
+def _add_size_flags_by_role(group: argparse._ArgumentGroup) -> None:
     for role in ("prefill", "decode"):
-        for size in _SIZES:
-            add(f"--{role}-{size}-size", type=COUNT, metavar="N", help=f"default: --{size}-size")
+        for kind, full_name in _FULL_NAMES.items():
+            group.add_argument(
+                f"--{role}-{kind}-size",
+                type=COUNT,
+                metavar="N",
+                help=explain(
+                    f"Set the {full_name}-parallel size of the {role} workers alone.",
+                    default=f"the value of --{kind}-size",
+                ),
+            )
 
 
-def sizes(args: argparse.Namespace, role: str) -> dict[str, Any]:
-    """Experts are shared out among a stage's ranks, so alone their size sets that number too."""
-    tp, pp, ep = (
-        getattr(args, f"{role}_{size}_size", None) or getattr(args, f"{size}_size")
-        for size in _SIZES
+def _add_machine_flags(group: argparse._ArgumentGroup, command: ServerCommand) -> None:
+    group.add_argument(
+        "--nnodes",
+        type=COUNT,
+        metavar="N",
+        help=explain(
+            "Spread each worker's ranks evenly over this many machines. Run the same command on"
+            " each, with its own --node-rank.",
+            default=WorkerConfig.nnodes,
+        ),
     )
-    return {"tp_size": tp or ep, "pp_size": pp, "ep_size": ep}
+    group.add_argument(
+        "--node-rank",
+        type=COUNT_OR_ZERO,
+        metavar="INDEX",
+        help=explain(
+            "Say which of the --nnodes machines this one is, counting from 0. Machine 0 takes the"
+            " requests.",
+            default=WorkerConfig.node_rank,
+        ),
+    )
+    meeting_help = (
+        "Have a worker's ranks meet at this address, a free port on the machine with --node-rank 0."
+        " It is required with several machines."
+    )
+    if command is SERVE:
+        meeting_help += " Each further worker takes the next port."
+    group.add_argument(
+        "--dist-init-addr",
+        type=address,
+        metavar="HOST:PORT",
+        help=explain(meeting_help, default="a free port on 127.0.0.1"),
+    )
+
+
+def config_fields(args: argparse.Namespace, role: str) -> dict[str, int | None]:
+    """Return the three parallel sizes of a role's `WorkerConfig`, with None for those not given."""
+
+    def size(kind: str) -> int | None:
+        for_role: int | None = getattr(args, f"{role}_{kind}_size", None)
+        return for_role or getattr(args, f"{kind}_size")
+
+    # Experts are shared out among a stage's tensor-parallel ranks, so --ep-size alone implies them.
+    return {"tp_size": size("tp") or size("ep"), "pp_size": size("pp"), "ep_size": size("ep")}
 
 
 def check(config: WorkerConfig) -> None:
-    def changed(word: str) -> bool:
-        own = (name for name in vars(config) if word in name)
-        return any(getattr(config, name) != getattr(WorkerConfig, name) for name in own)
-
-    names = [each.split("=")[0] for each in config.lora_paths]
-    algorithm = config.speculative_algorithm
-    problems = {
-        "--ep-size must divide --tp-size": config.tp_size % config.ep_size,
-        "--nnodes must divide --tp-size times --pp-size": config.ranks % config.nnodes,
-        "--node-rank must be less than --nnodes": config.node_rank >= config.nnodes,
-        "--nnodes needs --dist-init-addr": config.nnodes > 1 and not config.dist_init_addr,
-        "--speculative-algorithm does not work with --pp-size": algorithm and config.pp_size > 1,
-        f"--speculative-algorithm {algorithm} does not work with --tp-size": (
-            algorithm in HEADS and config.tp_size > 1
-        ),
-        "--lora-paths has a name twice": len(set(names)) < len(names),
-        "--enable-hierarchical-cache does not work with --disable-radix-cache": (
-            config.enable_hierarchical_cache and not config.radix_cache
-        ),
-        "a --hicache flag needs --enable-hierarchical-cache": (
-            changed("hicache") and not config.enable_hierarchical_cache
-        ),
-        "a limit on adapters needs --enable-lora": changed("lora") and not config.serves_adapters,
-    }
-    for problem, present in problems.items():
-        if present:
-            raise StartupError(problem)
-
-
-def _named(given: str) -> str:
-    name, named, path = given.partition("=")
-    if not name or (named and not path) or name == "default":
-        raise argparse.ArgumentTypeError(f"{given!r} must be NAME=PATH, and the name not default")
-    return given if named else f"{given}={given}"
+    """Refuse sizes and machine counts that do not fit together."""
+    if config.tp_size % config.ep_size:
+        raise StartupError("--ep-size must divide --tp-size")
+    if config.ranks % config.nnodes:
+        raise StartupError("--nnodes must divide --tp-size times --pp-size")
+    if config.node_rank >= config.nnodes:
+        raise StartupError("--node-rank must be less than --nnodes")
+    if config.nnodes > 1 and not config.dist_init_addr:
+        raise StartupError("--nnodes needs --dist-init-addr")

@@ -1,70 +1,132 @@
-"""The flags for speculation and quantization, with SGLang's spellings."""
+"""The flags for speculative decoding."""
 
 import argparse
 
+from splitserve.cli.flags.help_text import explain
 from splitserve.cli.flags.values import number
+from splitserve.config import DEFAULT_MODEL_DRAFT_TOKENS, DEFAULT_NGRAM_DRAFT_TOKENS, WorkerConfig
 from splitserve.errors import StartupError
 
-HEADS = "EAGLE", "EAGLE3", "MEDUSA"
-_WITH_A_MODEL = "STANDALONE", *HEADS
-_MAX_STEPS = 64
+_HEAD_ALGORITHMS = "EAGLE", "EAGLE3", "MEDUSA"
+_ALGORITHMS_WITH_WEIGHTS = "STANDALONE", *_HEAD_ALGORITHMS
+_MAX_DRAFT_TOKENS = 64
 
 
-def add_for_worker(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("speculation and quantization").add_argument
-    add("--speculative-algorithm", type=str.upper, choices=("NGRAM", *_WITH_A_MODEL))
-    add(
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the group "Speculative decoding"."""
+    group = parser.add_argument_group(
+        "Speculative decoding",
+        "A cheap method drafts the next few tokens, and the model checks them all in one forward"
+        " pass. A drafted token is kept only if the model would have chosen it anyway.",
+    )
+    group.add_argument(
+        "--speculative-algorithm",
+        type=str.upper,
+        choices=("NGRAM", *_ALGORITHMS_WITH_WEIGHTS),
+        help=explain(
+            "Draft tokens with this method. NGRAM copies from earlier in the request, STANDALONE"
+            " runs a smaller model with the same tokenizer, and the others run a draft head that"
+            " was trained for the model.",
+            default="none",
+        ),
+    )
+    group.add_argument(
         "--speculative-draft-model-path",
         "--speculative-draft-model",
         metavar="NAME_OR_FOLDER",
-        help="the draft model of STANDALONE, or the head",
+        help=explain(
+            "Load the smaller model or the draft head from this Hugging Face name or folder. Every"
+            " --speculative-algorithm but NGRAM needs it.",
+            default="none",
+        ),
     )
-    add(
+    group.add_argument(
         "--speculative-num-steps",
-        type=number(int, 1, _MAX_STEPS),
-        metavar="N",
-        help="the longest draft (default: 15 for NGRAM, and otherwise 5)",
+        type=number(int, 1, _MAX_DRAFT_TOKENS),
+        metavar="TOKENS",
+        help=explain(
+            f"Draft at most this many tokens at a time, up to {_MAX_DRAFT_TOKENS}.",
+            default=f"{DEFAULT_NGRAM_DRAFT_TOKENS} for NGRAM, and otherwise"
+            f" {DEFAULT_MODEL_DRAFT_TOKENS}",
+        ),
     )
-    add(
+    group.add_argument(
         "--speculative-num-draft-tokens",
-        type=number(int, 2, _MAX_STEPS + 1),
-        metavar="N",
-        help="the same limit, counting the token before the draft",
+        type=number(int, 2, _MAX_DRAFT_TOKENS + 1),
+        metavar="TOKENS",
+        help=explain(
+            "Limit a draft as --speculative-num-steps does, but count the token before the draft"
+            " too. If both flags are given, the shorter draft holds.",
+            default="--speculative-num-steps plus 1",
+        ),
     )
-    add("--speculative-eagle-topk", type=int, choices=(1,), help="a draft is a chain, not a tree")
-    add(
+    group.add_argument(
+        "--speculative-eagle-topk",
+        type=int,
+        choices=(1,),
+        help=explain(
+            "Draft this many alternatives for each position. Only 1 is supported, and the flag"
+            " exists so that SGLang's command lines work.",
+            default=1,
+        ),
+    )
+    group.add_argument(
         "--disable-adaptive-speculation",
         action="store_true",
-        help="check every draft in full, whatever it costs",
+        help=explain(
+            "Check every draft in full. Without this flag, a worker checks only as many drafted"
+            " tokens as it expects to save time.",
+            default="off",
+        ),
     )
-    add("--disable-jump-forward", action="store_true", help="do not draft what a grammar forces")
-    add(
-        "--quantization",
-        choices=("int8", "int4", "fp8", "awq", "gptq"),
-        help="quantize the weights as they load. A quantized checkpoint needs no flag",
+    group.add_argument(
+        "--disable-jump-forward",
+        action="store_true",
+        help=explain(
+            "Generate the text that a schema or grammar forces, such as JSON keys, one token at a"
+            " time. Without this flag it is drafted, even with no --speculative-algorithm.",
+            default="off",
+        ),
     )
 
 
-def drafting(args: argparse.Namespace, role: str) -> dict[str, object]:
-    """Prefill drafts nothing. It runs only a head, whose states travel with the pages."""
-    settings: dict[str, object] = {
-        "speculative_algorithm": args.speculative_algorithm,
-        "speculative_draft_model_path": args.speculative_draft_model_path,
-        "speculative_num_steps": _draft_steps(args),
-    }
-    unused = role == "prefill" and args.speculative_algorithm not in HEADS
-    return dict.fromkeys(settings) if unused else settings
+def config_fields(args: argparse.Namespace, role: str) -> dict[str, object]:
+    """Return the speculation fields of a role's `WorkerConfig`, with None for those left unset.
 
-
-def _draft_steps(args: argparse.Namespace) -> int | None:
-    """The longest draft, once the flags have been found to agree."""
-    algorithm, tokens = args.speculative_algorithm, args.speculative_num_draft_tokens
-    if (algorithm in _WITH_A_MODEL) != bool(args.speculative_draft_model_path):
+    A prefill worker drafts nothing. It runs only a draft head, whose states travel with the pages.
+    """
+    algorithm = args.speculative_algorithm
+    if (algorithm in _ALGORITHMS_WITH_WEIGHTS) != bool(args.speculative_draft_model_path):
         raise StartupError(
             "--speculative-draft-model-path goes together with --speculative-algorithm"
-            f" {', '.join(_WITH_A_MODEL[:-1])} or {_WITH_A_MODEL[-1]}"
+            f" {', '.join(_ALGORITHMS_WITH_WEIGHTS[:-1])} or {_ALGORITHMS_WITH_WEIGHTS[-1]}"
         )
-    limits: list[int] = [n for n in (args.speculative_num_steps, tokens and tokens - 1) if n]
-    if limits and not algorithm:
+    fields: dict[str, object] = {
+        "speculative_algorithm": algorithm,
+        "speculative_draft_model_path": args.speculative_draft_model_path,
+        "speculative_num_steps": _max_draft_tokens(args),
+    }
+    if role == "prefill" and algorithm not in _HEAD_ALGORITHMS:
+        return dict.fromkeys(fields)
+    return fields
+
+
+def check(config: WorkerConfig) -> None:
+    """Refuse the kinds of parallelism that speculation does not work with."""
+    algorithm = config.speculative_algorithm
+    if algorithm and config.pp_size > 1:
+        raise StartupError("--speculative-algorithm does not work with --pp-size")
+    if algorithm in _HEAD_ALGORITHMS and config.tp_size > 1:
+        raise StartupError(f"--speculative-algorithm {algorithm} does not work with --tp-size")
+
+
+def _max_draft_tokens(args: argparse.Namespace) -> int | None:
+    """Return the smaller of the two flags' limits, or None if neither was given."""
+    limits: list[int] = []
+    if args.speculative_num_steps:
+        limits.append(args.speculative_num_steps)
+    if args.speculative_num_draft_tokens:
+        limits.append(args.speculative_num_draft_tokens - 1)
+    if limits and not args.speculative_algorithm:
         raise StartupError("a draft's length was given, but no --speculative-algorithm")
     return min(limits, default=None)

@@ -1,108 +1,94 @@
-"""The flags for running a fleet: limits, timeouts, keys, and what can be seen of it."""
+"""The flags that bound a fleet's queues and waits."""
 
 import argparse
 
-from splitserve.cli.flags.values import COUNT, PORT, SECONDS, number
-from splitserve.config import GatewayConfig, RoleConfig, WorkerConfig
+from splitserve.cli.flags.help_text import explain
+from splitserve.cli.flags.server_command import ServerCommand
+from splitserve.cli.flags.values import COUNT, COUNT_OR_ZERO, SECONDS, SECONDS_PER_DAY, number
+from splitserve.config import DEFAULT_QUEUE_FACTOR, GatewayConfig, RoleConfig, WorkerConfig
 
 
-def add_for_every_role(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("every role").add_argument
-    add(
-        "--probe-port",
-        type=PORT,
-        metavar="PORT",
-        help="serve /health, /ready and /metrics here, with no key",
-    )
-    add(
+def add_flags(parser: argparse.ArgumentParser, command: ServerCommand) -> None:
+    """Add the group "Queues and timeouts", which for a worker alone is "Timeouts"."""
+    group = parser.add_argument_group("Queues and timeouts" if command.runs_gateway else "Timeouts")
+    if command.runs_gateway:
+        _add_gateway_flags(group)
+    if command.runs_workers:
+        _add_worker_flags(group)
+    group.add_argument(
         "--drain-timeout",
-        type=number(float, 0, 86400),
+        type=number(float, 0, SECONDS_PER_DAY),
         metavar="SECONDS",
-        help=f"how long SIGTERM lets work finish (default: {RoleConfig.drain_timeout:g})",
-    )
-    add(
-        "--cluster-token",
-        metavar="TOKEN",
-        help="what workers require of their callers; better as SPLITSERVE_CLUSTER_TOKEN",
-    )
-    add(
-        "--cluster-tls",
-        metavar="FOLDER",
-        help="mutual TLS between roles, from tls.crt, tls.key and ca.crt",
-    )
-    add("--log-format", choices=("text", "json"))
-    add("--log-level", type=str.lower, choices=("debug", "info", "warning", "error"))
-    add(
-        "--otlp-traces-endpoint",
-        metavar="HOST:PORT",
-        help="send OpenTelemetry spans here, over gRPC",
+        help=explain(
+            "After SIGTERM, give the requests in progress this many seconds to finish. SIGINT"
+            " (Ctrl-C) stops at once.",
+            default=RoleConfig.drain_timeout,
+        ),
     )
 
 
-def add_for_gateway(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the gateway").add_argument
-    add("--api-key", metavar="KEY", help="better as SPLITSERVE_API_KEY")
-    add(
-        "--admin-api-key",
-        metavar="KEY",
-        help="for the administrative routes; better as SPLITSERVE_ADMIN_API_KEY",
-    )
-    add("--ssl-certfile", metavar="FILE", help="TLS for HTTP and gRPC")
-    add("--ssl-keyfile", metavar="FILE")
-    add(
+def _add_gateway_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
         "--max-queued-requests",
-        type=number(int, 0),
+        type=COUNT_OR_ZERO,
         metavar="N",
-        help="beyond those that can run (default: 4 times as many)",
+        help=explain(
+            "Let this many requests wait beyond those that the decode workers can run, and refuse"
+            " further ones with status 429. A request for n choices counts n times.",
+            default=f"{DEFAULT_QUEUE_FACTOR} times the sum of the decode workers'"
+            " --max-running-requests",
+        ),
     )
-    add(
+    group.add_argument(
         "--max-queued-tokens",
         type=COUNT,
-        metavar="N",
-        help="of prompts with no token yet (default: 4 times the decode pools)",
+        metavar="TOKENS",
+        help=explain(
+            "Refuse a request with status 429 if the prompts that are waiting for their first"
+            " output token would then add up to more than this many tokens.",
+            default=f"{DEFAULT_QUEUE_FACTOR} times the sum of the decode workers' KV cache pools",
+        ),
     )
-    add("--request-timeout", type=SECONDS, metavar="SECONDS", help="default: none")
-    add(
+    group.add_argument(
+        "--request-timeout",
+        type=SECONDS,
+        metavar="SECONDS",
+        help=explain(
+            "End a request with status 504 once it has taken this many seconds. A client can ask"
+            " for less with the header X-Request-Timeout.",
+            default="no limit",
+        ),
+    )
+    group.add_argument(
         "--worker-timeout",
         type=SECONDS,
         metavar="SECONDS",
-        help=f"give up on a silent worker (default: {GatewayConfig.worker_timeout:g})",
+        help=explain(
+            "Treat a worker as lost once the gateway has heard nothing from it for this many"
+            " seconds, and resume its requests on another.",
+            default=GatewayConfig.worker_timeout,
+        ),
     )
 
 
-def add_for_worker(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("each worker, in a fleet").add_argument
-    add(
+def _add_worker_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
         "--transfer-timeout",
         type=SECONDS,
         metavar="SECONDS",
-        help=f"give up on a silent peer (default: {WorkerConfig.transfer_timeout:g})",
+        help=explain(
+            "Stop fetching a prompt's KV cache from a worker that has been silent for this many"
+            " seconds. The prompt is then computed elsewhere.",
+            default=WorkerConfig.transfer_timeout,
+        ),
     )
-    add(
-        "--transfer-interface",
-        metavar="NAMES",
-        help="the network devices that NIXL may use (default: that of --host)",
-    )
-    add(
+    group.add_argument(
         "--watchdog-timeout",
         type=SECONDS,
         metavar="SECONDS",
-        help=f"a longer step fails liveness (default: {WorkerConfig.watchdog_timeout:g})",
-    )
-    add(
-        "--allow-unauthenticated",
-        action="store_true",
-        help="listen beyond loopback with no cluster token",
-    )
-
-
-def add_for_client(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--api-key", metavar="KEY", help="default: SPLITSERVE_API_KEY")
-    parser.add_argument(
-        "--tls",
-        nargs="?",
-        const=True,
-        default=False,
-        metavar="CA_FILE",
-        help="use TLS, trusting this file or the system's authorities",
+        help=explain(
+            "Report a worker as unhealthy once one forward pass has taken this many seconds. The"
+            " worker exits at twice that time.",
+            default=WorkerConfig.watchdog_timeout,
+        ),
     )

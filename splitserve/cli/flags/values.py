@@ -1,4 +1,4 @@
-"""What a flag's value may be."""
+"""Converters that turn a flag's text into a value, or say what is wrong with it."""
 
 import argparse
 import math
@@ -6,22 +6,32 @@ from collections.abc import Callable
 
 from splitserve.rpc import network
 
+SECONDS_PER_DAY = 86400
+MAX_PORT = 65535
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
-def number(kind: type[float], least: float, most: float = math.inf) -> Callable[[str], float]:
+
+def number(
+    number_type: type[float], minimum: float, maximum: float = math.inf
+) -> Callable[[str], float]:
+    """Return a converter to an `int` or a `float` within these inclusive bounds."""
+
     def convert(text: str) -> float:
         try:
-            if least <= kind(text) <= most:
-                return kind(text)
+            value = number_type(text)
+            if minimum <= value <= maximum:
+                return value
         except ValueError:
             pass
-        wanted = "a whole number" if kind is int else "a number"
-        bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        wanted = "a whole number" if number_type is int else "a number"
+        bounds = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise argparse.ArgumentTypeError(f"{text!r} is not {wanted} {bounds}")
 
     return convert
 
 
 def address(text: str) -> str:
+    """Return the text unchanged if it is HOST:PORT."""
     try:
         network.parse_address(text)
     except ValueError as error:
@@ -29,4 +39,12 @@ def address(text: str) -> str:
     return text
 
 
-COUNT, PORT, SECONDS = number(int, 1), number(int, 0, 65535), number(float, 1, 86400)
+def dtype_name(text: str) -> str:
+    """Return the full name of a data type, given that or a short one such as bf16."""
+    return _DTYPE_ALIASES.get(text, text)
+
+
+COUNT = number(int, 1)
+COUNT_OR_ZERO = number(int, 0)
+PORT = number(int, 0, MAX_PORT)
+SECONDS = number(float, 1, SECONDS_PER_DAY)

@@ -1,0 +1,266 @@
+"""The block that `serve` prints once it is ready: what is being served, where, and how to try it.
+
+Types, lengths and pool sizes are those that the workers report, so "auto" never appears.
+"""
+
+import asyncio
+import json
+import logging
+import shlex
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+import grpc
+
+from splitserve.client.local_server import Addresses
+from splitserve.config import GatewayConfig, WorkerConfig, default_storage_folder
+from splitserve.pretrained import checkpoint
+from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
+from splitserve.rpc import network
+from splitserve.rpc.security import Cluster
+
+logger = logging.getLogger(__name__)
+
+_INFO_TIMEOUT_SECONDS = 10
+_MAX_LISTED_ADAPTERS = 8  # A pipe keeps a write in one piece only up to 4 KiB.
+_ROLES = "prefill", "decode"
+
+
+class WorkerReport(NamedTuple):
+    """What a worker was told, and what it says that it made of that."""
+
+    config: WorkerConfig
+    info: pb.InfoResponse
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.info.pages.total * self.info.page_size_tokens
+
+
+def show(model: str, gateway: GatewayConfig, workers: list[WorkerConfig]) -> None:
+    """Ask the workers about themselves, and print the block on standard output."""
+    try:
+        reports = asyncio.run(_ask_workers(Cluster(gateway), workers))
+    except grpc.RpcError as error:
+        # A worker has just died or frozen. It will be restarted, so the server carries on.
+        logger.warning("a worker did not report its settings: %s", error.code().name)
+        reports = []
+    # One write, so that no log line of a child can land inside the block.
+    sys.stdout.write(render(model, gateway, reports))
+    sys.stdout.flush()
+
+
+def render(model: str, gateway: GatewayConfig, workers: list[WorkerReport]) -> str:
+    """Return the block. With no reports, it has only the model and the addresses."""
+    rows = {"Model": _describe_model(model, gateway)}
+    if workers:
+        rows |= _worker_rows(workers)
+    rows |= _address_rows(gateway)
+    width = max(map(len, rows))
+    table = "".join(f"  {label:<{width}}  {value}\n" for label, value in rows.items())
+    url, grpc_address = local_addresses(gateway)
+    # Scripts wait for this line and read the addresses from it, so its wording must stay.
+    ready_line = f"splitserve is ready: HTTP on {url}, gRPC on {grpc_address}. Try:"
+    return f"\n{table}\n{ready_line}\n\n{_curl_line(gateway, url)}\n\n"
+
+
+def local_addresses(gateway: GatewayConfig) -> Addresses:
+    """Return where a client on this machine reaches the gateway."""
+    return _addresses_on(network.reachable(gateway.host), gateway)
+
+
+async def _ask_workers(cluster: Cluster, workers: list[WorkerConfig]) -> list[WorkerReport]:
+    reports = []
+    for config in workers:
+        address = network.address(network.reachable(config.host), config.port)
+        async with cluster.channel(address) as channel:
+            info = await rpc.WorkerServiceStub(channel).Info(
+                pb.InfoRequest(), metadata=cluster.metadata, timeout=_INFO_TIMEOUT_SECONDS
+            )
+        reports.append(WorkerReport(config=config, info=info))
+    return reports
+
+
+def _describe_model(model: str, gateway: GatewayConfig) -> str:
+    description = model
+    if gateway.served_model_name != model:
+        description += f", served as {gateway.served_model_name}"
+    if gateway.load_format == "dummy":
+        description += ", with random weights"
+    return description
+
+
+def _worker_rows(workers: list[WorkerReport]) -> dict[str, str]:
+    decode_workers = _of_role(workers, "decode")
+    # The workers of one `serve` agree on types, tiers and adapters, so one speaks for all.
+    config, info = decode_workers[0]
+    rows = {
+        "Device": _describe_device(workers),
+        "Workers": _describe_workers(workers),
+        "Types": _describe_types(config, info),
+        "Context": _describe_context(decode_workers),
+        "KV pool": _describe_pools(workers),
+        "Tiers": _describe_tiers(config),
+    }
+    if config.serves_adapters:
+        rows["Adapters"] = _describe_adapters(info)
+    if config.speculative_algorithm:
+        rows["Speculation"] = config.speculative_algorithm
+        if config.speculative_draft_model_path:
+            rows["Speculation"] += f", with {config.speculative_draft_model_path}"
+    return rows
+
+
+def _of_role(workers: list[WorkerReport], role: str) -> list[WorkerReport]:
+    return [worker for worker in workers if worker.info.role == role]
+
+
+def _describe_device(workers: list[WorkerReport]) -> str:
+    if workers[0].config.device != "cuda":
+        return "cpu"
+    gpus: set[int] = set()
+    for config, _ in workers:
+        gpus.update(range(config.base_gpu_id, config.base_gpu_id + config.num_local_ranks))
+    return ", ".join(f"cuda:{gpu}" for gpu in sorted(gpus))
+
+
+def _describe_workers(workers: list[WorkerReport]) -> str:
+    counts = []
+    for role in _ROLES:
+        of_role = _of_role(workers, role)
+        if of_role:
+            counts.append(f"{len(of_role)} {role}{_describe_ranks(of_role[0].config)}")
+    if not _of_role(workers, "prefill"):
+        counts.append("no prefill (colocated)")
+    return ", ".join(counts)
+
+
+def _describe_ranks(config: WorkerConfig) -> str:
+    """Return a remark such as " (4 ranks each: tp 2, pp 2)", or nothing for a single rank."""
+    if config.ranks == 1:
+        return ""
+    sizes = {
+        "tp": config.tp_size,
+        "pp": config.pp_size,
+        "ep": config.ep_size,
+        "machines": config.nnodes,
+    }
+    listed = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
+    return f" ({config.ranks} ranks each: {listed})"
+
+
+def _describe_types(config: WorkerConfig, info: pb.InfoResponse) -> str:
+    weights = info.fingerprint["dtype"].removeprefix("torch.")
+    kv_cache = info.fingerprint["kv_cache_dtype"].removeprefix("torch.")
+    return f"weights {weights}, KV cache {kv_cache}, quantization {_quantization(config, info)}"
+
+
+def _quantization(config: WorkerConfig, info: pb.InfoResponse) -> str:
+    """Name the quantization. A worker reports only the kind that it applied itself, or "None"."""
+    model_config = checkpoint.read_json(Path(config.model, "config.json"))
+    stored_method = (model_config.get("quantization_config") or {}).get("quant_method")
+    if stored_method:
+        return f"{stored_method} (from the checkpoint)"
+    return info.fingerprint["quantization"].lower()
+
+
+def _describe_context(decode_workers: list[WorkerReport]) -> str:
+    longest = max(decode_workers, key=lambda worker: worker.info.max_length_tokens)
+    max_length = longest.info.max_length_tokens
+    description = f"{max_length} tokens for a prompt and its reply"
+    if max_length == longest.pool_tokens:
+        description += ", which is all that the KV pool holds"
+    return description
+
+
+def _describe_pools(workers: list[WorkerReport]) -> str:
+    sizes = {worker.pool_tokens for worker in workers}
+    if len(sizes) == 1:
+        pools = f"{sizes.pop()} tokens per worker"
+    else:
+        by_role = [
+            f"{_pool_size_range(_of_role(workers, role))} tokens per {role} worker"
+            for role in _ROLES
+            if _of_role(workers, role)
+        ]
+        pools = ", ".join(by_role)
+    config, info = workers[0]
+    prefix_caching = "on" if config.radix_cache else "off"
+    return f"{pools}, in pages of {info.page_size_tokens}; prefix caching {prefix_caching}"
+
+
+def _pool_size_range(workers: list[WorkerReport]) -> str:
+    smallest = min(worker.pool_tokens for worker in workers)
+    largest = max(worker.pool_tokens for worker in workers)
+    return str(smallest) if smallest == largest else f"{smallest} to {largest}"
+
+
+def _describe_tiers(config: WorkerConfig) -> str:
+    if not config.enable_hierarchical_cache:
+        return "none"
+    if config.hicache_size:
+        host_tier = f"host memory ({config.hicache_size:g} GB per worker)"
+    else:
+        host_tier = f"host memory ({config.hicache_ratio:g} times the KV pool)"
+    if config.hicache_storage == "none":
+        return host_tier
+    storage = _describe_storage(config.hicache_storage)
+    return f"{host_tier}, then {storage} ({config.hicache_storage_size:g} GB)"
+
+
+def _describe_storage(place: str | None) -> str:
+    """Name a folder, or a Valkey server without the password that its URL may hold."""
+    if not place:
+        return str(default_storage_folder())
+    if "://" not in place:
+        return place
+    url = urlsplit(place)
+    # An unescaped character in a password can end the netloc early, with the password's start
+    # where the host should be.
+    if not url.hostname or place.count("@") != url.netloc.count("@"):
+        return "Valkey"
+    return f"Valkey at {url.netloc.rpartition('@')[2]}"
+
+
+def _describe_adapters(info: pb.InfoResponse) -> str:
+    names = sorted(adapter.name for adapter in info.adapters)
+    listed = ", ".join(names[:_MAX_LISTED_ADAPTERS])
+    if len(names) > _MAX_LISTED_ADAPTERS:
+        return f"{listed} and {len(names) - _MAX_LISTED_ADAPTERS} more"
+    return listed or "none loaded yet"
+
+
+def _address_rows(gateway: GatewayConfig) -> dict[str, str]:
+    """Describe the ports as they are bound, so that one that is open to the network shows it."""
+    url, grpc_address = _addresses_on(gateway.host, gateway)
+    key = "API key required" if gateway.api_key else "no API key"
+    tls = "TLS, " if gateway.ssl_certfile else ""
+    rows = {"HTTP": f"{url} ({key})", "gRPC": f"{grpc_address} ({tls}{key})"}
+    if gateway.probe_port:
+        rows["Probes"] = f"http://{network.address(gateway.host, gateway.probe_port)}"
+    return rows
+
+
+def _addresses_on(host: str, gateway: GatewayConfig) -> Addresses:
+    scheme = "https" if gateway.ssl_certfile else "http"
+    return Addresses(
+        url=f"{scheme}://{network.address(host, gateway.port)}",
+        grpc_address=network.address(host, gateway.grpc_port),
+    )
+
+
+def _curl_line(gateway: GatewayConfig, url: str) -> str:
+    """Return a command that sends a first request. It names the key's variable, not the key."""
+    prompt: dict[str, object]
+    if gateway.load_format == "dummy":  # There may be no tokenizer.
+        route = "/v1/completions"
+        prompt = {"prompt": [1, 2, 3]}
+    else:
+        route = "/v1/chat/completions"
+        prompt = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
+    body = shlex.quote(json.dumps({"model": gateway.served_model_name, **prompt, "max_tokens": 64}))
+    key_header = ' -H "Authorization: Bearer $SPLITSERVE_API_KEY"' if gateway.api_key else ""
+    return f"curl {url}{route}{key_header} -H 'Content-Type: application/json' -d {body}"

@@ -1,0 +1,94 @@
+"""The flags that choose the model and say how it is loaded and prompted."""
+
+import argparse
+
+from splitserve.cli.flags.help_text import explain
+from splitserve.cli.flags.server_command import SERVE, ServerCommand
+from splitserve.cli.flags.values import COUNT, dtype_name
+from splitserve.config import GatewayConfig, RoleConfig
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DTYPES = "auto", "bfloat16", "float16", "float32"
+
+
+def add_flags(parser: argparse.ArgumentParser, command: ServerCommand) -> None:
+    """Add the group "Model"."""
+    description = None if command is SERVE else "Give the gateway and every worker the same model."
+    group = parser.add_argument_group("Model", description)
+    group.add_argument(
+        "--model",
+        "--model-path",
+        default=DEFAULT_MODEL,
+        metavar="NAME_OR_FOLDER",
+        help=explain(
+            "Serve this model: a name on the Hugging Face hub, or a folder with config.json, a"
+            " tokenizer and safetensors weights. Set HF_TOKEN for a gated model.",
+            default=DEFAULT_MODEL,
+        ),
+    )
+    if command.runs_workers:
+        _add_worker_flags(group)
+    if command.runs_gateway:
+        _add_gateway_flags(group)
+    group.add_argument(
+        "--load-format",
+        choices=("auto", "dummy"),
+        default=RoleConfig.load_format,
+        help=explain(
+            "Choose where the weights come from. With auto they are read from the model's files."
+            " With dummy they are random and only config.json is needed, which suits benchmarks.",
+            default=RoleConfig.load_format,
+        ),
+    )
+
+
+def _add_worker_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--context-length",
+        type=COUNT,
+        metavar="TOKENS",
+        help=explain(
+            "Limit a prompt and its reply to this many tokens together. It cannot exceed the"
+            " model's own limit.",
+            default="the model's own limit",
+        ),
+    )
+    group.add_argument(
+        "--dtype",
+        type=dtype_name,
+        choices=DTYPES,
+        help=explain(
+            "Hold the weights in this data type. The short names bf16, fp16, half and fp32 work"
+            " too.",
+            default="auto, which keeps the type that the weights are stored in",
+        ),
+    )
+
+
+def _add_gateway_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--served-model-name",
+        metavar="NAME",
+        help=explain(
+            "Call the model by this name in requests, replies and /v1/models.",
+            default="the value of --model",
+        ),
+    )
+    group.add_argument(
+        "--chat-template",
+        metavar="FILE",
+        help=explain(
+            "Turn chat messages into a prompt with the Jinja template in this file.",
+            default="the model's own template",
+        ),
+    )
+    group.add_argument(
+        "--grammar-backend",
+        choices=("auto", "xgrammar", "llguidance"),
+        default=GatewayConfig.grammar_backend,
+        help=explain(
+            "Enforce JSON schemas, regular expressions and grammars with this library. With auto,"
+            " xgrammar is used, and llguidance takes what xgrammar would not enforce.",
+            default=GatewayConfig.grammar_backend,
+        ),
+    )

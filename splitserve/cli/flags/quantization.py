@@ -1,0 +1,22 @@
+"""The flag that quantizes a model's weights."""
+
+import argparse
+
+from splitserve.cli.flags.help_text import explain
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the group "Quantization"."""
+    group = parser.add_argument_group(
+        "Quantization", "To quantize the KV cache, see --kv-cache-dtype."
+    )
+    group.add_argument(
+        "--quantization",
+        choices=("int8", "int4", "fp8", "awq", "gptq"),
+        help=explain(
+            "Quantize the weights to int8, int4 or fp8 as they load, which saves memory and costs"
+            " some accuracy. A checkpoint that is already quantized needs no flag: awq and gptq"
+            " only check that it is of that kind.",
+            default="none",
+        ),
+    )

@@ -1,0 +1,99 @@
+"""The flags for a server's keys and certificates, and for where its workers are exposed."""
+
+import argparse
+
+from splitserve.cli.flags.help_text import explain
+from splitserve.cli.flags.server_command import ServerCommand
+
+
+def add_flags(parser: argparse.ArgumentParser, command: ServerCommand) -> None:
+    """Add the group "Security"."""
+    group = parser.add_argument_group(
+        "Security",
+        "Other users of a machine can read its command lines, so prefer the environment variable"
+        " for a key or a token.",
+    )
+    if command.runs_gateway:
+        _add_gateway_flags(group)
+    group.add_argument(
+        "--cluster-token",
+        metavar="TOKEN",
+        help=explain(
+            "Make workers require this token of the gateways and workers that call them. Every"
+            " process of a deployment needs the same one.",
+            default="the variable SPLITSERVE_CLUSTER_TOKEN, or else no token",
+        ),
+    )
+    group.add_argument(
+        "--cluster-tls",
+        metavar="FOLDER",
+        help=explain(
+            "Use mutual TLS for the calls between gateways and workers, with tls.crt, tls.key and"
+            " ca.crt from this folder. The certificate needs the DNS name splitserve. KV cache"
+            " transfers are not covered.",
+            default="no TLS",
+        ),
+    )
+    if command.runs_workers:
+        _add_worker_flags(group)
+
+
+def _add_gateway_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help=explain(
+            'Require clients to send this key, as "Authorization: Bearer KEY", for everything but'
+            " health and readiness checks.",
+            default="the variable SPLITSERVE_API_KEY, or else no key",
+        ),
+    )
+    group.add_argument(
+        "--admin-api-key",
+        metavar="KEY",
+        help=explain(
+            "Require this key instead of the API key for /server_info, /metrics, /flush_cache, and"
+            " loading or unloading adapters.",
+            default="the variable SPLITSERVE_ADMIN_API_KEY, or else the API key",
+        ),
+    )
+    group.add_argument(
+        "--ssl-certfile",
+        metavar="FILE",
+        help=explain(
+            "Serve HTTP and gRPC over TLS, with the certificate chain in this PEM file. It needs"
+            " --ssl-keyfile.",
+            default="no TLS",
+        ),
+    )
+    group.add_argument(
+        "--ssl-keyfile",
+        metavar="FILE",
+        help=explain(
+            "Read the unencrypted private key for --ssl-certfile from this PEM file.",
+            default="none",
+        ),
+    )
+
+
+def _add_worker_flags(group: argparse._ArgumentGroup) -> None:
+    group.add_argument(
+        "--allow-unauthenticated",
+        action="store_true",
+        help=explain(
+            "Let a worker with no cluster token listen beyond loopback, where anyone who reaches"
+            " it can use it.",
+            default="off",
+        ),
+    )
+    group.add_argument(
+        "--transfer-interface",
+        metavar="NAMES",
+        help=explain(
+            "Move the KV cache between workers over these network devices, with commas between"
+            " them, such as eth1 or mlx5_0:1. This traffic has no authentication or encryption, so"
+            " keep that network private.",
+            default="the variable UCX_NET_DEVICES, or else the device that has the worker's"
+            " address",
+        ),
+    )
