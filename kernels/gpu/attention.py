@@ -1,8 +1,14 @@
-"""Paged attention in Triton: one kernel for prompts over a cached prefix, and for decode.
+"""Paged attention in Triton: one kernel for prefill over a cached prefix, and for decode.
 
-A program takes a tile of one sequence's rows, with all the query heads of one KV head. Keys come
-in blocks fixed by absolute position, and a block that is hidden from a query changes none of its
-bits. So without splits, a query's result does not depend on its batch or its chunk.
+The method is FlashAttention's. A program walks over blocks of keys, and keeps a running softmax
+for each of its queries. The grid is [tile, KV head, split]. A tile is a run of one sequence's rows,
+with all the query heads that share the KV head. In decode a tile is one row, and its context may be
+split among several programs, whose results a second kernel merges.
+
+Queries and outputs are [row, head, dim]. The pool is [page, KV head, K/V, token, dim].
+
+Key blocks are fixed by absolute position, and a block that is hidden from a query changes none of
+its bits. So without splits, a query's result does not depend on its batch or its chunk.
 """
 
 import math
@@ -13,147 +19,255 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.gpu.float8 import as_bytes, widen
-from splitserve.kernels.gpu.staging import Staged
+from splitserve.kernels.gpu.staging import StagedBatch
 from splitserve.kernels.interface import Attention
 
-MAX_HEAD_DIM, MAX_GROUP = 256, 64
+MAX_HEAD_DIM = 256
+MAX_GROUP = 64  # query heads for each KV head, which must all fit in one tile
 _MAX_SPLITS = 32
+_MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
+_SPLIT_TILE_QUERIES = 16
+_SPLIT_PROGRAMS_PER_MULTIPROCESSOR = 2
+_LARGE_HEAD_BYTES = 256  # Larger heads need smaller tiles to fit in shared memory.
 
 
 class _Tiling(NamedTuple):
-    QUERIES: int
-    KEYS: int
+    """The launch settings that size a program's work. A query is one head of one row."""
+
+    TILE_QUERIES: int
+    BLOCK_KEYS: int
     num_warps: int
     num_stages: int
 
 
-def _tiling(dims: int, itemsize: int, split: bool) -> _Tiling:
-    wide = dims * itemsize > 256
+def _choose_tiling(padded_head_dim: int, itemsize: int, *, split: bool) -> _Tiling:
+    large_head = padded_head_dim * itemsize > _LARGE_HEAD_BYTES
     if split:
-        return _Tiling(16, 32 if wide else 64, 4, 2)
-    return _Tiling(64, 32, 4, 2) if wide else _Tiling(128, 64, 8 if dims > 64 else 4, 3)
+        num_keys = 32 if large_head else 64
+        return _Tiling(_SPLIT_TILE_QUERIES, num_keys, num_warps=4, num_stages=2)
+    if large_head:
+        return _Tiling(TILE_QUERIES=64, BLOCK_KEYS=32, num_warps=4, num_stages=2)
+    num_warps = 8 if padded_head_dim > 64 else 4
+    return _Tiling(TILE_QUERIES=128, BLOCK_KEYS=64, num_warps=num_warps, num_stages=3)
 
 
 class TritonAttention:
+    """The attention back end that launches this module's kernels."""
+
     name = "triton"
 
-    def __init__(self, multiprocessors: int, *, deterministic: bool) -> None:
-        self._multiprocessors, self._deterministic = multiprocessors, deterministic
+    def __init__(self, num_multiprocessors: int, *, deterministic: bool) -> None:
+        self._num_multiprocessors = num_multiprocessors
+        self._deterministic = deterministic
 
-    def plan(self, inputs: Staged) -> None:
-        """The kernel finds its own work."""
+    def plan(self, inputs: StagedBatch) -> None:
+        """Do nothing, since each program finds its own work in the batch's tables."""
 
-    def attend(self, queries: Tensor, layer: Attention, inputs: Staged) -> Tensor:
-        kv, (_, kv_heads, _, page_size, head_dim) = layer.kv, layer.kv.shape
-        rows, sequences, group = len(queries), len(inputs.row_starts) - 1, layer.heads // kv_heads
-        split = inputs.decode_only and group <= 16 and not self._deterministic
-        dims = max(16, triton.next_power_of_2(head_dim))
-        tiling = _tiling(dims, max(queries.itemsize, kv.itemsize), split)
+    def attend(self, queries: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor:
+        """Return causal attention over the keys and values in the pool."""
+        kv = layer.kv
+        _, num_kv_heads, _, page_size, head_dim = kv.shape
+        num_rows = len(queries)
+        num_sequences = len(inputs.row_starts) - 1
+        group_size = layer.heads // num_kv_heads
+        split = inputs.decode_only and group_size <= _SPLIT_TILE_QUERIES and not self._deterministic
+        padded_head_dim = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
+        tiling = _choose_tiling(padded_head_dim, max(queries.itemsize, kv.itemsize), split=split)
+
         out = torch.empty_like(queries)
         if split:
             # Few sequences would leave most of the GPU idle, so their contexts are cut up.
-            splits = min(_MAX_SPLITS, triton.cdiv(2 * self._multiprocessors, rows * kv_heads))
-            partial = queries.new_empty(rows, layer.heads, splits, head_dim, dtype=torch.float32)
-            weights = queries.new_empty(rows, layer.heads, splits, dtype=torch.float32)
-            tiles = rows
+            wanted_programs = _SPLIT_PROGRAMS_PER_MULTIPROCESSOR * self._num_multiprocessors
+            num_splits = min(_MAX_SPLITS, ceil_div(wanted_programs, num_rows * num_kv_heads))
+            shape = (num_rows, layer.heads, num_splits)
+            split_out = queries.new_empty(*shape, head_dim, dtype=torch.float32)
+            log_sums = queries.new_empty(*shape, dtype=torch.float32)
+            num_tiles = num_rows
         else:
-            splits, partial, weights = 1, out, out
-            tiles = rows // (tiling.QUERIES // group) + sequences
-        _attend[tiles, kv_heads, splits](
-            partial, weights, queries, as_bytes(kv),
-            inputs.positions, inputs.row_starts, inputs.page_starts, inputs.pages, sequences,
-            kv.stride(0), kv.stride(1), group, layer.window or len(layer.rope), layer.first_key,
-            math.log2(math.e) / math.sqrt(head_dim),
-            SPLIT=split, PAGE=page_size, DIM=head_dim, DIMS=dims, **tiling._asdict(),
-        )  # fmt: skip
+            num_splits = 1
+            split_out = out
+            log_sums = out  # Unused, but the kernel needs some pointer.
+            # Each sequence may end in a tile that is not full.
+            num_tiles = num_rows // (tiling.TILE_QUERIES // group_size) + num_sequences
+
+        _attend[num_tiles, num_kv_heads, num_splits](
+            out_ptr=split_out,
+            log_sums_ptr=log_sums,
+            queries_ptr=queries,
+            kv_ptr=as_bytes(kv),
+            positions_ptr=inputs.positions,
+            row_starts_ptr=inputs.row_starts,
+            page_starts_ptr=inputs.page_starts,
+            pages_ptr=inputs.pages,
+            num_sequences=num_sequences,
+            page_stride=kv.stride(0),
+            head_stride=kv.stride(1),
+            group_size=group_size,
+            window=layer.window or len(layer.rope),  # The rope table spans the whole context.
+            first_key=layer.first_key,
+            score_scale=math.log2(math.e) / math.sqrt(head_dim),  # The softmax is in base 2.
+            SPLIT=split,
+            PAGE_SIZE=page_size,
+            HEAD_DIM=head_dim,
+            PADDED_HEAD_DIM=padded_head_dim,
+            **tiling._asdict(),
+        )
         if split:
-            _join[(rows * layer.heads,)](
-                out, partial, weights, splits, SPLITS=_MAX_SPLITS, DIM=head_dim, DIMS=dims
+            _merge_splits[(num_rows * layer.heads,)](
+                out_ptr=out,
+                split_out_ptr=split_out,
+                log_sums_ptr=log_sums,
+                num_splits=num_splits,
+                MAX_SPLITS=_MAX_SPLITS,
+                HEAD_DIM=head_dim,
+                PADDED_HEAD_DIM=padded_head_dim,
             )
         return out
 
 
 @triton.jit
-def _find_tile(row_starts, sequences, tile, tile_rows):
-    """The sequence and first row of a tile. Sequence s has tiles from `start // tile_rows + s`."""
-    low, high = sequences * 0, sequences - 1
+def _find_tile(row_starts_ptr, num_sequences, tile, rows_per_tile):
+    """Return a tile's sequence and its first row, by binary search.
+
+    The tiles of sequence `s` are numbered from `row_starts[s] // rows_per_tile + s`. That leaves
+    enough numbers for every sequence, and sometimes a spare one, whose tile has no rows.
+    """
+    low = num_sequences * 0  # a zero of the same type as `high`
+    high = num_sequences - 1
     while low < high:
         middle = (low + high + 1) // 2
-        reached = tl.load(row_starts + middle) // tile_rows + middle <= tile
-        low, high = tl.where(reached, middle, low), tl.where(reached, high, middle - 1)
-    start = tl.load(row_starts + low)
-    return low, start + (tile - start // tile_rows - low) * tile_rows
+        reached = tl.load(row_starts_ptr + middle) // rows_per_tile + middle <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle - 1)
+    row_start = tl.load(row_starts_ptr + low)
+    tile_in_sequence = tile - row_start // rows_per_tile - low
+    return low, row_start + tile_in_sequence * rows_per_tile
 
 
-@triton.jit(do_not_specialize=["sequences", "first_key"])
+@triton.jit(do_not_specialize=["num_sequences", "first_key"])
 def _attend(
-    out, weights, queries, kv, positions, row_starts, page_starts, pages, sequences,
-    page_stride, head_stride, group, window, first_key, scale,
-    SPLIT: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr,
-):  # fmt: skip
-    kv_head, part, parts = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    out_ptr,  # [row, head, split, dim]
+    log_sums_ptr,  # [row, head, split]: the log2 of the softmax's denominator, with SPLIT
+    queries_ptr,
+    kv_ptr,
+    positions_ptr,
+    row_starts_ptr,
+    page_starts_ptr,
+    pages_ptr,
+    num_sequences,
+    page_stride,
+    head_stride,
+    group_size,  # query heads for each KV head
+    window,
+    first_key,
+    score_scale,
+    SPLIT: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_HEAD_DIM: tl.constexpr,
+    TILE_QUERIES: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+):
+    """Attend from one tile's queries to one split of the keys of one KV head."""
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
+    num_splits = tl.num_programs(2)
     if SPLIT:
-        sequence, first = tl.program_id(0), tl.program_id(0)
+        sequence = tl.program_id(0)
+        first_row = tl.program_id(0)
     else:
         # Later tiles see more keys, so they start first.
         tile = tl.num_programs(0) - 1 - tl.program_id(0)
-        sequence, first = _find_tile(row_starts, sequences, tile, QUERIES // group)
-    rows = tl.minimum(QUERIES // group, tl.load(row_starts + sequence + 1) - first)
-    if rows <= 0:
+        sequence, first_row = _find_tile(
+            row_starts_ptr, num_sequences, tile, TILE_QUERIES // group_size
+        )
+    rows_per_tile = TILE_QUERIES // group_size
+    num_rows = tl.minimum(rows_per_tile, tl.load(row_starts_ptr + sequence + 1) - first_row)
+    if num_rows <= 0:
         return
 
-    members, dims = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
-    live = members < rows * group
-    heads = ((first + members // group).to(tl.int64) * tl.num_programs(1) + kv_head) * group
-    heads += members % group
-    inside = live[:, None] & (dims < DIM)
-    query = tl.load(queries + heads[:, None] * DIM + dims, inside, 0.0)
-    position = tl.load(positions + first)
-    own, end = (position + members // group)[:, None], position + rows
-    earliest = tl.minimum(tl.maximum(own + 1 - window, first_key), own)
-    first_block = tl.maximum(position + 1 - window, 0) // KEYS
-    span = tl.cdiv(tl.cdiv(end, KEYS) - first_block, parts)
-    start = (first_block + part * span) * KEYS
-    table, head = pages + tl.load(page_starts + sequence), kv + kv_head * head_stride
+    # Load the queries. Lane i has row `i // group_size` of the tile, and head `i % group_size`.
+    lanes = tl.arange(0, TILE_QUERIES)
+    dims = tl.arange(0, PADDED_HEAD_DIM)[None, :]
+    lane_mask = lanes < num_rows * group_size
+    rows = (first_row + lanes // group_size).to(tl.int64)
+    query_ids = (rows * tl.num_programs(1) + kv_head) * group_size + lanes % group_size
+    query_mask = lane_mask[:, None] & (dims < HEAD_DIM)
+    queries = tl.load(queries_ptr + query_ids[:, None] * HEAD_DIM + dims, query_mask, other=0.0)
 
-    peak = tl.full([QUERIES], -1e30, tl.float32)
-    total, sums = tl.zeros([QUERIES], tl.float32), tl.zeros([QUERIES, DIMS], tl.float32)
-    for block in range(start, tl.minimum(end, start + span * KEYS), KEYS):
-        others = block + tl.arange(0, KEYS)
-        page = tl.load(table + others // PAGE, others < end, 0).to(tl.int64)
-        slots = head + (page * page_stride + others % PAGE * DIM)[:, None] + dims
-        written = (others < end)[:, None] & (dims < DIM)
-        keys = widen(tl.load(slots, written, 0)).to(query.dtype)
-        values = widen(tl.load(slots + PAGE * DIM, written, 0)).to(query.dtype)
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
-        seen = (others[None, :] <= own) & (others[None, :] >= earliest)
-        scores = tl.where(seen, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        shrink, shares = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
-        peak, total = new_peak, total * shrink + tl.sum(shares, axis=1)
-        sums = tl.dot(
-            shares.to(query.dtype), values, sums * shrink[:, None], input_precision="ieee"
+    # Find the keys that each query sees, and this split's share of the key blocks.
+    first_position = tl.load(positions_ptr + first_row)
+    query_positions = (first_position + lanes // group_size)[:, None]
+    context_end = first_position + num_rows
+    window_starts = tl.maximum(query_positions + 1 - window, first_key)
+    earliest_keys = tl.minimum(window_starts, query_positions)  # A query always sees its own key.
+    first_block = tl.maximum(first_position + 1 - window, 0) // BLOCK_KEYS
+    blocks_per_split = tl.cdiv(tl.cdiv(context_end, BLOCK_KEYS) - first_block, num_splits)
+    split_start = (first_block + split * blocks_per_split) * BLOCK_KEYS
+    page_table_ptr = pages_ptr + tl.load(page_starts_ptr + sequence)
+    head_ptr = kv_ptr + kv_head * head_stride
+    split_end = tl.minimum(context_end, split_start + blocks_per_split * BLOCK_KEYS)
+
+    # The maximum starts finite, so that a block with no visible key does not give NaN.
+    max_scores = tl.full([TILE_QUERIES], -1e30, tl.float32)
+    weight_sums = tl.zeros([TILE_QUERIES], tl.float32)
+    value_sums = tl.zeros([TILE_QUERIES, PADDED_HEAD_DIM], tl.float32)
+    for block_start in range(split_start, split_end, BLOCK_KEYS):
+        key_positions = block_start + tl.arange(0, BLOCK_KEYS)
+        page_ptrs = page_table_ptr + key_positions // PAGE_SIZE
+        pages = tl.load(page_ptrs, key_positions < context_end, other=0).to(tl.int64)
+        token_offsets = pages * page_stride + key_positions % PAGE_SIZE * HEAD_DIM
+        key_ptrs = head_ptr + token_offsets[:, None] + dims
+        key_mask = (key_positions < context_end)[:, None] & (dims < HEAD_DIM)
+        keys = widen(tl.load(key_ptrs, key_mask, other=0)).to(queries.dtype)
+        value_ptrs = key_ptrs + PAGE_SIZE * HEAD_DIM
+        values = widen(tl.load(value_ptrs, key_mask, other=0)).to(queries.dtype)
+
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * score_scale
+        visible = key_positions[None, :] <= query_positions
+        visible &= key_positions[None, :] >= earliest_keys
+        scores = tl.where(visible, scores, -float("inf"))
+
+        # The sums are relative to the maximum so far, so they shrink when it rises.
+        new_max_scores = tl.maximum(max_scores, tl.max(scores, axis=1))
+        rescale = tl.exp2(max_scores - new_max_scores)
+        weights = tl.exp2(scores - new_max_scores[:, None])
+        max_scores = new_max_scores
+        weight_sums = weight_sums * rescale + tl.sum(weights, axis=1)
+        value_sums = tl.dot(
+            weights.to(queries.dtype), values, value_sums * rescale[:, None], input_precision="ieee"
         )
 
-    total = tl.where(total == 0, 1.0, total)  # A part with no keys, which weighs nothing.
-    cells = heads * parts + part
-    tl.store(out + cells[:, None] * DIM + dims, sums / total[:, None], inside)
+    # A split with no keys must not divide by zero. Its low maximum gives it no weight in the merge.
+    weight_sums = tl.where(weight_sums == 0, 1.0, weight_sums)
+    out_ids = query_ids * num_splits + split
+    out_ptrs = out_ptr + out_ids[:, None] * HEAD_DIM + dims
+    tl.store(out_ptrs, value_sums / weight_sums[:, None], query_mask)
     if SPLIT:
-        tl.store(weights + cells, peak + tl.log2(total), live)
+        tl.store(log_sums_ptr + out_ids, max_scores + tl.log2(weight_sums), lane_mask)
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _join(
-    out, partial, weights, splits, SPLITS: tl.constexpr, DIM: tl.constexpr, DIMS: tl.constexpr
+@triton.jit(do_not_specialize=["num_splits"])
+def _merge_splits(
+    out_ptr,
+    split_out_ptr,
+    log_sums_ptr,
+    num_splits,
+    MAX_SPLITS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_HEAD_DIM: tl.constexpr,
 ):
-    """Average a head's parts. `weights` has the log2 of each one's softmax denominator."""
-    head, parts, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, DIMS)
-    cells, inside = head * splits + parts, (parts < splits)[:, None] & (dims < DIM)[None, :]
-    logs = tl.load(weights + cells, parts < splits, -float("inf"))
-    shares = tl.exp2(logs - tl.max(logs))
-    values = tl.load(partial + cells[:, None] * DIM + dims[None, :], inside, 0.0)
-    tl.store(
-        out + head * DIM + dims, tl.sum(values * shares[:, None], 0) / tl.sum(shares), dims < DIM
-    )
+    """Average one query's splits, each weighted by its softmax's denominator."""
+    query_id = tl.program_id(0).to(tl.int64)
+    splits = tl.arange(0, MAX_SPLITS)
+    dims = tl.arange(0, PADDED_HEAD_DIM)
+    split_ids = query_id * num_splits + splits
+    mask = (splits < num_splits)[:, None] & (dims < HEAD_DIM)[None, :]
+    log_sums = tl.load(log_sums_ptr + split_ids, splits < num_splits, other=-float("inf"))
+    weights = tl.exp2(log_sums - tl.max(log_sums))
+    values = tl.load(split_out_ptr + split_ids[:, None] * HEAD_DIM + dims[None, :], mask, other=0.0)
+    out_ptrs = out_ptr + query_id * HEAD_DIM + dims
+    average = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights)
+    tl.store(out_ptrs, average, dims < HEAD_DIM)

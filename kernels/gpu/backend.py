@@ -1,4 +1,4 @@
-"""The GPU back end. Its methods only queue work: nothing here waits for the device."""
+"""The `Kernels` interface on a GPU. Its methods only queue work, which a fence waits for."""
 
 import itertools
 from collections.abc import Iterable
@@ -14,8 +14,8 @@ from splitserve.kernels.gpu.embedding import embed
 from splitserve.kernels.gpu.grouped import Groups, Members
 from splitserve.kernels.gpu.matmul import invariant_linear
 from splitserve.kernels.gpu.program import GpuProgram
-from splitserve.kernels.gpu.quantized import Coded, coded_linear
-from splitserve.kernels.gpu.staging import BatchStager, Staged, Stager
+from splitserve.kernels.gpu.quantized import GpuMatrix, GpuQuantized, quantized_linear
+from splitserve.kernels.gpu.staging import ArraySpec, ArrayStager, BatchStager, StagedBatch
 from splitserve.kernels.gpu.states import move_states
 from splitserve.kernels.interface import (
     MAX_STEPS_IN_FLIGHT,
@@ -39,14 +39,23 @@ from splitserve.request import MAX_TOP_LOGPROBS
 
 
 class AttentionBackend(Protocol):
+    """An implementation of paged attention: our Triton kernel, or FlashInfer's."""
+
     name: str
 
-    def plan(self, inputs: Staged) -> None: ...
+    def plan(self, inputs: StagedBatch) -> None:
+        """Do the host's work for a batch. This runs before each forward pass, outside any graph."""
 
-    def attend(self, queries: Tensor, layer: Attention, inputs: Staged) -> Tensor: ...
+    def attend(self, queries: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor:
+        """Return causal attention over the keys and values in the pool."""
 
 
 class GpuKernels:
+    """The GPU back end. `Kernels` in `kernels/interface.py` says what each method does.
+
+    Activations are [row, column] tensors of type `dtype`, as are matrices that are not quantized.
+    """
+
     def __init__(
         self,
         device: Device,
@@ -55,28 +64,31 @@ class GpuKernels:
         *,
         deterministic: bool,
     ) -> None:
-        """Activations have this type, as do the matrices that are not quantized."""
-        self._dtype = dtype
-        self._triton = TritonAttention(device.multiprocessors, deterministic=deterministic)
-        self.device, self._attention, self._deterministic = device, attention, deterministic
+        self.device = device
         # Only a deterministic worker promises its bits, and so only it needs an equal GPU.
         self.variant = f"gpu-deterministic on {device.name}" if deterministic else "gpu"
-        self._page_size = 1
+        self._dtype = dtype
+        self._deterministic = deterministic
+        self._attention = attention
+        self._triton = TritonAttention(device.multiprocessors, deterministic=deterministic)
+        self._page_size = 1  # until there is a pool
 
-    def matrix(self, weight: Tensor | Quantized) -> Tensor | Coded:
+    def matrix(self, weight: Tensor | Quantized) -> GpuMatrix:
         if isinstance(weight, Quantized):
-            return Coded.of(weight, self.device.torch)
-        return weight.to(self.device.torch, copy=True).contiguous()
+            return GpuQuantized.upload(weight, self.device.torch_device)
+        return weight.to(self.device.torch_device, copy=True).contiguous()
 
-    def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> Tensor | Coded:
+    def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> GpuMatrix:
+        """Upload the weights into one matrix, whose tensors gain a first axis for the group."""
         for index, matrix in enumerate(map(self.matrix, weights)):
-            parts = matrix.parts if isinstance(matrix, Coded) else (matrix,)
-            if not index:
-                stacks = [part.new_empty(count, *part.shape) for part in parts]
-            for stack, part in zip(stacks, parts, strict=True):
-                stack[index] = part
-        if isinstance(matrix, Coded):
-            return matrix._replace(codes=stacks[0], zeros=stacks[1], scales=stacks[2])
+            tensors = matrix.tensors if isinstance(matrix, GpuQuantized) else (matrix,)
+            if index == 0:
+                stacks = [tensor.new_empty(count, *tensor.shape) for tensor in tensors]
+            for stack, tensor in zip(stacks, tensors, strict=True):
+                stack[index] = tensor
+        if isinstance(matrix, GpuQuantized):
+            codes, zeros, scales = stacks
+            return matrix._replace(codes=codes, zeros=zeros, scales=scales)
         return stacks[0]
 
     def replace(self, stack: Tensor, index: int, weight: Tensor) -> None:
@@ -84,29 +96,39 @@ class GpuKernels:
             stack[index].copy_(self.device.pin(weight.to(stack.dtype)), non_blocking=True)
 
     def constant(self, values: Tensor) -> Tensor:
-        return values.to(self.device.torch, torch.float32, copy=True)
+        return values.to(self.device.torch_device, torch.float32, copy=True)
 
     def pool(self, shape: PoolShape, dtype: torch.dtype) -> Tensor:
         self._page_size = shape.page_size
-        return torch.zeros(shape, dtype=dtype, device=self.device.torch)
+        return torch.zeros(shape, dtype=dtype, device=self.device.torch_device)
 
     def compile(self, forward: Forward, limits: Limits) -> GpuProgram:
-        rows, device = limits.outputs, self.device
-        kinds = zip(Sampling._fields, SAMPLING_TYPES, strict=True)
-        self._sampling = Stager(device, **{name: (rows, getattr(torch, of)) for name, of in kinds})
-        self._results = itertools.cycle(
-            [device.pinned(rows * MAX_TOP_LOGPROBS, column.dtype) for column in NO_SAMPLES]
+        """Return the program for a forward pass, and allocate the buffers that sampling needs."""
+        sampling_specs = {
+            name: ArraySpec(limits.outputs, getattr(torch, type_name))
+            for name, type_name in zip(Sampling._fields, SAMPLING_TYPES, strict=True)
+        }
+        self._sampling_stager = ArrayStager(self.device, sampling_specs)
+        # Each step in flight copies its samples to pinned buffers of its own, one for each field.
+        capacity = limits.outputs * MAX_TOP_LOGPROBS
+        self._sample_buffers = itertools.cycle(
+            [self.device.pinned_zeros(capacity, field.dtype) for field in NO_SAMPLES]
             for _ in range(MAX_STEPS_IN_FLIGHT)
         )
-        stager = BatchStager(device, limits, self._page_size)
-        return GpuProgram(forward, limits, device, stager, self._attention.plan)
+        return GpuProgram(
+            forward=forward,
+            limits=limits,
+            device=self.device,
+            stager=BatchStager(self.device, limits, self._page_size),
+            plan_attention=self._attention.plan,
+        )
 
-    def embed(self, table: Tensor | Coded, inputs: Staged, first: int = 0) -> Tensor:
-        return embed(table, inputs.tokens, first, self._dtype)
+    def embed(self, table: GpuMatrix, inputs: StagedBatch, first: int = 0) -> Tensor:
+        return embed(table, inputs.tokens, first_token=first, dtype=self._dtype)
 
-    def linear(self, x: Tensor, weight: Tensor | Coded, bias: Tensor | None = None) -> Tensor:
-        if isinstance(weight, Coded):
-            return coded_linear(x, weight, bias, deterministic=self._deterministic)
+    def linear(self, x: Tensor, weight: GpuMatrix, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, GpuQuantized):
+            return quantized_linear(x, weight, bias, deterministic=self._deterministic)
         if self._deterministic and len(x):
             return invariant_linear(x, weight, bias)
         return torch.nn.functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
@@ -114,77 +136,90 @@ class GpuKernels:
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return rowwise.add_rms_norm(x, residual, norm)
 
-    def rope_and_store(self, qkv: Tensor, layer: Attention, inputs: Staged) -> Tensor:
+    def rope_and_store(self, qkv: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor:
         return rowwise.rope_and_store(qkv, layer, inputs)
 
-    def attend(self, queries: Tensor, layer: Attention, inputs: Staged) -> Tensor:
-        backend = self._triton if layer.first_key else self._attention  # FlashInfer sees them all.
+    def attend(self, queries: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor:
+        # FlashInfer cannot hide the keys before `first_key`.
+        backend = self._triton if layer.first_key else self._attention
         return backend.attend(queries, layer, inputs)
 
     def silu_mul(self, gate_up: Tensor | Members) -> Tensor | Members:
         if isinstance(gate_up, Members):
-            return gate_up._replace(values=rowwise.silu_mul(gate_up.values, gate_up.chosen))
+            return gate_up._replace(values=rowwise.silu_mul(gate_up.values, gate_up.group_ids))
         return rowwise.silu_mul(gate_up)
 
-    def output_rows(self, x: Tensor, inputs: Staged) -> Tensor:
+    def output_rows(self, x: Tensor, inputs: StagedBatch) -> Tensor:
         return x if inputs.decode_only else x.index_select(0, inputs.output_rows)
 
     def top_groups(self, logits: Tensor, routing: Routing) -> Groups:
         return grouped.top_groups(logits, routing)
 
-    def adapter_groups(self, slots: int, inputs: Staged, *, outputs_only: bool) -> Groups:
-        chosen = self.output_rows(inputs.adapters, inputs) if outputs_only else inputs.adapters
-        weights = torch.ones_like(chosen, dtype=torch.float32)
-        return Groups.of(chosen[:, None], weights[:, None], slots)
+    def adapter_groups(self, slots: int, inputs: StagedBatch, *, outputs_only: bool) -> Groups:
+        row_slots = self.output_rows(inputs.adapters, inputs) if outputs_only else inputs.adapters
+        weights = torch.ones_like(row_slots, dtype=torch.float32)
+        return Groups.from_choices(row_slots[:, None], weights[:, None], num_groups=slots)
 
     def spread(self, x: Tensor, groups: Groups) -> Members:
-        return Members(x, sharing=groups.chosen.shape[1], chosen=None)
+        return Members(x, members_per_row=groups.group_ids.shape[1], group_ids=None)
 
-    def grouped_linear(self, members: Members, stack: Tensor | Coded, groups: Groups) -> Members:
+    def grouped_linear(self, members: Members, stack: GpuMatrix, groups: Groups) -> Members:
         return grouped.linear(members, stack, groups)
 
     def combine(self, members: Members, groups: Groups, onto: Tensor | None = None) -> Tensor:
         return grouped.combine(members, groups, onto)
 
-    def exchange(self, function: Exchange, x: Tensor | None, width: int, inputs: Staged) -> Tensor:
-        """A graph replays only what the function queues on the device."""
-        x = inputs.tokens.new_empty(len(inputs.tokens), 0, dtype=self._dtype) if x is None else x
-        function(x, out := x.new_empty(len(x), width))
+    def exchange(
+        self, function: Exchange, x: Tensor | None, width: int, inputs: StagedBatch
+    ) -> Tensor:
+        """Return the rows that `function` fills. A graph replays only what it queues on the GPU."""
+        if x is None:
+            x = inputs.tokens.new_empty(len(inputs.tokens), 0, dtype=self._dtype)
+        out = x.new_empty(len(x), width)
+        function(x, out)
         return out
 
     def join(self, left: Tensor | None, right: Tensor) -> Tensor:
         return right.clone() if left is None else torch.cat((left, right), dim=1)
 
-    def store_states(self, x: Tensor, states: Tensor, inputs: Staged) -> None:
+    def store_states(self, x: Tensor, states: Tensor, inputs: StagedBatch) -> None:
         move_states(x, states, inputs, store=True)
 
-    def previous_states(self, states: Tensor, width: int, inputs: Staged) -> Tensor:
-        rows = states.new_empty(len(inputs.tokens), width, dtype=self._dtype)
-        return move_states(rows, states, inputs, store=False)
+    def previous_states(self, states: Tensor, width: int, inputs: StagedBatch) -> Tensor:
+        out = states.new_empty(len(inputs.tokens), width, dtype=self._dtype)
+        move_states(out, states, inputs, store=False)
+        return out
 
-    def sample(self, logits: Tensor, how: Sampling, logit_edits: LogitEdits) -> Samples:
+    def sample(self, logits: Tensor, settings: Sampling, logit_edits: LogitEdits) -> Samples:
         with self.device.current():
-            steered, upload = logits, self.device.upload
+            upload = self.device.upload
+            edited_logits = logits
             if len(logit_edits.edit_rows) or len(logit_edits.mask_rows):
-                columns = {name: upload(array) for name, array in logit_edits._asdict().items()}
-                steered = sampling.steer(logits, columns)
-            samples = sampling.sample(logits, steered, self._sampling.stage(how._asdict())[0])
-            if not len(ranked := how.top_logprobs.nonzero()[0]):
+                edits = {name: upload(array) for name, array in logit_edits._asdict().items()}
+                edited_logits = sampling.apply_logit_edits(logits, edits)
+            staged_settings, _ = self._sampling_stager.stage(settings._asdict())
+            samples = sampling.sample(logits, edited_logits, staged_settings)
+            (top_logprob_rows,) = settings.top_logprobs.nonzero()
+            if not len(top_logprob_rows):
                 return samples
-            return with_top_logprobs(samples, logits, upload(ranked))
+            return with_top_logprobs(samples, logits, upload(top_logprob_rows))
 
     def fence(self, samples: Samples) -> Fence:
         with self.device.current():
-            on_host = [
+            buffers = next(self._sample_buffers)
+            host_samples = Samples._make(
                 buffer[: values.numel()].view(values.shape).copy_(values, non_blocking=True)
-                for buffer, values in zip(next(self._results), samples, strict=True)
-            ]
-            return _EventFence(self.device.mark(), Samples(*on_host))
+                for buffer, values in zip(buffers, samples, strict=True)
+            )
+            return _EventFence(self.device.record_event(), host_samples)
 
 
 class _EventFence:
+    """A fence that passes when the device has finished a step and copied out its samples."""
+
     def __init__(self, event: Event, samples: Samples) -> None:
-        self._event, self._samples = event, samples
+        self._event = event
+        self._samples = samples
 
     def passed(self) -> bool:
         return self._event.query()

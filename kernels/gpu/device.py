@@ -10,40 +10,57 @@ import torch
 
 
 class Event(Protocol):
-    def query(self) -> bool: ...
+    """A point in the device's queue of work, with the methods of `torch.cuda.Event`."""
 
-    def synchronize(self) -> None: ...
+    def query(self) -> bool:
+        """Return whether the work before this point has finished."""
+
+    def synchronize(self) -> None:
+        """Wait until the work before this point has finished."""
 
 
 class Device:
-    """The CPU, under the interpreter. Work is done at once, but says so only when awaited."""
+    """The CPU, standing in for a GPU under Triton's interpreter. `Cuda` is the real device."""
 
     def __init__(self) -> None:
-        self.torch = torch.device("cpu")
-        self.name, self.multiprocessors = "interpreter", 8
+        self.torch_device = torch.device("cpu")
+        self.name = "interpreter"
+        self.multiprocessors = 8
 
     def current(self) -> AbstractContextManager[object]:
+        """Make this the calling thread's current device, which is where Triton launches."""
         return contextlib.nullcontext()
 
-    def pinned(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+    def pinned_zeros(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """Allocate host memory that the device can copy to and from while the host goes on."""
         return torch.zeros(size, dtype=dtype)
 
     def pin(self, values: torch.Tensor) -> torch.Tensor:
-        """A copy that the device can fetch without a wait. torch keeps it until it is read."""
-        return self.pinned(values.numel(), values.dtype).view(values.shape).copy_(values)
+        """Return a copy in pinned memory. torch keeps that memory until the device has read it."""
+        return self.pinned_zeros(values.numel(), values.dtype).view(values.shape).copy_(values)
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
-        """For data of no fixed size."""
-        return self.pin(torch.from_numpy(array)).to(self.torch, non_blocking=True)
+        """Queue a copy to a new tensor on the device. This is for data of no fixed size."""
+        return self.pin(torch.from_numpy(array)).to(self.torch_device, non_blocking=True)
 
-    def mark(self) -> Event:
-        return _Unawaited()
+    def record_event(self) -> Event:
+        """Return an event behind all the work that has been queued."""
+        return _InterpreterEvent()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Capture `work` in a CUDA graph, and return the function that replays it.
+
+        Its kernels must have run once already, so that none still has to be compiled.
+        """
         return work
 
 
-class _Unawaited:
+class _InterpreterEvent:
+    """An event that never reports its work as finished, although the interpreter does it at once.
+
+    Callers must then wait for it, as they would for a busy GPU.
+    """
+
     def query(self) -> bool:
         return False
 
@@ -52,27 +69,27 @@ class _Unawaited:
 
 
 class Cuda(Device):
+    """One NVIDIA GPU."""
+
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
-        self.torch = torch.device("cuda", index)
-        self.name, self.multiprocessors = properties.name, properties.multi_processor_count
-        self._graph_memory = torch.cuda.graph_pool_handle()
+        self.torch_device = torch.device("cuda", index)
+        self.name = properties.name
+        self.multiprocessors = properties.multi_processor_count
+        self._graph_memory = torch.cuda.graph_pool_handle()  # shared by all the graphs
 
     def current(self) -> AbstractContextManager[object]:
-        """Triton launches on the calling thread's current device."""
-        return torch.cuda.device(self.torch)
+        return torch.cuda.device(self.torch_device)
 
-    def pinned(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+    def pinned_zeros(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(size, dtype=dtype, pin_memory=True)
 
-    def mark(self) -> Event:
-        """An event behind all the work that has been queued."""
+    def record_event(self) -> Event:
         event = torch.cuda.Event()
         event.record()
         return event
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:
-        """`work` has run once, so nothing in it still has to be compiled."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool=self._graph_memory):
             work()

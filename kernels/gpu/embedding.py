@@ -1,41 +1,78 @@
-"""Rows of a table. One launch finds them, widens them, and zeroes those of other ranks' tokens."""
+"""The embedding lookup, which also dequantizes an int8 table in the same launch.
+
+The table is [token, column]. With tensor parallelism it holds only this rank's part of the
+vocabulary, and the other tokens get zeros. The grid is [row tile, column tile] over the output.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.gpu.quantized import Coded
+from splitserve.common.arithmetic import ceil_div
+from splitserve.kernels.gpu.quantized import GpuMatrix, GpuQuantized
 
-_ROWS, _COLUMNS = 16, 256
+_TILE_ROWS = 16
+_TILE_COLUMNS = 256
 
 
-def embed(table: Tensor | Coded, tokens: Tensor, first: int, dtype: torch.dtype) -> Tensor:
-    """Rows of codes are widened to `dtype`."""
-    if isinstance(table, Coded):
-        parts, group = table.parts, table.group
+def embed(table: GpuMatrix, tokens: Tensor, first_token: int, dtype: torch.dtype) -> Tensor:
+    """Return each token's row of a table that begins at `first_token`.
+
+    A quantized table gives rows of type `dtype`, and a table of floats gives its own type.
+    """
+    if isinstance(table, GpuQuantized):
+        entries, zeros, scales = table.tensors
+        quant_group_size = table.quant_group_size
     else:
-        parts, group, dtype = (table, table, table), 0, table.dtype
-    rows, (length, width) = len(tokens), parts[0].shape
-    out = tokens.new_empty(rows, width, dtype=dtype)
-    _embed[triton.cdiv(rows, _ROWS), triton.cdiv(width, _COLUMNS)](
-        out, tokens, *parts, rows, first, length, width, GROUP=group, ROWS=_ROWS, COLUMNS=_COLUMNS
+        entries = table
+        zeros = table  # Unused, but the kernel needs some pointer.
+        scales = table
+        quant_group_size = 0
+        dtype = table.dtype
+    num_rows = len(tokens)
+    num_table_rows, width = entries.shape
+    out = tokens.new_empty(num_rows, width, dtype=dtype)
+    _embed[ceil_div(num_rows, _TILE_ROWS), ceil_div(width, _TILE_COLUMNS)](
+        out_ptr=out,
+        tokens_ptr=tokens,
+        table_ptr=entries,
+        zeros_ptr=zeros,
+        scales_ptr=scales,
+        num_rows=num_rows,
+        first_token=first_token,
+        num_table_rows=num_table_rows,
+        width=width,
+        QUANT_GROUP_SIZE=quant_group_size,
+        TILE_ROWS=_TILE_ROWS,
+        TILE_COLUMNS=_TILE_COLUMNS,
     )
     return out
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _embed(
-    out, tokens, table, zeros, scales, row_count, first, length, width,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    own = tl.load(tokens + rows, rows < row_count, -1).to(tl.int64) - first
-    held = (own >= 0) & (own < length) & (columns < width)
-    values = tl.load(table + own * width + columns, held, 0.0)
-    if GROUP:
-        cells = own * tl.cdiv(width, GROUP) + columns // GROUP
-        values = values.to(tl.float32) - tl.load(zeros + cells, held, 0)
-        values *= tl.load(scales + cells, held, 0.0)
-    tl.store(out + rows * width + columns, values, (rows < row_count) & (columns < width))
+    out_ptr,
+    tokens_ptr,
+    table_ptr,
+    zeros_ptr,
+    scales_ptr,
+    num_rows,
+    first_token,
+    num_table_rows,
+    width,
+    QUANT_GROUP_SIZE: tl.constexpr,  # 0 for a table of floats
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+):
+    """Look up one tile of the output."""
+    rows = (tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    columns = (tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
+    table_rows = tl.load(tokens_ptr + rows, rows < num_rows, other=-1).to(tl.int64) - first_token
+    in_table = (table_rows >= 0) & (table_rows < num_table_rows) & (columns < width)
+    values = tl.load(table_ptr + table_rows * width + columns, in_table, other=0.0)
+    if QUANT_GROUP_SIZE:
+        scale_offsets = table_rows * tl.cdiv(width, QUANT_GROUP_SIZE) + columns // QUANT_GROUP_SIZE
+        values = values.to(tl.float32) - tl.load(zeros_ptr + scale_offsets, in_table, other=0)
+        values *= tl.load(scales_ptr + scale_offsets, in_table, other=0.0)
+    tl.store(out_ptr + rows * width + columns, values, (rows < num_rows) & (columns < width))

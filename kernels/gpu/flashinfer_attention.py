@@ -1,83 +1,109 @@
-"""FlashInfer's attention, over the same pool and the same page tables."""
+"""FlashInfer's attention, over the same pool and the same page tables as the Triton kernel.
+
+FlashInfer is used through wrapper objects. A wrapper's `plan` divides a batch's work, on the host,
+and its `run` then launches one layer's attention. A plan holds for one sliding window, and a CUDA
+graph needs buffers that never move. So each window has one wrapper for prefill, and one for each
+size of decode graph.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.gpu.device import Device
-from splitserve.kernels.gpu.staging import Staged
+from splitserve.kernels.gpu.staging import StagedBatch
 from splitserve.kernels.interface import Attention
 
-HEAD_DIMS = 64, 128, 256
+HEAD_DIMS = (64, 128, 256)  # the head sizes that FlashInfer takes
 _WORKSPACE_BYTES = 256 << 20
+_KV_LAYOUT = "HND"  # FlashInfer's name for pages of [head, token, dim]
+_NO_WINDOW = -1
 
 
 class FlashInferAttention:
-    """A wrapper is planned for each batch, on the host. There is one for each window and graph."""
+    """The attention back end that calls FlashInfer. `library` is the `flashinfer` module."""
 
     name = "flashinfer"
 
     def __init__(self, library: Any, device: Device, dtype: torch.dtype) -> None:
-        self._library, self._device, self._dtype = library, device, dtype
-        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=device.torch)
-        self._wrappers: dict[tuple[int | None, int | None], Any] = {}
-        self._layers: dict[int | None, Attention] = {}  # one for each window that has been seen
-        self._planned = device.mark()
-
-    def plan(self, inputs: Staged) -> None:
-        # A wrapper sends its plan from one pinned buffer, and the last copy may still be queued.
-        self._planned.synchronize()
-        for layer in self._layers.values():
-            self._plan(layer, inputs)
-
-    def attend(self, queries: Tensor, layer: Attention, inputs: Staged) -> Tensor:
-        if layer.window not in self._layers:
-            self._layers[layer.window] = layer
-            self._plan(layer, inputs)
-        heads = queries.view(len(queries), layer.heads, -1)
-        out: Tensor = self._wrapper(layer, inputs).run(
-            heads, (layer.kv[:, :, 0], layer.kv[:, :, 1])
+        self._library = library
+        self._device = device
+        self._dtype = dtype
+        self._workspace = torch.zeros(
+            _WORKSPACE_BYTES, dtype=torch.uint8, device=device.torch_device
         )
+        # A key is a window and a decode graph's size. The size is None for prefill.
+        self._wrappers: dict[tuple[int | None, int | None], Any] = {}
+        # The first layer that was seen with a window stands for all the layers that have it.
+        self._layer_by_window: dict[int | None, Attention] = {}
+        self._plan_copied = device.record_event()
+
+    def plan(self, inputs: StagedBatch) -> None:
+        """Plan a batch for each window that has been seen."""
+        # A wrapper sends its plan from one pinned buffer, and the last copy may still be queued.
+        self._plan_copied.synchronize()
+        for layer in self._layer_by_window.values():
+            self._plan_layer(layer, inputs)
+
+    def attend(self, queries: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor:
+        """Return causal attention over the pool. A window that is new is planned first."""
+        if layer.window not in self._layer_by_window:
+            self._layer_by_window[layer.window] = layer
+            self._plan_layer(layer, inputs)
+        query_heads = queries.view(len(queries), layer.heads, -1)
+        wrapper = self._wrapper(layer, inputs)
+        keys = layer.kv[:, :, 0]
+        values = layer.kv[:, :, 1]
+        out: Tensor = wrapper.run(query_heads, (keys, values))
         return out.view_as(queries)
 
-    def _plan(self, layer: Attention, inputs: Staged) -> None:
-        host, (_, kv_heads, _, page_size, head_dim) = inputs.host, layer.kv.shape
-        tables = host["page_starts"], inputs.pages, host["last_page_lengths"]
-        shape = layer.heads, kv_heads, head_dim, page_size
+    def _plan_layer(self, layer: Attention, inputs: StagedBatch) -> None:
+        _, num_kv_heads, _, page_size, head_dim = layer.kv.shape
+        # FlashInfer reads the offsets and lengths on the host, so it is given their host copies.
+        # The prefill and decode wrappers name these arguments differently, but order them alike.
+        page_tables = (inputs.host["page_starts"], inputs.pages, inputs.host["last_page_lengths"])
+        shape = (layer.heads, num_kv_heads, head_dim, page_size)
         settings = {
-            "window_left": layer.window - 1 if layer.window else -1,
+            # FlashInfer's window does not count the query's own position.
+            "window_left": layer.window - 1 if layer.window else _NO_WINDOW,
             "q_data_type": self._dtype,
             "kv_data_type": layer.kv.dtype,
         }
+        wrapper = self._wrapper(layer, inputs)
         if inputs.decode_only:
-            self._wrapper(layer, inputs).plan(*tables, *shape, **settings)
+            wrapper.plan(*page_tables, *shape, **settings)
         else:
-            rows = host["row_starts"]
-            self._wrapper(layer, inputs).plan(rows, *tables, *shape, causal=True, **settings)
-        self._planned = self._device.mark()
+            wrapper.plan(inputs.host["row_starts"], *page_tables, *shape, causal=True, **settings)
+        self._plan_copied = self._device.record_event()
 
-    def _wrapper(self, layer: Attention, inputs: Staged) -> Any:
-        key = layer.window, len(inputs.tokens) if inputs.decode_only else None
+    def _wrapper(self, layer: Attention, inputs: StagedBatch) -> Any:
+        """Return the wrapper for this layer and batch, which is made at its first use."""
+        graph_size = len(inputs.tokens) if inputs.decode_only else None
+        key = (layer.window, graph_size)
         if key not in self._wrappers:
             self._wrappers[key] = self._new_wrapper(layer, inputs)
         return self._wrappers[key]
 
-    def _new_wrapper(self, layer: Attention, inputs: Staged) -> Any:
-        # With these settings prefill and decode share one module, which takes a minute to compile.
-        # It also takes every group size, and Hopper's own kernels take far longer to compile.
+    def _new_wrapper(self, layer: Attention, inputs: StagedBatch) -> Any:
+        # With "fa2" and tensor cores, prefill and decode share one compiled module, which takes a
+        # minute to build and accepts any number of query heads for each KV head. The kernels that
+        # are specific to Hopper take far longer to build.
         if not inputs.decode_only:
             return self._library.BatchPrefillWithPagedKVCacheWrapper(
-                self._workspace, "HND", backend="fa2"
+                self._workspace, _KV_LAYOUT, backend="fa2"
             )
-        most_pages = len(inputs.tokens) * -(-len(layer.rope) // layer.kv.shape[3])
+        max_context = len(layer.rope)
+        page_size = layer.kv.shape[3]
+        max_pages = len(inputs.tokens) * ceil_div(max_context, page_size)
         return self._library.BatchDecodeWithPagedKVCacheWrapper(
             self._workspace,
-            "HND",
+            _KV_LAYOUT,
             backend="fa2",
             use_cuda_graph=True,
             use_tensor_cores=True,
             paged_kv_indptr_buffer=torch.empty_like(inputs.page_starts),
-            paged_kv_indices_buffer=inputs.pages.new_empty(most_pages),
+            paged_kv_indices_buffer=inputs.pages.new_empty(max_pages),
             paged_kv_last_page_len_buffer=torch.empty_like(inputs.last_page_lengths),
         )

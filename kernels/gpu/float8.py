@@ -1,4 +1,8 @@
-"""e4m3 floats by way of their bits, since Triton has that type only on GPUs after Ampere."""
+"""Conversions to and from narrow floats, above all 8-bit e4m3, which kernels see as plain bytes.
+
+Triton has that type only on GPUs after Ampere, so the conversions work on the bits. An e4m3 has a
+sign bit, four bits of exponent with a bias of 7, and three bits of mantissa.
+"""
 
 import torch
 import triton
@@ -6,28 +10,44 @@ import triton.language as tl
 
 
 def as_bytes(pool: torch.Tensor) -> torch.Tensor:
+    """Return an e4m3 tensor viewed as bytes, and any other tensor unchanged."""
     return pool.view(torch.uint8) if pool.dtype == torch.float8_e4m3fn else pool
 
 
 @triton.jit
 def widen(stored):
-    """Bytes are e4m3, and any other type is itself."""
+    """Convert the bytes of e4m3 floats to float16. Return any other type unchanged."""
     if stored.dtype == tl.uint8:
         bits = stored.to(tl.uint16)
-        # With one more bit of exponent it is a float16, 256 times too small.
-        half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16)
-        stored = (half.to(tl.float16, bitcast=True) * 256.0).to(tl.float16)
+        sign = (bits & 0x80) << 8
+        exponent_and_mantissa = (bits & 0x7F) << 7
+        half_bits = (sign | exponent_and_mantissa).to(tl.uint16)
+        # A float16's exponent has a bias of 15, so these bits read as 2**8 times too small.
+        stored = (half_bits.to(tl.float16, bitcast=True) * 256.0).to(tl.float16)
     return stored
 
 
 @triton.jit
-def narrow(x, pointers):
-    """A float32 within range, as it is stored there. Ties go to the even neighbour."""
-    if pointers.dtype.element_ty == tl.uint8:
-        size = tl.abs(x)
-        bits = size.to(tl.int32, bitcast=True)
-        normal = (bits + 0x7FFFF + (bits >> 20 & 1) - (120 << 23)) >> 20
-        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15
-        sign = x.to(tl.int32, bitcast=True) >> 24 & 0x80
-        x = (tl.where(size < 0.015625, subnormal, normal) | sign).to(tl.uint8)
+def narrow(x, target_ptr):
+    """Convert float32 to the bytes of e4m3 floats if the target holds bytes, or else return it.
+
+    `x` must be within e4m3's range. Ties round to the even neighbour.
+    """
+    if target_ptr.dtype.element_ty == tl.uint8:
+        magnitude = tl.abs(x)
+        bits = magnitude.to(tl.int32, bitcast=True)
+        # Round away 20 of the 23 bits of mantissa, and lower the exponent's bias from 127 to 7.
+        rounded = bits + 0x7FFFF + ((bits >> 20) & 1)
+        normal = (rounded - (120 << 23)) >> 20
+        # Subnormals are multiples of 2**-9, which is also the spacing of float32 at 2**14.
+        subnormal = (magnitude + 2.0**14).to(tl.int32, bitcast=True) & 15
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        is_subnormal = magnitude < 2.0**-6
+        x = (tl.where(is_subnormal, subnormal, normal) | sign).to(tl.uint8)
     return x
+
+
+@triton.jit
+def saturate(x, max_value):
+    """Clamp to the range of a narrower type. Unlike a minimum and a maximum, this keeps NaN."""
+    return tl.where(x > max_value, max_value, tl.where(x < -max_value, -max_value, x))

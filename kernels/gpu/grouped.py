@@ -1,7 +1,16 @@
-"""Products in which each row has its own matrices: its experts, or its adapter.
+"""Products in which each row has its own matrices: its experts, or its LoRA adapter.
 
-Every row makes equally many choices, and a member is kept at its choice's place, so no shape
-depends on what was chosen. The place of a choice that is not held is never written or read.
+A *group* is an expert or an adapter's slot, and a *member* is a row in a group. Every row chooses
+equally many groups, and a member's id is `row * num_choices + choice`. Activations are laid out as
+[member id, column], so no shape depends on what was chosen, and CUDA graphs can hold it all. A
+choice that this rank does not hold still has its row there, which is never written or read.
+
+The four kernels run in this order:
+
+- `_choose_experts` picks each row's groups. Its grid is [row tile].
+- `_list_members` lists the ids in each group. Its grid is [group].
+- `_grouped_linear` multiplies members by their groups' matrices. Its grid is a flat list of tiles.
+- `_combine` adds up each row's members. Its grid is [row, column block].
 """
 
 from typing import NamedTuple
@@ -11,159 +20,308 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.gpu.matmul import product
-from splitserve.kernels.gpu.quantized import NARROW, WIDE, Coded, coded_product
+from splitserve.common.arithmetic import ceil_div
+from splitserve.kernels.gpu.matmul import tile_product
+from splitserve.kernels.gpu.quantized import (
+    NARROW_TILING,
+    WIDE_TILING,
+    GpuMatrix,
+    GpuQuantized,
+    quantized_tile_product,
+)
 from splitserve.kernels.interface import Routing
 
-_CHOOSING_ROWS, _BLOCK = 16, 1024
+_ROUTING_TILE_ROWS = 16
+_BLOCK_SIZE = 1024
+_NARROW_RATIO = 16  # A matrix with this many inputs for each output gets narrow tiles.
 
 
 class Groups(NamedTuple):
-    chosen: Tensor  # [row, choice]: groups in rising order, and -1 for any that is not held
+    """The groups that each row has chosen, and the members of each group."""
+
+    group_ids: Tensor  # [row, choice]: in rising order, with -1 for a group that is not held
     weights: Tensor  # [row, choice]
-    places: Tensor  # [group, row]: the places of its members come first
-    counts: Tensor  # [group]
+    member_ids: Tensor  # [group, row]: only a group's first `num_members` entries are written
+    num_members: Tensor  # [group]
 
     @classmethod
-    def of(cls, chosen: Tensor, weights: Tensor, count: int) -> "Groups":
-        places, counts = chosen.new_empty(count, len(chosen)), chosen.new_empty(count)
-        _list_members[(count,)](places, counts, chosen, len(chosen), chosen.numel(), BLOCK=_BLOCK)
-        return cls(chosen, weights, places, counts)
+    def from_choices(cls, group_ids: Tensor, weights: Tensor, num_groups: int) -> "Groups":
+        """List the members of each group, given each row's choices."""
+        num_rows = len(group_ids)
+        member_ids = group_ids.new_empty(num_groups, num_rows)
+        num_members = group_ids.new_empty(num_groups)
+        _list_members[(num_groups,)](
+            member_ids_ptr=member_ids,
+            num_members_ptr=num_members,
+            group_ids_ptr=group_ids,
+            num_rows=num_rows,
+            num_ids=group_ids.numel(),
+            BLOCK_SIZE=_BLOCK_SIZE,
+        )
+        return cls(
+            group_ids=group_ids, weights=weights, member_ids=member_ids, num_members=num_members
+        )
 
 
 class Members(NamedTuple):
+    """The activations of all members. Member `i` has row `i // members_per_row` of `values`."""
+
     values: Tensor
-    sharing: int  # this many places in turn have one row of values, so spreading copies nothing
-    chosen: Tensor | None  # negative for the rows of values that are not written, if any
+    members_per_row: int  # At first a row's members share its values, so spreading copies nothing.
+    group_ids: Tensor | None  # negative for the unwritten rows of `values`; None if there are none
 
 
 def top_groups(logits: Tensor, routing: Routing) -> Groups:
-    (rows, experts), held = logits.shape, routing.held
-    chosen = logits.new_empty(rows, routing.top, dtype=torch.int32)
-    weights = torch.empty_like(chosen, dtype=torch.float32)
-    _choose_top[(triton.cdiv(rows, _CHOOSING_ROWS),)](
-        chosen, weights, logits, rows, experts, held.start, held.stop,
-        TOP=routing.top, NORMALIZE=routing.normalize,
-        ROWS=_CHOOSING_ROWS, EXPERTS=triton.next_power_of_2(experts),
-    )  # fmt: skip
-    return Groups.of(chosen, weights, len(held))
+    """Route each row to the experts with the largest router logits."""
+    num_rows, num_experts = logits.shape
+    group_ids = logits.new_empty(num_rows, routing.top, dtype=torch.int32)
+    weights = torch.empty_like(group_ids, dtype=torch.float32)
+    _choose_experts[(ceil_div(num_rows, _ROUTING_TILE_ROWS),)](
+        group_ids_ptr=group_ids,
+        weights_ptr=weights,
+        logits_ptr=logits,
+        num_rows=num_rows,
+        num_experts=num_experts,
+        held_start=routing.held.start,
+        held_end=routing.held.stop,
+        NUM_CHOICES=routing.top,
+        NORMALIZE=routing.normalize,
+        TILE_ROWS=_ROUTING_TILE_ROWS,
+        PADDED_NUM_EXPERTS=triton.next_power_of_2(num_experts),
+    )
+    return Groups.from_choices(group_ids, weights, num_groups=len(routing.held))
 
 
-@triton.jit(do_not_specialize=["row_count"])
-def _choose_top(
-    chosen, weights, all_logits, row_count, expert_count, first, end,
-    TOP: tl.constexpr, NORMALIZE: tl.constexpr, ROWS: tl.constexpr, EXPERTS: tl.constexpr,
-):  # fmt: skip
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    experts = tl.arange(0, EXPERTS)[None, :]
-    own = all_logits + tl.minimum(rows, row_count - 1) * expert_count + experts
-    logits = tl.load(own, experts < expert_count, -float("inf")).to(tl.float32)
-    # NaN equals nothing, and would leave a choice unmade. It still reaches the weights.
-    keys = tl.where(logits == logits, logits, float("inf"))
-    shares, taken = tl.exp(logits - tl.max(keys, 1)[:, None]), tl.zeros([ROWS, EXPERTS], tl.int1)
-    for _ in range(TOP):
-        best = tl.max(tl.where(taken, -float("inf"), keys), 1)[:, None]
-        taken |= experts == tl.min(tl.where(taken | (keys < best), EXPERTS, experts), 1)[:, None]
+@triton.jit(do_not_specialize=["num_rows"])
+def _choose_experts(
+    group_ids_ptr,
+    weights_ptr,
+    logits_ptr,
+    num_rows,
+    num_experts,
+    held_start,  # This rank holds the experts from this one
+    held_end,  # to just before this one.
+    NUM_CHOICES: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    PADDED_NUM_EXPERTS: tl.constexpr,
+):
+    """Choose the experts of one tile of rows, and weigh them. The lower index wins a tie."""
+    rows = (tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    experts = tl.arange(0, PADDED_NUM_EXPERTS)[None, :]
+    logit_ptrs = logits_ptr + tl.minimum(rows, num_rows - 1) * num_experts + experts
+    logits = tl.load(logit_ptrs, experts < num_experts, other=-float("inf")).to(tl.float32)
+    # NaN equals nothing, and would leave a choice unmade, so it ranks first. The weights keep it.
+    scores = tl.where(logits == logits, logits, float("inf"))
+    weights = tl.exp(logits - tl.max(scores, axis=1)[:, None])
+
+    chosen = tl.zeros([TILE_ROWS, PADDED_NUM_EXPERTS], tl.int1)
+    for _ in range(NUM_CHOICES):
+        best_scores = tl.max(tl.where(chosen, -float("inf"), scores), axis=1)[:, None]
+        best_experts = tl.where(chosen | (scores < best_scores), PADDED_NUM_EXPERTS, experts)
+        chosen |= experts == tl.min(best_experts, axis=1)[:, None]
     if NORMALIZE:
-        shares = tl.where(taken, shares, 0.0)
-    places, wanted = rows * TOP + tl.cumsum(taken.to(tl.int32), 1) - 1, taken & (rows < row_count)
-    groups = tl.where((experts >= first) & (experts < end), experts - first, -1)
-    tl.store(chosen + places, groups, wanted)
-    tl.store(weights + places, shares / tl.sum(shares, 1)[:, None], wanted)
+        weights = tl.where(chosen, weights, 0.0)
+
+    # A running count numbers a row's choices in the order of their experts.
+    member_ids = rows * NUM_CHOICES + tl.cumsum(chosen.to(tl.int32), axis=1) - 1
+    mask = chosen & (rows < num_rows)
+    held = (experts >= held_start) & (experts < held_end)
+    group_ids = tl.where(held, experts - held_start, -1)
+    tl.store(group_ids_ptr + member_ids, group_ids, mask)
+    tl.store(weights_ptr + member_ids, weights / tl.sum(weights, axis=1)[:, None], mask)
 
 
-@triton.jit(do_not_specialize=["row_count", "choices"])
-def _list_members(places, counts, chosen, row_count, choices, BLOCK: tl.constexpr):
-    """One group's. A row is in it at most once."""
-    group, count = tl.program_id(0), 0
-    listed = places + group.to(tl.int64) * row_count
-    for start in range(0, choices, BLOCK):
-        each = start + tl.arange(0, BLOCK)
-        ours = tl.load(chosen + each, each < choices, -1) == group
-        tl.store(listed + count + tl.cumsum(ours.to(tl.int32)) - 1, each, ours)
-        count += tl.sum(ours.to(tl.int32))
-    tl.store(counts + group, count)
+@triton.jit(do_not_specialize=["num_rows", "num_ids"])
+def _list_members(
+    member_ids_ptr, num_members_ptr, group_ids_ptr, num_rows, num_ids, BLOCK_SIZE: tl.constexpr
+):
+    """List one group's members. A row is in a group at most once, so `num_rows` entries suffice."""
+    group = tl.program_id(0)
+    num_members = 0
+    list_ptr = member_ids_ptr + group.to(tl.int64) * num_rows
+    for start in range(0, num_ids, BLOCK_SIZE):
+        ids = start + tl.arange(0, BLOCK_SIZE)
+        in_group = tl.load(group_ids_ptr + ids, ids < num_ids, other=-1) == group
+        tl.store(list_ptr + num_members + tl.cumsum(in_group.to(tl.int32)) - 1, ids, in_group)
+        num_members += tl.sum(in_group.to(tl.int32))
+    tl.store(num_members_ptr + group, num_members)
 
 
-def linear(members: Members, stack: Tensor | Coded, groups: Groups) -> Members:
-    parts = stack.parts if isinstance(stack, Coded) else (stack, stack, stack)
-    x, (count, width, _), (rows, top) = members.values, parts[0].shape, groups.chosen.shape
+def linear(members: Members, stack: GpuMatrix, groups: Groups) -> Members:
+    """Multiply each member by its group's matrix, from a stack of [group, out, in]."""
+    # A stack of floats has no zeros or scales, but the kernel needs some pointer for each.
+    weights, zeros, scales = stack.tensors if isinstance(stack, GpuQuantized) else (stack,) * 3
+    x = members.values
+    depth = x.shape[1]
+    num_groups, width, _ = weights.shape
+    num_rows, num_choices = groups.group_ids.shape
+    num_ids = num_rows * num_choices
+
     # The matrix alone decides the tile, so the batch cannot change the order of a sum. An adapter's
-    # first matrix has so few columns that wide tiles would leave most of the GPU idle.
-    tiling, code, scaled, aligned = NARROW if 16 * width <= x.shape[1] else WIDE, None, 0, False
-    if isinstance(stack, Coded):
-        tiling = tiling.within(stack.group)
-        code, scaled, aligned = stack.code, stack.group, stack.aligned(tiling.DEPTH)
-    out = x.new_empty(rows * top, width)
-    # However the members fall, only the last tile of each group is not full.
-    full_or_last = (len(out) + min(count, len(out)) * (tiling.ROWS - 1)) // tiling.ROWS
-    tiles = min(full_or_last, count * triton.cdiv(rows, tiling.ROWS))
-    _grouped_linear[(tiles * triton.cdiv(width, tiling.COLUMNS),)](
-        out, x, *parts, groups.places, groups.counts, rows, count, members.sharing,
-        width, x.shape[1], scaled,
-        CODE=code, ALIGNED=aligned, GROUPS=triton.next_power_of_2(count), **tiling._asdict(),
-    )  # fmt: skip
-    return Members(out, 1, groups.chosen)
+    # first matrix has so few outputs that wide tiles would leave most of the GPU idle.
+    tiling = NARROW_TILING if _NARROW_RATIO * width <= depth else WIDE_TILING
+    if isinstance(stack, GpuQuantized):
+        quant_format = stack.format
+        quant_group_size = stack.quant_group_size
+        tiling = tiling.fitted_to(quant_group_size)
+        one_scale_per_step = stack.has_one_scale_per_step(tiling.TILE_DEPTH)
+    else:
+        quant_format = None
+        quant_group_size = 0
+        one_scale_per_step = False
+
+    # The host never reads the groups' sizes, so the grid fits the worst case. There are two bounds:
+    # only the last tile of a group is not full, and no group has more members than there are rows.
+    max_unused_rows = min(num_groups, num_ids) * (tiling.TILE_ROWS - 1)
+    max_row_tiles = min(
+        (num_ids + max_unused_rows) // tiling.TILE_ROWS,
+        num_groups * ceil_div(num_rows, tiling.TILE_ROWS),
+    )
+    out = x.new_empty(num_ids, width)
+    _grouped_linear[(max_row_tiles * ceil_div(width, tiling.TILE_COLUMNS),)](
+        out_ptr=out,
+        x_ptr=x,
+        stack_ptr=weights,
+        zeros_ptr=zeros,
+        scales_ptr=scales,
+        member_ids_ptr=groups.member_ids,
+        num_members_ptr=groups.num_members,
+        num_rows=num_rows,
+        num_groups=num_groups,
+        members_per_row=members.members_per_row,
+        width=width,
+        depth=depth,
+        quant_group_size=quant_group_size,
+        FORMAT=quant_format,
+        ONE_SCALE_PER_STEP=one_scale_per_step,
+        PADDED_NUM_GROUPS=triton.next_power_of_2(num_groups),
+        **tiling._asdict(),
+    )
+    return Members(out, members_per_row=1, group_ids=groups.group_ids)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["num_rows"])
 def _grouped_linear(
-    out, x, stack, zeros, scales, places, counts, row_count, group_count, sharing,
-    width, depth, scaled,
-    CODE: tl.constexpr, ALIGNED: tl.constexpr, GROUPS: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    """Programs take the groups in turn, so that each is cached while it is used. Spares end."""
-    every = tl.arange(0, GROUPS)
-    tiles = (tl.load(counts + every, every < group_count, 0) + (ROWS - 1)) // ROWS
-    programs = tiles * ((width + (COLUMNS - 1)) // COLUMNS)
-    passed = tl.cumsum(programs) <= tl.program_id(0)
-    group = tl.sum(passed.to(tl.int64))
-    if group < group_count:
-        index = tl.program_id(0) - tl.sum(tl.where(passed, programs, 0))
-        count = tl.load(counts + group)
-        own_tiles = (count + (ROWS - 1)) // ROWS
-        listed = (index % own_tiles * ROWS + tl.arange(0, ROWS))[:, None]
-        columns, real = index // own_tiles * COLUMNS + tl.arange(0, COLUMNS), listed < count
-        members = tl.load(places + group * row_count + listed, real, 0).to(tl.int64)
-        rows, own = x + members // sharing * depth, group * width + tl.minimum(columns, width - 1)
-        inside = columns[None, :] < width
-        if CODE is None:
-            weights = stack + own[None, :] * depth
-            sums = product(rows, real, weights, inside, depth, ROWS, COLUMNS, DEPTH)
+    out_ptr,
+    x_ptr,
+    stack_ptr,
+    zeros_ptr,
+    scales_ptr,
+    member_ids_ptr,
+    num_members_ptr,
+    num_rows,
+    num_groups,
+    members_per_row,
+    width,
+    depth,
+    quant_group_size,
+    FORMAT: tl.constexpr,  # None for a stack of floats
+    ONE_SCALE_PER_STEP: tl.constexpr,
+    PADDED_NUM_GROUPS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+):
+    """Compute one tile of one group's product, or nothing if the groups need fewer programs.
+
+    Programs take the groups in turn, so that a matrix stays in the cache while it is used.
+    """
+    # Find this program's group, by counting the groups whose programs all come before it.
+    groups = tl.arange(0, PADDED_NUM_GROUPS)
+    group_sizes = tl.load(num_members_ptr + groups, groups < num_groups, other=0)
+    programs_by_group = tl.cdiv(group_sizes, TILE_ROWS) * tl.cdiv(width, TILE_COLUMNS)
+    is_earlier = tl.cumsum(programs_by_group) <= tl.program_id(0)
+    group = tl.sum(is_earlier.to(tl.int64))
+    if group < num_groups:
+        tile = tl.program_id(0) - tl.sum(tl.where(is_earlier, programs_by_group, 0))
+        num_members = tl.load(num_members_ptr + group)
+        num_row_tiles = tl.cdiv(num_members, TILE_ROWS)
+        entries = (tile % num_row_tiles * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+        columns = tile // num_row_tiles * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
+        row_mask = entries < num_members
+        entry_ptrs = member_ids_ptr + group * num_rows + entries
+        member_ids = tl.load(entry_ptrs, row_mask, other=0).to(tl.int64)
+        row_ptrs = x_ptr + member_ids // members_per_row * depth
+        weight_rows = group * width + tl.minimum(columns, width - 1)
+        column_mask = columns[None, :] < width
+        if FORMAT is None:
+            sums = tile_product(
+                row_ptrs=row_ptrs,
+                row_mask=row_mask,
+                weight_ptrs=stack_ptr + weight_rows[None, :] * depth,
+                column_mask=column_mask,
+                depth=depth,
+                TILE_ROWS=TILE_ROWS,
+                TILE_COLUMNS=TILE_COLUMNS,
+                TILE_DEPTH=TILE_DEPTH,
+            )
         else:
-            sums = coded_product(
-                rows, real, stack, zeros, scales, own[:, None], depth, scaled,
-                CODE, ALIGNED, ROWS, COLUMNS, DEPTH,
-            )  # fmt: skip
-        tl.store(out + members * width + columns[None, :], sums, real & inside)
+            sums = quantized_tile_product(
+                row_ptrs=row_ptrs,
+                row_mask=row_mask,
+                codes_ptr=stack_ptr,
+                zeros_ptr=zeros_ptr,
+                scales_ptr=scales_ptr,
+                weight_rows=weight_rows[:, None],
+                depth=depth,
+                quant_group_size=quant_group_size,
+                FORMAT=FORMAT,
+                ONE_SCALE_PER_STEP=ONE_SCALE_PER_STEP,
+                TILE_ROWS=TILE_ROWS,
+                TILE_COLUMNS=TILE_COLUMNS,
+                TILE_DEPTH=TILE_DEPTH,
+            )
+        tl.store(out_ptr + member_ids * width + columns[None, :], sums, row_mask & column_mask)
 
 
 def combine(members: Members, groups: Groups, onto: Tensor | None) -> Tensor:
-    (rows, top), width = groups.chosen.shape, members.values.shape[1]
-    out = members.values.new_empty(rows, width) if onto is None else onto
-    _combine[rows, triton.cdiv(width, _BLOCK)](
-        out, members.values, groups.chosen, groups.weights, members.sharing, width,
-        ONTO=onto is not None, TOP=top, BLOCK=_BLOCK,
-    )  # fmt: skip
+    """Return the weighted sum of each row's members. If given, `onto` is added to, in place."""
+    num_rows, num_choices = groups.group_ids.shape
+    width = members.values.shape[1]
+    out = members.values.new_empty(num_rows, width) if onto is None else onto
+    _combine[num_rows, ceil_div(width, _BLOCK_SIZE)](
+        out_ptr=out,
+        values_ptr=members.values,
+        group_ids_ptr=groups.group_ids,
+        weights_ptr=groups.weights,
+        members_per_row=members.members_per_row,
+        width=width,
+        ADD_TO_OUT=onto is not None,
+        NUM_CHOICES=num_choices,
+        BLOCK_SIZE=_BLOCK_SIZE,
+    )
     return out
 
 
 @triton.jit
 def _combine(
-    out, members, chosen, weights, sharing, width,
-    ONTO: tl.constexpr, TOP: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside, cells = columns < width, out + row * width + columns
-    total, changed = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int1)
-    for choice in tl.static_range(TOP):
-        place = row * TOP + choice
-        held = tl.load(chosen + place) >= 0
-        member = tl.load(members + place // sharing * width + columns, inside & held, 0.0)
-        total += member.to(tl.float32) * tl.load(weights + place, held, 0.0)
-        changed |= inside & held
-    if ONTO:
-        tl.store(cells, tl.load(cells, changed, 0.0).to(tl.float32) + total, changed)
+    out_ptr,
+    values_ptr,
+    group_ids_ptr,
+    weights_ptr,
+    members_per_row,
+    width,
+    ADD_TO_OUT: tl.constexpr,
+    NUM_CHOICES: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+):
+    """Add up one block of columns of one row's members, in float32 and in the order of choices."""
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    mask = columns < width
+    out_ptrs = out_ptr + row * width + columns
+    total = tl.zeros([BLOCK_SIZE], tl.float32)
+    changed = tl.zeros([BLOCK_SIZE], tl.int1)
+    for choice in tl.static_range(NUM_CHOICES):
+        member_id = row * NUM_CHOICES + choice
+        held = tl.load(group_ids_ptr + member_id) >= 0
+        value_ptrs = values_ptr + member_id // members_per_row * width + columns
+        values = tl.load(value_ptrs, mask & held, other=0.0)
+        total += values.to(tl.float32) * tl.load(weights_ptr + member_id, held, other=0.0)
+        changed |= mask & held
+    if ADD_TO_OUT:
+        # A row that is in no group is not written, so that it keeps its exact bits.
+        tl.store(out_ptrs, tl.load(out_ptrs, changed, other=0.0).to(tl.float32) + total, changed)
     else:
-        tl.store(cells, total, inside)
+        tl.store(out_ptrs, total, mask)

@@ -1,4 +1,4 @@
-"""Spares Triton's interpreter the work that changes no result, which is half of its time."""
+"""Patches that make Triton's interpreter twice as fast, by skipping work that changes no result."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,22 +7,35 @@ from triton.runtime import interpreter
 
 
 def speed_up() -> None:
+    """Apply the patches to this process's interpreter."""
+    _skip_overflow_checks()
+    _patch_language_once_per_launch()
+
+
+def _skip_overflow_checks() -> None:
+    """Stop testing each sum and product for overflow, whose answer only debug mode uses."""
     builder = interpreter.interpreter_builder
-    # It tests every sum and product for overflow, and outside debug mode drops the answer.
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
-    # It swaps in its own `triton.language` at every call of a helper. Once in a launch is enough.
-    launch, patch = interpreter.GridExecutor.__call__, interpreter._patch_lang
-    patched: set[str] = set()
 
-    def launch_afresh(*args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        return launch(*args, **kwargs)
+def _patch_language_once_per_launch() -> None:
+    """Swap in the interpreter's `triton.language` once for each module in a launch.
+
+    Left alone, the interpreter does that again whenever a kernel calls another Triton function.
+    """
+    original_launch = interpreter.GridExecutor.__call__
+    original_patch = interpreter._patch_lang
+    patched_modules: set[str] = set()
+
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        patched_modules.clear()
+        return original_launch(*args, **kwargs)
 
     def patch_once(function: Any) -> Any:
-        if function.__module__ in patched:
+        if function.__module__ in patched_modules:
             return None
-        patched.add(function.__module__)
-        return patch(function)
+        patched_modules.add(function.__module__)
+        return original_patch(function)
 
-    interpreter.GridExecutor.__call__, interpreter._patch_lang = launch_afresh, patch_once
+    interpreter.GridExecutor.__call__ = launch
+    interpreter._patch_lang = patch_once

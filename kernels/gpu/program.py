@@ -1,4 +1,4 @@
-"""Runs a forward pass: eagerly with prompts in the batch, and from a CUDA graph without."""
+"""The running of a forward pass: eagerly for prefill, and from a CUDA graph for decode."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -7,69 +7,106 @@ import numpy as np
 import torch
 
 from splitserve.kernels.gpu.device import Device
-from splitserve.kernels.gpu.staging import BatchStager, Staged, row_by_row
+from splitserve.kernels.gpu.staging import BatchStager, StagedBatch, one_sequence_per_row
 from splitserve.kernels.interface import Batch, Forward, Limits
 
 
-def graph_sizes(most: int) -> list[int]:
-    """A batch is padded to the next of these."""
-    sizes = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, most, 32)]
-    return [*(size for size in sizes if size < most), most]
+def graph_sizes(max_size: int) -> list[int]:
+    """Return the numbers of rows that get a graph. A batch is padded to the next of these."""
+    candidates = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, max_size, 32)]
+    smaller_sizes = [size for size in candidates if size < max_size]
+    return [*smaller_sizes, max_size]
 
 
 class GpuProgram:
+    """A forward pass on the GPU. Until `capture_graphs` is called, every batch runs eagerly.
+
+    `plan_attention` is the host's work for a batch, which a graph cannot replay.
+    """
+
     def __init__(
         self,
         forward: Forward,
         limits: Limits,
         device: Device,
         stager: BatchStager,
-        plan: Callable[[Staged], None],
+        plan_attention: Callable[[StagedBatch], None],
     ) -> None:
-        """`plan` is the host's work for a batch, which a graph cannot replay."""
-        self._forward, self._limits, self._device = forward, limits, device
-        self._stager, self._plan = stager, plan
-        self._sizes: list[int] = []
-        self._graphs: dict[int, Callable[[], None]] = {}
-        self._logits: torch.Tensor
+        self._forward = forward
+        self._limits = limits
+        self._device = device
+        self._stager = stager
+        self._plan_attention = plan_attention
+        self._graph_sizes: list[int] = []
+        self._replay_by_size: dict[int, Callable[[], None]] = {}
+        self._graph_logits: torch.Tensor  # Every graph writes its logits to the start of this.
 
     def __call__(self, batch: Batch, previous: torch.Tensor | None = None) -> torch.Tensor:
+        """Queue the pass and return its logits. `previous` is the tokens of the step before."""
         self._limits.check(batch)
-        rows, size = len(batch.tokens), None
-        if self._sizes and rows == len(batch.output_rows) <= self._sizes[-1]:
-            size = self._sizes[bisect_left(self._sizes, rows)]
-            batch = row_by_row(batch, self._stager.page_size)
+        num_rows = len(batch.tokens)
+        graph_size = self._choose_graph_size(batch)
+        if graph_size is not None:
+            batch = one_sequence_per_row(batch, self._stager.page_size)
         with self._device.current():
-            staged = self._stager.stage(batch, size)
+            staged = self._stager.stage(batch, graph_size)
             if previous is not None and len(batch.carried_rows):
+                # The host has not seen these tokens yet, so they are copied on the device.
                 staged.tokens[staged.carried_rows] = previous[staged.carried_from].int()
-            self._plan(staged)
-            if size is None:
+            self._plan_attention(staged)
+            if graph_size is None:
                 logits: torch.Tensor = self._forward(staged)
                 return logits
-            self._graphs[size]()
-            return self._logits[:rows]
+            self._replay_by_size[graph_size]()
+            return self._graph_logits[:num_rows]
 
     def capture_graphs(self) -> None:
-        """Largest first, so that the smaller ones fit in its memory. Writes to page 0."""
+        """Capture a graph of each size. This writes to page 0 of the pool.
+
+        The largest comes first, so that the smaller ones fit in its memory.
+        """
         sizes = graph_sizes(self._limits.sequences)
-        columns: list[list[int]] = [[0], [0], [0], [0, 1], [0, 1], [0], [0], [], [], [-1]]
-        one = Batch(*(np.array(column, np.int32) for column in columns))
+        batch = _one_token_batch()
         with self._device.current():
             for size in reversed(sizes):
-                staged = self._stager.stage(one, size)
-                self._plan(staged)
-                logits = self._forward(staged)
+                staged = self._stager.stage(batch, size)
+                self._plan_attention(staged)
+                logits = self._forward(staged)  # An eager run compiles the kernels.
                 if size == sizes[-1]:
-                    self._logits = torch.empty_like(logits)
-                self._graphs[size] = self._device.capture(self._work(staged, size))
-                self._device.mark().synchronize()
-        self._sizes = sizes
+                    self._graph_logits = torch.empty_like(logits)
+                self._replay_by_size[size] = self._device.capture(self._graph_body(staged, size))
+                self._device.record_event().synchronize()
+        self._graph_sizes = sizes
 
-    def _work(self, staged: Staged, size: int) -> Callable[[], None]:
-        """Like a graph, this sees a later batch only through the buffers that `staged` views."""
+    def _choose_graph_size(self, batch: Batch) -> int | None:
+        """Return the smallest graph size that holds the batch, or None if it must run eagerly."""
+        num_rows = len(batch.tokens)
+        if not self._graph_sizes or num_rows > self._graph_sizes[-1]:
+            return None
+        if num_rows != len(batch.output_rows):  # A graph computes logits for every row.
+            return None
+        return self._graph_sizes[bisect_left(self._graph_sizes, num_rows)]
 
-        def work() -> None:
-            self._logits[:size] = self._forward(staged)
+    def _graph_body(self, staged: StagedBatch, size: int) -> Callable[[], None]:
+        """Return the work to capture. It sees later batches through the buffers of `staged`."""
 
-        return work
+        def run_forward() -> None:
+            self._graph_logits[:size] = self._forward(staged)
+
+        return run_forward
+
+
+def _one_token_batch() -> Batch:
+    """Return a batch of token 0, at the start of page 0 and with no adapter."""
+    return Batch(
+        tokens=np.array([0], np.int32),
+        positions=np.array([0], np.int32),
+        sequences=np.array([0], np.int32),
+        row_starts=np.array([0, 1], np.int32),
+        page_starts=np.array([0, 1], np.int32),
+        pages=np.array([0], np.int32),
+        output_rows=np.array([0], np.int32),
+        carried_rows=np.array([], np.int32),
+        carried_from=np.array([], np.int32),
+        adapters=np.array([-1], np.int32),
+    )

@@ -1,121 +1,206 @@
-"""Products with quantized weights, which are widened tile by tile on their way to the dot."""
+"""Products with quantized weights, which are dequantized in registers just before each dot.
 
-from typing import NamedTuple
+A weight is `(code - zero) * scale`. Codes are bytes laid out as [width, depth], and int4 packs two
+in a byte, the low half first. Zeros and scales are [width, quantization group], where a group is a
+run of weights along the depth.
+
+As in `matmul`, the grid is [row tile, column tile] over the output, and a program walks along the
+whole depth in steps.
+"""
+
+from typing import NamedTuple, TypeAlias
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.gpu.float8 import widen
 from splitserve.kernels.quantized import QuantFormat, Quantized
 
+_MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
 
-class Coded(NamedTuple):
-    """A `Quantized` on the device."""
 
-    code: QuantFormat
+class GpuQuantized(NamedTuple):
+    """A `Quantized` matrix on the device."""
+
+    format: QuantFormat
     codes: Tensor
     zeros: Tensor
     scales: Tensor
-    group: int
-    order: Tensor | None
-    depth: int
+    quant_group_size: int
+    input_order: Tensor | None  # the input that each column of codes takes, if they are reordered
+    depth: int  # the number of inputs
 
     @classmethod
-    def of(cls, weight: Quantized, device: torch.device) -> "Coded":
-        parts = weight.stored().contiguous().view(torch.uint8), weight.zeros, weight.scales
-        codes, zeros, scales = (part.to(device, copy=True).contiguous() for part in parts)
-        order = None if weight.order is None else weight.order.to(device)
-        return cls(weight.code, codes, zeros, scales, weight.group, order, weight.shape[1])
+    def upload(cls, weight: Quantized, device: torch.device) -> "GpuQuantized":
+        """Copy a quantized matrix to the device."""
+        code_bytes = weight.stored().contiguous().view(torch.uint8)
+        return cls(
+            format=weight.code,
+            codes=code_bytes.to(device, copy=True).contiguous(),
+            zeros=weight.zeros.to(device, copy=True).contiguous(),
+            scales=weight.scales.to(device, copy=True).contiguous(),
+            quant_group_size=weight.group,
+            input_order=None if weight.order is None else weight.order.to(device),
+            depth=weight.shape[1],
+        )
 
     @property
-    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes, the zeros and the scales."""
         return self.codes, self.zeros, self.scales
 
-    def aligned(self, step: int) -> bool:
-        """Whether each step of the depth stays in one group, with one scale for each column."""
-        return self.group % step == 0 or self.group >= self.depth
+    def has_one_scale_per_step(self, tile_depth: int) -> bool:
+        """Return whether each step along the depth stays within one quantization group."""
+        return self.quant_group_size % tile_depth == 0 or self.quant_group_size >= self.depth
+
+
+GpuMatrix: TypeAlias = Tensor | GpuQuantized
 
 
 class Tiling(NamedTuple):
-    ROWS: int
-    COLUMNS: int
-    DEPTH: int
-    num_warps: int
-    num_stages: int
+    """The launch settings that size a program's work in a matrix product."""
 
-    def within(self, group: int) -> "Tiling":
-        """With steps that divide the group, if a dot can be that short."""
-        return self._replace(DEPTH=min(self.DEPTH, max(16, group & -group)))
+    TILE_ROWS: int
+    TILE_COLUMNS: int
+    TILE_DEPTH: int
+    num_warps: int = 4
+    num_stages: int = 3
+
+    def fitted_to(self, quant_group_size: int) -> "Tiling":
+        """Return a tiling whose steps divide a quantization group, if a dot can be that short."""
+        power_of_two_factor = quant_group_size & -quant_group_size  # the lowest set bit
+        max_depth = max(_MIN_DOT_SIZE, power_of_two_factor)
+        return self._replace(TILE_DEPTH=min(self.TILE_DEPTH, max_depth))
 
 
-NARROW, WIDE = Tiling(16, 32, 128, 4, 4), Tiling(64, 128, 64, 4, 3)
+NARROW_TILING = Tiling(TILE_ROWS=16, TILE_COLUMNS=32, TILE_DEPTH=128, num_stages=4)
+WIDE_TILING = Tiling(TILE_ROWS=64, TILE_COLUMNS=128, TILE_DEPTH=64)
+_DETERMINISTIC_TILING = Tiling(TILE_ROWS=64, TILE_COLUMNS=64, TILE_DEPTH=64)
 
 
-def _tiling(rows: int, deterministic: bool) -> Tiling:
+def _choose_tiling(num_rows: int, deterministic: bool) -> Tiling:
     if deterministic:
-        return Tiling(64, 64, 64, 4, 3)
-    # With few rows memory is the limit, and narrow tiles put more of the GPU to reading it.
-    return NARROW if rows <= 16 else WIDE
+        return _DETERMINISTIC_TILING
+    # With few rows, memory bandwidth is the limit, and narrow tiles put more of the GPU to reading.
+    return NARROW_TILING if num_rows <= NARROW_TILING.TILE_ROWS else WIDE_TILING
 
 
-def coded_linear(x: Tensor, weight: Coded, bias: Tensor | None, *, deterministic: bool) -> Tensor:
-    rows, width = len(x), len(weight.codes)
-    tiling = _tiling(rows, deterministic).within(weight.group)
-    x = x if weight.order is None else x.index_select(1, weight.order)
-    out = x.new_empty(rows, width)
-    _coded_linear[triton.cdiv(rows, tiling.ROWS), triton.cdiv(width, tiling.COLUMNS)](
-        out, x, *weight.parts, weight.scales if bias is None else bias,
-        rows, width, weight.depth, weight.group,
-        CODE=weight.code, BIAS=bias is not None, **tiling._asdict(),
-        ALIGNED=weight.aligned(tiling.DEPTH),
-    )  # fmt: skip
+def quantized_linear(
+    x: Tensor, weight: GpuQuantized, bias: Tensor | None, *, deterministic: bool
+) -> Tensor:
+    """Return `x @ weight.T + bias`. With `deterministic`, the batch does not change the tiling."""
+    num_rows = len(x)
+    width = len(weight.codes)
+    tiling = _choose_tiling(num_rows, deterministic).fitted_to(weight.quant_group_size)
+    if weight.input_order is not None:
+        x = x.index_select(1, weight.input_order)
+    out = x.new_empty(num_rows, width)
+    _quantized_linear[ceil_div(num_rows, tiling.TILE_ROWS), ceil_div(width, tiling.TILE_COLUMNS)](
+        out_ptr=out,
+        x_ptr=x,
+        codes_ptr=weight.codes,
+        zeros_ptr=weight.zeros,
+        scales_ptr=weight.scales,
+        bias_ptr=weight.scales if bias is None else bias,  # The kernel needs some pointer.
+        num_rows=num_rows,
+        width=width,
+        depth=weight.depth,
+        quant_group_size=weight.quant_group_size,
+        FORMAT=weight.format,
+        HAS_BIAS=bias is not None,
+        ONE_SCALE_PER_STEP=weight.has_one_scale_per_step(tiling.TILE_DEPTH),
+        **tiling._asdict(),
+    )
     return out
 
 
 @triton.jit
-def coded_product(
-    rows, real_rows, codes, zeros, scales, own, depth, group,
-    CODE: tl.constexpr, ALIGNED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    """One tile. `rows` is [ROWS, 1] pointers to inputs, and `own` [COLUMNS, 1] rows of codes."""
-    sums, groups = tl.zeros([ROWS, COLUMNS], tl.float32), tl.cdiv(depth, group)
-    for start in range(0, depth, DEPTH):
-        steps = start + tl.arange(0, DEPTH)[None, :]
-        left = tl.load(rows + steps, real_rows & (steps < depth), 0.0)
-        if CODE == "int4":
-            halves = start // 2 + tl.arange(0, DEPTH // 2)[None, :]
-            pairs = tl.load(codes + own * (depth // 2) + halves, halves < depth // 2, 0)
-            right = tl.interleave(pairs & 15, pairs >> 4)
+def quantized_tile_product(
+    row_ptrs,  # [TILE_ROWS, 1]: the start of each row of inputs
+    row_mask,
+    codes_ptr,
+    zeros_ptr,
+    scales_ptr,
+    weight_rows,  # [TILE_COLUMNS, 1]: each output column's row of codes, which must be in bounds
+    depth,
+    quant_group_size,
+    FORMAT: tl.constexpr,
+    ONE_SCALE_PER_STEP: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+):
+    """Return one tile of a product with quantized weights, in float32."""
+    sums = tl.zeros([TILE_ROWS, TILE_COLUMNS], tl.float32)
+    num_quant_groups = tl.cdiv(depth, quant_group_size)
+    for start in range(0, depth, TILE_DEPTH):
+        offsets = start + tl.arange(0, TILE_DEPTH)[None, :]
+        inputs = tl.load(row_ptrs + offsets, row_mask & (offsets < depth), other=0.0)
+
+        if FORMAT == "int4":
+            byte_offsets = start // 2 + tl.arange(0, TILE_DEPTH // 2)[None, :]
+            pair_ptrs = codes_ptr + weight_rows * (depth // 2) + byte_offsets
+            pairs = tl.load(pair_ptrs, byte_offsets < depth // 2, other=0)
+            codes = tl.interleave(pairs & 15, pairs >> 4)
         else:
-            right = tl.load(codes + own * depth + steps, steps < depth, 0)
-        if CODE == "fp8":
-            right = widen(right)
-        if ALIGNED:
-            cells = own * groups + start // group
+            codes = tl.load(codes_ptr + weight_rows * depth + offsets, offsets < depth, other=0)
+        if FORMAT == "fp8":
+            codes = widen(codes)
+
+        first_scales = weight_rows * num_quant_groups
+        if ONE_SCALE_PER_STEP:
+            scale_offsets = first_scales + start // quant_group_size
         else:
-            cells = own * groups + tl.minimum(steps, depth - 1) // group
-        right = (right.to(tl.float32) - tl.load(zeros + cells)) * tl.load(scales + cells)
-        sums = tl.dot(left, tl.trans(right.to(left.dtype)), sums, input_precision="ieee")
+            scale_offsets = first_scales + tl.minimum(offsets, depth - 1) // quant_group_size
+        centered = codes.to(tl.float32) - tl.load(zeros_ptr + scale_offsets)
+        weights = centered * tl.load(scales_ptr + scale_offsets)
+        sums = tl.dot(inputs, tl.trans(weights.to(inputs.dtype)), sums, input_precision="ieee")
     return sums
 
 
-@triton.jit(do_not_specialize=["row_count"])
-def _coded_linear(
-    out, x, codes, zeros, scales, bias, row_count, width, depth, group,
-    CODE: tl.constexpr, BIAS: tl.constexpr, ALIGNED: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    own = tl.minimum(columns, width - 1)[:, None]
-    sums = coded_product(
-        x + rows * depth, rows < row_count, codes, zeros, scales, own, depth, group,
-        CODE, ALIGNED, ROWS, COLUMNS, DEPTH,
-    )  # fmt: skip
-    if BIAS:
-        sums += tl.load(bias + columns, columns < width, 0.0).to(tl.float32)[None, :]
-    inside = (rows < row_count) & (columns[None, :] < width)
-    tl.store(out + rows * width + columns[None, :], sums, inside)
+@triton.jit(do_not_specialize=["num_rows"])
+def _quantized_linear(
+    out_ptr,
+    x_ptr,
+    codes_ptr,
+    zeros_ptr,
+    scales_ptr,
+    bias_ptr,
+    num_rows,
+    width,
+    depth,
+    quant_group_size,
+    FORMAT: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+    ONE_SCALE_PER_STEP: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_DEPTH: tl.constexpr,
+):
+    """Compute and store one tile of the output."""
+    rows = (tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
+    columns = tl.program_id(1).to(tl.int64) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
+    # Columns past the end repeat the last one, and are not stored.
+    weight_rows = tl.minimum(columns, width - 1)[:, None]
+    sums = quantized_tile_product(
+        row_ptrs=x_ptr + rows * depth,
+        row_mask=rows < num_rows,
+        codes_ptr=codes_ptr,
+        zeros_ptr=zeros_ptr,
+        scales_ptr=scales_ptr,
+        weight_rows=weight_rows,
+        depth=depth,
+        quant_group_size=quant_group_size,
+        FORMAT=FORMAT,
+        ONE_SCALE_PER_STEP=ONE_SCALE_PER_STEP,
+        TILE_ROWS=TILE_ROWS,
+        TILE_COLUMNS=TILE_COLUMNS,
+        TILE_DEPTH=TILE_DEPTH,
+    )
+    if HAS_BIAS:
+        sums += tl.load(bias_ptr + columns, columns < width, other=0.0).to(tl.float32)[None, :]
+    mask = (rows < num_rows) & (columns[None, :] < width)
+    tl.store(out_ptr + rows * width + columns[None, :], sums, mask)

@@ -1,4 +1,16 @@
-"""Masking and sampling on the device. The reference back end defines the results."""
+"""Logit edits, grammar masks and sampling on the device. The reference back end defines results.
+
+Logits are [row, token]. The sampling kernel's grid is [row], and a program makes several passes
+over its row, a block of tokens at a time. Nothing is sorted:
+
+- A token's *weight* is `exp((logit - max_logit) / temperature)`, so the largest weight is 1.
+- Top-k, top-p and min-p each become a *threshold* on the weight. A binary search finds those of
+  top-k and top-p, with one pass for each bit.
+- The token with the largest `weight / noise` is drawn. The noise is exponentially distributed, so
+  each token wins with a probability in proportion to its weight.
+
+The mask kernel's grid is [mask, token block]. A mask has one bit for each token, in 32-bit words.
+"""
 
 from collections.abc import Mapping
 
@@ -7,152 +19,277 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.interface import Samples
 
-_BLOCK = 4096
+_BLOCK_SIZE = 4096
 
 
-def steer(logits: Tensor, logit_edits: Mapping[str, Tensor]) -> Tensor:
-    """A copy of the logits for the draw. `logit_edits` has the edits' fields, on the device."""
-    steered = logits.to(torch.float32, copy=True)
-    if len(scales := logit_edits["edit_scales"]):
-        where = logit_edits["edit_rows"], logit_edits["edit_tokens"]
-        old = steered[where]
-        steered[where] = (
-            torch.where(old > 0, old / scales, old * scales) + logit_edits["edit_offsets"]
+def apply_logit_edits(logits: Tensor, edits: Mapping[str, Tensor]) -> Tensor:
+    """Return an edited float32 copy of the logits. `edits` is a `LogitEdits` on the device."""
+    edited = logits.to(torch.float32, copy=True)
+    scales = edits["edit_scales"]
+    if len(scales):
+        indices = (edits["edit_rows"], edits["edit_tokens"])
+        old = edited[indices]
+        edited[indices] = torch.where(old > 0, old / scales, old * scales) + edits["edit_offsets"]
+    masks = edits["masks"]
+    if len(masks):
+        vocab_size = logits.shape[1]
+        _apply_mask[len(masks), ceil_div(vocab_size, _BLOCK_SIZE)](
+            logits_ptr=edited,
+            mask_rows_ptr=edits["mask_rows"],
+            masks_ptr=masks,
+            logits_stride=edited.stride(0),
+            mask_stride=masks.stride(0),
+            vocab_size=vocab_size,
+            BLOCK_SIZE=_BLOCK_SIZE,
         )
-    if len(masks := logit_edits["masks"]):
-        vocabulary = logits.shape[1]
-        _mask[len(masks), triton.cdiv(vocabulary, _BLOCK)](
-            steered, logit_edits["mask_rows"], masks, steered.stride(0), masks.stride(0),
-            vocabulary, BLOCK=_BLOCK,
-        )  # fmt: skip
-    return steered
+    return edited
 
 
 @triton.jit
-def _mask(logits, rows, masks, stride, mask_stride, vocabulary, BLOCK: tl.constexpr):
-    index, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    words = tl.load(masks + index * mask_stride + tokens // 32, tokens < vocabulary, -1)
-    row = tl.load(rows + index).to(tl.int64)
-    tl.store(logits + row * stride + tokens, -float("inf"), (words >> tokens % 32 & 1) == 0)
+def _apply_mask(
+    logits_ptr,
+    mask_rows_ptr,
+    masks_ptr,
+    logits_stride,
+    mask_stride,
+    vocab_size,
+    BLOCK_SIZE: tl.constexpr,
+):
+    """Set a logit to minus infinity wherever its bit is clear, in one block of one mask."""
+    mask_index = tl.program_id(0).to(tl.int64)
+    tokens = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    word_ptrs = masks_ptr + mask_index * mask_stride + tokens // 32
+    # Tokens past the end read as allowed, so nothing is stored for them.
+    words = tl.load(word_ptrs, tokens < vocab_size, other=-1)
+    row = tl.load(mask_rows_ptr + mask_index).to(tl.int64)
+    logit_ptrs = logits_ptr + row * logits_stride + tokens
+    forbidden = ((words >> (tokens % 32)) & 1) == 0
+    tl.store(logit_ptrs, -float("inf"), forbidden)
 
 
-def sample(logits: Tensor, steered: Tensor, how: Mapping[str, Tensor]) -> Samples:
-    """Draw from `steered`, and score under `logits`. `how` has a `Sampling`'s fields."""
-    rows, vocabulary = logits.shape
-    tokens, logprobs = (logits.new_empty(rows, dtype=kind) for kind in (torch.int32, torch.float32))
-    _sample[(rows,)](
-        tokens, logprobs, logits, logits.stride(0), steered, steered.stride(0), vocabulary,
-        how["temperature"], how["top_k"], how["top_p"], how["min_p"], how["noise_keys"],
-        how["first_ids"], how["end_ids"], BLOCK=_BLOCK, num_warps=16,
-    )  # fmt: skip
+def sample(logits: Tensor, edited_logits: Tensor, settings: Mapping[str, Tensor]) -> Samples:
+    """Draw a token from each row of `edited_logits`, and take its logprob from `logits`.
+
+    `settings` is a `Sampling` on the device.
+    """
+    num_rows, vocab_size = logits.shape
+    tokens = logits.new_empty(num_rows, dtype=torch.int32)
+    logprobs = logits.new_empty(num_rows, dtype=torch.float32)
+    _sample[(num_rows,)](
+        tokens_ptr=tokens,
+        logprobs_ptr=logprobs,
+        logits_ptr=logits,
+        logits_stride=logits.stride(0),
+        edited_logits_ptr=edited_logits,
+        edited_stride=edited_logits.stride(0),
+        vocab_size=vocab_size,
+        temperature_ptr=settings["temperature"],
+        top_k_ptr=settings["top_k"],
+        top_p_ptr=settings["top_p"],
+        min_p_ptr=settings["min_p"],
+        noise_keys_ptr=settings["noise_keys"],
+        first_ids_ptr=settings["first_ids"],
+        end_ids_ptr=settings["end_ids"],
+        BLOCK_SIZE=_BLOCK_SIZE,
+        num_warps=16,
+    )
     return Samples(tokens, logprobs)
 
 
 @triton.jit
-def _load(logits, start, vocabulary, BLOCK: tl.constexpr):
-    tokens = start + tl.arange(0, BLOCK)
-    return tl.load(logits + tokens, tokens < vocabulary, -float("inf")).to(tl.float32)
+def _load_logits(row_ptr, start, num_tokens, BLOCK_SIZE: tl.constexpr):
+    """Load a block of logits as float32, with minus infinity past the end."""
+    tokens = start + tl.arange(0, BLOCK_SIZE)
+    return tl.load(row_ptr + tokens, tokens < num_tokens, other=-float("inf")).to(tl.float32)
 
 
 @triton.jit
-def _weights(logits, start, vocabulary, peak, temperature, BLOCK: tl.constexpr):
-    return tl.exp((_load(logits, start, vocabulary, BLOCK) - peak) / temperature)
+def _load_weights(row_ptr, start, num_tokens, max_logit, temperature, BLOCK_SIZE: tl.constexpr):
+    logits = _load_logits(row_ptr, start, num_tokens, BLOCK_SIZE)
+    return tl.exp((logits - max_logit) / temperature)
 
 
 @triton.jit
-def _best(scores, starts, BLOCK: tl.constexpr):
-    """The largest of the lanes' best scores, and the first token that has it."""
-    top = tl.max(scores)
-    return top, tl.min(tl.where(scores == top, starts + tl.arange(0, BLOCK), 2**31 - 1))
+def _best_of_lanes(best_scores, best_starts, BLOCK_SIZE: tl.constexpr):
+    """Return the largest score, and the first token that has it.
+
+    A lane is one offset within the blocks. It has its best score, and the start of that block.
+    """
+    NO_TOKEN: tl.constexpr = 2**31 - 1
+    max_score = tl.max(best_scores)
+    is_best = best_scores == max_score
+    return max_score, tl.min(tl.where(is_best, best_starts + tl.arange(0, BLOCK_SIZE), NO_TOKEN))
 
 
 @triton.jit
-def _kept(logits, vocabulary, peak, temperature, floor, BLOCK: tl.constexpr):
-    """The number and the sum of the weights at or above `floor`."""
-    number, mass = tl.zeros([BLOCK], tl.int32), tl.zeros([BLOCK], tl.float32)
-    for start in range(0, vocabulary, BLOCK):
-        weights = _weights(logits, start, vocabulary, peak, temperature, BLOCK)
-        number += tl.where(weights < floor, 0, 1)
-        mass += tl.where(weights < floor, 0.0, weights)
-    return tl.sum(number), tl.sum(mass)
+def _count_and_sum(
+    row_ptr, num_tokens, max_logit, temperature, threshold, BLOCK_SIZE: tl.constexpr
+):
+    """Return the number and the sum of the weights at or above `threshold`."""
+    counts = tl.zeros([BLOCK_SIZE], tl.int32)
+    sums = tl.zeros([BLOCK_SIZE], tl.float32)
+    for start in range(0, num_tokens, BLOCK_SIZE):
+        weights = _load_weights(row_ptr, start, num_tokens, max_logit, temperature, BLOCK_SIZE)
+        counts += tl.where(weights < threshold, 0, 1)
+        sums += tl.where(weights < threshold, 0.0, weights)
+    return tl.sum(counts), tl.sum(sums)
 
 
 @triton.jit
-def _highest_floor(logits, vocabulary, peak, temperature, number, mass, BLOCK: tl.constexpr):
-    """Weights lie between 0 and 1, where floats are ordered like their bits: set those in turn."""
+def _find_threshold(
+    row_ptr, num_tokens, max_logit, temperature, min_count, min_sum, BLOCK_SIZE: tl.constexpr
+):
+    """Return the highest threshold that keeps `min_count` weights, and a sum of `min_sum`.
+
+    Weights lie between 0 and 1, where floats are ordered like their bits and use only the low 30.
+    So the search tries to set each of those bits, from the highest down.
+    """
     bits = tl.zeros([], tl.int32)
-    for place in range(30):
-        trial = bits | (1 << 29) >> place
-        floor = trial.to(tl.float32, bitcast=True)
-        kept_number, kept_mass = _kept(logits, vocabulary, peak, temperature, floor, BLOCK)
-        bits = tl.where((kept_number >= number) & (kept_mass >= mass), trial, bits)
+    for step in range(30):
+        trial_bits = bits | ((1 << 29) >> step)
+        threshold = trial_bits.to(tl.float32, bitcast=True)
+        kept_count, kept_sum = _count_and_sum(
+            row_ptr, num_tokens, max_logit, temperature, threshold, BLOCK_SIZE
+        )
+        bits = tl.where((kept_count >= min_count) & (kept_sum >= min_sum), trial_bits, bits)
     return bits.to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _scramble(bits):
-    bits = (bits ^ bits >> 16) * 0x85EBCA6B
-    bits = (bits ^ bits >> 13) * 0xC2B2AE35
-    return bits ^ bits >> 16
+    """Hash 32-bit integers, with the multipliers of MurmurHash3's finalizer."""
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return bits ^ (bits >> 16)
 
 
 @triton.jit
-def _noise(tokens, key):
-    bits = _scramble(
-        _scramble(tokens.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32)
-    )
+def _noise(tokens, noise_key):
+    """Return exponentially distributed noise that depends on the token and the 64-bit key alone."""
+    bits = _scramble(tokens.to(tl.uint32) ^ noise_key.to(tl.uint32))
+    bits = _scramble(bits ^ (noise_key >> 32).to(tl.uint32))
     uniform = (bits.to(tl.float32) + 0.5) * 2.0**-32
-    # Small noise wins the race, and 1 - uniform would lose its digits.
+    # Small noise decides the draw, and there `1 - uniform` would lose its digits. So small values
+    # use the Taylor series of the logarithm.
     series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
     return tl.where(uniform < 0.03, series, -tl.log(1 - uniform))
 
 
 @triton.jit
-def _largest(logits, count, BLOCK: tl.constexpr):
-    best, starts = tl.full([BLOCK], -float("inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
-    for start in range(0, count, BLOCK):
-        values = _load(logits, start, count, BLOCK)
-        best, starts = tl.where(values > best, values, best), tl.where(values > best, start, starts)
-    return _best(best, starts, BLOCK)
+def _max_and_argmax(row_ptr, num_tokens, BLOCK_SIZE: tl.constexpr):
+    """Return the largest logit, and the first token that has it."""
+    best_logits = tl.full([BLOCK_SIZE], -float("inf"), tl.float32)
+    best_starts = tl.zeros([BLOCK_SIZE], tl.int32)
+    for start in range(0, num_tokens, BLOCK_SIZE):
+        logits = _load_logits(row_ptr, start, num_tokens, BLOCK_SIZE)
+        is_better = logits > best_logits
+        best_logits = tl.where(is_better, logits, best_logits)
+        best_starts = tl.where(is_better, start, best_starts)
+    return _best_of_lanes(best_logits, best_starts, BLOCK_SIZE)
 
 
 @triton.jit
-def _race(logits, count, peak, temperature, floor, key, first, BLOCK: tl.constexpr):
-    best, starts = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
-    for start in range(0, count, BLOCK):
-        weights = _weights(logits, start, count, peak, temperature, BLOCK)
-        noise = _noise(first + start + tl.arange(0, BLOCK), key)
-        scores = tl.where(weights < floor, 0.0, weights) / noise
-        best, starts = tl.where(scores > best, scores, best), tl.where(scores > best, start, starts)
-    return _best(best, starts, BLOCK)[1]
+def _draw(
+    row_ptr,
+    num_tokens,
+    max_logit,
+    temperature,
+    threshold,
+    noise_key,
+    first_id,  # the id of the token at `row_ptr`
+    BLOCK_SIZE: tl.constexpr,
+):
+    """Return the offset of the largest `weight / noise`, among weights that reach `threshold`."""
+    best_scores = tl.zeros([BLOCK_SIZE], tl.float32)
+    best_starts = tl.zeros([BLOCK_SIZE], tl.int32)
+    for start in range(0, num_tokens, BLOCK_SIZE):
+        weights = _load_weights(row_ptr, start, num_tokens, max_logit, temperature, BLOCK_SIZE)
+        noise = _noise(first_id + start + tl.arange(0, BLOCK_SIZE), noise_key)
+        scores = tl.where(weights < threshold, 0.0, weights) / noise
+        is_better = scores > best_scores
+        best_scores = tl.where(is_better, scores, best_scores)
+        best_starts = tl.where(is_better, start, best_starts)
+    return _best_of_lanes(best_scores, best_starts, BLOCK_SIZE)[1]
 
 
 @triton.jit
 def _sample(
-    tokens, logprobs, all_logits, stride, all_steered, steered_stride, vocabulary,
-    temperatures, top_ks, top_ps, min_ps, noise_keys, first_ids, end_ids, BLOCK: tl.constexpr,
-):  # fmt: skip
+    tokens_ptr,
+    logprobs_ptr,
+    logits_ptr,
+    logits_stride,
+    edited_logits_ptr,
+    edited_stride,
+    vocab_size,
+    temperature_ptr,
+    top_k_ptr,
+    top_p_ptr,
+    min_p_ptr,
+    noise_keys_ptr,
+    first_ids_ptr,
+    end_ids_ptr,
+    BLOCK_SIZE: tl.constexpr,
+):
+    """Draw one row's token from its range of ids, and store it with its logprob."""
     row = tl.program_id(0).to(tl.int64)
-    first, temperature = tl.load(first_ids + row), tl.load(temperatures + row)
-    steered, count = all_steered + row * steered_stride + first, tl.load(end_ids + row) - first
-    peak, token = _largest(steered, count, BLOCK)
+    first_id = tl.load(first_ids_ptr + row)
+    temperature = tl.load(temperature_ptr + row)
+    row_ptr = edited_logits_ptr + row * edited_stride + first_id
+    num_tokens = tl.load(end_ids_ptr + row) - first_id
+    max_logit, offset = _max_and_argmax(row_ptr, num_tokens, BLOCK_SIZE)
     if temperature > 0:
-        top_k, top_p, floor = tl.load(top_ks + row), tl.load(top_ps + row), tl.zeros([], tl.float32)
+        top_k = tl.load(top_k_ptr + row)
+        top_p = tl.load(top_p_ptr + row)
+        threshold = tl.zeros([], tl.float32)
         if top_k > 0:
-            floor = _highest_floor(steered, count, peak, temperature, top_k, 0.0, BLOCK)
+            threshold = _find_threshold(
+                row_ptr,
+                num_tokens,
+                max_logit,
+                temperature,
+                min_count=top_k,
+                min_sum=0.0,
+                BLOCK_SIZE=BLOCK_SIZE,
+            )
         if top_p < 1:
-            mass = _kept(steered, count, peak, temperature, floor, BLOCK)[1]
-            nucleus = _highest_floor(steered, count, peak, temperature, 1, top_p * mass, BLOCK)
-            floor = tl.maximum(floor, nucleus)
-        floor, key = tl.maximum(floor, tl.load(min_ps + row)), tl.load(noise_keys + row)
-        token = _race(steered, count, peak, temperature, floor, key, first, BLOCK)
+            # Top-p is a share of the weight that top-k has kept.
+            kept_sum = _count_and_sum(
+                row_ptr, num_tokens, max_logit, temperature, threshold, BLOCK_SIZE
+            )[1]
+            top_p_threshold = _find_threshold(
+                row_ptr,
+                num_tokens,
+                max_logit,
+                temperature,
+                min_count=1,
+                min_sum=top_p * kept_sum,
+                BLOCK_SIZE=BLOCK_SIZE,
+            )
+            threshold = tl.maximum(threshold, top_p_threshold)
+        threshold = tl.maximum(threshold, tl.load(min_p_ptr + row))
+        noise_key = tl.load(noise_keys_ptr + row)
+        offset = _draw(
+            row_ptr, num_tokens, max_logit, temperature, threshold, noise_key, first_id, BLOCK_SIZE
+        )
 
     # Even from broken logits the token is a real one, because the next step may already use it.
-    token = first + tl.minimum(token, count - 1)
-    logits = all_logits + row * stride
-    own_peak = _largest(logits, vocabulary, BLOCK)[0]
-    total = _kept(logits, vocabulary, own_peak, 1.0, 0.0, BLOCK)[1]
-    tl.store(tokens + row, token)
-    tl.store(logprobs + row, tl.load(logits + token).to(tl.float32) - own_peak - tl.log(total))
+    token = first_id + tl.minimum(offset, num_tokens - 1)
+
+    # The logprob comes from the model's own logits, over the whole vocabulary.
+    raw_row_ptr = logits_ptr + row * logits_stride
+    raw_max_logit = _max_and_argmax(raw_row_ptr, vocab_size, BLOCK_SIZE)[0]
+    weight_sum = _count_and_sum(
+        raw_row_ptr,
+        vocab_size,
+        raw_max_logit,
+        temperature=1.0,
+        threshold=0.0,
+        BLOCK_SIZE=BLOCK_SIZE,
+    )[1]
+    tl.store(tokens_ptr + row, token)
+    logprob_ptr = logprobs_ptr + row
+    raw_logit = tl.load(raw_row_ptr + token).to(tl.float32)
+    tl.store(logprob_ptr, raw_logit - raw_max_logit - tl.log(weight_sum))

@@ -1,54 +1,81 @@
-"""Gets a step's arrays to the device in one copy, at addresses that never change."""
+"""The copying of a step's arrays to the device.
+
+The arrays lie side by side in one buffer, so one copy moves them all. Their addresses on the device
+never change, which lets a CUDA graph read each new batch where it read the last.
+"""
 
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.gpu.device import Device
 from splitserve.kernels.interface import MAX_STEPS_IN_FLIGHT, Batch, Limits
 
-_ALIGNMENT = 16
+_ALIGNMENT_BYTES = 16
+_NO_ADAPTER = -1
+
+_Tensors: TypeAlias = dict[str, torch.Tensor]
 
 
-class Stager:
-    """Named arrays side by side in one buffer. Only the used part of the last is copied."""
+class ArraySpec(NamedTuple):
+    """The greatest length of a staged array, and its type on the device."""
 
-    def __init__(self, device: Device, **arrays: tuple[int, torch.dtype]) -> None:
-        self._spans, size = {}, 0
-        for name, (capacity, dtype) in arrays.items():
-            self._spans[name] = size, capacity * dtype.itemsize, dtype
-            size += -(-capacity * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-        self._buffer = torch.zeros(size, dtype=torch.uint8, device=device.torch)
-        self._on_device = self._views(self._buffer)
+    capacity: int
+    dtype: torch.dtype
+
+
+class ArrayStager:
+    """A buffer on the device for a fixed set of named arrays.
+
+    A copy stops where the data of the last array ends, so the largest array should come last.
+    """
+
+    def __init__(self, device: Device, specs: Mapping[str, ArraySpec]) -> None:
+        self._specs = specs
+        self._byte_offsets: dict[str, int] = {}
+        num_bytes = 0
+        for name, spec in specs.items():
+            self._byte_offsets[name] = num_bytes
+            array_bytes = spec.capacity * spec.dtype.itemsize
+            num_bytes += ceil_div(array_bytes, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        self._device_buffer = torch.zeros(num_bytes, dtype=torch.uint8, device=device.torch_device)
+        self._device_views = self._views(self._device_buffer)
         # A copy is only queued, so its source must stay as it is until its step has ended.
-        hosts = [device.pinned(size, torch.uint8) for _ in range(MAX_STEPS_IN_FLIGHT)]
-        self._hosts = itertools.cycle([(host, self._views(host)) for host in hosts])
+        buffers = [device.pinned_zeros(num_bytes, torch.uint8) for _ in range(MAX_STEPS_IN_FLIGHT)]
+        self._host_buffers = itertools.cycle([(buffer, self._views(buffer)) for buffer in buffers])
 
-    def stage(self, arrays: Mapping[str, NDArray[Any]]) -> tuple[Any, Any]:
-        """The arrays on the device, and their pinned copies, by name."""
-        (host, views), end = next(self._hosts), 0
+    def stage(self, arrays: Mapping[str, NDArray[Any]]) -> tuple[_Tensors, _Tensors]:
+        """Queue the copy. Return the arrays by name: those on the device, and those on the host."""
+        host_buffer, host_views = next(self._host_buffers)
+        used_bytes = 0
         for name, array in arrays.items():
-            views[name].numpy()[: len(array)] = array
-            end = max(end, self._spans[name][0] + len(array) * views[name].itemsize)
-        self._buffer[:end].copy_(host[:end], non_blocking=True)
-        on_device = {name: self._on_device[name][: len(array)] for name, array in arrays.items()}
-        return on_device, {name: views[name][: len(array)] for name, array in arrays.items()}
+            view = host_views[name]
+            view.numpy()[: len(array)] = array
+            used_bytes = max(used_bytes, self._byte_offsets[name] + len(array) * view.itemsize)
+        self._device_buffer[:used_bytes].copy_(host_buffer[:used_bytes], non_blocking=True)
+        on_device = {name: self._device_views[name][: len(array)] for name, array in arrays.items()}
+        on_host = {name: host_views[name][: len(array)] for name, array in arrays.items()}
+        return on_device, on_host
 
-    def _views(self, buffer: torch.Tensor) -> dict[str, torch.Tensor]:
-        spans = self._spans.items()
-        return {
-            name: buffer[start : start + size].view(kind) for name, (start, size, kind) in spans
-        }
+    def _views(self, buffer: torch.Tensor) -> _Tensors:
+        """Cut a buffer of bytes into the arrays, each at its full capacity."""
+        views = {}
+        for name, spec in self._specs.items():
+            start = self._byte_offsets[name]
+            end = start + spec.capacity * spec.dtype.itemsize
+            views[name] = buffer[start:end].view(spec.dtype)
+        return views
 
 
 @dataclass(frozen=True)
-class Staged:
-    """A `Batch` on the device."""
+class StagedBatch:
+    """A `Batch` on the device. The fields without a comment are described there."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
@@ -59,68 +86,88 @@ class Staged:
     carried_rows: torch.Tensor
     carried_from: torch.Tensor
     adapters: torch.Tensor
-    live_rows: torch.Tensor  # one number: the rows after these are padding, and store nothing
-    last_page_lengths: torch.Tensor
     pages: torch.Tensor
-    host: Mapping[str, torch.Tensor]
-    decode_only: bool  # one row for each sequence, padded to a graph's size
+    num_real_rows: torch.Tensor  # one number: the rows after these are padding, and store nothing
+    last_page_lengths: torch.Tensor  # [sequence]: the tokens in its last page, for FlashInfer
+    host: Mapping[str, torch.Tensor]  # the same arrays in pinned memory, by name
+    decode_only: bool  # whether it has one row for each sequence, and is padded to a graph's size
 
 
 class BatchStager:
+    """A buffer on the device for any `Batch` within a program's limits."""
+
     def __init__(self, device: Device, limits: Limits, page_size: int) -> None:
         self.page_size = page_size
-        self.max_pages = limits.sequences * -(-limits.context // page_size)
-        by_row = max(limits.rows, limits.sequences), torch.int32
-        by_sequence = limits.sequences + 1, torch.int32
-        self._stager = Stager(
-            device,
-            **dict.fromkeys(
-                ("tokens", "positions", "sequences", "output_rows", "adapters"), by_row
-            ),
-            **dict.fromkeys(("row_starts", "page_starts", "last_page_lengths"), by_sequence),
-            **dict.fromkeys(("carried_rows", "carried_from", "live_rows"), by_sequence),
-            pages=(self.max_pages, torch.int32),
-        )
+        max_pages = limits.sequences * ceil_div(limits.context, page_size)
+        per_row = ArraySpec(max(limits.rows, limits.sequences), torch.int32)
+        per_sequence = ArraySpec(limits.sequences + 1, torch.int32)
+        specs = {
+            "tokens": per_row,
+            "positions": per_row,
+            "sequences": per_row,
+            "output_rows": per_row,
+            "adapters": per_row,
+            "row_starts": per_sequence,
+            "page_starts": per_sequence,
+            "last_page_lengths": per_sequence,
+            "carried_rows": per_sequence,
+            "carried_from": per_sequence,
+            "num_real_rows": per_sequence,
+            "pages": ArraySpec(max_pages, torch.int32),
+        }
+        self._stager = ArrayStager(device, specs)
 
-    def stage(self, batch: Batch, graph_rows: int | None = None) -> Staged:
-        live_rows = np.array([len(batch.tokens)])
-        if graph_rows:
-            batch = _padded(batch, graph_rows)
-        lengths = batch.positions[batch.row_starts[1:] - 1] % self.page_size + 1
-        arrays = {**batch._asdict(), "live_rows": live_rows, "last_page_lengths": lengths}
-        on_device, host = self._stager.stage(arrays)
-        return Staged(**on_device, host=host, decode_only=graph_rows is not None)
+    def stage(self, batch: Batch, graph_size: int | None = None) -> StagedBatch:
+        """Queue the copy of a batch. For a graph, first pad it to `graph_size` rows."""
+        num_real_rows = np.array([len(batch.tokens)])
+        if graph_size:
+            batch = _pad(batch, graph_size)
+        last_positions = batch.positions[batch.row_starts[1:] - 1]
+        arrays = {
+            **batch._asdict(),
+            "num_real_rows": num_real_rows,
+            "last_page_lengths": last_positions % self.page_size + 1,
+        }
+        on_device, on_host = self._stager.stage(arrays)
+        return StagedBatch(**on_device, host=on_host, decode_only=graph_size is not None)
 
 
-def row_by_row(batch: Batch, page_size: int) -> Batch:
-    """Make each row a sequence, so that drafts are checked by the graphs of plain decoding.
+def one_sequence_per_row(batch: Batch, page_size: int) -> Batch:
+    """Make each row a sequence, so that the decode graphs can also verify draft tokens.
 
-    A row still sees the rows before it: all are stored before any attends.
+    A row still sees the rows before it, because all store their keys before any attends.
     """
-    if len(batch.tokens) == len(batch.row_starts) - 1:
+    num_rows = len(batch.tokens)
+    if num_rows == len(batch.row_starts) - 1:
         return batch
-    every = np.arange(len(batch.tokens) + 1, dtype=np.int32)
-    starts, counts = batch.page_starts[batch.sequences], batch.positions // page_size + 1
-    tables = [batch.pages[start : start + n] for start, n in zip(starts, counts, strict=True)]
+    row_starts = np.arange(num_rows + 1, dtype=np.int32)
+    table_starts = batch.page_starts[batch.sequences]
+    table_lengths = batch.positions // page_size + 1
+    page_tables = [
+        batch.pages[start : start + length]
+        for start, length in zip(table_starts, table_lengths, strict=True)
+    ]
     return batch._replace(
-        sequences=every[:-1],
-        row_starts=every,
-        page_starts=np.append(0, counts.cumsum()).astype(np.int32),
-        pages=np.concatenate(tables),
+        sequences=row_starts[:-1],
+        row_starts=row_starts,
+        page_starts=np.append(0, table_lengths.cumsum()).astype(np.int32),
+        pages=np.concatenate(page_tables),
     )
 
 
-def _padded(batch: Batch, rows: int) -> Batch:
+def _pad(batch: Batch, num_rows: int) -> Batch:
     """Add sequences of one token that read page 0, whatever it holds. Their logits are dropped."""
-    zeros, every = np.zeros(rows - len(batch.tokens), np.int32), np.arange(rows + 1, dtype=np.int32)
-    more_starts = batch.page_starts[-1] + every[1 : len(zeros) + 1]
+    num_padding_rows = num_rows - len(batch.tokens)
+    zeros = np.zeros(num_padding_rows, np.int32)
+    row_starts = np.arange(num_rows + 1, dtype=np.int32)
+    padding_page_starts = batch.page_starts[-1] + row_starts[1 : num_padding_rows + 1]
     return batch._replace(
         tokens=np.concatenate((batch.tokens, zeros)),
         positions=np.concatenate((batch.positions, zeros)),
-        sequences=every[:-1],
-        row_starts=every,
-        page_starts=np.concatenate((batch.page_starts, more_starts)),
+        sequences=row_starts[:-1],
+        row_starts=row_starts,
+        page_starts=np.concatenate((batch.page_starts, padding_page_starts)),
         pages=np.concatenate((batch.pages, zeros)),
-        output_rows=every[:-1],
-        adapters=np.concatenate((batch.adapters, zeros - 1)),
+        output_rows=row_starts[:-1],
+        adapters=np.concatenate((batch.adapters, zeros + _NO_ADAPTER)),
     )

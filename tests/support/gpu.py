@@ -1,4 +1,4 @@
-"""The GPU back end, on whatever this machine has."""
+"""The GPU back end for tests: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import inspect
 from functools import partial
@@ -15,87 +15,112 @@ from splitserve.kernels.gpu.flashinfer_attention import FlashInferAttention
 ON_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 # The interpreter's bfloat16 products are wrong.
-HALVES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
+HALF_DTYPES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 
-def assert_close(ours, expected, dtype):
-    torch.testing.assert_close(ours, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+def assert_close(actual, expected, dtype):
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
-def gpu(attention="triton", dtype=torch.float16, deterministic=False):
+def gpu_kernels(attention="triton", dtype=torch.float16, deterministic=False):
     device = Cuda(0) if ON_GPU else Device()
     if attention == "triton":
         backend = TritonAttention(device.multiprocessors, deterministic=deterministic)
     else:
         import flashinfer
 
-        backend = FlashInferAttention(flashinfer if ON_GPU else stand_in(flashinfer), device, dtype)
+        library = flashinfer if ON_GPU else _emulate(flashinfer)
+        backend = FlashInferAttention(library, device, dtype)
     return GpuKernels(device, backend, dtype, deterministic=deterministic)
 
 
-def stand_in(flashinfer):
+def _emulate(flashinfer):
+    """Return a stand-in for the `flashinfer` module, whose wrappers run on the CPU."""
     names = "BatchDecodeWithPagedKVCacheWrapper", "BatchPrefillWithPagedKVCacheWrapper"
-    return SimpleNamespace(**{name: partial(_Wrapper, getattr(flashinfer, name)) for name in names})
+    wrappers = {name: partial(_EmulatedWrapper, getattr(flashinfer, name)) for name in names}
+    return SimpleNamespace(**wrappers)
 
 
 def _bind(method, args, kwargs):
+    """Return a call's arguments by the names that the real method gives them."""
     bound = inspect.signature(method).bind(None, *args, **kwargs)
     bound.apply_defaults()
     assert not bound.arguments.get("args")
     return bound.arguments
 
 
-class _Wrapper:
-    """Binds each call to FlashInfer's real signature, then does what its tables ask for."""
+class _EmulatedWrapper:
+    """A wrapper that binds each call to FlashInfer's real signature, and attends in plain torch."""
 
-    def __init__(self, real, *args, **kwargs):
-        self._real, self._made = real, _bind(real.__init__, args, kwargs)
-        assert self._made["kv_layout"] == "HND"
-        assert not self._made["float_workspace_buffer"].any()
+    def __init__(self, real_class, *args, **kwargs):
+        self._real_class = real_class
+        self._options = _bind(real_class.__init__, args, kwargs)
+        assert self._options["kv_layout"] == "HND"
+        assert not self._options["float_workspace_buffer"].any()
 
     def plan(self, *args, **kwargs):
-        plan = _bind(self._real.plan, args, kwargs)
-        if "qo_indptr" in plan:
+        plan = _bind(self._real_class.plan, args, kwargs)
+        if "qo_indptr" in plan:  # prefill
             assert plan["causal"]
-            tables = [plan[f"paged_kv_{name}"] for name in ("indptr", "indices", "last_page_len")]
-            tables.append(plan["qo_indptr"])
+            page_starts = plan["paged_kv_indptr"]
+            pages = plan["paged_kv_indices"]
+            last_page_lengths = plan["paged_kv_last_page_len"]
+            row_starts = plan["qo_indptr"]
         else:
             # The public method takes any keyword, and hands them on to this one.
-            plan = _bind(self._real._plan_impl, args, kwargs)
-            tables = [plan[name] for name in ("indptr", "indices", "last_page_len")]
-            assert len(tables[0]) == len(self._made["paged_kv_indptr_buffer"])
-            assert len(tables[1]) <= len(self._made["paged_kv_indices_buffer"])
-            assert len(tables[2]) == len(self._made["paged_kv_last_page_len_buffer"])
-            group = plan["num_qo_heads"] // plan["num_kv_heads"]
-            assert self._made["use_tensor_cores"] or group in (1, 2, 3, 4, 6, 8, 16)
-            tables.append(torch.arange(len(tables[0]), dtype=torch.int32))
+            plan = _bind(self._real_class._plan_impl, args, kwargs)
+            page_starts = plan["indptr"]
+            pages = plan["indices"]
+            last_page_lengths = plan["last_page_len"]
+            row_starts = torch.arange(len(page_starts), dtype=torch.int32)
+            assert len(page_starts) == len(self._options["paged_kv_indptr_buffer"])
+            assert len(pages) <= len(self._options["paged_kv_indices_buffer"])
+            assert len(last_page_lengths) == len(self._options["paged_kv_last_page_len_buffer"])
+            group_size = plan["num_qo_heads"] // plan["num_kv_heads"]
+            assert self._options["use_tensor_cores"] or group_size in (1, 2, 3, 4, 6, 8, 16)
+        tables = [page_starts, pages, last_page_lengths, row_starts]
         assert {table.dtype for table in tables} == {torch.int32}
-        self._plan, self._tables = plan, [table.tolist() for table in tables]
+        self._plan = plan
+        self._tables = [table.tolist() for table in tables]
 
     def run(self, *args, **kwargs):
-        call, plan = _bind(self._real.run, args, kwargs), self._plan
-        queries, pools = call["q"], call["paged_kv_cache"]
-        dim = plan.get("head_dim") or plan["head_dim_qk"]
-        assert queries.shape[1:] == (plan["num_qo_heads"], dim)
-        assert pools[0].shape[1:] == (plan["num_kv_heads"], plan["page_size"], dim)
-        assert (queries.dtype, pools[0].dtype) == (plan["q_data_type"], plan["kv_data_type"])
-        assert pools[0].stride() == pools[1].stride()
-        page_starts, pages, last_lengths, row_starts = self._tables
+        call = _bind(self._real_class.run, args, kwargs)
+        plan = self._plan
+        queries = call["q"]
+        key_pool, value_pool = call["paged_kv_cache"]
+        head_dim = plan.get("head_dim") or plan["head_dim_qk"]
+        page_size = plan["page_size"]
+        assert queries.shape[1:] == (plan["num_qo_heads"], head_dim)
+        assert key_pool.shape[1:] == (plan["num_kv_heads"], page_size, head_dim)
+        assert (queries.dtype, key_pool.dtype) == (plan["q_data_type"], plan["kv_data_type"])
+        assert key_pool.stride() == value_pool.stride()
+
+        page_starts, pages, last_page_lengths, row_starts = self._tables
         out = torch.empty_like(queries)
-        for index, last in enumerate(last_lengths):
-            assert 1 <= last <= plan["page_size"]
-            own = pages[page_starts[index] : page_starts[index + 1]]
-            length = (len(own) - 1) * plan["page_size"] + last
-            keys, values = (p[own].transpose(0, 1).flatten(1, 2)[:, :length].float() for p in pools)
-            rows = slice(*row_starts[index : index + 2])
-            back = torch.arange(length - (rows.stop - rows.start), length)[:, None] - torch.arange(
-                length
-            )
-            seen = (back >= 0) & (
-                back <= (length if plan["window_left"] < 0 else plan["window_left"])
-            )
+        for sequence, last_page_length in enumerate(last_page_lengths):
+            assert 1 <= last_page_length <= page_size
+            page_table = pages[page_starts[sequence] : page_starts[sequence + 1]]
+            length = (len(page_table) - 1) * page_size + last_page_length
+            rows = slice(row_starts[sequence], row_starts[sequence + 1])
             out[rows] = torch.nn.functional.scaled_dot_product_attention(
-                queries[rows].transpose(0, 1).float(), keys, values, seen, enable_gqa=True
+                query=queries[rows].transpose(0, 1).float(),
+                key=_gather_context(key_pool, page_table, length),
+                value=_gather_context(value_pool, page_table, length),
+                attn_mask=_visible_keys(rows.stop - rows.start, length, plan["window_left"]),
+                enable_gqa=True,
             ).transpose(0, 1)
         return out
+
+
+def _gather_context(pool, page_table, length):
+    """Return one sequence's keys or values, as [head, position, dim]."""
+    return pool[page_table].transpose(0, 1).flatten(1, 2)[:, :length].float()
+
+
+def _visible_keys(num_queries, length, window_left):
+    """Return the [query, key] mask for the last `num_queries` positions of a context."""
+    query_positions = torch.arange(length - num_queries, length)
+    distances = query_positions[:, None] - torch.arange(length)
+    max_distance = length if window_left < 0 else window_left
+    return (distances >= 0) & (distances <= max_distance)

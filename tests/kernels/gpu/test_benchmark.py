@@ -1,3 +1,5 @@
+"""The GPU benchmark, rehearsed on the CPU."""
+
 import subprocess
 import sys
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""The compiling of the Triton kernels for real GPUs, which needs none."""
+
 import os
 import subprocess
 import sys

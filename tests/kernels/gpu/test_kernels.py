@@ -2,13 +2,14 @@
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import pytest
 import torch
 
 from splitserve.kernels.interface import Limits, Norm
 from splitserve.kernels.reference import ReferenceKernels
-from tests.support.gpu import HALVES, ON_GPU, assert_close, gpu
+from tests.support.gpu import HALF_DTYPES, ON_GPU, assert_close, gpu_kernels
 from tests.support.kernels import (
     assert_same_samples,
     attention,
@@ -20,122 +21,154 @@ from tests.support.kernels import (
 )
 
 
-def ragged(run):
-    """Prompts, chunks over a prefix, and then decode steps that cross a page boundary."""
-    prompts = run((0, 0, 63), (1, 0, 1), (2, 0, 14)), run((2, 14, 15), (0, 63, 67))
-    return *prompts, run((0, 67, 68), (1, 1, 2), (2, 15, 16)), run((2, 16, 17))
+class AttentionShape(NamedTuple):
+    """The arguments of `attention` that follow the back end."""
+
+    group_size: int
+    head_dim: int
+    page_size: int = 16
+    window: int | None = None
+    kv_dtype: torch.dtype = torch.float32
+    dtype: torch.dtype = torch.float32
 
 
-GROUPS = [(1, None), (3, 40), (4, None), (7, 20)]
-ATTENTIONS = [
-    *(("triton", head_dim, *group) for head_dim in (64, 128) for group in GROUPS),
-    # FlashInfer's tables depend on the group and the window. A head's size is only passed on.
-    *(("flashinfer", 64, *group) for group in GROUPS),
+def ragged_steps(run):
+    """Run prompts, chunks over a prefix, and then decode steps that cross a page boundary.
+
+    Each tuple is a sequence, and the start and the end of its positions in that step.
+    """
+    return (
+        run((0, 0, 63), (1, 0, 1), (2, 0, 14)),
+        run((2, 14, 15), (0, 63, 67)),
+        run((0, 67, 68), (1, 1, 2), (2, 15, 16)),
+        run((2, 16, 17)),
+    )
+
+
+def assert_attention_matches_the_reference(kernels, shape):
+    actual = ragged_steps(attention(kernels, *shape, graphs=True))
+    expected = ragged_steps(attention(ReferenceKernels(), *shape))
+    assert_close(actual, expected, shape.dtype)
+
+
+GROUP_SIZES_AND_WINDOWS = [(1, None), (3, 40), (4, None), (7, 20)]
+ATTENTION_CASES = [
+    *(("triton", head_dim, *case) for head_dim in (64, 128) for case in GROUP_SIZES_AND_WINDOWS),
+    # FlashInfer's tables depend on the group size and the window. A head's size is only passed on.
+    *(("flashinfer", 64, *case) for case in GROUP_SIZES_AND_WINDOWS),
     ("flashinfer", 128, 3, 40),
 ]
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("backend", "head_dim", "group", "window"), ATTENTIONS)
-def test_rope_and_attention(backend, head_dim, group, window, dtype):
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize(("backend", "head_dim", "group_size", "window"), ATTENTION_CASES)
+def test_rope_and_attention(backend, head_dim, group_size, window, dtype):
     if ON_GPU and backend == "flashinfer" and (head_dim, dtype) != (64, torch.float16):
         pytest.skip("FlashInfer takes a minute to compile each variant")
-    shape = group, head_dim, 16, window, dtype, dtype
-    ours = ragged(attention(gpu(backend, dtype), *shape, graphs=True))
-    assert_close(ours, ragged(attention(ReferenceKernels(), *shape)), dtype)
+    shape = AttentionShape(group_size, head_dim, window=window, kv_dtype=dtype, dtype=dtype)
+    assert_attention_matches_the_reference(gpu_kernels(backend, dtype), shape)
 
 
-@pytest.mark.parametrize(("group", "head_dim", "page_size"), [(3, 80, 5), (20, 12, 1)])
-def test_odd_shapes_in_float32(group, head_dim, page_size):
-    shape = group, head_dim, page_size, 50, torch.float32, torch.float32
-    ours = ragged(attention(gpu(), *shape, graphs=True))
-    assert_close(ours, ragged(attention(ReferenceKernels(), *shape)), torch.float32)
+@pytest.mark.parametrize(("group_size", "head_dim", "page_size"), [(3, 80, 5), (20, 12, 1)])
+def test_odd_shapes_in_float32(group_size, head_dim, page_size):
+    shape = AttentionShape(group_size, head_dim, page_size, window=50)
+    assert_attention_matches_the_reference(gpu_kernels(), shape)
 
 
 def test_an_eight_bit_pool_is_rounded_and_read_as_torch_does():
-    shape = 3, 64, 16, None, torch.float8_e4m3fn, torch.float32
-    ours = ragged(attention(gpu(dtype=torch.float32), *shape, graphs=True))
-    assert_close(ours, ragged(attention(ReferenceKernels(), *shape)), torch.float32)
+    shape = AttentionShape(group_size=3, head_dim=64, kv_dtype=torch.float8_e4m3fn)
+    assert_attention_matches_the_reference(gpu_kernels(dtype=torch.float32), shape)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("rows", "deterministic"), [(3, False), (20, False), (3, True)])
-def test_quantized_products(rows, deterministic, dtype):
-    ours = quantized_products(gpu(dtype=dtype, deterministic=deterministic), range(rows))
-    assert_close(ours, quantized_products(ReferenceKernels(), range(rows)), dtype)
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize(("num_rows", "deterministic"), [(3, False), (20, False), (3, True)])
+def test_quantized_products(num_rows, deterministic, dtype):
+    kernels = gpu_kernels(dtype=dtype, deterministic=deterministic)
+    actual = quantized_products(kernels, range(num_rows))
+    assert_close(actual, quantized_products(ReferenceKernels(), range(num_rows)), dtype)
 
 
 @pytest.mark.usefixtures("ordered_products")
 def test_deterministic_attention_ignores_chunks_and_neighbours():
-    shape = 4, 64, 16, 20, torch.float16, torch.float16
-    whole = attention(gpu(deterministic=True), *shape)((0, 0, 90))
-    run = attention(gpu(deterministic=True), *shape, graphs=True)
-    parts = [run((1, 0, 3), (0, 0, 37))[3:], run((0, 37, 89)), run((0, 89, 90))]
-    assert torch.equal(torch.cat(parts), whole)
+    shape = AttentionShape(
+        group_size=4, head_dim=64, window=20, kv_dtype=torch.float16, dtype=torch.float16
+    )
+    whole = attention(gpu_kernels(deterministic=True), *shape)((0, 0, 90))
+    run = attention(gpu_kernels(deterministic=True), *shape, graphs=True)
+    chunks = [run((1, 0, 3), (0, 0, 37))[3:], run((0, 37, 89)), run((0, 89, 90))]
+    assert torch.equal(torch.cat(chunks), whole)
 
 
-@pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
+@pytest.mark.parametrize("dtype", [*HALF_DTYPES, torch.float32])
 @pytest.mark.parametrize("width", [74, 2304])
 def test_norm_and_silu(width, dtype):
     def results(kernels):
-        norm = Norm(kernels.constant(random(width, seed=1)), 1e-5)
+        norm = Norm(kernels.constant(random(width, seed=1)), eps=1e-5)
 
-        def twice(own):
-            return kernels.add_rms_norm(*kernels.add_rms_norm(own, None, norm), norm)
+        def norm_twice(x):
+            normed, residual = kernels.add_rms_norm(x, None, norm)
+            return kernels.add_rms_norm(normed, residual, norm)
 
-        functions = kernels.silu_mul, lambda own: twice(own)[0], lambda own: twice(own)[1]
-        return [on_rows(kernels, random(5, width).to(dtype), each, range(5)) for each in functions]
+        functions = [kernels.silu_mul, lambda x: norm_twice(x)[0], lambda x: norm_twice(x)[1]]
+        table = random(5, width).to(dtype)
+        return [on_rows(kernels, table, function, range(5)) for function in functions]
 
-    assert_close(results(gpu()), results(ReferenceKernels()), dtype)
+    assert_close(results(gpu_kernels()), results(ReferenceKernels()), dtype)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.usefixtures("ordered_products")
 def test_the_invariant_product(dtype):
-    x, weight = random(150, 200).to(dtype), (random(101, 200, seed=1) / 14).to(dtype)
+    x = random(150, 200).to(dtype)
+    weight = (random(101, 200, seed=1) / 14).to(dtype)
 
     def product(kernels, rows):
         bias = kernels.constant(random(101, seed=2))
         linear = partial(kernels.linear, weight=kernels.matrix(weight), bias=bias)
         return on_rows(kernels, x, linear, rows)
 
-    whole = product(gpu(deterministic=True), range(150))
+    whole = product(gpu_kernels(deterministic=True), range(150))
     assert_close(whole, product(ReferenceKernels(), range(150)), dtype)
-    for count in (1, 7, 70):
-        assert torch.equal(product(gpu(deterministic=True), range(5, 5 + count)), whole[5:][:count])
+    for num_rows in (1, 7, 70):
+        some_rows = product(gpu_kernels(deterministic=True), range(5, 5 + num_rows))
+        assert torch.equal(some_rows, whole[5 : 5 + num_rows])
 
 
-def sample(logits, *how, **more):
-    kernels = gpu()
-    kernels.compile(None, Limits(1, len(logits), 1))
-    return kernels.fence(draw(kernels, logits.to(kernels.device.torch), *how, **more)).wait()
+def sample_on_gpu(logits, **settings):
+    kernels = gpu_kernels()
+    kernels.compile(None, Limits(rows=1, sequences=len(logits), context=1))
+    samples = draw(kernels, logits.to(kernels.device.torch_device), **settings)
+    return kernels.fence(samples).wait()
 
 
 @pytest.mark.parametrize(
-    ("how", "steered"),
+    ("settings", "edited"),
     [
-        ((0,), False),
-        ((0,), True),
-        ((1,), True),
-        ((0.7, 20), False),
-        ((1.3, 0, 0.8), True),
-        ((1, 50, 0.5), False),
-        ((9, 10**5), False),
-        ((3, 0, 1, 0.2, (5, 4100)), True),
-        ((0, 0, 1, 0, (4777, 4778)), False),
+        ({"temperature": 0}, False),
+        ({"temperature": 0}, True),
+        ({"temperature": 1}, True),
+        ({"temperature": 0.7, "top_k": 20}, False),
+        ({"temperature": 1.3, "top_p": 0.8}, True),
+        ({"temperature": 1, "top_k": 50, "top_p": 0.5}, False),
+        ({"temperature": 9, "top_k": 10**5}, False),
+        ({"temperature": 3, "min_p": 0.2, "ids": (5, 4100)}, True),
+        ({"temperature": 0, "ids": (4777, 4778)}, False),
     ],
 )
-def test_sampling(how, steered):
-    logits, logit_edits = random(6, 5003) * 2, random_logit_edits(6, 5003) if steered else None
-    expected = draw(ReferenceKernels(), logits, *how, logit_edits=logit_edits)
-    assert_same_samples(sample(logits, *how, logit_edits=logit_edits), expected)
+def test_sampling(settings, edited):
+    logits = random(6, 5003) * 2
+    logit_edits = random_logit_edits(6, 5003) if edited else None
+    expected = draw(ReferenceKernels(), logits, **settings, logit_edits=logit_edits)
+    assert_same_samples(sample_on_gpu(logits, **settings, logit_edits=logit_edits), expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_broken_logits_give_a_real_token_and_a_nan_logprob(temperature):
     logits = torch.zeros(4, 40)
-    logits[0, 17], logits[1, 17], logits[2] = math.nan, math.inf, math.nan
-    tokens, logprobs, *_ = sample(logits, temperature)
-    assert logprobs.isnan().tolist() == [True, True, True, False]
-    assert all(0 <= token < 40 for token in tokens.tolist())
+    logits[0, 17] = math.nan
+    logits[1, 17] = math.inf
+    logits[2] = math.nan
+    samples = sample_on_gpu(logits, temperature=temperature)
+    assert samples.logprobs.isnan().tolist() == [True, True, True, False]
+    assert all(0 <= token < 40 for token in samples.tokens.tolist())

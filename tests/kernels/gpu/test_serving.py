@@ -20,13 +20,27 @@ from tests.support.kernels import GREEDY
 from tests.support.prompts import answer
 from tests.support.servers import Server, at_once
 
-SMALL = "--max-running-requests", 4, "--chunked-prefill-size", 24, "--poison-freed-pages"
+SMALL_WORKER_FLAGS = (
+    "--max-running-requests",
+    4,
+    "--chunked-prefill-size",
+    24,
+    "--poison-freed-pages",
+)
 
 
 def save_config(folder):
-    shape = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64}
-    transformers.LlamaConfig(vocab_size=1000, **shape, **heads).save_pretrained(folder)
+    """Save a small model's config, with no weights and no tokenizer."""
+    config = transformers.LlamaConfig(
+        vocab_size=1000,
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        head_dim=64,
+    )
+    config.save_pretrained(folder)
     return folder
 
 
@@ -34,7 +48,7 @@ def test_a_tiny_model_runs_split_and_gives_the_references_tokens(tmp_path):
     folder = save_tiny("qwen2", tmp_path)
     flags = "--attention-backend", "triton", "--dtype", "float32", "--max-total-tokens", 512
     prompts = [list(range(10, 10 + length)) for length in (30, 17, 2)]
-    with Server(folder, *flags, *SMALL, "--transfer-timeout", 60) as server:
+    with Server(folder, *flags, *SMALL_WORKER_FLAGS, "--transfer-timeout", 60) as server:
         generate = partial(
             server.client.generate, max_tokens=5, temperature=0, ignore_eos=True, echo=True
         )
@@ -43,7 +57,7 @@ def test_a_tiny_model_runs_split_and_gives_the_references_tokens(tmp_path):
         assert re.fullmatch("(xy|qr)z", generate([5], regex="(xy|qr)z", top_logprobs=2).text)
         server.wait_until_idle()
         assert re.search(r"pages move from \S+ at [\d.]+ GB/s", server.log)
-    assert sum(each.finish.trace.transferred for each in results) >= 16
+    assert sum(result.finish.trace.transferred for result in results) >= 16
     for prompt, result in zip(prompts, results, strict=True):
         expected = reference_logprobs(folder, [*prompt, *result.token_ids])[len(prompt) - 1 : -1]
         assert list(result.token_ids) == expected[:, : real_ids(folder)].argmax(dim=1).tolist()
@@ -51,24 +65,39 @@ def test_a_tiny_model_runs_split_and_gives_the_references_tokens(tmp_path):
 
 
 def test_a_head_drafts_as_on_the_cpu(deep, heads):
-    config = WorkerConfig(
-        str(deep), dtype="float32", kv_cache_dtype="float32", max_total_tokens=256
+    common = WorkerConfig(
+        str(deep),
+        max_total_tokens=256,
+        speculative_algorithm="EAGLE3",
+        speculative_draft_model_path=str(heads.folder / "EAGLE3"),
+        speculative_num_steps=2,
+        disable_adaptive_speculation=True,
     )
-    path = str(heads.folder / "EAGLE3")
-    config = replace(config, speculative_algorithm="EAGLE3", speculative_draft_model_path=path)
-    config = replace(config, speculative_num_steps=2, disable_adaptive_speculation=True)
-    on_gpu = {"attention_backend": "triton", "device": "cuda" if ON_GPU else "cpu"}
-    on_gpu |= {"max_running_requests": 3, "disable_cuda_graph": not ON_GPU}
-    requests = [Request(tuple(range(5, 26)), b"", replace(GREEDY, max_tokens=7))]
-    same_types = replace(config, dtype="auto", kv_cache_dtype="auto")
-    (ours,), (expected,) = (generate(c, requests) for c in (replace(config, **on_gpu), same_types))
-    assert [(t.id, t.trace.accepted) for t in ours] == [(t.id, t.trace.accepted) for t in expected]
-    assert ours[-1].trace.accepted
+    gpu_config = replace(
+        common,
+        dtype="float32",
+        kv_cache_dtype="float32",
+        attention_backend="triton",
+        device="cuda" if ON_GPU else "cpu",
+        max_running_requests=3,
+        disable_cuda_graph=not ON_GPU,
+    )
+    cpu_config = replace(common, dtype="auto", kv_cache_dtype="auto")
+    params = replace(GREEDY, max_tokens=7)
+    requests = [Request(prompt=tuple(range(5, 26)), namespace=b"", params=params)]
+
+    def ids_and_accepted_counts(tokens):
+        return [(token.id, token.trace.accepted) for token in tokens]
+
+    (actual,) = generate(gpu_config, requests)
+    (expected,) = generate(cpu_config, requests)
+    assert ids_and_accepted_counts(actual) == ids_and_accepted_counts(expected)
+    assert actual[-1].trace.accepted
 
 
 def test_a_config_alone_serves_token_ids(tmp_path):
     flags = "--load-format", "dummy", "--max-total-tokens", 512, "--dtype", "float16"
-    with Server(save_config(tmp_path), *flags, *SMALL) as server:
+    with Server(save_config(tmp_path), *flags, *SMALL_WORKER_FLAGS) as server:
         result = server.client.generate(range(60), max_tokens=40, seed=1, ignore_eos=True)
         assert result.finish.trace.transferred == 59
         assert tuple(map(int, result.text.split())) == result.token_ids
@@ -78,25 +107,19 @@ def test_a_config_alone_serves_token_ids(tmp_path):
 
 @needs_gpu
 def test_deterministic_answers_survive_splits_batches_and_the_cache(tmp_path):
-    flags = (
-        save_config(tmp_path),
-        "--load-format",
-        "dummy",
-        "--deterministic",
-        "--max-total-tokens",
-        8192,
-    )
+    folder = save_config(tmp_path)
+    flags = folder, "--load-format", "dummy", "--deterministic", "--max-total-tokens", 8192
 
-    def ask(server, length):
-        how = {"max_tokens": 30, "seed": length, "ignore_eos": True}
-        return answer(server.client.generate(range(length), **how))
+    def answer_for(server, length):
+        result = server.client.generate(range(length), max_tokens=30, seed=length, ignore_eos=True)
+        return answer(result)
 
     lengths = range(1, 300, 19)
     with Server(*flags, "--prefill", 0, "--disable-radix-cache", "--disable-cuda-graph") as server:
-        expected = [ask(server, length) for length in lengths]
+        expected = [answer_for(server, length) for length in lengths]
     with Server(*flags, "--chunked-prefill-size", 50, "--max-running-requests", 16) as server:
         for _ in ("cold", "cached"):
-            assert at_once(partial(ask, server), lengths) == expected
+            assert at_once(partial(answer_for, server), lengths) == expected
 
 
 @pytest.mark.parametrize(
