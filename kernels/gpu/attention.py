@@ -21,13 +21,13 @@ from torch import Tensor
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.gpu.float8 import as_bytes, widen
+from splitserve.kernels.gpu.matmul import MIN_DOT_SIZE
 from splitserve.kernels.gpu.staging import StagedBatch
 from splitserve.kernels.interface import Attention
 
 MAX_HEAD_DIM = 256
 MAX_GROUP = 64  # query heads for each KV head, which must all fit in one tile
 _MAX_SPLITS = 32
-_MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
 _SPLIT_TILE_QUERIES = 16
 _SPLIT_PROGRAMS_PER_MULTIPROCESSOR = 2
 _LARGE_HEAD_BYTES = 256  # Larger heads need smaller tiles to fit in shared memory.
@@ -73,7 +73,7 @@ class TritonAttention:
         num_sequences = len(inputs.row_starts) - 1
         group_size = layer.heads // num_kv_heads
         split = inputs.decode_only and group_size <= _SPLIT_TILE_QUERIES and not self._deterministic
-        padded_head_dim = max(_MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
+        padded_head_dim = max(MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
         tiling = _choose_tiling(padded_head_dim, max(queries.itemsize, kv.itemsize), split=split)
 
         out = torch.empty_like(queries)

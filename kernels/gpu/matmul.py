@@ -13,6 +13,7 @@ from torch import Tensor
 
 from splitserve.common.arithmetic import ceil_div
 
+MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
 _TILE_ROWS = 64
 _TILE_COLUMNS = 64
 _TILE_DEPTH = 64

@@ -17,9 +17,8 @@ from torch import Tensor
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.gpu.float8 import widen
+from splitserve.kernels.gpu.matmul import MIN_DOT_SIZE
 from splitserve.kernels.quantized import QuantFormat, Quantized
-
-_MIN_DOT_SIZE = 16  # the shortest side that `tl.dot` takes
 
 
 class GpuQuantized(NamedTuple):
@@ -72,7 +71,7 @@ class Tiling(NamedTuple):
     def fitted_to(self, quant_group_size: int) -> "Tiling":
         """Return a tiling whose steps divide a quantization group, if a dot can be that short."""
         power_of_two_factor = quant_group_size & -quant_group_size  # the lowest set bit
-        max_depth = max(_MIN_DOT_SIZE, power_of_two_factor)
+        max_depth = max(MIN_DOT_SIZE, power_of_two_factor)
         return self._replace(TILE_DEPTH=min(self.TILE_DEPTH, max_depth))
 
 
