@@ -1,8 +1,11 @@
-"""What a model asks of a back end.
+"""The interface between a model and a back end, and the values that cross it.
 
 A model's forward pass is written once, against `Kernels`. `Kernels.compile` turns it into a
 `Program`: a back end may run the pass eagerly at each step, or record it once and replay it.
 So a forward pass holds no tensor code of its own, and never looks inside `Rows` or `Inputs`.
+
+There are three back ends. `reference.py` defines every result in plain torch, and `cpu/` and
+`gpu/` compute the same results fast.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -30,93 +33,131 @@ Inputs: TypeAlias = Any
 
 
 class Batch(NamedTuple):
-    """The tokens of one step. Each sequence has a run of rows, at consecutive positions."""
+    """The tokens of one step. Each token is a row, and a sequence's rows are consecutive."""
 
     tokens: NDArray[np.int32]  # [row]
-    positions: NDArray[np.int32]  # [row]
-    sequences: NDArray[np.int32]  # [row]: the sequence that the row belongs to
-    row_starts: NDArray[np.int32]  # [sequence + 1]
-    page_starts: NDArray[np.int32]  # [sequence + 1]: where its pages are in `pages`
-    pages: NDArray[np.int32]  # every sequence's pages, from position 0 to its last row
-    output_rows: NDArray[np.int32]  # the rows whose logits are wanted
-    # Rows whose token the step before has sampled, and which of its samples each one takes.
+    positions: NDArray[np.int32]  # [row]: they are consecutive within a sequence.
+    sequences: NDArray[np.int32]  # [row]: the sequence that the row belongs to.
+    row_starts: NDArray[np.int32]  # [sequence + 1]: the sequence's first row.
+    page_starts: NDArray[np.int32]  # [sequence + 1]: where its pages begin in `pages`.
+    pages: NDArray[np.int32]  # Every sequence's pages, from position 0 to its last row.
+    output_rows: NDArray[np.int32]  # The rows whose logits are wanted.
+    # A batch can be built before the step before it has sampled. These are the rows whose tokens
+    # are still to come from that step, and for each the index of the sample that it takes.
     carried_rows: NDArray[np.int32]
     carried_from: NDArray[np.int32]
-    adapters: NDArray[np.int32]  # [row]: the slot of its adapter, or -1
+    adapters: NDArray[np.int32]  # [row]: the slot of its LoRA adapter, or -1.
 
     def with_carried(self, previous: torch.Tensor | None) -> "Batch":
-        """For a back end whose samples are on the host."""
-        if previous is None or not len(self.carried_rows):
+        """Return the batch with its carried rows' tokens filled in.
+
+        `previous` has the tokens that the step before sampled, and must be on the host.
+        """
+        if previous is None or len(self.carried_rows) == 0:
             return self
         tokens = self.tokens.copy()
         tokens[self.carried_rows] = previous.numpy()[self.carried_from]
         return self._replace(tokens=tokens)
 
 
-class Sampling(NamedTuple):
-    """How to draw one token from each row of logits."""
+class SamplingRow(NamedTuple):
+    """How to draw one token from one row of logits."""
 
-    temperature: NDArray[np.float32]  # 0 takes the first largest logit
-    top_k: NDArray[np.int32]  # 0 keeps every token
+    temperature: float  # 0 takes the first of the largest logits.
+    top_k: int  # 0 keeps every token.
+    top_p: float
+    min_p: float
+    noise_key: int  # Together with a token's id, it decides that token's noise.
+    first_id: int  # Only the ids in `range(first_id, end_id)` can be drawn.
+    end_id: int
+    top_logprobs: int  # It is not 0 if the row's likeliest tokens are wanted.
+
+
+class Sampling(NamedTuple):
+    """How to draw a token from each row of logits: an array for each field of `SamplingRow`."""
+
+    temperature: NDArray[np.float32]
+    top_k: NDArray[np.int32]
     top_p: NDArray[np.float32]
     min_p: NDArray[np.float32]
-    noise_keys: NDArray[np.int64]  # with a token's id, decides that token's noise
-    first_ids: NDArray[np.int32]  # only the ids from this one
-    end_ids: NDArray[np.int32]  # to just before this one are drawn
-    top_logprobs: NDArray[np.int32]  # not 0 if the row's likeliest tokens are wanted
+    noise_keys: NDArray[np.int64]
+    first_ids: NDArray[np.int32]
+    end_ids: NDArray[np.int32]
+    top_logprobs: NDArray[np.int32]
 
     @classmethod
     def of(cls, rows: Sequence[Sequence[float]]) -> "Sampling":
-        return cls(*map(np.array, zip(*rows, strict=True), SAMPLING_TYPES))
+        """Gather rows into arrays. Each row has the fields of a `SamplingRow`, in that order."""
+        columns = zip(*rows, strict=True)
+        temperature, top_k, top_p, min_p, noise_keys, first_ids, end_ids, top_logprobs = columns
+        return cls(
+            temperature=np.array(temperature, np.float32),
+            top_k=np.array(top_k, np.int32),
+            top_p=np.array(top_p, np.float32),
+            min_p=np.array(min_p, np.float32),
+            noise_keys=np.array(noise_keys, np.int64),
+            first_ids=np.array(first_ids, np.int32),
+            end_ids=np.array(end_ids, np.int32),
+            top_logprobs=np.array(top_logprobs, np.int32),
+        )
 
 
-SAMPLING_TYPES = "float32", "int32", "float32", "float32", "int64", "int32", "int32", "int32"
+# The name of each field's dtype, in the order of the fields.
+SAMPLING_TYPES = tuple(array.dtype.name for array in Sampling.of([[0] * len(Sampling._fields)]))
 
 
 class LogitEdits(NamedTuple):
-    """Changes to the logits that a draw sees, and that logprobs do not. Rows are in order.
+    """Changes to the logits, which affect the token that is drawn but not the logprobs.
 
     An edit divides a positive logit by its scale, or multiplies a negative one, and then adds its
-    offset. A logit has at most one. A mask removes the tokens whose bits are clear.
+    offset. A logit has at most one edit. A mask removes the tokens whose bits are clear. Edits and
+    masks are both sorted by row.
     """
 
-    edit_rows: NDArray[np.int32]
-    edit_tokens: NDArray[np.int32]
-    edit_scales: NDArray[np.float32]
-    edit_offsets: NDArray[np.float32]
-    mask_rows: NDArray[np.int32]
-    masks: NDArray[np.int32]  # [mask, word]
+    edit_rows: NDArray[np.int32]  # [edit]
+    edit_tokens: NDArray[np.int32]  # [edit]
+    edit_scales: NDArray[np.float32]  # [edit]
+    edit_offsets: NDArray[np.float32]  # [edit]
+    mask_rows: NDArray[np.int32]  # [mask]
+    masks: NDArray[np.int32]  # [mask, word]: token t has bit `t % 32` of word `t // 32`.
 
 
-_NO_INTS, _NO_FLOATS = np.empty(0, np.int32), np.empty(0, np.float32)
 NO_LOGIT_EDITS = LogitEdits(
-    _NO_INTS, _NO_INTS, _NO_FLOATS, _NO_FLOATS, _NO_INTS, np.empty((0, 0), np.int32)
+    edit_rows=np.empty(0, np.int32),
+    edit_tokens=np.empty(0, np.int32),
+    edit_scales=np.empty(0, np.float32),
+    edit_offsets=np.empty(0, np.float32),
+    mask_rows=np.empty(0, np.int32),
+    masks=np.empty((0, 0), np.int32),
 )
 
 
 class Samples(NamedTuple):
+    """The token that was drawn from each row of logits, and its logprob."""
+
     tokens: torch.Tensor
-    logprobs: torch.Tensor  # under the model's own distribution; NaN if the logits are broken
-    # One row for each that asked, likeliest first.
+    logprobs: torch.Tensor  # Under the model's own distribution. NaN if the logits are broken.
+    # These two have a row for each row that wanted its likeliest tokens, with the likeliest first.
     top_tokens: torch.Tensor = torch.empty(0, dtype=torch.int32)
     top_logprobs: torch.Tensor = torch.empty(0)
 
 
-NO_SAMPLES = Samples(torch.empty(0, dtype=torch.int32), torch.empty(0))
+NO_SAMPLES = Samples(tokens=torch.empty(0, dtype=torch.int32), logprobs=torch.empty(0))
 
 
 class Fence(Protocol):
     """The end of a step. Once it has passed, the step's pages may be read by anyone."""
 
-    def passed(self) -> bool: ...
+    def passed(self) -> bool:
+        """Return whether the step has ended, without waiting."""
 
     def wait(self) -> Samples:
-        """The step's samples, on the host."""
+        """Wait for the step to end, and return its samples on the host."""
 
 
 @dataclass(frozen=True)
 class Finished:
-    """The fence of a back end that has done its work by the time that it returns."""
+    """A fence that has already passed, for a back end that does its work before it returns."""
 
     samples: Samples
 
@@ -128,15 +169,16 @@ class Finished:
 
 
 class PoolShape(NamedTuple):
-    """The pool is `[page, kv_head, layer, K/V, token, dim]`, so a page is one run of bytes.
+    """The shape of the KV pool: `[page, kv_head, layer, K/V, token, dim]`.
 
-    A back end may order the last two axes as it likes.
+    The page comes first, so that a page is one run of bytes. A back end may order the last two axes
+    as it likes.
     """
 
     pages: int
     kv_heads: int
     layers: int
-    sides: int
+    sides: int  # Always 2: the keys and the values.
     page_size: int
     head_dim: int
 
@@ -147,15 +189,16 @@ class Limits:
 
     rows: int
     sequences: int
-    context: int
-    scored: int = 0  # output rows besides one for each sequence
+    context: int  # Every position is below this.
+    scored: int = 0  # The output rows besides one for each sequence.
 
     @property
     def outputs(self) -> int:
+        """The largest number of output rows."""
         return self.sequences + self.scored
 
     def check(self, batch: Batch) -> None:
-        """Kernels check no bounds, so a batch that is too large must not reach them."""
+        """Raise `ValueError` if a batch is too large. The kernels themselves check no bounds."""
         if (
             len(batch.tokens) > self.rows
             or len(batch.output_rows) > self.outputs
@@ -166,116 +209,156 @@ class Limits:
 
 @dataclass(frozen=True)
 class Norm:
+    """The parameters of an RMSNorm."""
+
     weight: torch.Tensor
     eps: float
 
 
 @dataclass(frozen=True)
 class Attention:
-    """One layer's attention."""
+    """The KV cache and the parameters of one layer's attention."""
 
-    kv: torch.Tensor  # the pool at this layer: [page, kv_head, K/V, token, dim]
-    heads: int
-    rope: torch.Tensor  # [position, dim]: the cosines, then the sines
-    window: int | None = None  # a query sees this many positions, its own included
+    kv: torch.Tensor  # The pool at this layer: [page, kv_head, K/V, token, dim].
+    heads: int  # The number of query heads.
+    rope: torch.Tensor  # [position, dim]: the cosines, and then the sines.
+    window: int | None = None  # A query sees this many positions, including its own.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
-    first_key: int = 0  # earlier positions are seen only by their own queries
+    first_key: int = 0  # An earlier position is seen only by its own query.
 
 
 @dataclass(frozen=True)
 class Routing:
-    """A row's weights are the softmax of its logits. It goes to the largest, or first of equals."""
+    """How a mixture of experts routes its rows.
+
+    A row's weights are the softmax of its router logits. It goes to the `top` experts with the
+    largest logits, and of two equal ones the first is chosen.
+    """
 
     top: int
-    normalize: bool  # whether the chosen weights are scaled to add up to 1
-    held: range  # the experts whose matrices are here. They are the groups, counted from 0.
+    normalize: bool  # Whether the chosen weights are scaled to add up to 1.
+    held: range  # The experts whose matrices this rank has. They are the groups, counted from 0.
 
 
 Forward: TypeAlias = Callable[[Inputs], Rows]
+"""A forward pass, written as calls of `Kernels`."""
 Exchange: TypeAlias = Callable[[torch.Tensor, torch.Tensor], None]
-"""Talks to other ranks: reads the first tensor and fills the second. Rows may have gaps between."""
+"""A function that talks to other ranks. It reads the first tensor and fills the second.
+
+Either tensor may have gaps between its rows.
+"""
 
 
 class Program(Protocol):
+    """A compiled forward pass."""
+
     def __call__(self, batch: Batch, previous: torch.Tensor | None = None) -> torch.Tensor:
-        """Run the forward pass. `previous` is the tokens that the step before sampled.
+        """Run the forward pass. `previous` has the tokens that the step before sampled.
 
         The result is valid until the next call.
         """
 
 
 class Kernels(Protocol):
+    """A back end. Its methods load weights, make up a forward pass, and end a step."""
+
     @property
     def variant(self) -> str:
-        """Back ends with the same variant give the same bits and lay pages out alike."""
+        """The name of its numerics. Equal variants give the same bits and lay pages out alike."""
+
+    # Loading.
 
     def matrix(self, weight: torch.Tensor | Quantized) -> Matrix:
-        """Take in an `[out, in]` weight."""
+        """Convert an `[out, in]` weight to the back end's layout."""
 
     def stack(self, weights: Iterable[torch.Tensor | Quantized], count: int) -> Stack:
-        """Take in `count` weights, one at a time. None has an `order`."""
+        """Convert `count` weights to a stack, one at a time. None of them may have an `order`."""
 
     def replace(self, stack: Stack, index: int, weight: torch.Tensor) -> None:
         """Overwrite one matrix of floats, in place, for the steps that are started after this."""
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
-        """Take in a norm's weight, a bias or a rope table."""
+        """Convert a norm's weight, a bias or a rope table to the back end's type and device."""
 
     def pool(self, shape: PoolShape, dtype: torch.dtype) -> torch.Tensor:
         """Allocate the KV pool. Kernels must ignore whatever its unwritten slots hold."""
 
-    def compile(self, forward: Forward, limits: Limits) -> Program: ...
+    def compile(self, forward: Forward, limits: Limits) -> Program:
+        """Turn a forward pass into a program that runs any batch within the limits."""
+
+    # The forward pass.
 
     def embed(self, table: Matrix, inputs: Inputs, first: int = 0) -> Rows:
-        """The table is of floats, or int8. It begins at token `first`, and others get zeros."""
+        """Look up the batch's tokens in a table of floats or of int8.
 
-    def linear(self, x: Rows, weight: Matrix, bias: torch.Tensor | None = None) -> Rows: ...
+        The table's first row is token `first`. A token that the table lacks gets zeros.
+        """
+
+    def linear(self, x: Rows, weight: Matrix, bias: torch.Tensor | None = None) -> Rows:
+        """Return `x @ weight.T + bias`."""
 
     def add_rms_norm(self, x: Rows, residual: Rows | None, norm: Norm) -> tuple[Rows, Rows]:
-        """Return `norm(x + residual)` and `x + residual`. May overwrite `residual`."""
+        """Return `norm(x + residual)` and `x + residual`. This may overwrite `residual`."""
 
     def rope_and_store(self, qkv: Rows, layer: Attention, inputs: Inputs) -> Rows:
-        """Norm and rotate queries and keys, write keys and values to the pool, return queries."""
+        """Norm and rotate queries and keys, store the keys and values, and return the queries."""
 
     def attend(self, queries: Rows, layer: Attention, inputs: Inputs) -> Rows:
-        """Causal attention over the keys and values in the pool."""
+        """Compute causal attention over the keys and values in the pool."""
 
     def silu_mul(self, gate_up: Rows) -> Rows:
-        """SiLU of each row's first half, times its second half."""
+        """Return the SiLU of each row's first half, times its second half."""
 
-    def output_rows(self, x: Rows, inputs: Inputs) -> Rows: ...
+    def output_rows(self, x: Rows, inputs: Inputs) -> Rows:
+        """Return only the rows whose logits are wanted."""
 
-    def top_groups(self, logits: Rows, routing: Routing) -> Groups: ...
+    def top_groups(self, logits: Rows, routing: Routing) -> Groups:
+        """Put each row in the groups of the experts that its router logits choose."""
 
     def adapter_groups(self, slots: int, inputs: Inputs, *, outputs_only: bool) -> Groups:
-        """Each row, or each output row, is in the group of its adapter's slot, with weight 1."""
+        """Put each row, or each output row, in the group of its adapter's slot, with weight 1."""
 
     def spread(self, x: Rows, groups: Groups) -> Rows:
-        """A row for each member. Only `grouped_linear`, `silu_mul` and `combine` take such rows."""
+        """Return a row for each member of the groups.
+
+        Only `grouped_linear`, `silu_mul` and `combine` accept such rows.
+        """
 
     def grouped_linear(self, members: Rows, stack: Stack, groups: Groups) -> Rows:
-        """Each member times its group's matrix."""
+        """Multiply each member by its group's matrix."""
 
     def combine(self, members: Rows, groups: Groups, onto: Rows | None = None) -> Rows:
-        """Add each row's members by weight, in the order of their groups. May overwrite `onto`."""
+        """Add up each row's members by weight, in the order of their groups.
+
+        The sums start from `onto` if it is given, and may overwrite it.
+        """
 
     def exchange(self, function: Exchange, x: Rows | None, width: int, inputs: Inputs) -> Rows:
-        """As many rows as `x` has, or else the batch. Without `x` the function gets no columns."""
+        """Call `function(x, out)` at this point of every step, and return `out`.
+
+        `out` has `width` columns, and as many rows as `x`. If `x` is None, the function is given
+        the batch's number of rows, with no columns.
+        """
 
     def join(self, left: Rows | None, right: Rows) -> Rows:
-        """A copy, with their columns side by side."""
+        """Return a copy of `left` and `right`, with their columns side by side."""
 
     def store_states(self, x: Rows, states: torch.Tensor, inputs: Inputs) -> None:
-        """Keep each row at its token's place in a float16 `[page, part, token, column]`."""
+        """Store each row at its token's place in a float16 `[page, kv_head, token, column]`.
+
+        A row is cut into consecutive pieces, one for each KV head.
+        """
 
     def previous_states(self, states: torch.Tensor, width: int, inputs: Inputs) -> Rows:
-        """What is kept for the token before each row's. Before the first there are zeros."""
+        """Return the stored state of the token before each row's, or zeros at position 0."""
+
+    # The end of a step.
 
     def sample(
         self, logits: torch.Tensor, sampling: Sampling, logit_edits: LogitEdits, /
     ) -> Samples:
-        """Draw the token with the largest `probability / noise`, as the reference defines."""
+        """Draw each row's token with the largest `probability / noise`, as the reference does."""
 
     def fence(self, samples: Samples) -> Fence:
         """Mark the end of the work that has been started, and fetch its samples."""

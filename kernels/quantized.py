@@ -1,4 +1,4 @@
-"""A weight matrix of few bits, in the one form that every method and back end shares."""
+"""A quantized weight matrix, in the one form that every method and back end shares."""
 
 import math
 from dataclasses import dataclass, replace
@@ -9,48 +9,71 @@ from torch import Tensor
 
 QuantFormat: TypeAlias = Literal["int8", "int4", "fp8"]
 
+_COLUMNS_PER_WORD = 8  # Back ends read this many codes together. With int4 they fill 32 bits.
+
 
 @dataclass(frozen=True)
 class Quantized:
-    """A weight is `(code - zero) * scale`, with a zero and a scale for each group of columns."""
+    """A matrix in which each weight is `(code - zero) * scale`.
+
+    Each row has a zero point and a scale for each group of consecutive columns.
+    """
 
     code: QuantFormat
-    codes: Tensor  # uint8 [out, in]: one in each byte, and for fp8 the bits of an e4m3
+    codes: Tensor  # uint8 [out, in]: one code in each byte. For fp8, the bits of an e4m3.
     zeros: Tensor  # uint8 [out, group]
     scales: Tensor  # float32 [out, group]
-    group: int  # columns. The last may have fewer. With int4, both are multiples of 8.
-    order: Tensor | None = None  # int32: the input that each column takes, if not its own
+    # The number of columns in a group. The last group may have fewer. With int4, every group has a
+    # multiple of 8.
+    group: int
+    # int32 [in]: the input that each column multiplies, if they are permuted (GPTQ's desc_act).
+    order: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
+        """The matrix's `[out, in]`."""
         return self.codes.shape
 
     def widened(self) -> Tensor:
+        """Dequantize the matrix to float32, with its columns in the order of the inputs."""
         codes = self.codes.view(torch.float8_e4m3fn) if self.code == "fp8" else self.codes
-        groups = torch.arange(self.shape[1], device=codes.device) // self.group
-        weight = (codes.float() - self.zeros[:, groups]) * self.scales[:, groups]
-        return weight if self.order is None else weight[:, self.order.argsort()]
+        column_groups = torch.arange(self.shape[1], device=codes.device) // self.group
+        weight = (codes.float() - self.zeros[:, column_groups]) * self.scales[:, column_groups]
+        if self.order is None:
+            return weight
+        return weight[:, self.order.argsort()]
 
     def block(self, rows: slice, columns: slice) -> "Quantized":
-        """If the columns begin inside a group, the groups are split until they do not."""
-        own = replace(
+        """Return `matrix[rows, columns]`, such as one rank's shard, with the same weights.
+
+        If the columns begin inside a group, the block gets smaller groups, which repeat the scales.
+        """
+        whole_rows = replace(
             self, codes=self.codes[rows], zeros=self.zeros[rows], scales=self.scales[rows]
         )
-        if (columns.start, columns.stop) == (0, self.shape[1]):
-            return own
+        if columns.start == 0 and columns.stop == self.shape[1]:
+            return whole_rows
         if self.order is not None:
             raise ValueError("with desc_act its groups are scattered over all columns")
-        if columns.start % 8 or (self.code == "int4" and columns.stop % 8):
+        starts_inside_word = columns.start % _COLUMNS_PER_WORD != 0
+        ends_inside_word = columns.stop % _COLUMNS_PER_WORD != 0
+        if starts_inside_word or (self.code == "int4" and ends_inside_word):
             raise ValueError(f"columns {columns.start} to {columns.stop} are not whole words")
-        inside_one = columns.start // self.group == (columns.stop - 1) // self.group
-        group = self.group if inside_one else math.gcd(self.group, columns.start)
-        cells = torch.arange(columns.start, columns.stop, group) // self.group
-        scaling = own.zeros[:, cells], own.scales[:, cells]
-        return Quantized(self.code, own.codes[:, columns], *scaling, group)
+        within_one_group = columns.start // self.group == (columns.stop - 1) // self.group
+        group_size = self.group if within_one_group else math.gcd(self.group, columns.start)
+        source_groups = torch.arange(columns.start, columns.stop, group_size) // self.group
+        return Quantized(
+            code=self.code,
+            codes=whole_rows.codes[:, columns],
+            zeros=whole_rows.zeros[:, source_groups],
+            scales=whole_rows.scales[:, source_groups],
+            group=group_size,
+        )
 
     def stored(self) -> Tensor:
-        """The codes as back ends keep them: with int4 eight to a word, lowest first."""
+        """Return the codes as back ends keep them. int4 has eight in an int32, lowest first."""
         if self.code != "int4":
             return self.codes
-        pairs = self.codes[:, 0::2] | self.codes[:, 1::2] << 4
-        return pairs.contiguous().view(torch.int32)
+        low_nibbles = self.codes[:, 0::2]
+        high_nibbles = self.codes[:, 1::2]
+        return (low_nibbles | (high_nibbles << 4)).contiguous().view(torch.int32)

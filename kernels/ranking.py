@@ -1,4 +1,4 @@
-"""The likeliest tokens of a row, in plain torch on any device."""
+"""Finds the likeliest tokens of rows of logits, in plain torch on any device."""
 
 from torch import Tensor
 
@@ -7,10 +7,14 @@ from splitserve.request import MAX_TOP_LOGPROBS
 
 
 def with_top_logprobs(samples: Samples, logits: Tensor, rows: Tensor) -> Samples:
-    """Every row gets the same number, so that ties fall alike whatever else is in the batch."""
-    own = logits.index_select(0, rows)
-    top = own.topk(min(MAX_TOP_LOGPROBS, own.shape[1]))
-    drawn = own.gather(1, samples.tokens[rows, None].long())
-    # Measured from the drawn token, whose entry thus equals its logprob to the bit.
-    logprobs = samples.logprobs[rows, None] + (top.values.float() - drawn.float())
+    """Return the samples with the likeliest tokens of these rows, and their logprobs, added.
+
+    Every row gets `MAX_TOP_LOGPROBS` tokens, however few it wants, so that ties fall alike whatever
+    else is in the batch.
+    """
+    row_logits = logits.index_select(0, rows)
+    top = row_logits.topk(min(MAX_TOP_LOGPROBS, row_logits.shape[1]))
+    sampled_logits = row_logits.gather(1, samples.tokens[rows, None].long())
+    # Measuring from the sampled token makes its entry equal its logprob to the bit.
+    logprobs = samples.logprobs[rows, None] + (top.values.float() - sampled_logits.float())
     return samples._replace(top_tokens=top.indices.int(), top_logprobs=logprobs.clamp(max=0))

@@ -1,7 +1,11 @@
-"""Every kernel in plain torch and float32: the definition that the fast back ends must match."""
+"""Every kernel in plain torch and float32: the definition that the fast back ends must match.
+
+The methods are described in `interface.py`. Here `Rows` and `Matrix` are plain tensors, `Inputs`
+is the `Batch` itself, and a program simply calls the forward pass.
+"""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,24 +24,48 @@ from splitserve.kernels.interface import (
     Routing,
     Samples,
     Sampling,
+    SamplingRow,
 )
 from splitserve.kernels.quantized import Quantized
 from splitserve.kernels.ranking import with_top_logprobs
 
+_MASK_WORD_BITS = 32
+_LOW_32_BITS = 0xFFFFFFFF
+
 
 class _Groups(NamedTuple):
+    """The groups of each row. Members are numbered row after row."""
+
     weights: Tensor  # [row, group]
-    members: Tensor  # [row, group]: whether the row is in the group
+    is_member: Tensor  # [row, group]: whether the row is in the group.
+
+    @property
+    def member_rows(self) -> Tensor:
+        return self.is_member.nonzero()[:, 0]
+
+    @property
+    def member_groups(self) -> Tensor:
+        return self.is_member.nonzero()[:, 1]
+
+
+class _Sequence(NamedTuple):
+    """One sequence of a batch."""
+
+    rows: slice
+    positions: Tensor  # The position of each of those rows.
+    pages: Tensor
 
 
 class ReferenceKernels:
+    """The reference back end, which is written to be read and is slow."""
+
     variant = "reference"
 
     def matrix(self, weight: Tensor | Quantized) -> Tensor:
         return weight.float() if isinstance(weight, Tensor) else weight.widened()
 
     def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> Tensor:
-        return torch.stack(list(map(self.matrix, weights)))
+        return torch.stack([self.matrix(weight) for weight in weights])
 
     def replace(self, stack: Tensor, index: int, weight: Tensor) -> None:
         stack[index] = weight
@@ -52,9 +80,10 @@ class ReferenceKernels:
         return lambda batch, previous=None: forward(batch.with_carried(previous))
 
     def embed(self, table: Tensor, inputs: Batch, first: int = 0) -> Tensor:
-        rows = torch.from_numpy(inputs.tokens) - first
-        held = (rows >= 0) & (rows < len(table))
-        return table[rows * held].where(held[:, None], 0)
+        table_rows = torch.from_numpy(inputs.tokens) - first
+        in_table = (table_rows >= 0) & (table_rows < len(table))
+        embeddings = table[table_rows.where(in_table, 0)]
+        return embeddings.where(in_table[:, None], 0)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return torch.nn.functional.linear(x, weight, bias)
@@ -64,33 +93,33 @@ class ReferenceKernels:
         return _rms_norm(total, norm), total
 
     def rope_and_store(self, qkv: Tensor, layer: Attention, inputs: Batch) -> Tensor:
-        _, kv_heads, _, page_size, head_dim = layer.kv.shape
+        _, num_kv_heads, _, page_size, head_dim = layer.kv.shape
         heads = qkv.unflatten(1, (-1, head_dim))
-        queries, keys, values = heads.tensor_split([layer.heads, layer.heads + kv_heads], dim=1)
+        queries, keys, values = heads.split([layer.heads, num_kv_heads, num_kv_heads], dim=1)
         for rows, positions, pages in _sequences(inputs):
-            rotated = _rotate(_rms_norm(keys[rows], layer.key_norm), layer.rope[positions])
-            largest = torch.finfo(layer.kv.dtype).max
-            stored = torch.stack((rotated, values[rows]), dim=2).clamp(-largest, largest)
-            slots = pages[positions // page_size], positions % page_size
-            layer.kv[slots[0], :, :, slots[1]] = stored.to(layer.kv.dtype)
+            rotated_keys = _rotate(_rms_norm(keys[rows], layer.key_norm), layer.rope[positions])
+            kv = _saturate(torch.stack((rotated_keys, values[rows]), dim=2), layer.kv.dtype)
+            layer.kv[pages[positions // page_size], :, :, positions % page_size] = kv
         rope = layer.rope[torch.from_numpy(inputs.positions)]
         return _rotate(_rms_norm(queries, layer.query_norm), rope).flatten(1)
 
     def attend(self, queries: Tensor, layer: Attention, inputs: Batch) -> Tensor:
-        _, kv_heads, _, _, head_dim = layer.kv.shape
-        attended = []
+        _, num_kv_heads, _, _, head_dim = layer.kv.shape
+        outputs = []
         for rows, positions, pages in _sequences(inputs):
             length = int(positions[-1]) + 1
-            context = layer.kv[pages].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
-            keys, values = context.float().repeat_interleave(layer.heads // kv_heads, dim=1)
-            distance = positions[:, None] - torch.arange(length)
-            hidden = (distance < 0) | (distance >= (layer.window or length))
-            hidden |= (torch.arange(length) < layer.first_key) & (distance > 0)
-            own = queries[rows].unflatten(1, (-1, head_dim))
-            scores = torch.einsum("qhd,hkd->hqk", own, keys) * head_dim**-0.5
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(dim=-1)
-            attended.append(torch.einsum("hqk,hkd->qhd", weights, values).flatten(1))
-        return torch.cat(attended)
+            # From [page, kv_head, K/V, token, dim] to [K/V, kv_head, position, dim].
+            kv = layer.kv[pages].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
+            keys, values = kv.float().repeat_interleave(layer.heads // num_kv_heads, dim=1)
+            key_positions = torch.arange(length)
+            distance = positions[:, None] - key_positions
+            is_hidden = (distance < 0) | (distance >= (layer.window or length))
+            is_hidden |= (key_positions < layer.first_key) & (distance > 0)
+            query_heads = queries[rows].unflatten(1, (-1, head_dim))
+            scores = torch.einsum("qhd,hkd->hqk", query_heads, keys) * head_dim**-0.5
+            weights = scores.masked_fill(is_hidden, -torch.inf).softmax(dim=-1)
+            outputs.append(torch.einsum("hqk,hkd->qhd", weights, values).flatten(1))
+        return torch.cat(outputs)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
@@ -100,70 +129,80 @@ class ReferenceKernels:
         return x[torch.from_numpy(inputs.output_rows)]
 
     def top_groups(self, logits: Tensor, routing: Routing) -> _Groups:
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.top]
-        members = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
-        weights = logits.softmax(dim=1) * members
-        weights /= weights.sum(dim=1, keepdim=True) if routing.normalize else 1
-        return _Groups(weights[:, routing.held], members[:, routing.held])
+        top_experts = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.top]
+        is_member = torch.zeros_like(logits, dtype=torch.bool)
+        is_member.scatter_(dim=1, index=top_experts, value=True)
+        weights = logits.softmax(dim=1) * is_member.float()
+        if routing.normalize:
+            weights /= weights.sum(dim=1, keepdim=True)
+        return _Groups(weights=weights[:, routing.held], is_member=is_member[:, routing.held])
 
     def adapter_groups(self, slots: int, inputs: Batch, *, outputs_only: bool) -> _Groups:
-        members = torch.from_numpy(inputs.adapters)[:, None] == torch.arange(slots)
-        members = self.output_rows(members, inputs) if outputs_only else members
-        return _Groups(members.float(), members)
+        is_member = torch.from_numpy(inputs.adapters)[:, None] == torch.arange(slots)
+        if outputs_only:
+            is_member = self.output_rows(is_member, inputs)
+        return _Groups(weights=is_member.float(), is_member=is_member)
 
     def spread(self, x: Tensor, groups: _Groups) -> Tensor:
-        return x[groups.members.nonzero()[:, 0]]
+        return x[groups.member_rows]
 
     def grouped_linear(self, members: Tensor, stack: Tensor, groups: _Groups) -> Tensor:
-        return torch.einsum("mi,moi->mo", members, stack[groups.members.nonzero()[:, 1]])
+        return torch.einsum("mi,moi->mo", members, stack[groups.member_groups])
 
     def combine(self, members: Tensor, groups: _Groups, onto: Tensor | None = None) -> Tensor:
-        onto = members.new_zeros(len(groups.members), members.shape[1]) if onto is None else onto
-        weighted = members * groups.weights[groups.members][:, None]
-        return onto.index_add(0, groups.members.nonzero()[:, 0], weighted)
+        if onto is None:
+            onto = members.new_zeros(len(groups.is_member), members.shape[1])
+        member_weights = groups.weights[groups.is_member]
+        return onto.index_add(0, groups.member_rows, members * member_weights[:, None])
 
     def exchange(self, function: Exchange, x: Tensor | None, width: int, inputs: Batch) -> Tensor:
-        x = torch.empty(len(inputs.tokens), 0) if x is None else x
-        function(x, out := x.new_empty(len(x), width))
+        if x is None:
+            x = torch.empty(len(inputs.tokens), 0)
+        out = x.new_empty(len(x), width)
+        function(x, out)
         return out
 
     def join(self, left: Tensor | None, right: Tensor) -> Tensor:
         return right if left is None else torch.cat((left, right), dim=1)
 
     def store_states(self, x: Tensor, states: Tensor, inputs: Batch) -> None:
-        (_, parts, page_size, columns), largest = states.shape, torch.finfo(states.dtype).max
-        x = torch.nn.functional.pad(x, (0, parts * columns - x.shape[1])).clamp(-largest, largest)
+        _, num_kv_heads, page_size, columns_per_head = states.shape
+        padded = torch.nn.functional.pad(x, (0, num_kv_heads * columns_per_head - x.shape[1]))
+        pieces = _saturate(padded, states.dtype).unflatten(1, (num_kv_heads, columns_per_head))
         for rows, positions, pages in _sequences(inputs):
-            own = x[rows].unflatten(1, (parts, columns)).to(states.dtype)
-            states[pages[positions // page_size], :, positions % page_size] = own
+            states[pages[positions // page_size], :, positions % page_size] = pieces[rows]
 
     def previous_states(self, states: Tensor, width: int, inputs: Batch) -> Tensor:
-        page_size, found = states.shape[2], []
+        page_size = states.shape[2]
+        outputs = []
         for _, positions, pages in _sequences(inputs):
-            own = states[pages[(positions - 1) // page_size], :, (positions - 1) % page_size]
-            found.append(own.flatten(1)[:, :width].float().where(positions[:, None] > 0, 0))
-        return torch.cat(found)
+            previous = positions - 1
+            pieces = states[pages[previous // page_size], :, previous % page_size]
+            previous_rows = pieces.flatten(1)[:, :width].float()
+            outputs.append(previous_rows.where(positions[:, None] > 0, 0))
+        return torch.cat(outputs)
 
     def fence(self, samples: Samples) -> Finished:
         return Finished(samples)
 
     def sample(self, logits: Tensor, sampling: Sampling, logit_edits: LogitEdits) -> Samples:
-        steered = _steer(logits, *map(torch.from_numpy, logit_edits))
-        rows = zip(*(column.tolist() for column in sampling), strict=True)
-        drawn = [_draw(own, Sampling(*how)) for own, how in zip(steered, rows, strict=True)]
-        tokens = torch.stack(drawn)
-        samples = Samples(tokens, logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0])
-        return with_top_logprobs(
-            samples, logits, torch.tensor(sampling.top_logprobs).nonzero()[:, 0]
-        )
+        edited = _apply_edits(logits, logit_edits)
+        draws = [_draw(edited[row], _sampling_row(sampling, row)) for row in range(len(logits))]
+        tokens = torch.stack(draws)
+        logprobs = logits.log_softmax(dim=1).gather(1, tokens[:, None])[:, 0]
+        rows_to_rank = torch.tensor(sampling.top_logprobs).nonzero()[:, 0]
+        return with_top_logprobs(Samples(tokens=tokens, logprobs=logprobs), logits, rows_to_rank)
 
 
-def _sequences(batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each sequence's rows, their positions, and its pages."""
+def _sequences(batch: Batch) -> Iterator[_Sequence]:
     for index in range(len(batch.row_starts) - 1):
-        rows = slice(*batch.row_starts[index : index + 2])
-        pages = batch.pages[slice(*batch.page_starts[index : index + 2])]
-        yield rows, torch.from_numpy(batch.positions[rows]), torch.from_numpy(pages)
+        rows = slice(batch.row_starts[index], batch.row_starts[index + 1])
+        pages = batch.pages[batch.page_starts[index] : batch.page_starts[index + 1]]
+        yield _Sequence(
+            rows=rows,
+            positions=torch.from_numpy(batch.positions[rows]),
+            pages=torch.from_numpy(pages),
+        )
 
 
 def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
@@ -173,45 +212,73 @@ def _rms_norm(x: Tensor, norm: Norm | None) -> Tensor:
 
 
 def _rotate(heads: Tensor, rope: Tensor) -> Tensor:
+    """Apply rope to `[row, head, dim]`, given each row's entry of the rope table."""
     cos, sin = rope[:, None].chunk(2, dim=-1)
     low, high = heads.chunk(2, dim=-1)
     return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1)
 
 
-def _steer(logits: Tensor, *logit_edits: Tensor) -> Tensor:
-    rows, tokens, scales, offsets, mask_rows, masks = logit_edits
-    steered, old, ids = logits.clone(), logits[rows, tokens], torch.arange(logits.shape[1])
-    steered[rows, tokens] = torch.where(old > 0, old / scales, old * scales) + offsets
-    for row, words in zip(mask_rows, masks, strict=True):
-        steered[row, words[ids // 32] >> ids % 32 & 1 == 0] = -torch.inf
-    return steered
+def _saturate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round to `dtype`. A value that is too large for it becomes its largest finite value."""
+    max_value = torch.finfo(dtype).max
+    return x.clamp(-max_value, max_value).to(dtype)
 
 
-def _draw(logits: Tensor, how: Any) -> Tensor:
-    """An exponential race: token i wins with a probability in proportion to its weight."""
+def _apply_edits(logits: Tensor, logit_edits: LogitEdits) -> Tensor:
+    """Return a copy of the logits with the edits and then the masks applied."""
+    rows = torch.from_numpy(logit_edits.edit_rows)
+    tokens = torch.from_numpy(logit_edits.edit_tokens)
+    scales = torch.from_numpy(logit_edits.edit_scales)
+    offsets = torch.from_numpy(logit_edits.edit_offsets)
+    edited = logits.clone()
+    old = logits[rows, tokens]
+    edited[rows, tokens] = torch.where(old > 0, old / scales, old * scales) + offsets
+
+    ids = torch.arange(logits.shape[1])
+    masks = torch.from_numpy(logit_edits.masks)
+    for row, words in zip(logit_edits.mask_rows.tolist(), masks, strict=True):
+        allowed_bits = (words[ids // _MASK_WORD_BITS] >> (ids % _MASK_WORD_BITS)) & 1
+        edited[row, allowed_bits == 0] = -torch.inf
+    return edited
+
+
+def _sampling_row(sampling: Sampling, row: int) -> SamplingRow:
+    return SamplingRow._make(column[row].item() for column in sampling)
+
+
+def _draw(logits: Tensor, params: SamplingRow) -> Tensor:
+    """Draw a token from one row of logits.
+
+    Each weight is divided by exponentially distributed noise, and the largest result wins. This
+    picks each token with a probability in proportion to its weight.
+    """
     ids = torch.arange(len(logits))
-    logits = logits.masked_fill((ids < how.first_ids) | (ids >= how.end_ids), -torch.inf)
-    if how.temperature == 0:
+    logits = logits.masked_fill((ids < params.first_id) | (ids >= params.end_id), -torch.inf)
+    if params.temperature == 0:
         return logits.argmax()
-    weights: Tensor = ((logits - logits.max()).double() / how.temperature).exp()
+    weights: Tensor = ((logits - logits.max()).double() / params.temperature).exp()
     # Every cut is a threshold on the weight, so tokens that tie stay or go together.
-    if 0 < how.top_k < len(weights):
-        weights[weights < weights.topk(how.top_k).values[-1]] = 0
-    if how.top_p < 1:
+    if 0 < params.top_k < len(weights):
+        threshold = weights.topk(params.top_k).values[-1]
+        weights[weights < threshold] = 0
+    if params.top_p < 1:
         ranked = weights.sort(descending=True).values
-        weights[weights < ranked[(ranked.cumsum(0) < how.top_p * ranked.sum()).sum()]] = 0
-    weights[weights < how.min_p] = 0
-    return (weights / _noise(how.noise_keys, ids)).argmax()
+        last_kept = (ranked.cumsum(0) < params.top_p * ranked.sum()).sum()
+        weights[weights < ranked[last_kept]] = 0
+    weights[weights < params.min_p] = 0
+    return (weights / _noise(params.noise_key, ids)).argmax()
 
 
-def _noise(key: int, tokens: Tensor) -> Tensor:
-    """Exponentially distributed, and a function of the key and the token alone."""
-    bits = _scramble(_scramble(tokens ^ (key & 0xFFFFFFFF)) ^ (key >> 32 & 0xFFFFFFFF))
-    return -torch.log1p(-(bits.double() + 0.5) / 2**32)
+def _noise(noise_key: int, tokens: Tensor) -> Tensor:
+    """Return exponentially distributed noise that depends only on the key and the token."""
+    bits = _scramble(tokens ^ (noise_key & _LOW_32_BITS))
+    bits = _scramble(bits ^ ((noise_key >> 32) & _LOW_32_BITS))
+    uniform = (bits.double() + 0.5) / 2**32
+    return -torch.log1p(-uniform)
 
 
 def _scramble(bits: Tensor) -> Tensor:
-    """A 32-bit integer hash, with the multipliers of MurmurHash3's finalizer."""
-    bits = (bits ^ bits >> 16) * 0x85EBCA6B & 0xFFFFFFFF
-    bits = (bits ^ bits >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
-    return bits ^ bits >> 16
+    """Hash 32-bit integers, with the multipliers of MurmurHash3's finalizer."""
+    bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & _LOW_32_BITS
+    bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & _LOW_32_BITS
+    return bits ^ (bits >> 16)
