@@ -1,4 +1,8 @@
-"""Memory for weights, activations and the pool."""
+"""The allocator for weights, activations and the KV pool.
+
+Tensors are cut one after another from large anonymous mappings, which the operating system can
+back with huge pages. Each tensor starts on a cache line and is followed by some slack.
+"""
 
 import contextlib
 import math
@@ -6,25 +10,31 @@ import mmap
 
 import torch
 
+CACHE_LINE_BYTES = 64
 _BLOCK_BYTES = 256 << 20
 # Kernels read whole vectors, and so a little past the end of a tensor.
 _SLACK_BYTES = 1024
-_CACHE_LINE = 64
 
 
 class Arena:
-    """Hands out zeroed, aligned tensors on huge pages. Memory is used only once it is written."""
+    """An allocator of zeroed, aligned tensors. Memory is used only once it is written."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._free_bytes = torch.empty(0, dtype=torch.uint8)  # The rest of the latest block.
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """Allocate a tensor of zeros."""
         size = math.prod(shape) * dtype.itemsize
-        padded = (size + _SLACK_BYTES) // _CACHE_LINE * _CACHE_LINE
-        if padded > len(self._rest):
-            block = mmap.mmap(-1, max(padded, _BLOCK_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # Not every kernel has huge pages.
-                block.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(block, dtype=torch.uint8)
-        taken, self._rest = self._rest[:size], self._rest[padded:]
-        return taken.view(dtype).view(shape)
+        padded_size = (size + _SLACK_BYTES) // CACHE_LINE_BYTES * CACHE_LINE_BYTES
+        if padded_size > len(self._free_bytes):
+            self._free_bytes = _map_block(max(padded_size, _BLOCK_BYTES))
+        tensor_bytes = self._free_bytes[:size]
+        self._free_bytes = self._free_bytes[padded_size:]
+        return tensor_bytes.view(dtype).view(shape)
+
+
+def _map_block(size: int) -> torch.Tensor:
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # Not every build of Linux has huge pages.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(block, dtype=torch.uint8)

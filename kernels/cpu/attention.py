@@ -1,8 +1,15 @@
-"""Rope and paged attention.
+"""Rope, the writing of keys and values to the pool, and paged attention.
 
-Within a page, keys lie `[dim, token]` and values `[token, dim]`. Both products are then the
-tile's, with no sum across lanes. A query's result depends on its own position alone: the
-positions hidden from it get a weight of exactly zero, and lanes are fixed by absolute position.
+For each KV head and layer, a page has its keys as `[dim, token]` and then its values as
+`[token, dim]`. So 16 tokens' keys are a panel, and so are 16 dimensions of the values. The tile
+(`tile.py`) can then compute both products straight from the pool, with no sum across lanes.
+
+A task is one bundle of rows (`bundles.py`) at one KV head. Its queries are the query heads of that
+KV head, row after row. It computes all their scores, then the softmax, and then the weighted sums
+of the values.
+
+A query's result does not depend on its bundle. The positions hidden from it get a weight of exactly
+zero, and in the softmax a position's lane is always `position % 16`.
 """
 
 import math
@@ -11,43 +18,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from splitserve.kernels.cpu.bundles import MAX_QUERIES, Bundles
-from splitserve.kernels.cpu.jit import Array, Float32, Pointer, kernel
+from splitserve.kernels.cpu.bundles import MAX_BUNDLE_QUERIES, Bundles
+from splitserve.kernels.cpu.jit import Array, Float32, Pointer, ceil_div, kernel
 from splitserve.kernels.cpu.op import Op, floats, row_of
 from splitserve.kernels.cpu.rowwise import rms_norm
-from splitserve.kernels.cpu.simd import (
-    at,
-    blocks,
-    exp,
-    largest,
-    load,
-    splat,
-    store,
-    sum_lanes,
-)
+from splitserve.kernels.cpu.simd import advance, exp, largest, load, splat, store, sum_lanes
 from splitserve.kernels.cpu.storage import LANES, narrow
 from splitserve.kernels.cpu.tile import (
-    COLUMNS,
-    PANELS,
+    TILE_COLUMNS,
+    TILE_PANELS,
     Panels,
     Strided,
-    adjacent,
     multiply,
+    panel_starts,
     rows_from,
 )
 from splitserve.kernels.interface import Batch
 
-
-def scratch_size(group: int, head_dim: int, context: int) -> int:
-    """The float32 values that one thread needs."""
-    return max(group, MAX_QUERIES) * (2 * head_dim + context + 6 * COLUMNS)
+_SCRATCH_PADDING = 6 * TILE_COLUMNS  # At least the padding of a query, its sums and its scores.
+_PREFETCH_PAGES = 2  # How far ahead values are prefetched.
 
 
-class _Context(NamedTuple):
-    """The positions from `start` to `end` of one sequence, at one layer and KV head."""
+def attention_scratch_size(*, queries_per_row: int, head_dim: int, context_length: int) -> int:
+    """Return how many float32 values a task needs for its queries, their sums and their scores."""
+    max_queries = max(queries_per_row, MAX_BUNDLE_QUERIES)
+    return max_queries * (2 * head_dim + context_length + _SCRATCH_PADDING)
 
-    kv: Pointer
-    pages: Array
+
+class _Span(NamedTuple):
+    """The keys and values of one sequence from position `start` to just before `end`."""
+
+    kv: Pointer  # Page 0 of the pool, at one layer and KV head.
+    pages: Array  # The sequence's pages, from position 0.
     page_stride: int
     page_size: int
     head_dim: int
@@ -56,145 +58,222 @@ class _Context(NamedTuple):
 
 
 @kernel
-def _rotate(out: Pointer, head: Pointer, width: int, norm: Any, rope: Pointer) -> None:
+def _norm_and_rotate(out: Pointer, head: Pointer, head_dim: int, norm: Any, rope: Pointer) -> None:
+    """Apply a norm, if there is one, and rope to one head. Dim i pairs with i + head_dim / 2."""
     if norm.weight:
-        rms_norm(out, head, width, norm)
+        rms_norm(out, head, head_dim, norm)
         head = out
-    half = width // 2
+    half = head_dim // 2
     for dim in range(half):
-        low, high, cos, sin = head[dim], head[half + dim], rope[dim], rope[half + dim]
-        out[dim], out[half + dim] = low * cos - high * sin, high * cos + low * sin
+        low = head[dim]
+        high = head[half + dim]
+        cos = rope[dim]
+        sin = rope[half + dim]
+        out[dim] = low * cos - high * sin
+        out[half + dim] = high * cos + low * sin
 
 
 @kernel
 def rope_and_store(op: Op, kv: Pointer, batch: Batch, row: int, scratch: Pointer) -> None:
-    layer, qkv = op.attention, row_of(op.x, row)
-    width, position = layer.head_dim, batch.positions[row]
-    rope = at(floats(layer.rope), position * width)
-    for start in range(0, layer.heads * width, width):
-        _rotate(at(row_of(op.out, row), start), at(qkv, start), width, op.norm, rope)
+    """Rotate a row's queries into the output, and put its rotated keys and values in the pool."""
+    layer = op.attention
+    qkv = row_of(op.x, row)
+    head_dim = layer.head_dim
+    position = batch.positions[row]
+    rope = advance(floats(layer.rope), position * head_dim)
+    for column in range(0, layer.num_heads * head_dim, head_dim):
+        out = advance(row_of(op.out, row), column)
+        _norm_and_rotate(out, advance(qkv, column), head_dim, op.query_norm, rope)
 
-    index, slot = divmod(position, layer.page_size)
-    page = at(kv, batch.pages[batch.page_starts[batch.sequences[row]] + index] * layer.page_stride)
-    for head in range(layer.kv_heads):
-        key = at(qkv, (layer.heads + head) * width)
-        value = at(key, layer.kv_heads * width)
-        _rotate(scratch, key, width, op.key_norm, rope)
-        keys = at(page, head * layer.head_stride)
-        values = at(keys, (layer.page_size + slot) * width)
-        for dim in range(width):
-            keys[dim * layer.page_size + slot] = narrow(scratch[dim], kv)
-            values[dim] = narrow(value[dim], kv)
+    page_index, slot = divmod(position, layer.page_size)
+    page_id = batch.pages[batch.page_starts[batch.sequences[row]] + page_index]
+    page = advance(kv, page_id * layer.page_stride)
+    rotated_key = scratch
+    for kv_head in range(layer.num_kv_heads):
+        key = advance(qkv, (layer.num_heads + kv_head) * head_dim)
+        value = advance(key, layer.num_kv_heads * head_dim)
+        _norm_and_rotate(rotated_key, key, head_dim, op.key_norm, rope)
+        page_keys = advance(page, kv_head * layer.head_stride)
+        stored_value = advance(page_keys, (layer.page_size + slot) * head_dim)
+        for dim in range(head_dim):
+            page_keys[dim * layer.page_size + slot] = narrow(rotated_key[dim], kv)
+            stored_value[dim] = narrow(value[dim], kv)
 
 
 @kernel
-def attend(op: Op, kv: Pointer, batch: Batch, bundles: Bundles, task: int, own: Pointer) -> None:
-    """A task is a bundle of rows at one KV head."""
+def attend(
+    op: Op, kv: Pointer, batch: Batch, bundles: Bundles, task: int, scratch: Pointer
+) -> None:
+    """Compute the attention of one bundle of rows at one KV head."""
     layer = op.attention
-    bundle, kv_head = divmod(task, layer.kv_heads)
+    bundle, kv_head = divmod(task, layer.num_kv_heads)
     rows = bundles.rows[bundles.starts[bundle] : bundles.starts[bundle + 1]]
-    group, width, longest = layer.heads // layer.kv_heads, layer.head_dim, 0
+    queries_per_row = layer.num_heads // layer.num_kv_heads
+    head_dim = layer.head_dim
+    max_length = 0
     for row in rows:
-        longest = max(longest, batch.positions[row] + 1)
-    count, stride = len(rows) * group, blocks(width, COLUMNS) * COLUMNS + LANES
-    queries, sums = Strided(own, stride), Strided(at(own, count * stride), stride)
-    # An odd number of cache lines to a row keeps the rows in different cache sets.
-    scores = Strided(at(sums.data, count * stride), (longest // LANES + PANELS + 1 | 1) * LANES)
+        max_length = max(max_length, batch.positions[row] + 1)
 
-    scale = np.float32(1 / math.sqrt(width))
-    for query in range(count):
-        head = at(row_of(op.x, rows[query // group]), (kv_head * group + query % group) * width)
-        for dim in range(0, width, LANES):
-            store(queries.data, query * stride + dim, load(head, dim) * scale)
+    # The scratch memory holds three matrices, each with a row for every query. An odd number of
+    # cache lines to a row keeps the rows in different cache sets.
+    num_queries = len(rows) * queries_per_row
+    stride = ceil_div(head_dim, TILE_COLUMNS) * TILE_COLUMNS + LANES
+    queries = Strided(scratch, stride)
+    sums = Strided(advance(scratch, num_queries * stride), stride)
+    score_vectors = (max_length // LANES + TILE_PANELS + 1) | 1
+    scores = Strided(advance(sums.data, num_queries * stride), score_vectors * LANES)
+
+    # Gather and scale the queries, and clear their sums.
+    scale = np.float32(1 / math.sqrt(head_dim))
+    for query in range(num_queries):
+        x_row = row_of(op.x, rows[query // queries_per_row])
+        head = kv_head * queries_per_row + query % queries_per_row
+        unscaled = advance(x_row, head * head_dim)
+        for dim in range(0, head_dim, LANES):
+            store(queries.data, query * stride + dim, load(unscaled, dim) * scale)
             store(sums.data, query * stride + dim, splat(0.0))
 
-    # Both products take the shared positions for all queries, and then each sequence's own.
-    kv = at(kv, kv_head * layer.head_stride)
-    shared = bundles.shared[bundle] if longest <= layer.window else 0
-    common = _context(layer, kv, batch, rows[0], 0, shared)
-    if shared:
-        _score(scores, queries, count, common, floats(op.bias))
-    for first, end, context in _sequences(layer, kv, batch, rows, shared):
-        left, out = rows_from(queries, first), rows_from(scores, first)
-        _score(out, left, end - first, context, floats(op.bias))
-        for query in range(first, end):
-            hidden = batch.positions[rows[query // group]] + 1
-            seen = min(max(layer.first_key, hidden - layer.window), hidden - 1), hidden
-            weights, start = rows_from(scores, query).data, context.start - shared
-            # The query is spent, so its place keeps the softmax's denominator.
-            queries.data[query * stride] = _exponentiate(weights, (start, context.end), seen)
-    if shared:
-        _weigh_values(sums, scores, count, common)
-    for first, end, context in _sequences(layer, kv, batch, rows, shared):
-        _weigh_values(rows_from(sums, first), rows_from(scores, first), end - first, context)
+    # Score the shared positions for all queries at once, and then each sequence's own positions.
+    # Once a sliding window hides any position, nothing is treated as shared.
+    head_kv = advance(kv, kv_head * layer.head_stride)
+    shared_length = bundles.shared_lengths[bundle] if max_length <= layer.window else 0
+    shared_span = _span(layer, head_kv, batch, row=rows[0], start=0, end=shared_length)
+    if shared_length:
+        _score(scores, queries, num_queries, shared_span, floats(op.zeros))
+    for first_query, end_query, span in _unshared_spans(layer, head_kv, batch, rows, shared_length):
+        span_queries = rows_from(queries, first_query)
+        span_scores = rows_from(scores, first_query)
+        _score(span_scores, span_queries, end_query - first_query, span, floats(op.zeros))
+        for query in range(first_query, end_query):
+            visible_end = batch.positions[rows[query // queries_per_row]] + 1
+            visible_start = max(layer.first_key, visible_end - layer.window)
+            visible_start = min(visible_start, visible_end - 1)  # A query always sees itself.
+            denominator = _exponentiate(
+                rows_from(scores, query).data,
+                scored_start=span.start - shared_length,  # This is 0 if anything is shared.
+                scored_end=span.end,
+                visible_start=visible_start,
+                visible_end=visible_end,
+            )
+            # The query is not needed again, so its place keeps the softmax's denominator.
+            queries.data[query * stride] = denominator
 
-    for query in range(count):
-        out = at(row_of(op.out, rows[query // group]), (kv_head * group + query % group) * width)
-        total, denominator = at(sums.data, query * stride), queries.data[query * stride]
-        for dim in range(width):
+    # The scores have become weights. Add up the values, again with the shared positions first.
+    if shared_length:
+        _add_weighted_values(sums, scores, num_queries, shared_span)
+    for first_query, end_query, span in _unshared_spans(layer, head_kv, batch, rows, shared_length):
+        span_sums = rows_from(sums, first_query)
+        span_weights = rows_from(scores, first_query)
+        _add_weighted_values(span_sums, span_weights, end_query - first_query, span)
+
+    # Finish the softmax as the results are written out.
+    for query in range(num_queries):
+        out_row = row_of(op.out, rows[query // queries_per_row])
+        head = kv_head * queries_per_row + query % queries_per_row
+        out = advance(out_row, head * head_dim)
+        total = advance(sums.data, query * stride)
+        denominator = queries.data[query * stride]
+        for dim in range(head_dim):
             out[dim] = total[dim] / denominator
 
 
 @kernel
-def _context(layer: Any, kv: Pointer, batch: Batch, row: int, start: int, end: int) -> _Context:
-    pages = batch.pages[batch.page_starts[batch.sequences[row]] :]
-    return _Context(kv, pages, layer.page_stride, layer.page_size, layer.head_dim, start, end)
-
-
-@kernel
-def _sequences(
-    layer: Any, kv: Pointer, batch: Batch, rows: Array, shared: int
-) -> Iterator[tuple[int, int, _Context]]:
-    """For each sequence of a bundle: its first query, their end, and what only they attend to."""
-    group, first = layer.heads // layer.kv_heads, 0
-    for end in range(1, len(rows) + 1):
-        if end == len(rows) or batch.sequences[rows[end]] != batch.sequences[rows[first]]:
-            position = batch.positions[rows[first]]
-            start = max(shared, position + 1 - layer.window) // LANES * LANES
-            context = _context(layer, kv, batch, rows[first], start, position + end - first)
-            yield first * group, end * group, context
-            first = end
-
-
-@kernel
-def _keys_at(context: _Context, position: int) -> Pointer:
-    """The key at a position, or the last one for a position past the end."""
-    index, slot = divmod(np.uint32(min(position, context.end - 1)), np.uint32(context.page_size))
-    return at(context.kv, context.pages[index] * context.page_stride + slot)
-
-
-@kernel
-def _key_panels(context: _Context, position: int, step: int) -> tuple[Pointer, ...]:
-    return (
-        _keys_at(context, position),
-        _keys_at(context, position + step),
-        _keys_at(context, position + 2 * step),
-        _keys_at(context, position + 3 * step),
+def _span(layer: Any, kv: Pointer, batch: Batch, row: int, start: int, end: int) -> _Span:
+    """Return a span of the sequence that `row` belongs to."""
+    return _Span(
+        kv=kv,
+        pages=batch.pages[batch.page_starts[batch.sequences[row]] :],
+        page_stride=layer.page_stride,
+        page_size=layer.page_size,
+        head_dim=layer.head_dim,
+        start=start,
+        end=end,
     )
 
 
 @kernel
-def _score(out: Strided, queries: Strided, count: int, context: _Context, zeros: Pointer) -> None:
-    # A panel cannot cross a page. With small pages, the next panel overwrites its spare lanes.
-    step = math.gcd(context.page_size, LANES)
-    upcoming = _key_panels(context, context.start, step)
-    for position in range(context.start, context.end, PANELS * step):
-        current, upcoming = upcoming, _key_panels(context, position + PANELS * step, step)
-        keys = Panels(current, context.page_size, step, upcoming)
-        scores = Strided(at(out.data, position), out.stride)
-        multiply(scores, Strided(zeros, 0), queries, keys, count, context.head_dim)
+def _unshared_spans(
+    layer: Any, kv: Pointer, batch: Batch, rows: Array, shared_length: int
+) -> Iterator[tuple[int, int, _Span]]:
+    """Yield `(first query, end of queries, span)` for each sequence of a bundle.
+
+    The span is what those queries attend to beyond the shared positions. It starts at a whole
+    vector, so it may include positions that have left the window.
+    """
+    queries_per_row = layer.num_heads // layer.num_kv_heads
+    first = 0  # The sequence has `rows[first:end]`.
+    for end in range(1, len(rows) + 1):
+        if end == len(rows) or batch.sequences[rows[end]] != batch.sequences[rows[first]]:
+            position = batch.positions[rows[first]]
+            start = max(shared_length, position + 1 - layer.window) // LANES * LANES
+            span = _span(layer, kv, batch, row=rows[first], start=start, end=position + end - first)
+            yield first * queries_per_row, end * queries_per_row, span
+            first = end
 
 
 @kernel
-def _exponentiate(scores: Pointer, scored: tuple[int, int], seen: tuple[int, int]) -> Float32:
-    """Turn the scores of the positions seen into weights, zero the rest, and return their sum."""
-    start, padded_end = scored[0], blocks(scored[1], LANES) * LANES
-    for position in range(start, seen[0]):
+def _key_panel(span: _Span, position: int) -> Pointer:
+    """Return the panel of keys that starts at a position. Past the span, return its last key."""
+    position = min(position, span.end - 1)
+    # Unsigned 32-bit division is the cheapest kind.
+    page_index, slot = divmod(np.uint32(position), np.uint32(span.page_size))
+    return advance(span.kv, span.pages[page_index] * span.page_stride + slot)
+
+
+@kernel
+def _key_panels(span: _Span, position: int, keys_per_panel: int) -> tuple[Pointer, ...]:
+    return (
+        _key_panel(span, position),
+        _key_panel(span, position + keys_per_panel),
+        _key_panel(span, position + 2 * keys_per_panel),
+        _key_panel(span, position + 3 * keys_per_panel),
+    )
+
+
+@kernel
+def _score(
+    scores: Strided, queries: Strided, num_queries: int, span: _Span, zeros: Pointer
+) -> None:
+    """Set `scores[query, position]` to the product of each query with each key of the span."""
+    # A panel cannot cross a page. So with small pages only its first lanes are real keys, and the
+    # next panel overwrites the scores of the rest.
+    keys_per_panel = math.gcd(span.page_size, LANES)
+    next_panels = _key_panels(span, span.start, keys_per_panel)
+    for position in range(span.start, span.end, TILE_PANELS * keys_per_panel):
+        panels = next_panels
+        next_panels = _key_panels(span, position + TILE_PANELS * keys_per_panel, keys_per_panel)
+        keys = Panels(
+            starts=panels,
+            step_stride=span.page_size,
+            out_spacing=keys_per_panel,
+            prefetch_starts=next_panels,
+        )
+        multiply(
+            Strided(advance(scores.data, position), scores.stride),
+            addend=Strided(zeros, 0),
+            left=queries,
+            right=keys,
+            num_rows=num_queries,
+            depth=span.head_dim,
+        )
+
+
+@kernel
+def _exponentiate(
+    scores: Pointer, scored_start: int, scored_end: int, visible_start: int, visible_end: int
+) -> Float32:
+    """Turn one query's scores into the softmax's numerators in place, and return their sum.
+
+    A position that was scored, but is not visible to this query, gets exactly zero.
+    """
+    padded_end = ceil_div(scored_end, LANES) * LANES
+    for position in range(scored_start, visible_start):
         scores[position] = -np.inf
-    for position in range(seen[1], padded_end):
+    for position in range(visible_end, padded_end):
         scores[position] = -np.inf
-    peak, total = largest(scores, start, padded_end), splat(0.0)
-    for position in range(start, padded_end, LANES):
+    peak = largest(scores, scored_start, padded_end)
+    total = splat(0.0)
+    for position in range(scored_start, padded_end, LANES):
         weights = exp(load(scores, position) - peak)
         store(scores, position, weights)
         total = total + weights
@@ -202,20 +281,29 @@ def _exponentiate(scores: Pointer, scored: tuple[int, int], seen: tuple[int, int
 
 
 @kernel
-def _weigh_values(sums: Strided, weights: Strided, count: int, context: _Context) -> None:
-    page_size, width = context.page_size, context.head_dim
-    last = (context.end - 1) // page_size
-    for index in range(context.start // page_size, last + 1):
-        start = max(context.start, index * page_size)
-        depth = min(context.end, (index + 1) * page_size) - start
-        offset = (page_size + start - index * page_size) * width
-        current = at(context.kv, context.pages[index] * context.page_stride + offset)
-        upcoming = at(
-            context.kv, context.pages[min(index + 2, last)] * context.page_stride + offset
-        )
-        left = Strided(at(weights.data, start), weights.stride)
-        for dim in range(0, width, COLUMNS):
-            out = Strided(at(sums.data, dim), sums.stride)
-            ahead = adjacent(at(upcoming, dim), LANES)
-            values = Panels(adjacent(at(current, dim), LANES), width, LANES, ahead)
-            multiply(out, out, left, values, count, depth)
+def _add_weighted_values(sums: Strided, weights: Strided, num_queries: int, span: _Span) -> None:
+    """Add the span's values to each query's sums by `weights[query, position]`, page by page."""
+    page_size = span.page_size
+    head_dim = span.head_dim
+    last_page_index = (span.end - 1) // page_size
+    for page_index in range(span.start // page_size, last_page_index + 1):
+        start = max(span.start, page_index * page_size)
+        num_tokens = min(span.end, (page_index + 1) * page_size) - start
+        # The first `page_size * head_dim` items are the keys.
+        offset = (page_size + start - page_index * page_size) * head_dim
+        values = advance(span.kv, span.pages[page_index] * span.page_stride + offset)
+        later_page = span.pages[min(page_index + _PREFETCH_PAGES, last_page_index)]
+        later_values = advance(span.kv, later_page * span.page_stride + offset)
+        left = Strided(advance(weights.data, start), weights.stride)
+        for dim in range(0, head_dim, TILE_COLUMNS):
+            out = Strided(advance(sums.data, dim), sums.stride)
+            prefetch_starts = panel_starts(advance(later_values, dim), LANES)
+            right = Panels(
+                starts=panel_starts(advance(values, dim), LANES),
+                step_stride=head_dim,
+                out_spacing=LANES,
+                prefetch_starts=prefetch_starts,
+            )
+            multiply(
+                out, addend=out, left=left, right=right, num_rows=num_queries, depth=num_tokens
+            )

@@ -1,4 +1,9 @@
-"""The CPU back end. Its kernel methods compute nothing: they record ops on a tape."""
+"""The CPU's implementation of `Kernels`, whose methods are described in `interface.py`.
+
+The methods that a forward pass calls compute nothing. Each appends an op or two to the tape that
+`compile` is recording, and returns the buffer that the op will fill. `op.py` says what the
+operands of each kind of op mean. Loading weights and sampling are not recorded, and run at once.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,29 +13,29 @@ import torch
 from torch import Tensor
 
 from splitserve.kernels.cpu.arena import Arena
-from splitserve.kernels.cpu.attention import scratch_size
-from splitserve.kernels.cpu.bundles import Bundles
+from splitserve.kernels.cpu.attention import attention_scratch_size
+from splitserve.kernels.cpu.groups import routing_scratch_size
 from splitserve.kernels.cpu.jit import HAS_FMA
 from splitserve.kernels.cpu.linear import pack
 from splitserve.kernels.cpu.op import Kind
-from splitserve.kernels.cpu.quantized import in_words, rounded_width, run_length
+from splitserve.kernels.cpu.program import CpuProgram
+from splitserve.kernels.cpu.quantized import choose_run_length, codes_as_words, rounded_width
 from splitserve.kernels.cpu.recording import (
     Buffer,
     Grouping,
-    Packed,
+    PackedMatrix,
     Recording,
+    Scaling,
     States,
-    viewer,
-    whole_tiles,
+    pad_to_tiles,
+    row_viewer,
 )
-from splitserve.kernels.cpu.sampling import sample_rows
+from splitserve.kernels.cpu.sampling import LOGPROBS, TOKENS, sample_rows
 from splitserve.kernels.cpu.storage import LANES, STAND_INS
-from splitserve.kernels.cpu.tape import plan_tasks, replay
-from splitserve.kernels.cpu.thread_pool import TASKS, ThreadPool, new_board
-from splitserve.kernels.cpu.tile import COLUMNS
+from splitserve.kernels.cpu.thread_pool import NUM_TASKS, CorePermit, ThreadPool, new_board
+from splitserve.kernels.cpu.tile import TILE_COLUMNS
 from splitserve.kernels.interface import (
     Attention,
-    Batch,
     Exchange,
     Finished,
     Forward,
@@ -49,29 +54,36 @@ from splitserve.system.cores import Cores
 
 
 class CpuKernels:
+    """The CPU back end. Its `Inputs` are None, because the batch is known only at replay."""
+
     variant = "cpu-fma" if HAS_FMA else "cpu"
 
     def __init__(self, cores: Cores) -> None:
-        self._team = ThreadPool(cores)
+        self._threads = ThreadPool(cores)
         self._arena = Arena()
-        self._recording: Recording
-        self._zeros = self._arena.zeros((COLUMNS,))
-        self._sampling_scratch = np.empty((0, 0), np.float32)
+        self._recording: Recording  # It exists only during `compile`.
+        # The bias of a product that has none. It grows to the width of the widest matrix.
+        self._zeros = self._arena.zeros((TILE_COLUMNS,))
+        self._sampling_scratch = np.empty((0, 0), np.float32)  # [thread, token]
 
-    def matrix(self, weight: Tensor | Quantized) -> Packed:
-        return self.stack([weight], 1)
+    def matrix(self, weight: Tensor | Quantized) -> PackedMatrix:
+        return self.stack([weight], count=1)
 
-    def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> Packed:
+    def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> PackedMatrix:
         for index, weight in enumerate(weights):
-            parts = [weight] if isinstance(weight, Tensor) else _coded_parts(weight)
-            if not index:
-                stack = self._blank(weight, parts, count)
-            for part, panels in zip(parts, (stack.panels, *stack.scaling), strict=True):
-                pack(part, panels.chunk(count)[index])
+            words = weight if isinstance(weight, Tensor) else codes_as_words(weight)
+            if index == 0:
+                stack = self._allocate_stack(weight, words, count)
+            pack(words, stack.panels.chunk(count)[index])
+            if isinstance(weight, Quantized):
+                assert stack.scaling
+                pack(weight.zeros, stack.scaling.zeros.chunk(count)[index])
+                pack(weight.scales, stack.scaling.scales.chunk(count)[index])
         return stack
 
-    def replace(self, stack: Packed, index: int, weight: Tensor) -> None:
-        pack(weight, stack.panels.split(whole_tiles(stack.width) // LANES)[index])
+    def replace(self, stack: PackedMatrix, index: int, weight: Tensor) -> None:
+        panels_per_matrix = pad_to_tiles(stack.width) // LANES
+        pack(weight, stack.panels.split(panels_per_matrix)[index])
 
     def constant(self, values: Tensor) -> Tensor:
         return self._arena.zeros(values.shape).copy_(values)
@@ -80,150 +92,201 @@ class CpuKernels:
         return self._arena.zeros(shape, dtype)
 
     def compile(self, forward: Forward, limits: Limits) -> Program:
-        recording = self._recording = Recording(limits, self._arena)
+        recording = Recording(limits, self._arena)
+        self._recording = recording
         result = forward(None)
         del self._recording
         recording.end_segment()
-        team, result_of = self._team, viewer(result)
-        scratch = self._arena.zeros((team.size, whole_tiles(recording.scratch_size))).numpy()
-        matrices = tuple(np.empty(0, each) for each in sorted(recording.matrix_types, key=str))
-        types: Any = matrices, np.empty(0, recording.kv_type)
+        return CpuProgram(recording, result=result, threads=self._threads, arena=self._arena)
 
-        def run(*work: Any) -> None:
-            plan_tasks(board := new_board(len(work[0])), *work, team.size)
-            team.run(
-                lambda member, seat: replay(board, seat, *work, types, scratch[member]), team.size
-            )
+    def embed(self, table: PackedMatrix, inputs: None, first: int = 0) -> Buffer:
+        return self._recording.add_op(
+            Kind.EMBED,
+            out_width=table.depth,
+            outputs_only=False,
+            matrix=table,
+            vocabulary=range(first, first + table.width),
+        )
 
-        def program(batch: Batch, previous: Tensor | None = None) -> Tensor:
-            recording.limits.check(batch)
-            batch = batch.with_carried(previous)
-            for tape, then in recording.segments:
-                if len(tape):
-                    run(tape, batch, Bundles.room_for(batch))
-                then(batch)
-            return result_of(batch)
-
-        return program
-
-    def embed(self, table: Packed, inputs: None, first: int = 0) -> Buffer:
-        tokens = first, table.width
-        return self._recording.add(Kind.EMBED, table.depth, False, matrix=table, vocabulary=tokens)
-
-    def linear(self, x: Buffer, weight: Packed, bias: Tensor | None = None) -> Buffer:
+    def linear(self, x: Buffer, weight: PackedMatrix, bias: Tensor | None = None) -> Buffer:
+        run_length = weight.run_length
         if weight.order is not None:
-            x = self._record(Kind.REORDER, x, x.width, order=weight.order)
-        if weight.run:
-            x = self._record(Kind.ROUND, x, rounded_width(x.width, weight.run), run=weight.run)
-        bias = self._zeros if bias is None else bias
-        return self._record(Kind.LINEAR, x, weight.width, matrix=weight, bias=bias, run=weight.run)
+            x = self._add_op_on(x, Kind.REORDER, out_width=x.width, order=weight.order)
+        if run_length:
+            out_width = rounded_width(x.width, run_length)
+            x = self._add_op_on(x, Kind.ROUND, out_width=out_width, run_length=run_length)
+        if bias is None:
+            bias = self._zeros
+        return self._add_op_on(
+            x, Kind.LINEAR, out_width=weight.width, matrix=weight, bias=bias, run_length=run_length
+        )
 
     def add_rms_norm(self, x: Buffer, residual: Buffer | None, norm: Norm) -> tuple[Buffer, Buffer]:
-        normed = self._record(Kind.ADD_RMS_NORM, x, x.width, residual=residual, norm=norm)
-        return normed, residual or x
+        normed = self._add_op_on(
+            x, Kind.ADD_RMS_NORM, out_width=x.width, residual=residual, norm=norm
+        )
+        total = x if residual is None else residual
+        return normed, total
 
     def rope_and_store(self, qkv: Buffer, layer: Attention, inputs: None) -> Buffer:
-        recording, (_, kv_heads, _, _, head_dim) = self._recording, layer.kv.shape
-        needed = scratch_size(layer.heads // kv_heads, head_dim, recording.limits.context)
-        recording.scratch_size = max(recording.scratch_size, needed)
-        recording.kv_type = _stand_in(layer.kv)
-        operands = {"attention": layer, "norm": layer.query_norm, "key_norm": layer.key_norm}
-        return self._record(Kind.ROPE_AND_STORE, qkv, layer.heads * head_dim, **operands)
+        _, num_kv_heads, _, _, head_dim = layer.kv.shape
+        scratch_size = attention_scratch_size(
+            queries_per_row=layer.heads // num_kv_heads,
+            head_dim=head_dim,
+            context_length=self._recording.limits.context,
+        )
+        self._recording.reserve_scratch(scratch_size)
+        self._recording.kv_type = _stand_in(layer.kv)
+        return self._add_op_on(
+            qkv,
+            Kind.ROPE_AND_STORE,
+            out_width=layer.heads * head_dim,
+            attention=layer,
+            query_norm=layer.query_norm,
+            key_norm=layer.key_norm,
+        )
 
     def attend(self, queries: Buffer, layer: Attention, inputs: None) -> Buffer:
-        return self._record(Kind.ATTEND, queries, queries.width, attention=layer, bias=self._zeros)
+        return self._add_op_on(
+            queries, Kind.ATTEND, out_width=queries.width, attention=layer, zeros=self._zeros
+        )
 
     def silu_mul(self, gate_up: Buffer) -> Buffer:
-        return self._record(Kind.SILU_MUL, gate_up, gate_up.width // 2)
+        return self._add_op_on(gate_up, Kind.SILU_MUL, out_width=gate_up.width // 2)
 
     def output_rows(self, x: Buffer, inputs: None) -> Buffer:
-        return self._recording.add(Kind.OUTPUT_ROWS, x.width, True, x=x)
+        return self._recording.add_op(Kind.OUTPUT_ROWS, out_width=x.width, outputs_only=True, x=x)
 
     def top_groups(self, logits: Buffer, routing: Routing) -> Grouping:
-        recording = self._recording
-        recording.scratch_size = max(recording.scratch_size, 2 * logits.width + LANES)
-        return self._grouped(Kind.CHOOSE_TOP, routing, logits.outputs_only, logits)
+        self._recording.reserve_scratch(routing_scratch_size(num_experts=logits.width))
+        return self._add_grouping_ops(
+            Kind.CHOOSE_TOP, routing, outputs_only=logits.outputs_only, logits=logits
+        )
 
     def adapter_groups(self, slots: int, inputs: None, *, outputs_only: bool) -> Grouping:
-        return self._grouped(Kind.CHOOSE_ADAPTER, Routing(1, False, range(slots)), outputs_only)
+        routing = Routing(top=1, normalize=False, held=range(slots))
+        return self._add_grouping_ops(Kind.CHOOSE_ADAPTER, routing, outputs_only=outputs_only)
 
     def spread(self, x: Buffer, groups: Grouping) -> Buffer:
-        return self._recording.add(Kind.SPREAD, x.width, x.outputs_only, groups, x=x)
+        return self._recording.add_op(
+            Kind.SPREAD, out_width=x.width, outputs_only=x.outputs_only, members_of=groups, x=x
+        )
 
-    def grouped_linear(self, members: Buffer, stack: Packed, groups: Grouping) -> Buffer:
-        return self.linear(members, stack)
+    def grouped_linear(self, members: Buffer, stack: PackedMatrix, groups: Grouping) -> Buffer:
+        return self.linear(members, stack)  # The buffer of members knows its groups.
 
     def combine(self, members: Buffer, groups: Grouping, onto: Buffer | None = None) -> Buffer:
-        width, operands = 0 if onto else members.width, {"x": members, "residual": onto}
-        add = self._recording.add
-        total = add(Kind.COMBINE, width, groups.outputs_only, None, groups=groups, **operands)
-        return onto or total
+        out = self._recording.add_op(
+            Kind.COMBINE,
+            out_width=members.width if onto is None else 0,
+            outputs_only=groups.outputs_only,
+            groups=groups,
+            x=members,
+            residual=onto,
+        )
+        return out if onto is None else onto
 
     def exchange(self, function: Exchange, x: Buffer | None, width: int, inputs: None) -> Buffer:
-        recording = self._recording
-        x = x or recording.buffer(0, False)
-        out = recording.buffer(width, x.outputs_only)
-        given, taken = viewer(x), viewer(out)
-        recording.end_segment(lambda batch: function(given(batch), taken(batch)))
+        if x is None:
+            x = self._recording.new_buffer(0, outputs_only=False)
+        out = self._recording.new_buffer(width, outputs_only=x.outputs_only)
+        view_input = row_viewer(x)
+        view_output = row_viewer(out)
+        self._recording.end_segment(lambda batch: function(view_input(batch), view_output(batch)))
         return out
 
     def join(self, left: Buffer | None, right: Buffer) -> Buffer:
-        width = right.width + (left.width if left else 0)
-        return self._record(Kind.JOIN, right, width, residual=left)
+        left_width = 0 if left is None else left.width
+        return self._add_op_on(right, Kind.JOIN, out_width=left_width + right.width, left=left)
 
     def store_states(self, x: Buffer, states: Tensor, inputs: None) -> None:
-        self._record(Kind.STORE_STATES, x, 0, states=States(states))
+        self._add_op_on(x, Kind.STORE_STATES, out_width=0, states=States(states))
 
     def previous_states(self, states: Tensor, width: int, inputs: None) -> Buffer:
-        return self._recording.add(Kind.PREVIOUS_STATES, width, False, states=States(states))
+        return self._recording.add_op(
+            Kind.PREVIOUS_STATES, out_width=width, outputs_only=False, states=States(states)
+        )
 
     def fence(self, samples: Samples) -> Finished:
         return Finished(samples)
 
     def sample(self, logits: Tensor, sampling: Sampling, logit_edits: LogitEdits) -> Samples:
-        rows, vocabulary = logits.shape
-        if self._sampling_scratch.shape[1] < vocabulary:
-            shape = self._team.size, whole_tiles(vocabulary)
-            self._sampling_scratch = self._arena.zeros(shape).numpy()
-        board, out, scratch = new_board(1), np.empty((2, rows)), self._sampling_scratch
-        board[0, TASKS] = rows
-        operands = (logits.data_ptr(), vocabulary, logits.stride(0)), sampling, logit_edits, out
-        self._team.run(
-            lambda member, seat: sample_rows(board, seat, *operands, scratch[member]), rows
+        num_rows, vocab_size = logits.shape
+        if self._sampling_scratch.shape[1] < vocab_size:
+            scratch_shape = (self._threads.size, pad_to_tiles(vocab_size))
+            self._sampling_scratch = self._arena.zeros(scratch_shape).numpy()
+        scratch = self._sampling_scratch
+        logits_layout = (logits.data_ptr(), vocab_size, logits.stride(0))
+        out = np.empty((2, num_rows))
+        board = new_board(num_stages=1)
+        board[0, NUM_TASKS] = num_rows
+
+        def job(thread_index: int, permit: CorePermit) -> None:
+            thread_scratch = scratch[thread_index]
+            sample_rows(board, permit, logits_layout, sampling, logit_edits, out, thread_scratch)
+
+        self._threads.run(job, max_threads=num_rows)
+        samples = Samples(
+            tokens=torch.from_numpy(out[TOKENS].astype(np.int64)),
+            logprobs=torch.from_numpy(out[LOGPROBS]),
         )
-        samples = Samples(torch.from_numpy(out[0].astype(np.int64)), torch.from_numpy(out[1]))
-        if not len(ranked := np.flatnonzero(sampling.top_logprobs)):
+        rows_to_rank = np.flatnonzero(sampling.top_logprobs)
+        if len(rows_to_rank) == 0:
             return samples
-        return with_top_logprobs(samples, logits, torch.from_numpy(ranked))
+        return with_top_logprobs(samples, logits, torch.from_numpy(rows_to_rank))
 
-    def _blank(self, weight: Tensor | Quantized, parts: list[Tensor], count: int) -> Packed:
+    def _allocate_stack(
+        self, weight: Tensor | Quantized, words: Tensor, count: int
+    ) -> PackedMatrix:
+        """Allocate zeroed panels for `count` matrices like `weight`, whose items are `words`."""
         width, depth = weight.shape
-        if whole_tiles(width) > len(self._zeros):
-            self._zeros = self._arena.zeros((whole_tiles(width),))
-        each = whole_tiles(width) // LANES
-        panels, *scaling = (
-            self._arena.zeros((count * each, part.shape[1], LANES), part.dtype) for part in parts
-        )
-        if isinstance(weight, Tensor):
-            return Packed(panels, width, depth, np.dtype(_stand_in(weight)), depth)
-        run = 0 if weight.code == "fp8" else run_length(weight.group, depth)
-        rest = weight.group, tuple(scaling), weight.order, run
-        return Packed(panels, width, depth, np.dtype(STAND_INS[weight.code]), *rest)
+        padded_width = pad_to_tiles(width)
+        if padded_width > len(self._zeros):
+            self._zeros = self._arena.zeros((padded_width,))
+        num_panels = count * padded_width // LANES
 
-    def _grouped(
-        self, kind: Kind, routing: Routing, outputs_only: bool, logits: Buffer | None = None
+        def panels_for(source: Tensor) -> Tensor:
+            return self._arena.zeros((num_panels, source.shape[1], LANES), source.dtype)
+
+        if isinstance(weight, Tensor):
+            return PackedMatrix(
+                panels=panels_for(words),
+                width=width,
+                depth=depth,
+                stand_in=np.dtype(_stand_in(weight)),
+                group_size=depth,
+            )
+        return PackedMatrix(
+            panels=panels_for(words),
+            width=width,
+            depth=depth,
+            stand_in=np.dtype(STAND_INS[weight.code]),
+            group_size=weight.group,
+            scaling=Scaling(zeros=panels_for(weight.zeros), scales=panels_for(weight.scales)),
+            order=weight.order,
+            run_length=0 if weight.code == "fp8" else choose_run_length(weight.group, depth),
+        )
+
+    def _add_grouping_ops(
+        self, kind: Kind, routing: Routing, *, outputs_only: bool, logits: Buffer | None = None
     ) -> Grouping:
-        groups = self._recording.grouping(routing, outputs_only)
-        self._recording.add(kind, 0, outputs_only, x=logits, groups=groups)
-        self._recording.add(Kind.SORT_MEMBERS, 0, outputs_only, groups=groups)
+        """Record an op that chooses each row's groups, and the op that sorts those choices."""
+        recording = self._recording
+        groups = recording.new_grouping(routing, outputs_only=outputs_only)
+        recording.add_op(kind, out_width=0, outputs_only=outputs_only, x=logits, groups=groups)
+        recording.add_op(Kind.SORT_MEMBERS, out_width=0, outputs_only=outputs_only, groups=groups)
         return groups
 
-    def _record(self, kind: Kind, x: Buffer, width: int, **operands: Any) -> Buffer:
-        return self._recording.add(kind, width, x.outputs_only, x.members_of, x=x, **operands)
-
-
-def _coded_parts(weight: Quantized) -> list[Tensor]:
-    return [in_words(weight), weight.zeros, weight.scales]
+    def _add_op_on(self, x: Buffer, kind: Kind, *, out_width: int, **operands: Any) -> Buffer:
+        """Record an op whose input is `x`, and whose output has a row for each row of `x`."""
+        return self._recording.add_op(
+            kind,
+            out_width=out_width,
+            outputs_only=x.outputs_only,
+            members_of=x.members_of,
+            x=x,
+            **operands,
+        )
 
 
 def _stand_in(tensor: Tensor) -> type:

@@ -1,4 +1,9 @@
-"""Which rows attend together, so that the keys and values they have in common are loaded once."""
+"""Chooses which rows attend together, so that the keys and values they share are loaded once.
+
+A bundle is a few rows of one sequence, or of several sequences that begin with the same pages.
+One task of attention computes one bundle at one KV head. Bundles are made afresh for each step.
+They affect only the speed: a row gets the same bits in any bundle.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,66 +13,87 @@ from splitserve.kernels.cpu.jit import Array, kernel
 from splitserve.kernels.cpu.storage import LANES
 from splitserve.kernels.interface import Batch
 
-MAX_QUERIES = 24
-_TASKS_PER_THREAD = 3
+# A bundle has at most this many queries at one KV head, unless a single row has more.
+MAX_BUNDLE_QUERIES = 24
+_MIN_TASKS_PER_THREAD = 3
 
 
 class Bundles(NamedTuple):
-    """A bundle is a few rows of one sequence, or of several that begin with the same pages."""
+    """The bundles of one step."""
 
-    rows: Array  # bundle after bundle. A sequence's rows stay together, in order
-    starts: Array  # [bundle + 1]: where its rows are
-    shared: Array  # [bundle]: how many positions its sequences have in common, in whole vectors
-    unbundled: Array  # [sequence]: its first row that is in no bundle yet
+    rows: Array  # Every row, bundle after bundle. A sequence's rows stay together and in order.
+    starts: Array  # [bundle + 1]: where the bundle begins in `rows`.
+    # [bundle]: how many positions its sequences have in common, rounded down to whole vectors.
+    # It is 0 for a bundle of one sequence.
+    shared_lengths: Array
+    next_rows: Array  # [sequence]: its first row that is in no bundle yet.
 
     @classmethod
-    def room_for(cls, batch: Batch) -> "Bundles":
-        rows, starts, shared = np.zeros((3, len(batch.tokens) + 1), np.int32)
-        return cls(rows, starts, shared, batch.row_starts.copy())
+    def allocate(cls, batch: Batch) -> "Bundles":
+        """Allocate the arrays that `make_bundles` fills, since compiled code cannot."""
+        rows, starts, shared_lengths = np.zeros((3, len(batch.tokens) + 1), np.int32)
+        next_rows = batch.row_starts.copy()
+        return cls(rows=rows, starts=starts, shared_lengths=shared_lengths, next_rows=next_rows)
 
 
 @kernel
-def bundle_up(out: Bundles, batch: Batch, layer: Any, threads: int) -> int:
-    """Put every row in a bundle, and return their number. No choice here changes a result."""
-    most = max(1, MAX_QUERIES // (layer.heads // layer.kv_heads))
-    # Larger bundles load less, but would leave threads idle.
-    most_joined = min(most, len(batch.tokens) * layer.kv_heads // (threads * _TASKS_PER_THREAD))
-    bundle, end, sequences = 0, 0, len(batch.row_starts) - 1
-    for leader in range(sequences):
-        while _rows_left(out, batch, leader):
-            rows = min(most, _rows_left(out, batch, leader))
-            context, shared = batch.positions[out.unbundled[leader]], 0
-            limit, end = end + most_joined, _take(out, end, leader, rows)
-            for other in range(leader + 1, sequences):
-                rows = _rows_left(out, batch, other)
-                if not rows or end + rows > limit:
+def make_bundles(bundles: Bundles, batch: Batch, layer: Any, num_threads: int) -> int:
+    """Put every row of the batch in a bundle, and return the number of bundles.
+
+    A bundle starts with rows of one sequence, its leader. A later sequence joins it if all its
+    remaining rows fit, and if it shares more than half of what comes before the leader's rows.
+    """
+    queries_per_row = layer.num_heads // layer.num_kv_heads
+    max_rows = max(1, MAX_BUNDLE_QUERIES // queries_per_row)
+    # Joining sequences saves loads, but must not leave threads without tasks.
+    rows_per_task = len(batch.tokens) * layer.num_kv_heads // (num_threads * _MIN_TASKS_PER_THREAD)
+    max_joined_rows = min(max_rows, rows_per_task)
+    num_bundles = 0
+    end = 0  # How much of `bundles.rows` is filled.
+    num_sequences = len(batch.row_starts) - 1
+    for leader in range(num_sequences):
+        while _count_rows_left(bundles, batch, leader):
+            num_rows = min(max_rows, _count_rows_left(bundles, batch, leader))
+            leader_position = batch.positions[bundles.next_rows[leader]]
+            shared_length = 0
+            max_end = end + max_joined_rows
+            end = _append_rows(bundles, end, leader, num_rows)
+            for other in range(leader + 1, num_sequences):
+                num_rows = _count_rows_left(bundles, batch, other)
+                if not num_rows or end + num_rows > max_end:
                     continue
-                longest = min(shared or context, batch.positions[out.unbundled[other]])
-                common = _common_positions(batch, leader, other, layer.page_size, longest)
-                if 2 * common > context:
-                    shared, end = common, _take(out, end, other, rows)
-            out.shared[bundle], out.starts[bundle + 1] = shared, end
-            bundle += 1
-    return bundle
+                bundle_length = shared_length if shared_length > 0 else leader_position
+                max_length = min(bundle_length, batch.positions[bundles.next_rows[other]])
+                common_length = _common_length(batch, leader, other, layer.page_size, max_length)
+                if 2 * common_length > leader_position:
+                    shared_length = common_length
+                    end = _append_rows(bundles, end, other, num_rows)
+            bundles.shared_lengths[num_bundles] = shared_length
+            bundles.starts[num_bundles + 1] = end
+            num_bundles += 1
+    return num_bundles
 
 
 @kernel
-def _rows_left(out: Bundles, batch: Batch, sequence: int) -> int:
-    return batch.row_starts[sequence + 1] - out.unbundled[sequence]
+def _count_rows_left(bundles: Bundles, batch: Batch, sequence: int) -> int:
+    return batch.row_starts[sequence + 1] - bundles.next_rows[sequence]
 
 
 @kernel
-def _take(out: Bundles, end: int, sequence: int, rows: int) -> int:
-    for row in range(rows):
-        out.rows[end + row] = out.unbundled[sequence] + row
-    out.unbundled[sequence] += rows
-    return end + rows
+def _append_rows(bundles: Bundles, end: int, sequence: int, num_rows: int) -> int:
+    """Add a sequence's next rows to `bundles.rows` at `end`, and return the new end."""
+    for offset in range(num_rows):
+        bundles.rows[end + offset] = bundles.next_rows[sequence] + offset
+    bundles.next_rows[sequence] += num_rows
+    return end + num_rows
 
 
 @kernel
-def _common_positions(batch: Batch, one: int, other: int, page_size: int, longest: int) -> int:
-    own, others = batch.pages[batch.page_starts[one] :], batch.pages[batch.page_starts[other] :]
-    pages = 0
-    while pages < longest // page_size and own[pages] == others[pages]:
-        pages += 1
-    return pages * page_size // LANES * LANES
+def _common_length(batch: Batch, leader: int, other: int, page_size: int, max_length: int) -> int:
+    """Return how many positions two sequences have in the same pages, in whole vectors."""
+    leader_pages = batch.pages[batch.page_starts[leader] :]
+    other_pages = batch.pages[batch.page_starts[other] :]
+    num_pages = 0
+    while num_pages < max_length // page_size and leader_pages[num_pages] == other_pages[num_pages]:
+        num_pages += 1
+    return num_pages * page_size // LANES * LANES

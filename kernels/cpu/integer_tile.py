@@ -1,7 +1,13 @@
-"""The register tile for int8 and int4 weights, times activations rounded to 16 bits.
+"""The tile for int8 and int4 weights, times activations that are rounded to 16 bits.
 
-One instruction multiplies two steps of the depth, and no weight is converted to a float. Within a
-run of the depth the sums are exact. Runs are scaled and added in order.
+Like the float tile in `tile.py`, it computes up to six rows by four panels in registers. But no
+weight is converted to a float. Each lane holds a pair of int16 values, for two consecutive steps
+of the depth, and one instruction multiplies both and adds the products.
+
+One call covers a run: a stretch of the depth in which neither the weights' scale nor the
+activations' changes. A run's integer sums are exact. They become floats only at its end:
+
+    out = addend + (sum(x * code) - zero * sum(x)) * weight_scale * row_scale
 """
 
 from typing import Any, NamedTuple
@@ -11,112 +17,159 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from splitserve.kernels.cpu.arena import CACHE_LINE_BYTES
 from splitserve.kernels.cpu.jit import HAS_AVX512, Pointer
 from splitserve.kernels.cpu.simd import emit_fma, emit_prefetch, emit_splat, emit_store
-from splitserve.kernels.cpu.storage import FLOATS, LANES, WORDS, emit_load
-from splitserve.kernels.cpu.tile import PANELS, TILE_ROWS, Strided
+from splitserve.kernels.cpu.storage import (
+    FLOAT_VECTOR,
+    INT32_VECTOR,
+    LANES,
+    STORED_INT4,
+    STORED_INT8,
+    emit_load,
+)
+from splitserve.kernels.cpu.tile import TILE_PANELS, Strided, emit_for_each_height, unpack_strided
 
-STEPS = 8  # of the depth, in one turn of the loop. An int4 word has them in this order:
+# One iteration of the tile's loop covers this many steps of the depth.
+STEPS_PER_ITERATION = 8
+_PAIRS_PER_ITERATION = STEPS_PER_ITERATION // 2
+# The step that each nibble of an int4 word holds, lowest first. The two steps of a pair lie 16
+# bits apart, so one shift and one mask turn them into two int16 values.
 NIBBLE_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
-_VECTORS = 28 if HAS_AVX512 else 8  # that sums and weights may take
-_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
-_PRODUCTS = ir.VectorType(ir.IntType(32), 2 * LANES)
-_CACHE_LINE = 64
+_NIBBLE_PAIR_MASK = 0x000F000F
+# How many vectors of registers the sums and the weights may take.
+_MAX_VECTORS = 28 if HAS_AVX512 else 8
+
+_INT8_PAIRS = ir.VectorType(ir.IntType(8), 2 * LANES)
+_INT16_PAIRS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_INT32_PAIRS = ir.VectorType(ir.IntType(32), 2 * LANES)
 
 
 class Run(NamedTuple):
     """A stretch of the depth with one scale for each column, and one for each row."""
 
-    pairs: Strided  # of activations: two int16 in each word
-    sums: Pointer  # in the first row: the activations' scale, and their sum
-    codes: Pointer  # of the first panel: [depth / 2, 16, 2] bytes, or [depth / 8, 16] words
-    codes_stride: int  # to the next panel
-    zeros: Pointer
-    scales: Pointer
-    scales_stride: int
-    turns: int
+    activations: Strided  # Each float32 item holds the bits of a pair of int16 values.
+    # The first row's scale, followed by the sum of its activations. Other rows' are at the stride
+    # of `activations`.
+    scale_and_sum: Pointer
+    # The first panel's codes: [depth / 2, 16, 2] bytes of int8, or [depth / 8, 16] words of int4.
+    codes: Pointer
+    codes_stride: int  # The distance to the next panel's codes.
+    zeros: Pointer  # The first panel's 16 zero points.
+    scales: Pointer  # The first panel's 16 scales.
+    scales_stride: int  # The distance to the next panel's zero points or scales.
+    num_iterations: int
 
 
 @intrinsic
-def integer_tile(typing: Any, out: Any, addend: Any, run: Any, rows: Any) -> Any:
-    """out[rows, 64] = addend[rows, 64] + the run's product"""
+def integer_tile(typing_context: Any, out: Any, addend: Any, run: Any, num_rows: Any) -> Any:
+    """Compute `out[num_rows, 64] = addend + the run's product`, for at most `TILE_ROWS` rows."""
+    is_int4 = run[Run._fields.index("codes")].dtype == STORED_INT4
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        emitter = _Emitter(builder, args, nibbles=run[2].dtype == types.uint32)
-        for height in range(1, TILE_ROWS + 1):
-            width = next(width for width in (4, 2, 1) if width * (height + 1) <= _VECTORS)
-            with builder.if_then(builder.icmp_signed("==", args[3], args[3].type(height))):
-                for first in range(0, PANELS, width):
-                    emitter.sweep(range(height), range(first, first + width))
+        emitter = _IntegerTileEmitter(builder, args, is_int4=is_int4)
+        emit_for_each_height(
+            builder,
+            emitter.num_rows,
+            # A panel needs a vector of sums for each row, and one of weights.
+            fits=lambda height, num_panels: (height + 1) * num_panels <= _MAX_VECTORS,
+            emit_pass=emitter.emit_pass,
+        )
 
     return types.void(out, addend, run, types.intp), generate
 
 
-class _Emitter:
-    def __init__(self, builder: Any, args: Any, *, nibbles: bool) -> None:
-        self.builder, self.nibbles, self.number = builder, nibbles, args[3].type
-        self.out, self.addend = (Strided(*cgutils.unpack_tuple(builder, arg)) for arg in args[:2])
-        pairs, *rest = cgutils.unpack_tuple(builder, args[2])
-        self.run = Run(Strided(*cgutils.unpack_tuple(builder, pairs)), *rest)
+class _IntegerTileEmitter:
+    """A writer of the tile's LLVM code, which is unrolled over rows, panels and pairs."""
 
-    def sweep(self, rows: range, panels: range) -> None:
-        builder, run = self.builder, self.run
-        sums = {(r, p): cgutils.alloca_once_value(builder, WORDS(0)) for r in rows for p in panels}
-        each_turn = LANES if self.nibbles else LANES * STEPS
-        # One row is done too soon to fetch the next four panels meanwhile.
-        ahead = self.number(each_turn) if len(rows) == 1 else run.codes_stride
-        with cgutils.for_range(builder, run.turns) as loop:
-            codes = self._at(run.codes, loop.index, each_turn)
-            starts = {panel: self._at(codes, run.codes_stride, panel) for panel in panels}
-            for start in starts.values():
-                upcoming = self._at(start, ahead, PANELS)
-                for line in range(1 if self.nibbles else 2):
-                    emit_prefetch(builder, self._at(upcoming, self.number(line), _CACHE_LINE))
-            pairs = self._at(run.pairs.data, loop.index, STEPS // 2)
-            for pair in range(STEPS // 2):
-                weights = {panel: self._weights(starts[panel], pair) for panel in panels}
+    def __init__(self, builder: Any, args: Any, *, is_int4: bool) -> None:
+        out, addend, run, num_rows = args
+        self.builder = builder
+        self.is_int4 = is_int4
+        self.num_rows = num_rows
+        self.constant = num_rows.type  # Calling it makes an LLVM integer of a Python one.
+        self.out = unpack_strided(builder, out)
+        self.addend = unpack_strided(builder, addend)
+        run = Run._make(cgutils.unpack_tuple(builder, run))
+        self.run = run._replace(activations=unpack_strided(builder, run.activations))
+
+    def emit_pass(self, rows: range, panels: range) -> None:
+        """Emit one pass over the run, with the sums of these rows and panels in registers."""
+        builder = self.builder
+        run = self.run
+        sums = {}  # Stack slots, which LLVM turns into registers.
+        for row in rows:
+            for panel in panels:
+                sums[row, panel] = cgutils.alloca_once_value(builder, INT32_VECTOR(0))
+        items_per_iteration = LANES if self.is_int4 else LANES * STEPS_PER_ITERATION
+        # Several rows prefetch the next four panels. A single row is done too soon for that, and
+        # looks four iterations ahead in its own panels.
+        prefetch_stride = self.constant(items_per_iteration) if len(rows) == 1 else run.codes_stride
+        with cgutils.for_range(builder, run.num_iterations) as loop:
+            codes = self._advance(run.codes, loop.index, items_per_iteration)
+            panel_codes = {panel: self._advance(codes, run.codes_stride, panel) for panel in panels}
+            for start in panel_codes.values():
+                self._prefetch_iteration(self._advance(start, prefetch_stride, TILE_PANELS))
+            activations = self._advance(run.activations.data, loop.index, _PAIRS_PER_ITERATION)
+            for pair in range(_PAIRS_PER_ITERATION):
+                weights = {panel: self._load_pair(panel_codes[panel], pair) for panel in panels}
                 for row in rows:
-                    word = builder.load(self._at(pairs, run.pairs.stride, row, pair))
-                    x = builder.bitcast(emit_splat(builder, word), _PAIRS)
+                    address = self._advance(activations, run.activations.stride, row, plus=pair)
+                    x = builder.bitcast(emit_splat(builder, builder.load(address)), _INT16_PAIRS)
                     for panel in panels:
-                        total = builder.add(
-                            builder.load(sums[row, panel]), self._dot(x, weights[panel])
-                        )
-                        builder.store(total, sums[row, panel])
-        for (row, panel), total in sums.items():
-            self._add_scaled(row, panel, builder.sitofp(builder.load(total), FLOATS))
+                        slot = sums[row, panel]
+                        total = builder.add(builder.load(slot), self._dot_pairs(x, weights[panel]))
+                        builder.store(total, slot)
+        for (row, panel), slot in sums.items():
+            self._scale_and_store(row, panel, builder.sitofp(builder.load(slot), FLOAT_VECTOR))
 
-    def _at(self, base: Any, stride: Any, count: int, more: int = 0) -> Any:
-        offset = self.builder.mul(stride, self.number(count))
-        return self.builder.gep(base, [self.builder.add(offset, self.number(more))])
+    def _advance(self, base: Any, stride: Any, times: int, plus: int = 0) -> Any:
+        """Emit the pointer `base + stride * times + plus`."""
+        offset = self.builder.mul(stride, self.constant(times))
+        return self.builder.gep(base, [self.builder.add(offset, self.constant(plus))])
 
-    def _weights(self, start: Any, pair: int) -> Any:
+    def _prefetch_iteration(self, codes: Any) -> None:
+        """Emit prefetches of the codes that one iteration reads from one panel."""
+        num_cache_lines = 1 if self.is_int4 else 2
+        for line in range(num_cache_lines):
+            emit_prefetch(self.builder, self._advance(codes, self.constant(line), CACHE_LINE_BYTES))
+
+    def _load_pair(self, codes: Any, pair: int) -> Any:
+        """Emit a panel's codes for one of an iteration's pairs of steps, as int16 values."""
         builder = self.builder
-        if self.nibbles:
-            words = builder.load(builder.bitcast(start, WORDS.as_pointer()), align=1)
-            both = builder.and_(builder.lshr(words, WORDS(4 * pair)), WORDS(0x000F000F))
-            return builder.bitcast(both, _PAIRS)
-        stored = ir.VectorType(ir.IntType(8), 2 * LANES).as_pointer()
-        address = builder.gep(builder.bitcast(start, stored), [self.number(pair)])
-        return builder.zext(builder.load(address, align=1), _PAIRS)
+        if self.is_int4:
+            words = builder.load(builder.bitcast(codes, INT32_VECTOR.as_pointer()), align=1)
+            shifted = builder.lshr(words, INT32_VECTOR(4 * pair))
+            nibbles = builder.and_(shifted, INT32_VECTOR(_NIBBLE_PAIR_MASK))
+            return builder.bitcast(nibbles, _INT16_PAIRS)
+        pairs = builder.bitcast(codes, _INT8_PAIRS.as_pointer())
+        address = builder.gep(pairs, [self.constant(pair)])
+        return builder.zext(builder.load(address, align=1), _INT16_PAIRS)
 
-    def _dot(self, x: Any, weights: Any) -> Any:
-        """In the form that LLVM knows as x86's pmaddwd."""
+    def _dot_pairs(self, x: Any, weights: Any) -> Any:
+        """Emit the sum of each lane's two products, in the form that LLVM turns into pmaddwd."""
         builder = self.builder
-        products = builder.mul(builder.sext(x, _PRODUCTS), builder.sext(weights, _PRODUCTS))
-        halves = (WORDS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
-        return builder.add(*(builder.shuffle_vector(products, products, own) for own in halves))
+        products = builder.mul(builder.sext(x, _INT32_PAIRS), builder.sext(weights, _INT32_PAIRS))
+        even_indices = INT32_VECTOR(list(range(0, 2 * LANES, 2)))
+        odd_indices = INT32_VECTOR(list(range(1, 2 * LANES, 2)))
+        even_products = builder.shuffle_vector(products, products, even_indices)
+        odd_products = builder.shuffle_vector(products, products, odd_indices)
+        return builder.add(even_products, odd_products)
 
-    def _add_scaled(self, row: int, panel: int, total: Any) -> None:
-        builder, run = self.builder, self.run
-        row_scale, row_sum = (
-            emit_splat(builder, builder.load(self._at(run.sums, run.pairs.stride, row, which)))
-            for which in (0, 1)
-        )
-        zero = emit_load(builder, self._at(run.zeros, run.scales_stride, panel), types.uint8)
-        scale = emit_load(builder, self._at(run.scales, run.scales_stride, panel))
-        total = builder.fmul(emit_fma(builder, builder.fneg(zero), row_sum, total), scale)
-        before, after = (
-            self._at(own.data, own.stride, row, panel * LANES) for own in (self.addend, self.out)
-        )
-        emit_store(builder, after, emit_fma(builder, total, row_scale, emit_load(builder, before)))
+    def _scale_and_store(self, row: int, panel: int, total: Any) -> None:
+        """Emit the formula at the top of this file, where `total` is `sum(x * code)`."""
+        builder = self.builder
+        run = self.run
+        row_scale_address = self._advance(run.scale_and_sum, run.activations.stride, row)
+        row_scale = emit_splat(builder, builder.load(row_scale_address))
+        row_sum_address = self._advance(run.scale_and_sum, run.activations.stride, row, plus=1)
+        row_sum = emit_splat(builder, builder.load(row_sum_address))
+        zero = emit_load(builder, self._advance(run.zeros, run.scales_stride, panel), STORED_INT8)
+        weight_scale = emit_load(builder, self._advance(run.scales, run.scales_stride, panel))
+        total = emit_fma(builder, builder.fneg(zero), row_sum, total)
+        total = builder.fmul(total, weight_scale)
+        column = panel * LANES
+        addend_address = self._advance(self.addend.data, self.addend.stride, row, plus=column)
+        out_address = self._advance(self.out.data, self.out.stride, row, plus=column)
+        total = emit_fma(builder, total, row_scale, emit_load(builder, addend_address))
+        emit_store(builder, out_address, total)

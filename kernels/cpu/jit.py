@@ -1,4 +1,9 @@
-"""How the kernels are compiled and cached, and what the target processor offers."""
+"""How numba compiles and caches the kernels, and what the target processor offers.
+
+There are two kinds of compiled function. Python calls an `entry_point`, and only compiled code
+calls a `kernel`. An entry point is optimized together with all the kernels that it reaches, and
+its machine code is cached on disk, in a folder that is named after a hash of the sources.
+"""
 
 import contextlib
 import copy
@@ -19,40 +24,57 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.registry import cpu_target
 
-# Types that exist only inside compiled code.
+from splitserve.common import arithmetic
+
+# These types exist only inside compiled code. Their names are for the reader.
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any
 Float32: TypeAlias = Any
 Array: TypeAlias = Any
 
+# LLVM's target triple, the processor's name, and its features.
 _TARGET = cpu_target.target_context.codegen().magic_tuple()
 _FEATURES = set(_TARGET[2].split(","))
-_ARM = platform.machine() in ("aarch64", "arm64")
-HAS_FMA = _ARM or "+fma" in _FEATURES
-HAS_FLOAT16 = _ARM or "+f16c" in _FEATURES
+_IS_ARM = platform.machine() in ("aarch64", "arm64")
+HAS_FMA = _IS_ARM or "+fma" in _FEATURES
+HAS_FLOAT16 = _IS_ARM or "+f16c" in _FEATURES
 HAS_AVX512 = "+avx512f" in _FEATURES
 
-# No kernel allocates, so reference counting is off. Division by zero gives inf, as in torch.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_LONGEST_WAIT_SECONDS = 60
+_OPTIONS = {
+    "nogil": True,
+    "error_model": "numpy",  # Division by zero gives inf, as in torch.
+    "_nrt": False,  # No kernel allocates, so reference counting is off.
+    "no_cfunc_wrapper": True,
+}
+_MAX_LOCK_WAIT_SECONDS = 60
+_LOCK_POLL_SECONDS = 0.02
+
+_PACKAGE_FOLDER = Path(__file__).parents[2]
+# Every file of the package that a compiled function, or a type that it takes, can come from.
+_SOURCE_PATTERNS = ("kernels/cpu/**/*.py", "kernels/interface.py", "common/arithmetic.py")
 
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """A function that only other compiled functions call."""
-    return numba.njit(**_OPTIONS, no_cpython_wrapper=True, pipeline_class=_ForLinking)(function)
+    """Compile a function that only other compiled functions call. Python cannot call it."""
+    decorate = numba.njit(**_OPTIONS, no_cpython_wrapper=True, pipeline_class=_KernelCompiler)
+    return decorate(function)
 
 
-class _ForLinking(Compiler):
-    """Only an entry point is optimized as a whole and turned into machine code.
+class _KernelCompiler(Compiler):
+    """A compiler that leaves a kernel as LLVM IR, to be linked into its callers.
 
-    numba would do both for a kernel, and again for each level of its callers.
+    By default numba would optimize each kernel and make machine code of it, and do both again for
+    each level of its callers. Only an entry point needs that.
     """
 
-    def __init__(self, typing: Any, target: Any, _: Any, *rest: Any) -> None:
-        super().__init__(typing, target, _Unfinished(target.codegen(), "kernel"), *rest)
+    def __init__(self, typing_context: Any, target_context: Any, _library: Any, *rest: Any) -> None:
+        library = _LinkOnlyLibrary(target_context.codegen(), "kernel")
+        super().__init__(typing_context, target_context, library, *rest)
 
 
-class _Unfinished(JITCodeLibrary):
+class _LinkOnlyLibrary(JITCodeLibrary):
+    """A kernel's code, which skips the final optimization and never becomes machine code."""
+
     def _optimize_final_module(self) -> None:
         pass
 
@@ -61,36 +83,47 @@ class _Unfinished(JITCodeLibrary):
 
     @property
     def codegen(self) -> Any:
-        """numba would store an address in the machine code, for Python objects that none uses."""
+        """Return a code generator that does not write to the machine code, since there is none.
+
+        numba would store there the address of a function's Python objects, which no kernel uses.
+        """
         codegen = copy.copy(self._codegen)
         codegen.set_env = lambda *_: None
         return codegen
 
 
+# Compiled code imports this one. Python code calls the plain function in `arithmetic`.
+ceil_div = kernel(arithmetic.ceil_div)
+
+
 def entry_point(function: Callable[..., Any]) -> Any:
-    """A function that Python calls. It is cached on disk with all that it calls."""
+    """Compile a function that Python calls, and cache it on disk with all that it calls."""
     dispatcher = numba.njit(**_OPTIONS)(function)
     load_or_compile = dispatcher.compile
 
-    def in_turn(signature: Any) -> Any:
-        """Workers start together: one compiles, and the others then find its result."""
+    def compile_under_lock(signature: Any) -> Any:
+        # Workers start together. One compiles, and the others then find its result in the cache.
         variant = hashlib.sha256(f"{signature} {_TARGET}".encode()).hexdigest()[:16]
-        with _turn(_cache_folder() / f"{function.__name__}-{variant}.lock"):
+        with _compile_lock(_cache_folder() / f"{function.__name__}-{variant}.lock"):
             return load_or_compile(signature)
 
-    dispatcher._cache, dispatcher.compile = _Cache(function), in_turn
+    dispatcher._cache = _Cache(function)
+    dispatcher.compile = compile_under_lock
     return dispatcher
 
 
 @contextlib.contextmanager
-def _turn(path: Path) -> Iterator[None]:
-    """It only saves work, so a holder that is frozen, or a disk without locks, stops nobody."""
-    deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
-    with contextlib.ExitStack() as held:
+def _compile_lock(path: Path) -> Iterator[None]:
+    """Hold a lock on a file, or go on without it if it cannot be had in time.
+
+    The lock only saves work, so a frozen holder or a disk without locks must stop nobody.
+    """
+    deadline = time.monotonic() + _MAX_LOCK_WAIT_SECONDS
+    with contextlib.ExitStack() as open_files:
         with contextlib.suppress(OSError):
-            file = held.enter_context(path.open("a"))
+            file = open_files.enter_context(path.open("a"))
             while not _try_to_lock(file) and time.monotonic() < deadline:
-                time.sleep(0.02)
+                time.sleep(_LOCK_POLL_SECONDS)
         yield
 
 
@@ -103,7 +136,7 @@ def _try_to_lock(file: IO[str]) -> bool:
 
 
 class _Locator(caching.InTreeCacheLocator):
-    """Equal sources share their compiled code, wherever and whenever they were installed."""
+    """A locator that finds cached code by the sources' content, and not their path or age."""
 
     def get_cache_path(self) -> str:
         return str(_cache_folder())
@@ -113,23 +146,33 @@ class _Locator(caching.InTreeCacheLocator):
 
 
 class _CacheImpl(caching.CompileResultCacheImpl):
+    """numba's storage for compiled functions, with our locator tried first."""
+
     _locator_classes = (_Locator, *caching.CompileResultCacheImpl._locator_classes)
 
 
 class _Cache(caching.FunctionCache):
+    """The disk cache of one entry point."""
+
     _impl_class = _CacheImpl
 
 
 @functools.cache
 def _cache_folder() -> Path:
-    # numba notices a change only in the entry point's own file, so name the folder after all.
-    here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "interface.py"]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    folder = home / "splitserve" / "kernels" / digest[:16]
+    """Make and return the folder for these sources' compiled code, or else a temporary one."""
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    folder = cache_home / "splitserve" / "kernels" / _hash_sources()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:
         return Path(tempfile.mkdtemp(prefix="splitserve-kernels-"))
     return folder
+
+
+def _hash_sources() -> str:
+    """Hash all sources of compiled code. numba itself watches only the entry point's file."""
+    digest = hashlib.sha256()
+    for pattern in _SOURCE_PATTERNS:
+        for path in sorted(_PACKAGE_FOLDER.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]

@@ -1,128 +1,193 @@
-"""Products with weight matrices, which stay in their stored type."""
+"""Products with weight matrices, and embedding lookups in them.
+
+A matrix keeps its stored type. It is packed as `[panel, in, 16]`: a panel has the weights of 16
+outputs, and gives one vector for each input. Four panels make a strip, which is the width of the
+tile that multiplies them (`tile.py`). A matrix is padded with zeros to whole strips, and a stack
+is its matrices one after another.
+
+Threads share a product by rows and by columns, and never split a sum. Its rows are cut into
+blocks, or for a stack into the members of each group. A task is one share of the columns of one
+block or group.
+"""
 
 from typing import Any
 
 import torch
-from numba import types
 from numba.extending import overload
 
-from splitserve.kernels.cpu.jit import Pointer, kernel
+from splitserve.kernels.cpu.jit import Pointer, ceil_div, kernel
 from splitserve.kernels.cpu.op import Op, floats, integers, row_of
 from splitserve.kernels.cpu.quantized import embed_int8, multiply_fp8, multiply_integers
-from splitserve.kernels.cpu.simd import at, blocks, lane, load
-from splitserve.kernels.cpu.storage import LANES
-from splitserve.kernels.cpu.tile import COLUMNS, PANELS, TILE_ROWS, Strided, multiply, packed
+from splitserve.kernels.cpu.simd import advance, lane, load
+from splitserve.kernels.cpu.storage import LANES, STORED_FP8, STORED_INT4, STORED_INT8
+from splitserve.kernels.cpu.tile import (
+    TILE_COLUMNS,
+    TILE_PANELS,
+    TILE_ROWS,
+    Strided,
+    multiply,
+    weight_panels,
+)
 
-_BLOCK_ROWS = 96  # A block of activations stays in the second-level cache.
-_TASK_STRIPS = 64  # A task starts with nothing prefetched, so they are few and long.
-SCRATCH_SIZE = (_BLOCK_ROWS + 1) * COLUMNS
+_MAX_BLOCK_ROWS = 96  # A block of activations stays in the second-level cache.
+_MAX_TASK_STRIPS = 64  # A task starts with nothing prefetched, so tasks are few and long.
+# An FP8 product needs a row of zeros and a block of unscaled sums.
+LINEAR_SCRATCH_SIZE = (_MAX_BLOCK_ROWS + 1) * TILE_COLUMNS
 
 
 def pack(weight: torch.Tensor, panels: torch.Tensor) -> None:
-    """Copy `[out, in]` into zeroed `[panel, in, 16]`, the order in which the tile reads it."""
-    whole, rest = divmod(len(weight), LANES)
-    panels[:whole] = weight[: whole * LANES].unflatten(0, (whole, LANES)).transpose(1, 2)
-    if rest:
-        panels[whole, :, :rest] = weight[-rest:].T
+    """Copy an `[out, in]` matrix into zeroed `[panel, in, 16]` panels."""
+    num_full_panels, num_left_over = divmod(len(weight), LANES)
+    full_panels = weight[: num_full_panels * LANES].unflatten(0, (num_full_panels, LANES))
+    panels[:num_full_panels] = full_panels.transpose(1, 2)
+    if num_left_over:
+        panels[num_full_panels, :, :num_left_over] = weight[-num_left_over:].T
 
 
 @kernel
-def _embed_floats(op: Op, weights: Pointer, row: int, token: int) -> None:
-    """Read a token's row out of a packed matrix, so that a tied output head needs no copy."""
-    out = row_of(op.out, row)
-    panel = at(weights, token // LANES * LANES * op.out.width)
-    for column in range(op.out.width):
-        out[column] = lane(load(panel, column * LANES), token % LANES)
+def count_linear_tasks(op: Op, num_rows: int, num_threads: int) -> int:
+    """Return how many tasks a product is cut into."""
+    num_strips = ceil_div(op.out.width, TILE_COLUMNS)
+    shares_per_thread = ceil_div(num_strips, num_threads * _MAX_TASK_STRIPS)
+    num_shares = min(num_strips, num_threads * shares_per_thread)
+    if op.rows_are_members and num_rows:
+        num_row_ranges = op.groups.num_groups
+    else:
+        num_row_ranges = ceil_div(num_rows, _MAX_BLOCK_ROWS)
+    return num_row_ranges * num_shares
 
 
 @kernel
-def linear_tasks(op: Op, rows: int, threads: int) -> int:
-    """A task is a block of rows, or a group's members, times a run of columns."""
-    strips = blocks(op.out.width, COLUMNS)
-    column_runs = min(strips, threads * blocks(strips, threads * _TASK_STRIPS))
-    return (op.groups.count if op.of_members and rows else blocks(rows, _BLOCK_ROWS)) * column_runs
+def linear(
+    op: Op, weights: Pointer, num_rows: int, task: int, num_tasks: int, scratch: Pointer
+) -> None:
+    """Run one task of a product. Its range of rows is a block, or the members of a group."""
+    if op.rows_are_members:
+        num_row_ranges = op.groups.num_groups
+    else:
+        num_row_ranges = ceil_div(num_rows, _MAX_BLOCK_ROWS)
+    num_shares = num_tasks // num_row_ranges
+    row_range, share = divmod(task, num_shares)
+    first_row = num_rows * row_range // num_row_ranges
+    end_row = num_rows * (row_range + 1) // num_row_ranges
+    matrix_strip = 0
+    if op.rows_are_members:
+        group_starts = integers(op.groups.group_starts)
+        first_row = group_starts[row_range]
+        end_row = group_starts[row_range + 1]
+        matrix_strip = row_range * ceil_div(op.out.width, TILE_COLUMNS)
+    for block_start in range(first_row, end_row, _MAX_BLOCK_ROWS):
+        _multiply_block(
+            op,
+            weights,
+            matrix_strip=matrix_strip,
+            block_start=block_start,
+            block_height=min(_MAX_BLOCK_ROWS, end_row - block_start),
+            share=share,
+            num_shares=num_shares,
+            scratch=scratch,
+        )
 
 
 @kernel
-def linear(op: Op, weights: Pointer, rows: int, task: int, tasks: int, scratch: Pointer) -> None:
-    parts = op.groups.count if op.of_members else blocks(rows, _BLOCK_ROWS)
-    runs = tasks // parts
-    part, run = divmod(task, runs)
-    top, end, first_strip = rows * part // parts, rows * (part + 1) // parts, 0
-    if op.of_members:  # A stack is its matrices side by side, each padded to whole strips.
-        starts = integers(op.groups.starts)
-        top, end, first_strip = starts[part], starts[part + 1], part * blocks(op.out.width, COLUMNS)
-    for start in range(top, end, _BLOCK_ROWS):
-        _block(op, weights, first_strip, start, min(_BLOCK_ROWS, end - start), run, runs, scratch)
-
-
-@kernel
-def _block(
+def _multiply_block(
     op: Op,
     weights: Pointer,
-    first_strip: int,
-    top: int,
-    height: int,
-    run: int,
-    runs: int,
+    matrix_strip: int,
+    block_start: int,
+    block_height: int,
+    share: int,
+    num_shares: int,
     scratch: Pointer,
 ) -> None:
-    """A strip is a tile's width of columns. To be even, runs may share one."""
-    strips, tiles = blocks(op.out.width, COLUMNS), blocks(height, TILE_ROWS)
-    first_tile, end_tile = strips * tiles * run // runs, strips * tiles * (run + 1) // runs
-    for strip in range(first_tile // tiles, blocks(end_tile, tiles)):
-        first = top + height * max(0, first_tile - strip * tiles) // tiles
-        end = top + height * min(tiles, end_tile - strip * tiles) // tiles
-        left = Strided(row_of(op.x, first), op.x.stride)
-        column, panel = strip * COLUMNS, (first_strip + strip) * PANELS
-        out = Strided(at(row_of(op.out, first), column), op.out.stride)
-        bias, start = Strided(at(floats(op.bias), column), 0), panel * op.matrix.panel_size
-        _multiply(op, out, bias, left, at(weights, start), panel, end - first, scratch)
+    """Compute one share of a block of rows, with the matrix that begins at `matrix_strip`.
+
+    The block's tiles are numbered strip after strip, and divided evenly among the shares. So two
+    shares may each take some rows of the same strip.
+    """
+    num_strips = ceil_div(op.out.width, TILE_COLUMNS)
+    tiles_per_strip = ceil_div(block_height, TILE_ROWS)
+    first_tile = num_strips * tiles_per_strip * share // num_shares
+    end_tile = num_strips * tiles_per_strip * (share + 1) // num_shares
+    for strip in range(first_tile // tiles_per_strip, ceil_div(end_tile, tiles_per_strip)):
+        first_tile_in_strip = max(0, first_tile - strip * tiles_per_strip)
+        first_row = block_start + block_height * first_tile_in_strip // tiles_per_strip
+        end_tile_in_strip = min(tiles_per_strip, end_tile - strip * tiles_per_strip)
+        end_row = block_start + block_height * end_tile_in_strip // tiles_per_strip
+        left = Strided(row_of(op.x, first_row), op.x.stride)
+        column = strip * TILE_COLUMNS
+        first_panel = (matrix_strip + strip) * TILE_PANELS
+        out = Strided(advance(row_of(op.out, first_row), column), op.out.stride)
+        bias = Strided(advance(floats(op.bias), column), 0)
+        panels = advance(weights, first_panel * op.matrix.panel_size)
+        _multiply_strip(op, out, bias, left, panels, first_panel, end_row - first_row, scratch)
 
 
-# These are chosen by the weights' type as they are compiled.
+# The next two functions are placeholders. While compiling, numba asks each one's `@overload` for
+# the kernel that suits the type of the weights.
 
 
 def embed(op: Op, weights: Pointer, row: int, token: int) -> None:
+    """Write a token's embedding to a row of the output.
+
+    It is read out of a packed matrix, so that a tied output head needs no second copy.
+    """
     raise NotImplementedError("only compiled code can call this")
 
 
-def _multiply(*args: Any) -> None:
+def _multiply_strip(*args: Any) -> None:
+    """Compute `out = bias + left @ panels` for one strip, which begins at `first_panel`."""
     raise NotImplementedError("only compiled code can call this")
 
 
 @overload(embed, strict=False, inline="always")
 def _choose_embed(op: Any, weights: Any, row: Any, token: Any) -> Any:
-    if weights.dtype in (types.int8, types.uint32):
-        return lambda op, weights, row, token: None  # No embedding is FP8 or int4.
-    chosen = embed_int8 if weights.dtype == types.uint8 else _embed_floats
+    if weights.dtype in (STORED_FP8, STORED_INT4):
+        return lambda op, weights, row, token: None  # No embedding table has these types.
+    chosen = embed_int8 if weights.dtype == STORED_INT8 else _embed_floats
     return lambda op, weights, row, token: chosen(op, weights, row, token)
 
 
-@overload(_multiply, strict=False, inline="always")
-def _choose_multiply(
-    op: Any, out: Any, bias: Any, left: Any, start: Any, panel: Any, rows: Any, scratch: Any
+@overload(_multiply_strip, strict=False, inline="always")
+def _choose_multiply_strip(
+    op: Any,
+    out: Any,
+    bias: Any,
+    left: Any,
+    panels: Any,
+    first_panel: Any,
+    num_rows: Any,
+    scratch: Any,
 ) -> Any:
-    by_type = {
-        types.int8: multiply_fp8,
-        types.uint8: multiply_integers,
-        types.uint32: multiply_integers,
+    quantized_kernels = {
+        STORED_FP8: multiply_fp8,
+        STORED_INT8: multiply_integers,
+        STORED_INT4: multiply_integers,
     }
-    chosen = by_type.get(start.dtype, _multiply_plain)
-    return lambda op, out, bias, left, start, panel, rows, scratch: chosen(
-        op, out, bias, left, start, panel, rows, scratch
+    chosen = quantized_kernels.get(panels.dtype, _multiply_floats)
+    return lambda op, out, bias, left, panels, first_panel, num_rows, scratch: chosen(
+        op, out, bias, left, panels, first_panel, num_rows, scratch
     )
 
 
 @kernel
-def _multiply_plain(
+def _embed_floats(op: Op, weights: Pointer, row: int, token: int) -> None:
+    out = row_of(op.out, row)
+    panel = advance(weights, token // LANES * LANES * op.out.width)
+    for column in range(op.out.width):
+        out[column] = lane(load(panel, column * LANES), token % LANES)
+
+
+@kernel
+def _multiply_floats(
     op: Op,
     out: Strided,
     bias: Strided,
     left: Strided,
-    start: Pointer,
-    _: int,
-    rows: int,
-    __: Pointer,
+    panels: Pointer,
+    first_panel: int,
+    num_rows: int,
+    scratch: Pointer,
 ) -> None:
-    multiply(out, bias, left, packed(start, op.matrix.panel_size, rows), rows, op.matrix.depth)
+    right = weight_panels(panels, op.matrix.panel_size, num_rows)
+    multiply(out, addend=bias, left=left, right=right, num_rows=num_rows, depth=op.matrix.depth)

@@ -1,4 +1,9 @@
-"""One recorded kernel call. A kernel reads the fields that it needs; the rest are zero."""
+"""The record of one kernel call, called an op. A tape is a numpy array of ops.
+
+Compiled code cannot read Python objects, so an op holds only numbers: sizes, strides and raw
+addresses. All kinds of op share one record type, `OP`. `Kind` says which fields each kind reads,
+and `OP` says what each field holds. A field that an op does not use is zero.
+"""
 
 from enum import IntEnum
 from typing import Any, TypeAlias
@@ -6,78 +11,142 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from splitserve.kernels.cpu.jit import Pointer, kernel
-from splitserve.kernels.cpu.simd import at, pointer
+from splitserve.kernels.cpu.simd import advance, pointer
 
 
 class Kind(IntEnum):
+    """What an op does. The names in backquotes are the fields that it uses."""
+
+    # `out` = the row of `matrix` for each token, or zeros for a token outside `vocabulary`.
     EMBED = 0
+    # `out` = `x` times `matrix`, plus `bias`. With integer weights, `x` is the output of a ROUND
+    # with the same `run_length`. If its rows are members of `groups`, `matrix` is a stack.
     LINEAR = 1
+    # Add `x` to `residual` in place, and set `out` = `norm` of the sum. `residual` is optional.
     ADD_RMS_NORM = 2
+    # `x` has queries, keys and values. Apply the optional `query_norm` and `key_norm`, and rope.
+    # Write the queries to `out`, and the keys and values to the pool of `attention`.
     ROPE_AND_STORE = 3
+    # `out` = the attention of the queries in `x` to the pool of `attention`. It needs `zeros`.
     ATTEND = 4
+    # `out` = SiLU of the first half of `x`, times its second half.
     SILU_MUL = 5
+    # `out` = those rows of `x` whose logits are wanted.
     OUTPUT_ROWS = 6
+    # `out` = the columns of the optional `left`, followed by those of `x`.
     JOIN = 7
+    # `out` = the columns of `x`, taken in `order`.
     REORDER = 8
+    # Write each row of `x` to its token's place in `states`.
     STORE_STATES = 9
+    # `out` = what `states` has for the token before each row's.
     PREVIOUS_STATES = 10
+    # `out` = `x` rounded to 16-bit integers, with a scale for every `run_length` columns.
     ROUND = 11
+    # `x` has a router's logits. List each row's experts and their weights in `groups`.
     CHOOSE_TOP = 12
+    # List each row's adapter slot in `groups`.
     CHOOSE_ADAPTER = 13
+    # Sort the choices in `groups` by group, which fills in the rest of its tables.
     SORT_MEMBERS = 14
+    # `out` = a copy of a row of `x` for each member of `groups`.
     SPREAD = 15
+    # `x` has a row for each member of `groups`. Add each row's members by weight onto `residual`
+    # in place, or without one, write their sum to `out`.
     COMBINE = 16
 
 
-def _numbers(names: str) -> np.dtype[Any]:
-    return np.dtype([(name, "i8") for name in names.split()], align=True)
+def _record(**field_types: Any) -> np.dtype[Any]:
+    return np.dtype(list(field_types.items()), align=True)
 
 
-# Rows are padded, so a kernel may read and write up to the next multiple of 64 columns.
-_ROWS = _numbers("address width stride")
-_NORM = np.dtype([("weight", "i8"), ("eps", "f4")], align=True)
-_MATRIX = _numbers("address item_type panel_size depth group zeros scales")
-_STATES = _numbers("address page_stride part_stride page_size columns")
-# For each of a row's `top` choices: its group or -1, its weight, and its place among the members.
-# Then each member's row, and where each group's members start.
-_GROUPS = _numbers("count top first normalize chosen weights places rows starts")
-_ATTENTION = _numbers(
-    "kv page_stride head_stride page_size heads kv_heads head_dim window first_key rope"
+# Sizes and strides count items, and not bytes. An address of 0 means that the operand is absent.
+_INT = np.int64
+_FLAG = np.int64
+_ADDRESS = np.int64
+
+# Activations in float32. A kernel may read and write a row up to the next multiple of 64 columns.
+_ROWS = _record(address=_ADDRESS, width=_INT, stride=_INT)
+_NORM = _record(weight=_ADDRESS, eps=np.float32)
+_VOCABULARY = _record(first_token=_INT, num_tokens=_INT)
+_MATRIX = _record(
+    address=_ADDRESS,  # Its panels, one after another. `linear.py` describes them.
+    item_type=_INT,  # numpy's number for the type that stands in for its weights.
+    panel_size=_INT,  # The stride from one panel to the next.
+    depth=_INT,  # Its number of inputs.
+    group_size=_INT,  # How many inputs share a zero point and a scale.
+    zeros=_ADDRESS,  # uint8 [panel, group, 16]: the zero points, if it is quantized.
+    scales=_ADDRESS,  # float32 [panel, group, 16]: the scales, if it is quantized.
 )
-OP = np.dtype(
-    [
-        ("kind", "i8"),
-        ("outputs_only", "i8"),  # whether it runs over the batch's output rows, or all its rows
-        ("of_members", "i8"),  # whether its rows are instead the members of those
-        ("groups", _GROUPS),
-        ("vocabulary", _numbers("first count")),  # that an embedding has
-        ("x", _ROWS),
-        ("residual", _ROWS),
-        ("out", _ROWS),
-        ("matrix", _MATRIX),
-        ("order", "i8"),
-        ("run", "i8"),  # how many activations share a scale
-        ("states", _STATES),
-        ("bias", "i8"),
-        ("norm", _NORM),
-        ("key_norm", _NORM),
-        ("attention", _ATTENTION),
-    ],
-    align=True,
+_STATES = _record(
+    address=_ADDRESS,  # float16 [page, kv_head, token, column]
+    page_stride=_INT,
+    head_stride=_INT,
+    page_size=_INT,
+    columns_per_head=_INT,
+)
+# Each row makes `top_k` choices of a group. `groups.py` describes the tables.
+_GROUPS = _record(
+    num_groups=_INT,
+    top_k=_INT,
+    first_expert=_INT,  # The expert that is group 0 on this rank.
+    normalize=_FLAG,  # Whether a row's weights are scaled to add up to 1.
+    choice_groups=_ADDRESS,  # int32 [choice]: the group that is chosen, or -1 for none here.
+    choice_weights=_ADDRESS,  # float32 [choice]
+    choice_members=_ADDRESS,  # int32 [choice]: the member that the choice became.
+    member_rows=_ADDRESS,  # int32 [member]: the row that made the choice.
+    group_starts=_ADDRESS,  # int32 [group + 1]: the group's first member.
+)
+_ATTENTION = _record(
+    kv=_ADDRESS,  # The pool at this layer. `attention.py` describes it.
+    page_stride=_INT,
+    head_stride=_INT,
+    page_size=_INT,
+    num_heads=_INT,
+    num_kv_heads=_INT,
+    head_dim=_INT,
+    window=_INT,  # The whole context, for a layer without a sliding window.
+    first_key=_INT,  # An earlier position is seen only by its own query.
+    rope=_ADDRESS,  # float32 [position, dim]: the cosines, and then the sines.
+)
+OP = _record(
+    kind=_INT,
+    outputs_only=_FLAG,  # Whether it runs over the batch's output rows, and not all its rows.
+    rows_are_members=_FLAG,  # Whether it runs over those rows' members in `groups` instead.
+    groups=_GROUPS,
+    vocabulary=_VOCABULARY,  # The tokens that this rank's embedding table has.
+    x=_ROWS,  # The input.
+    residual=_ROWS,  # A sum that the op adds to in place.
+    out=_ROWS,
+    matrix=_MATRIX,
+    order=_ADDRESS,  # int32 [column]: the column of `x` that each column of `out` takes.
+    run_length=_INT,  # How many rounded activations share a scale.
+    states=_STATES,
+    bias=_ADDRESS,  # float32 [column]. A product without a bias is given zeros.
+    norm=_NORM,
+    key_norm=_NORM,
+    attention=_ATTENTION,
+    query_norm=_NORM,
+    left=_ROWS,
+    zeros=_ADDRESS,  # 64 float32 zeros, for the sums of attention scores to start from.
 )
 Op: TypeAlias = Any
+"""One item of an array of `OP`. Compiled code reads its fields as attributes."""
 
 
 @kernel
 def floats(address: int) -> Pointer:
+    """Return a pointer to the float32 values at an address."""
     return pointer(address, np.float32)
 
 
 @kernel
 def integers(address: int) -> Pointer:
+    """Return a pointer to the int32 values at an address."""
     return pointer(address, np.int32)
 
 
 @kernel
 def row_of(rows: Any, row: int) -> Pointer:
-    return at(floats(rows.address), row * rows.stride)
+    """Return a pointer to one row of an op's `x`, `out`, `residual` or `left`."""
+    return advance(floats(rows.address), row * rows.stride)

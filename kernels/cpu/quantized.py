@@ -1,4 +1,15 @@
-"""Quantized weights: their layout, and 64 columns of a product with them."""
+"""Products with quantized weights, one strip of 64 columns at a time.
+
+Codes are packed in panels of 16 outputs like any matrix (`linear.py`). Their zero points and
+scales lie apart from them, as `[panel, group, 16]`. A group here is the inputs that share a scale,
+and has nothing to do with the groups of experts.
+
+FP8 codes are widened by the float tile, and each group's sums are then scaled. int8 and int4
+codes go through the integer tile, so their activations are first rounded to int16. Each row is
+rounded by itself, in runs that never cross a group, and each run has its own scale. A rounded row
+lies in an ordinary float32 buffer: first its int16 values, padded with zeros to a multiple of
+eight, and then two floats for each run, which are its scale and the sum of its values.
+"""
 
 import math
 from dataclasses import replace
@@ -7,84 +18,113 @@ from typing import Any
 import numpy as np
 import torch
 
-from splitserve.kernels.cpu.integer_tile import NIBBLE_ORDER, STEPS, Run, integer_tile
-from splitserve.kernels.cpu.jit import Pointer, kernel
-from splitserve.kernels.cpu.op import Op, floats, row_of
-from splitserve.kernels.cpu.simd import at, blocks, fma, load, pointer, splat, store
+from splitserve.common import arithmetic
+from splitserve.kernels.cpu.integer_tile import NIBBLE_ORDER, STEPS_PER_ITERATION, Run, integer_tile
+from splitserve.kernels.cpu.jit import Pointer, ceil_div, kernel
+from splitserve.kernels.cpu.op import Op, floats, integers, row_of
+from splitserve.kernels.cpu.simd import advance, fma, load, pointer, splat, store
 from splitserve.kernels.cpu.storage import LANES
 from splitserve.kernels.cpu.tile import (
-    COLUMNS,
+    TILE_COLUMNS,
     TILE_ROWS,
     Strided,
     multiply,
-    packed,
     rows_from,
+    weight_panels,
 )
 from splitserve.kernels.quantized import Quantized
 
-_LONGEST_RUN = 256  # A longer one's sums could overflow.
-_LARGEST = 32767
-_LEAST_PEAK_BITS = 1 << 28  # 2 ** -95, so that a run of zeros has a finite scale
+_MAX_RUN_LENGTH = 256  # The int32 sums of a longer run could overflow.
+_MAX_INT16 = 32767
+_ALL_BUT_SIGN_BIT = 0x7FFFFFFF
+_MIN_PEAK_BITS = 1 << 28  # The bits of 2 ** -95, so that a run of zeros has a finite scale.
 
 
-def in_words(weight: Quantized) -> torch.Tensor:
-    """`[out, word]`. A word has the steps of the depth that the tile takes together."""
+def codes_as_words(weight: Quantized) -> torch.Tensor:
+    """Return the codes as `[out, word]`, where a word has the inputs that share a lane.
+
+    A word is one FP8 code, two int8 codes or eight int4 codes.
+    """
     if weight.code == "fp8":
         return weight.codes
-    codes = torch.nn.functional.pad(weight.codes, (0, -weight.shape[1] % STEPS)).contiguous()
+    padding = -weight.shape[1] % STEPS_PER_ITERATION
+    codes = torch.nn.functional.pad(weight.codes, (0, padding)).contiguous()
     if weight.code == "int8":
         return codes.view(torch.int16)
-    codes = codes.view(len(codes), -1, STEPS)[..., NIBBLE_ORDER].flatten(1)
-    return replace(weight, codes=codes).stored()
+    codes_by_word = codes.view(len(codes), -1, STEPS_PER_ITERATION)
+    reordered = codes_by_word[..., NIBBLE_ORDER].flatten(1)
+    return replace(weight, codes=reordered).stored()
 
 
-def run_length(group: int, depth: int) -> int:
-    if group >= depth:
-        return _LONGEST_RUN
-    return group if group <= _LONGEST_RUN else math.gcd(group, _LONGEST_RUN)
+def choose_run_length(group_size: int, depth: int) -> int:
+    """Return how many activations share a scale, so that no run crosses a group's end."""
+    if group_size >= depth:
+        return _MAX_RUN_LENGTH
+    if group_size <= _MAX_RUN_LENGTH:
+        return group_size
+    return math.gcd(group_size, _MAX_RUN_LENGTH)
 
 
-def rounded_width(depth: int, run: int) -> int:
-    """A rounded row has its pairs, and then each run's scale and sum."""
-    return -(-depth // STEPS) * STEPS // 2 + 2 * -(-depth // run)
+def rounded_width(depth: int, run_length: int) -> int:
+    """Return how many float32 columns a row of `depth` activations takes once it is rounded."""
+    # This runs in Python, which cannot call the compiled `ceil_div`.
+    padded_depth = arithmetic.ceil_div(depth, STEPS_PER_ITERATION) * STEPS_PER_ITERATION
+    num_runs = arithmetic.ceil_div(depth, run_length)
+    return padded_depth // 2 + 2 * num_runs
 
 
 @kernel
 def round_row(op: Op, row: int) -> None:
-    x, out, depth = row_of(op.x, row), row_of(op.out, row), op.x.width
-    padded, shorts = blocks(depth, STEPS) * STEPS, pointer(op.out.address, np.int16)
-    bits = at(pointer(op.x.address, np.int32), row * op.x.stride)
-    shorts = at(shorts, 2 * row * op.out.stride)
-    for index, start in enumerate(range(0, depth, op.run)):
-        # Sizes are ordered like their bits, and NaN is the largest.
-        end, peak_bits, total = min(depth, start + op.run), np.int32(0), np.int32(0)
+    """Round a row to int16, scaled so that the largest magnitude in each run becomes 32767."""
+    x = row_of(op.x, row)
+    out = row_of(op.out, row)
+    depth = op.x.width
+    padded_depth = ceil_div(depth, STEPS_PER_ITERATION) * STEPS_PER_ITERATION
+    x_bits = advance(integers(op.x.address), row * op.x.stride)
+    out_int16 = advance(pointer(op.out.address, np.int16), 2 * row * op.out.stride)
+    for run, start in enumerate(range(0, depth, op.run_length)):
+        end = min(depth, start + op.run_length)
+        # Magnitudes are ordered like their bits, and NaN is the largest. The casts keep numba
+        # from widening these loops to 64 bits.
+        peak_bits = np.int32(0)
         for column in range(start, end):
-            peak_bits = np.int32(max(peak_bits, np.int32(bits[column] & 0x7FFFFFFF)))
-        peak = np.int32(np.maximum(peak_bits, _LEAST_PEAK_BITS)).view(np.float32)
-        scale = np.float32(_LARGEST) / peak
-        for column in range(start, end if np.isfinite(peak) else start):
-            rounded = np.int32(np.rint(x[column] * scale))
-            shorts[column], total = rounded, np.int32(total + rounded)
-        out[padded // 2 + 2 * index] = peak / np.float32(_LARGEST)
-        out[padded // 2 + 2 * index + 1] = total
-    for column in range(depth, padded):
-        shorts[column] = 0
+            magnitude_bits = np.int32(x_bits[column] & _ALL_BUT_SIGN_BIT)
+            peak_bits = np.int32(max(peak_bits, magnitude_bits))
+        peak = np.int32(np.maximum(peak_bits, _MIN_PEAK_BITS)).view(np.float32)
+        inverse_scale = np.float32(_MAX_INT16) / peak
+        # A run with NaN or inf cannot be rounded. Its scale carries the fault into the product.
+        rounding_end = end if np.isfinite(peak) else start
+        total = np.int32(0)
+        for column in range(start, rounding_end):
+            rounded = np.int32(np.rint(x[column] * inverse_scale))
+            total = np.int32(total + rounded)
+            out_int16[column] = rounded
+        out[padded_depth // 2 + 2 * run] = peak / np.float32(_MAX_INT16)
+        out[padded_depth // 2 + 2 * run + 1] = total
+    for column in range(depth, padded_depth):
+        out_int16[column] = 0
 
 
 @kernel
-def _cell(matrix: Any, panel: int, step: int) -> int:
-    """Where a panel's zeros and scales are, for a step of the depth."""
-    return (panel * blocks(matrix.depth, matrix.group) + step // matrix.group) * LANES
+def _scales_offset(matrix: Any, panel: int, step: int) -> int:
+    """Return where a panel's 16 zero points or scales are, for a step of the depth."""
+    num_groups = ceil_div(matrix.depth, matrix.group_size)
+    return (panel * num_groups + step // matrix.group_size) * LANES
 
 
 @kernel
 def embed_int8(op: Op, codes: Pointer, row: int, token: int) -> None:
-    out, matrix, (panel, lane) = row_of(op.out, row), op.matrix, divmod(token, LANES)
-    own = at(codes, panel * matrix.panel_size + 2 * lane)
+    """Write a token's row of an int8 table to a row of the output, as floats."""
+    out = row_of(op.out, row)
+    matrix = op.matrix
+    panel, lane = divmod(token, LANES)
+    # A panel is [depth / 2, 16, 2].
+    token_codes = advance(codes, panel * matrix.panel_size + 2 * lane)
     for step in range(matrix.depth):
-        cell = _cell(matrix, panel, step) + lane
-        code, zero = own[step // 2 * 2 * LANES + step % 2], pointer(matrix.zeros, np.uint8)[cell]
-        out[step] = (np.float32(code) - np.float32(zero)) * floats(matrix.scales)[cell]
+        offset = _scales_offset(matrix, panel, step) + lane
+        code = token_codes[step // 2 * 2 * LANES + step % 2]
+        zero = pointer(matrix.zeros, np.uint8)[offset]
+        out[step] = (np.float32(code) - np.float32(zero)) * floats(matrix.scales)[offset]
 
 
 @kernel
@@ -94,57 +134,75 @@ def multiply_integers(
     bias: Strided,
     left: Strided,
     codes: Pointer,
-    panel: int,
-    rows: int,
-    _: Pointer,
+    first_panel: int,
+    num_rows: int,
+    scratch: Pointer,
 ) -> None:
-    matrix, turns = op.matrix, blocks(op.matrix.depth, STEPS)
-    height, each_turn = blocks(rows, blocks(rows, TILE_ROWS)), matrix.panel_size // turns
-    first_cell, stride = _cell(matrix, panel, 0), _cell(matrix, 1, 0)
-    for row in range(0, rows, height):
-        own, addend, x = rows_from(out, row), bias, rows_from(left, row)
-        sums, cell, group_end = at(x.data, turns * STEPS // 2), first_cell, matrix.group
-        for step in range(0, matrix.depth, op.run):
+    """Multiply rounded rows by one strip of int8 or int4 codes, adding the runs in order."""
+    matrix = op.matrix
+    num_iterations = ceil_div(matrix.depth, STEPS_PER_ITERATION)
+    num_tiles = ceil_div(num_rows, TILE_ROWS)
+    tile_height = ceil_div(num_rows, num_tiles)
+    items_per_iteration = matrix.panel_size // num_iterations
+    first_scales_offset = _scales_offset(matrix, panel=first_panel, step=0)
+    scales_stride = _scales_offset(matrix, panel=1, step=0)
+    for row in range(0, num_rows, tile_height):
+        tile_out = rows_from(out, row)
+        addend = bias
+        x = rows_from(left, row)
+        scale_and_sum = advance(x.data, num_iterations * STEPS_PER_ITERATION // 2)
+        scales_offset = first_scales_offset
+        group_end = matrix.group_size
+        for step in range(0, matrix.depth, op.run_length):
             if step >= group_end:
-                cell, group_end = cell + LANES, group_end + matrix.group
+                scales_offset += LANES
+                group_end += matrix.group_size
+            iteration = step // STEPS_PER_ITERATION
             run = Run(
-                Strided(at(x.data, step // 2), x.stride),
-                sums,
-                at(codes, step // STEPS * each_turn),
-                matrix.panel_size,
-                at(pointer(matrix.zeros, np.uint8), cell),
-                at(floats(matrix.scales), cell),
-                stride,
-                min(op.run // STEPS, turns - step // STEPS),
+                activations=Strided(advance(x.data, step // 2), x.stride),
+                scale_and_sum=scale_and_sum,
+                codes=advance(codes, iteration * items_per_iteration),
+                codes_stride=matrix.panel_size,
+                zeros=advance(pointer(matrix.zeros, np.uint8), scales_offset),
+                scales=advance(floats(matrix.scales), scales_offset),
+                scales_stride=scales_stride,
+                num_iterations=min(
+                    op.run_length // STEPS_PER_ITERATION, num_iterations - iteration
+                ),
             )
-            integer_tile(own, addend, run, min(height, rows - row))
-            addend, sums = own, at(sums, 2)
+            integer_tile(tile_out, addend, run, min(tile_height, num_rows - row))
+            addend = tile_out
+            scale_and_sum = advance(scale_and_sum, 2)
 
 
 @kernel
 def multiply_fp8(
     op: Op,
     out: Strided,
-    addend: Strided,
+    bias: Strided,
     left: Strided,
     codes: Pointer,
-    panel: int,
-    rows: int,
+    first_panel: int,
+    num_rows: int,
     scratch: Pointer,
 ) -> None:
-    """FP8 goes through the float tile, a group at a time."""
-    matrix, zeros, unscaled = op.matrix, Strided(scratch, 0), Strided(at(scratch, COLUMNS), COLUMNS)
-    for column in range(0, COLUMNS, LANES):
+    """Multiply rows by one strip of FP8 codes, adding the groups in order."""
+    matrix = op.matrix
+    zeros = Strided(scratch, 0)
+    unscaled = Strided(advance(scratch, TILE_COLUMNS), TILE_COLUMNS)
+    for column in range(0, TILE_COLUMNS, LANES):
         store(scratch, column, splat(0.0))
-    for step in range(0, matrix.depth, matrix.group):
-        right = packed(at(codes, step * LANES), matrix.panel_size, rows)
-        part = Strided(at(left.data, step), left.stride)
-        depth = min(matrix.group, matrix.depth - step)
-        multiply(unscaled, zeros, part, right, rows, depth)
-        for column in range(0, COLUMNS, LANES):
-            scale = load(floats(matrix.scales), _cell(matrix, panel + column // LANES, step))
-            for row in range(rows):
-                before = load(addend.data, row * addend.stride + column)
-                total = fma(load(unscaled.data, row * COLUMNS + column), scale, before)
+    addend = bias
+    for step in range(0, matrix.depth, matrix.group_size):
+        right = weight_panels(advance(codes, step * LANES), matrix.panel_size, num_rows)
+        inputs = Strided(advance(left.data, step), left.stride)
+        depth = min(matrix.group_size, matrix.depth - step)
+        multiply(unscaled, addend=zeros, left=inputs, right=right, num_rows=num_rows, depth=depth)
+        for column in range(0, TILE_COLUMNS, LANES):
+            panel = first_panel + column // LANES
+            scale = load(floats(matrix.scales), _scales_offset(matrix, panel, step))
+            for row in range(num_rows):
+                total = load(addend.data, row * addend.stride + column)
+                total = fma(load(unscaled.data, row * TILE_COLUMNS + column), scale, total)
                 store(out.data, row * out.stride + column, total)
         addend = out

@@ -1,4 +1,10 @@
-"""A forward pass as a list of ops, and the buffers between them."""
+"""Records a forward pass as a tape of ops, and allocates the buffers between them.
+
+While the pass is recorded, a value is a `Buffer`: memory for the largest batch, which an op will
+fill at each step. An op holds only its operands' addresses, so the recording keeps their tensors
+alive. Where the pass calls back into Python, to talk to other ranks, one tape ends and the next
+begins.
+"""
 
 import weakref
 from collections import defaultdict
@@ -11,141 +17,227 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.cpu.arena import Arena
-from splitserve.kernels.cpu.linear import SCRATCH_SIZE
+from splitserve.kernels.cpu.linear import LINEAR_SCRATCH_SIZE
 from splitserve.kernels.cpu.op import OP, Kind
 from splitserve.kernels.cpu.storage import LANES
-from splitserve.kernels.cpu.tile import COLUMNS
+from splitserve.kernels.cpu.tile import TILE_COLUMNS
 from splitserve.kernels.interface import Attention, Batch, Limits, Norm, Routing
 
+# The fields of an op's `groups` that are addresses of tables.
+_GROUP_TABLES = ("choice_groups", "choice_weights", "choice_members", "member_rows", "group_starts")
 
-@dataclass(frozen=True)
-class Packed:
-    panels: Tensor  # [panel, in, 16]
-    width: int
-    depth: int
-    stand_in: np.dtype[Any]
-    group: int  # steps of the depth that share a scale
-    scaling: tuple[Tensor, ...] = ()  # the zeros and the scales, as [panel, group, 16]
-    order: Tensor | None = None
-    run: int = 0  # with integer codes, how many activations are rounded to one scale
+
+class Scaling(NamedTuple):
+    """The zero points and scales of a quantized matrix, each as `[panel, group, 16]`."""
+
+    zeros: Tensor
+    scales: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedMatrix:
+    """A weight matrix, or a stack of them, in the panels that the tiles read."""
+
+    panels: Tensor  # [panel, in, 16]. An item of int8 or int4 codes covers several inputs.
+    width: int  # The number of outputs of one matrix.
+    depth: int  # The number of inputs.
+    stand_in: np.dtype[Any]  # The type by which compiled code knows how the weights are stored.
+    group_size: int  # How many inputs share a scale.
+    scaling: Scaling | None = None
+    order: Tensor | None = None  # The input that each column takes, if they are permuted.
+    run_length: int = 0  # With integer codes, how many activations are rounded to one scale.
 
 
 @dataclass(frozen=True)
 class States:
-    slots: Tensor
+    """The region of the pool that holds hidden states."""
+
+    slots: Tensor  # float16 [page, kv_head, token, column]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Grouping:
-    """Where the rows' groups will be listed."""
+    """The tables in which ops will list the experts or adapters of each row."""
 
     routing: Routing
     outputs_only: bool
-    tables: Tensor  # int32: a row for each of the five addresses of an op's `groups`
+    tables: Tensor  # A row of 32-bit items for each of `_GROUP_TABLES`.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Buffer:
-    """Where an op will leave its rows."""
+    """The memory in which an op will leave its rows."""
 
-    memory: Tensor
+    memory: Tensor  # float32 [row, padded width]
     width: int
-    outputs_only: bool
-    members_of: Grouping | None = None
+    outputs_only: bool  # Whether it has only the batch's output rows.
+    members_of: Grouping | None = None  # Set if it has a row for each member of these groups.
 
 
 class Segment(NamedTuple):
-    """Ops that run in one call, and what Python does after them."""
+    """A tape, which runs in one compiled call, and the Python function that runs after it."""
 
     tape: NDArray[Any]
-    then: Callable[[Batch], None]
+    callback: Callable[[Batch], None]
 
 
 class Recording:
-    """A forward pass being recorded, and then the memory that its tape points to."""
+    """A forward pass that is being recorded. Afterwards it owns the memory that its ops use."""
 
     def __init__(self, limits: Limits, arena: Arena) -> None:
-        self.limits, self._arena = limits, arena
+        self.limits = limits
         self.segments: list[Segment] = []
+        # The stand-in types that the tapes must be compiled for. The default is float16.
         self.matrix_types: set[np.dtype[Any]] = set()
         self.kv_type: type = np.int16
-        self.scratch_size = SCRATCH_SIZE
+        self.scratch_size = LINEAR_SCRATCH_SIZE  # The float32 values that each thread needs.
+        self._arena = arena
         self._ops: list[Any] = []
-        self._operands: list[object] = []
-        self._spare: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._kept_alive: list[object] = []
+        self._free_memory: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
-    def add(
+    def add_op(
         self,
         kind: Kind,
-        width: int,
+        *,
+        out_width: int,
         outputs_only: bool,
         members_of: Grouping | None = None,
         **operands: Any,
     ) -> Buffer:
-        out = self.buffer(width, outputs_only, members_of)
+        """Append an op to the tape, and return the buffer that is its `out`.
+
+        `operands` are named after the fields of `OP`, and None leaves a field zero. With
+        `members_of`, the op runs over the members of those groups.
+        """
+        out = self.new_buffer(out_width, outputs_only=outputs_only, members_of=members_of)
         op = np.zeros((), OP)
-        op["kind"], op["outputs_only"], op["of_members"] = kind, outputs_only, bool(members_of)
-        for name, operand in {"groups": members_of, **operands, "out": out}.items():
+        op["kind"] = kind
+        op["outputs_only"] = outputs_only
+        op["rows_are_members"] = members_of is not None
+        for field, operand in {"groups": members_of, **operands, "out": out}.items():
             if operand is not None:
-                op[name] = _encode(operand)
-                self._operands.append(operand.memory if isinstance(operand, Buffer) else operand)
-            if isinstance(operand, Packed):
-                self.matrix_types.add(operand.stand_in)
+                self._set_operand(op, field, operand)
         self._ops.append(op)
         return out
 
-    def end_segment(self, then: Callable[[Batch], None] = lambda batch: None) -> None:
-        self.segments.append(Segment(np.array(self._ops, OP), then))
+    def end_segment(self, callback: Callable[[Batch], None] = lambda batch: None) -> None:
+        """End the present tape. At each step, `callback` runs once that tape has."""
+        self.segments.append(Segment(tape=np.array(self._ops, OP), callback=callback))
         self._ops = []
 
-    def grouping(self, routing: Routing, outputs_only: bool) -> Grouping:
-        length = max(self._rows(outputs_only) * routing.top, len(routing.held) + 1)
-        return Grouping(routing, outputs_only, self._arena.zeros((5, length), torch.int32))
+    def reserve_scratch(self, size: int) -> None:
+        """Give each thread at least `size` float32 values of scratch memory."""
+        self.scratch_size = max(self.scratch_size, size)
 
-    def buffer(self, width: int, outputs_only: bool, members_of: Grouping | None = None) -> Buffer:
-        rows = self._rows(outputs_only) * (members_of.routing.top if members_of else 1)
-        spare = self._spare[shape := (rows, whole_tiles(width) + LANES)]
-        memory = spare.pop() if spare else self._arena.zeros(shape)
-        buffer = Buffer(memory, width, outputs_only, members_of)
+    def new_grouping(self, routing: Routing, *, outputs_only: bool) -> Grouping:
+        """Allocate the tables for grouping the rows of the largest batch."""
+        max_choices = self._max_rows(outputs_only) * routing.top
+        table_length = max(max_choices, len(routing.held) + 1)
+        tables = self._arena.zeros((len(_GROUP_TABLES), table_length), torch.int32)
+        return Grouping(routing=routing, outputs_only=outputs_only, tables=tables)
+
+    def new_buffer(
+        self, width: int, *, outputs_only: bool, members_of: Grouping | None = None
+    ) -> Buffer:
+        """Return a buffer for the largest batch, in the memory of a dead buffer if one fits."""
+        num_rows = self._max_rows(outputs_only)
+        if members_of:
+            num_rows *= members_of.routing.top
+        shape = (num_rows, pad_to_tiles(width) + LANES)
+        free_memory = self._free_memory[shape]
+        memory = free_memory.pop() if free_memory else self._arena.zeros(shape)
+        buffer = Buffer(
+            memory=memory, width=width, outputs_only=outputs_only, members_of=members_of
+        )
         # Once the forward pass drops a value no later op can read it, so its memory is reused.
-        weakref.finalize(buffer, spare.append, memory)
+        weakref.finalize(buffer, free_memory.append, memory)
         return buffer
 
-    def _rows(self, outputs_only: bool) -> int:
+    def _max_rows(self, outputs_only: bool) -> int:
         return self.limits.outputs if outputs_only else self.limits.rows
 
+    def _set_operand(self, op: NDArray[Any], field: str, operand: Any) -> None:
+        if isinstance(operand, int):
+            op[field] = operand
+        elif isinstance(operand, Tensor):
+            op[field] = operand.data_ptr()
+        else:
+            for subfield, value in _subfields(operand).items():
+                op[field][subfield] = value
+        # Keeping a buffer itself would keep its memory from being reused.
+        self._kept_alive.append(operand.memory if isinstance(operand, Buffer) else operand)
+        if isinstance(operand, PackedMatrix):
+            self.matrix_types.add(operand.stand_in)
 
-def viewer(buffer: Buffer) -> Callable[[Batch], Tensor]:
-    """A batch's rows of it. This does not keep the buffer from being reused by later ops."""
-    columns, outputs_only = buffer.memory[:, : buffer.width], buffer.outputs_only
-    return lambda batch: columns[: len(batch.output_rows if outputs_only else batch.tokens)]
+
+def row_viewer(buffer: Buffer) -> Callable[[Batch], Tensor]:
+    """Return a function that gives a batch's rows of the buffer, as a tensor.
+
+    The function does not refer to the buffer, so later ops may still reuse its memory.
+    """
+    rows = buffer.memory[:, : buffer.width]
+    if buffer.outputs_only:
+        return lambda batch: rows[: len(batch.output_rows)]
+    return lambda batch: rows[: len(batch.tokens)]
 
 
-def whole_tiles(width: int) -> int:
-    return -(-width // COLUMNS) * COLUMNS
+def pad_to_tiles(width: int) -> int:
+    """Round a number of columns up to whole tiles."""
+    return ceil_div(width, TILE_COLUMNS) * TILE_COLUMNS
 
 
-def _encode(operand: Any) -> object:
-    """An operand as the fields of an `OP`."""
+def _subfields(operand: object) -> dict[str, float]:
+    """Describe an operand as the numbers in its field of `OP`."""
     match operand:
-        case Buffer(memory, width):
-            return memory.data_ptr(), width, memory.stride(0)
-        case Norm(weight, eps):
-            return weight.data_ptr(), eps
-        case Attention(kv, heads, rope, window):
-            _, kv_heads, _, page_size, head_dim = kv.shape
-            shape = page_size, heads, kv_heads, head_dim, window or len(rope), operand.first_key
-            return kv.data_ptr(), kv.stride(0), kv.stride(1), *shape, rope.data_ptr()
-        case Packed(panels, _, depth, stand_in, group, scaling):
-            addresses = [each.data_ptr() for each in scaling] or [0, 0]
-            size = panels[0].nbytes // stand_in.itemsize
-            return panels.data_ptr(), stand_in.num, size, depth, group, *addresses
-        case States(slots):
-            return slots.data_ptr(), *slots.stride()[:2], *slots.shape[2:]
-        case Grouping(Routing(top, normalize, held), _, tables):
-            return len(held), top, held.start, normalize, *(each.data_ptr() for each in tables)
-        case int() | tuple():
-            return operand
-        case _:
-            return operand.data_ptr()
+        case Buffer(memory=memory, width=width):
+            return {"address": memory.data_ptr(), "width": width, "stride": memory.stride(0)}
+        case Norm(weight=weight, eps=eps):
+            return {"weight": weight.data_ptr(), "eps": eps}
+        case range():
+            return {"first_token": operand.start, "num_tokens": len(operand)}
+        case States(slots=slots):
+            _, _, page_size, columns_per_head = slots.shape
+            return {
+                "address": slots.data_ptr(),
+                "page_stride": slots.stride(0),
+                "head_stride": slots.stride(1),
+                "page_size": page_size,
+                "columns_per_head": columns_per_head,
+            }
+        case PackedMatrix(panels=panels, stand_in=stand_in, scaling=scaling):
+            return {
+                "address": panels.data_ptr(),
+                "item_type": stand_in.num,
+                "panel_size": panels[0].nbytes // stand_in.itemsize,
+                "depth": operand.depth,
+                "group_size": operand.group_size,
+                "zeros": scaling.zeros.data_ptr() if scaling else 0,
+                "scales": scaling.scales.data_ptr() if scaling else 0,
+            }
+        case Attention(kv=kv, rope=rope):
+            _, num_kv_heads, _, page_size, head_dim = kv.shape
+            return {
+                "kv": kv.data_ptr(),
+                "page_stride": kv.stride(0),
+                "head_stride": kv.stride(1),
+                "page_size": page_size,
+                "num_heads": operand.heads,
+                "num_kv_heads": num_kv_heads,
+                "head_dim": head_dim,
+                "window": operand.window or len(rope),
+                "first_key": operand.first_key,
+                "rope": rope.data_ptr(),
+            }
+        case Grouping(routing=routing, tables=tables):
+            named_tables = zip(_GROUP_TABLES, tables, strict=True)
+            return {
+                "num_groups": len(routing.held),
+                "top_k": routing.top,
+                "first_expert": routing.held.start,
+                "normalize": routing.normalize,
+                **{name: table.data_ptr() for name, table in named_tables},
+            }
+    raise TypeError(f"an op cannot hold a {type(operand).__name__}")

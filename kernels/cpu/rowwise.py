@@ -1,50 +1,62 @@
-"""Kernels that work on one row at a time."""
+"""The kernels that work on one row at a time: copies, RMSNorm and SiLU.
+
+A row is float32, and is padded. So a loop over whole vectors may run past the row's width, as
+long as what it finds there never enters a sum.
+"""
 
 from typing import Any
 
 import numpy as np
 
 from splitserve.kernels.cpu.jit import Pointer, kernel
-from splitserve.kernels.cpu.op import Op, floats, row_of
-from splitserve.kernels.cpu.simd import at, exp, fma, load, pointer, splat, store, sum_lanes
+from splitserve.kernels.cpu.op import Op, floats, integers, row_of
+from splitserve.kernels.cpu.simd import advance, exp, fma, load, splat, store, sum_lanes
 from splitserve.kernels.cpu.storage import LANES
 
 
 @kernel
 def copy(out: Pointer, x: Pointer, width: int) -> None:
+    """Copy exactly `width` values."""
     for column in range(width):
         out[column] = x[column]
 
 
 @kernel
 def clear(out: Pointer, width: int) -> None:
+    """Set exactly `width` values to zero."""
     for column in range(width):
         out[column] = 0
 
 
 @kernel
 def join(op: Op, row: int) -> None:
+    """Write a row of `left` and a row of `x` side by side."""
     out = row_of(op.out, row)
-    copy(out, row_of(op.residual, row), op.residual.width)
-    copy(at(out, op.residual.width), row_of(op.x, row), op.x.width)
+    copy(out, row_of(op.left, row), op.left.width)
+    copy(advance(out, op.left.width), row_of(op.x, row), op.x.width)
 
 
 @kernel
 def reorder(op: Op, row: int) -> None:
-    out, x, order = row_of(op.out, row), row_of(op.x, row), pointer(op.order, np.int32)
+    """Permute a row's columns, for a quantized matrix whose inputs are stored out of order."""
+    out = row_of(op.out, row)
+    x = row_of(op.x, row)
+    order = integers(op.order)
     for column in range(op.x.width):
         out[column] = x[order[column]]
 
 
 @kernel
 def rms_norm(out: Pointer, x: Pointer, width: int, norm: Any) -> None:
-    squares, whole = splat(0.0), width // LANES * LANES
-    for column in range(0, whole, LANES):
+    """Write the RMSNorm of `width` values to `out`."""
+    squares = splat(0.0)
+    vectors_end = width // LANES * LANES
+    for column in range(0, vectors_end, LANES):
         squares = fma(load(x, column), load(x, column), squares)
-    total = sum_lanes(squares)
-    for column in range(whole, width):
-        total += x[column] * x[column]
-    scale = np.float32(1) / np.sqrt(total / np.float32(width) + norm.eps)
+    sum_of_squares = sum_lanes(squares)
+    for column in range(vectors_end, width):
+        sum_of_squares += x[column] * x[column]
+    scale = np.float32(1) / np.sqrt(sum_of_squares / np.float32(width) + norm.eps)
     weight = floats(norm.weight)
     for column in range(width):
         out[column] = x[column] * scale * weight[column]
@@ -52,9 +64,11 @@ def rms_norm(out: Pointer, x: Pointer, width: int, norm: Any) -> None:
 
 @kernel
 def add_rms_norm(op: Op, row: int) -> None:
-    total = row_of(op.x, row)
+    """Add a row to its residual in place, if it has one, and write the RMSNorm of the sum."""
+    x = row_of(op.x, row)
+    total = x
     if op.residual.address:
-        x, total = total, row_of(op.residual, row)
+        total = row_of(op.residual, row)
         for column in range(0, op.x.width, LANES):
             store(total, column, load(total, column) + load(x, column))
     rms_norm(row_of(op.out, row), total, op.x.width, op.norm)
@@ -62,7 +76,11 @@ def add_rms_norm(op: Op, row: int) -> None:
 
 @kernel
 def silu_mul(op: Op, row: int) -> None:
-    x, out, width = row_of(op.x, row), row_of(op.out, row), op.out.width
+    """Write the SiLU of a row's first half, times its second half."""
+    gate_up = row_of(op.x, row)
+    out = row_of(op.out, row)
+    width = op.out.width
     for column in range(0, width, LANES):
-        gate = load(x, column)
-        store(out, column, gate / (1.0 + exp(0.0 - gate)) * load(x, width + column))
+        gate = load(gate_up, column)
+        silu = gate / (1.0 + exp(0.0 - gate))
+        store(out, column, silu * load(gate_up, width + column))

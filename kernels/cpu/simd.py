@@ -1,7 +1,13 @@
-"""Pointers and a 16-lane float32 vector for numba, as portable LLVM instructions.
+"""Raw pointers and a float32 vector type for numba, as portable LLVM instructions.
 
-LLVM maps a vector to one AVX-512 register, two AVX2 registers, or four SSE or NEON registers.
-The lane count is the same everywhere, and so is the order of every sum.
+A vector holds 16 values, and each place in it is a lane. LLVM maps a vector to one AVX-512
+register, two AVX2 registers, or four SSE or NEON registers. The number of lanes is the same
+everywhere, and so is the order of every sum. Vectors have `+ - * /` but not `+=`, and in
+arithmetic a plain number stands for 16 copies of itself.
+
+An `@intrinsic` runs while a kernel is being compiled. It is given the types of the arguments,
+and returns a signature and a function that generates the code. Kernels call it without its first
+parameter. The `emit_` functions are the pieces that such generators are made of.
 """
 
 import operator
@@ -15,68 +21,97 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from splitserve.kernels.cpu.jit import Float32, Pointer, Vector, kernel
-from splitserve.kernels.cpu.storage import FLOATS, LANES, WORDS, emit_load
+from splitserve.kernels.cpu.storage import (
+    FLOAT32_BIAS,
+    FLOAT32_FRACTION_BITS,
+    FLOAT_VECTOR,
+    INT32_VECTOR,
+    LANES,
+    emit_load,
+)
 
 
 class _VectorType(types.Type):
-    pass
+    """The type of a vector in numba."""
 
 
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, FLOATS)
+    """The form of a vector in LLVM."""
+
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, FLOAT_VECTOR)
 
 
 _VECTOR = _VectorType("float32x16")
 
 
-def emit_call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+def emit_call(builder: Any, name: str, result_type: Any, *args: Any) -> Any:
+    """Emit a call to a function of LLVM or of the C library."""
+    signature = ir.FunctionType(result_type, [arg.type for arg in args])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, args)
 
 
 def emit_splat(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(FLOATS(ir.Undefined), scalar, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, WORDS(0))
+    """Emit a vector with `scalar` in every lane."""
+    in_first_lane = builder.insert_element(FLOAT_VECTOR(ir.Undefined), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(in_first_lane, in_first_lane, INT32_VECTOR(0))
 
 
 def emit_fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return emit_call(builder, "llvm.fmuladd.v16f32", FLOATS, a, b, c)
+    """Emit `a * b + c`, which is rounded only once if the processor has FMA."""
+    return emit_call(builder, "llvm.fmuladd.v16f32", FLOAT_VECTOR, a, b, c)
 
 
 def emit_prefetch(builder: Any, address: Any) -> None:
-    read, second_level, data = (ir.IntType(32)(value) for value in (0, 2, 1))
+    """Emit a hint that loads `address` into the second-level cache. Any address is safe."""
+    for_reading = ir.IntType(32)(0)
+    second_level = ir.IntType(32)(2)
+    data_cache = ir.IntType(32)(1)
     address = builder.bitcast(address, cgutils.voidptr_t)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
+    emit_call(
+        builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, second_level, data_cache
+    )
 
 
 def emit_store(builder: Any, address: Any, vector: Any) -> None:
-    builder.store(vector, builder.bitcast(address, FLOATS.as_pointer()), align=4)
+    """Emit a store of 16 float32 values."""
+    builder.store(vector, builder.bitcast(address, FLOAT_VECTOR.as_pointer()), align=4)
 
 
-def _lanewise(emit: Callable[..., Any], *kinds: Any, result: Any = _VECTOR) -> Any:
-    """The signature and code of an operation on vectors. A number stands for 16 copies."""
+def _lanewise(emit: Callable[..., Any], *arg_types: Any) -> Any:
+    """Return the signature and generator of an intrinsic that maps vectors to a vector.
+
+    `emit` takes the builder and the arguments. An argument that is a number is splatted first.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def widen(value: Any, kind: Any) -> Any:
-            if kind == _VECTOR:
+        def as_vector(value: Any, value_type: Any) -> Any:
+            if value_type == _VECTOR:
                 return value
-            return emit_splat(builder, context.cast(builder, value, kind, types.float32))
+            return emit_splat(builder, context.cast(builder, value, value_type, types.float32))
 
-        return emit(builder, *map(widen, args, signature.args))
+        return emit(builder, *map(as_vector, args, signature.args))
 
-    return result(*kinds), generate
+    return _VECTOR(*arg_types), generate
 
 
-def _define_operator(python: Any, instruction: str) -> None:
+def _define_operator(python_operator: Any, instruction: str) -> None:
+    """Make a Python operator apply an LLVM instruction if either operand is a vector."""
+
+    def emit(builder: Any, left: Any, right: Any) -> Any:
+        return getattr(builder, instruction)(left, right)
+
     @intrinsic
-    def apply(typing: Any, a: Any, b: Any) -> Any:
-        return _lanewise(lambda builder, x, y: getattr(builder, instruction)(x, y), a, b)
+    def apply(typing_context: Any, left: Any, right: Any) -> Any:
+        return _lanewise(emit, left, right)
 
-    overload(python, strict=False)(
-        lambda a, b: (lambda a, b: apply(a, b)) if _VECTOR in (a, b) else None
-    )
+    @overload(python_operator, strict=False)
+    def choose(left: Any, right: Any) -> Any:
+        if _VECTOR not in (left, right):
+            return None
+        return lambda left, right: apply(left, right)
 
 
 _define_operator(operator.add, "fadd")
@@ -86,85 +121,112 @@ _define_operator(operator.truediv, "fdiv")
 
 
 @intrinsic
-def pointer(typing: Any, address: Any, like: Any) -> Any:
-    """A pointer to `address`. `like` is a scalar type, or an array of that type."""
-    result = types.CPointer(like.dtype)
-    return result(address, like), lambda context, builder, _, args: builder.inttoptr(
-        args[0], context.get_value_type(result)
-    )
+def pointer(typing_context: Any, address: Any, like: Any) -> Any:
+    """Return a pointer to `address`. `like` is the type of its items, or an array of that type."""
+    pointer_type = types.CPointer(like.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(pointer_type))
+
+    return pointer_type(address, like), generate
 
 
 @intrinsic
-def at(typing: Any, base: Any, offset: Any) -> Any:
-    """The pointer `offset` elements on."""
-    return base(base, types.intp), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
+def advance(typing_context: Any, base: Any, offset: Any) -> Any:
+    """Return the pointer that is `offset` items after `base`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        base_value, offset_value = args
+        return builder.gep(base_value, [offset_value])
+
+    return base(base, types.intp), generate
 
 
 @intrinsic
-def load(typing: Any, base: Any, offset: Any) -> Any:
-    return _VECTOR(base, types.intp), lambda _, builder, __, args: emit_load(
-        builder, builder.gep(args[0], [args[1]]), base.dtype
-    )
+def load(typing_context: Any, base: Any, offset: Any) -> Any:
+    """Return the 16 items from `base[offset]` on as a vector, widened to float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        base_value, offset_value = args
+        return emit_load(builder, builder.gep(base_value, [offset_value]), base.dtype)
+
+    return _VECTOR(base, types.intp), generate
 
 
 @intrinsic
-def store(typing: Any, base: Any, offset: Any, vector: Any) -> Any:
-    return types.void(base, types.intp, vector), lambda _, builder, __, args: emit_store(
-        builder, builder.gep(args[0], [args[1]]), args[2]
-    )
+def store(typing_context: Any, base: Any, offset: Any, vector: Any) -> Any:
+    """Write a vector to the 16 float32 items from `base[offset]` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        base_value, offset_value, vector_value = args
+        emit_store(builder, builder.gep(base_value, [offset_value]), vector_value)
+
+    return types.void(base, types.intp, vector), generate
 
 
 @intrinsic
-def lane(typing: Any, vector: Any, index: Any) -> Any:
-    return types.float32(vector, index), lambda _, builder, __, args: builder.extract_element(*args)
+def lane(typing_context: Any, vector: Any, index: Any) -> Any:
+    """Return the value in one lane of a vector."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector_value, index_value = args
+        return builder.extract_element(vector_value, index_value)
+
+    return types.float32(vector, index), generate
 
 
 @intrinsic
-def splat(typing: Any, number: Any) -> Any:
-    return _lanewise(lambda _, vector: vector, number)
+def splat(typing_context: Any, number: Any) -> Any:
+    """Return a vector with `number` in every lane."""
+    return _lanewise(lambda builder, vector: vector, number)
 
 
 @intrinsic
-def fma(typing: Any, a: Any, b: Any, c: Any) -> Any:
+def fma(typing_context: Any, a: Any, b: Any, c: Any) -> Any:
+    """Return `a * b + c`, lane by lane."""
     return _lanewise(emit_fma, a, b, c)
 
 
 @intrinsic
-def if_less(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
-    def emit(builder: Any, x: Any, y: Any, *choices: Any) -> Any:
-        return builder.select(builder.fcmp_ordered("<", x, y), *choices)
+def if_less(typing_context: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """Return `then if left < right else otherwise`, lane by lane."""
 
-    return _lanewise(emit, a, b, then, otherwise)
+    def emit(builder: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", left, right), then, otherwise)
+
+    return _lanewise(emit, left, right, then, otherwise)
 
 
 @intrinsic
-def if_bits(typing: Any, bits: Any, then: Any, otherwise: Any) -> Any:
-    """Each lane chooses by its own one of an integer's low bits."""
+def if_bits(typing_context: Any, bits: Any, then: Any, otherwise: Any) -> Any:
+    """Return the vector `then`, with the number `otherwise` in each lane i whose bit i is clear."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        low = builder.trunc(args[0], ir.IntType(LANES))
-        other = emit_splat(builder, context.cast(builder, args[2], otherwise, types.float32))
-        chosen = builder.bitcast(low, ir.VectorType(ir.IntType(1), LANES))
-        return builder.select(chosen, args[1], other)
+        bits_value, then_vector, otherwise_value = args
+        low_bits = builder.trunc(bits_value, ir.IntType(LANES))
+        otherwise_float = context.cast(builder, otherwise_value, otherwise, types.float32)
+        otherwise_vector = emit_splat(builder, otherwise_float)
+        mask = builder.bitcast(low_bits, ir.VectorType(ir.IntType(1), LANES))
+        return builder.select(mask, then_vector, otherwise_vector)
 
     return _VECTOR(bits, then, otherwise), generate
 
 
 @intrinsic
-def lane_numbers(typing: Any) -> Any:
-    return _lanewise(lambda _: FLOATS([float(number) for number in range(LANES)]))
+def _low_bits_as_exponent(typing_context: Any, vector: Any) -> Any:
+    """Return the powers of two whose biased exponents are the low bits of each lane."""
 
-
-@intrinsic
-def _low_bits_as_exponent(typing: Any, vector: Any) -> Any:
-    def emit(builder: Any, x: Any) -> Any:
-        return builder.bitcast(builder.shl(builder.bitcast(x, WORDS), WORDS(23)), FLOATS)
+    def emit(builder: Any, vector: Any) -> Any:
+        bits = builder.bitcast(vector, INT32_VECTOR)
+        shifted = builder.shl(bits, INT32_VECTOR(FLOAT32_FRACTION_BITS))
+        return builder.bitcast(shifted, FLOAT_VECTOR)
 
     return _lanewise(emit, vector)
 
 
 @kernel
 def sum_lanes(vector: Vector) -> Float32:
+    """Add up a vector's lanes, from first to last."""
     total = lane(vector, 0)
     for index in range(1, LANES):
         total += lane(vector, index)
@@ -173,36 +235,39 @@ def sum_lanes(vector: Vector) -> Float32:
 
 @kernel
 def largest(values: Pointer, start: int, end: int) -> Float32:
-    """The maximum of a range that is a whole number of vectors."""
-    best = splat(-np.inf)
+    """Return the maximum of `values[start:end]`, which must be a whole number of vectors."""
+    lane_maxima = splat(-np.inf)
     for offset in range(start, end, LANES):
         vector = load(values, offset)
-        best = if_less(best, vector, vector, best)
-    result = lane(best, 0)
+        lane_maxima = if_less(lane_maxima, vector, vector, lane_maxima)
+    maximum = lane(lane_maxima, 0)
     for index in range(1, LANES):
-        result = max(result, lane(best, index))
-    return result
+        maximum = max(maximum, lane(lane_maxima, index))
+    return maximum
 
 
+# Between these arguments, the result of `exp` is a normal float32.
+_MIN_EXP_ARGUMENT = -87.0
+_MAX_EXP_ARGUMENT = 88.0
+_LOG2_E = 1.4426950408889634
+# ln 2 is the sum of these. The first has so few bits that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = -2.1219444005469057e-4
 # Adding this rounds a float32 to an integer and leaves it, as a biased exponent, in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
+_ROUNDER = 1.5 * 2**FLOAT32_FRACTION_BITS + FLOAT32_BIAS
 
 
 @kernel
 def exp(x: Vector) -> Vector:
-    """e to the x within two ulps, for x up to 88. Exactly 0 below -87."""
-    x = if_less(88.0, x, 88.0, x)
-    rounded = fma(x, 1.4426950408889634, _ROUNDER)
-    twos = rounded - _ROUNDER
-    # ln 2 in two parts, the first short enough for its product to be exact.
-    rest = fma(twos, 2.1219444005469057e-4, fma(twos, -0.693359375, x))
+    """Return e to the x, within two ulps for x up to 88. Below -87 the result is exactly 0."""
+    x = if_less(_MAX_EXP_ARGUMENT, x, _MAX_EXP_ARGUMENT, x)
+    # Write x as exponent * ln 2 + remainder. Then e ** x is 2 ** exponent * e ** remainder.
+    rounded = fma(x, _LOG2_E, _ROUNDER)
+    exponent = rounded - _ROUNDER
+    remainder = fma(exponent, -_LN2_HIGH, x)
+    remainder = fma(exponent, -_LN2_LOW, remainder)
+    # The remainder is small, so eight terms of the Taylor series are enough.
     series = splat(1 / 5040)
     for coefficient in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = fma(series, rest, coefficient)
-    return if_less(x, -87.0, 0.0, series * _low_bits_as_exponent(rounded))
-
-
-@kernel
-def blocks(count: int, size: int) -> int:
-    """How many blocks of `size` cover `count`."""
-    return (count + size - 1) // size
+        series = fma(series, remainder, coefficient)
+    return if_less(x, _MIN_EXP_ARGUMENT, 0.0, series * _low_bits_as_exponent(rounded))

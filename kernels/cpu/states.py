@@ -1,4 +1,9 @@
-"""Hidden states, kept in the pool beside their tokens' keys and values."""
+"""Stores and reads the hidden states that draft heads work from.
+
+A token's state is kept in its page of the pool, so it is cached and moved with the token's keys
+and values. States are float16 `[page, kv_head, token, column]`. A page is divided by KV head
+first, so a state is cut into one piece for each KV head.
+"""
 
 from typing import Any
 
@@ -7,36 +12,46 @@ import numpy as np
 from splitserve.kernels.cpu.jit import Pointer, kernel
 from splitserve.kernels.cpu.op import Op, row_of
 from splitserve.kernels.cpu.rowwise import clear
-from splitserve.kernels.cpu.simd import at, load, pointer, store
+from splitserve.kernels.cpu.simd import advance, load, pointer, store
 from splitserve.kernels.cpu.storage import LANES, narrow
 from splitserve.kernels.interface import Batch
 
 
 @kernel
-def _slot(states: Any, batch: Batch, row: int, position: int) -> Pointer:
-    index, slot = divmod(position, states.page_size)
-    page = batch.pages[batch.page_starts[batch.sequences[row]] + index]
-    return at(pointer(states.address, np.int16), page * states.page_stride + slot * states.columns)
+def _first_piece(states: Any, batch: Batch, row: int, position: int) -> Pointer:
+    """Return the start of the state at a position of the row's sequence."""
+    page_index, slot = divmod(position, states.page_size)
+    page = batch.pages[batch.page_starts[batch.sequences[row]] + page_index]
+    float16s = pointer(states.address, np.int16)
+    return advance(float16s, page * states.page_stride + slot * states.columns_per_head)
 
 
 @kernel
 def store_states(op: Op, batch: Batch, row: int) -> None:
-    x, slot = row_of(op.x, row), _slot(op.states, batch, row, batch.positions[row])
-    for start in range(0, op.x.width, op.states.columns):
-        part = at(slot, start // op.states.columns * op.states.part_stride)
-        for column in range(min(op.states.columns, op.x.width - start)):
-            part[column] = narrow(x[start + column], part)
+    """Write a row to its token's place in the pool."""
+    states = op.states
+    x = row_of(op.x, row)
+    first_piece = _first_piece(states, batch, row, batch.positions[row])
+    for start in range(0, op.x.width, states.columns_per_head):
+        kv_head = start // states.columns_per_head
+        piece = advance(first_piece, kv_head * states.head_stride)
+        for column in range(min(states.columns_per_head, op.x.width - start)):
+            piece[column] = narrow(x[start + column], piece)
 
 
 @kernel
 def previous_states(op: Op, batch: Batch, row: int) -> None:
-    out, position = row_of(op.out, row), batch.positions[row]
-    if not position:
+    """Read the state of the token before a row's, or zeros if the row is at position 0."""
+    states = op.states
+    out = row_of(op.out, row)
+    position = batch.positions[row]
+    if position == 0:
         clear(out, op.out.width)
         return
-    slot = _slot(op.states, batch, row, position - 1)
-    for start in range(0, op.out.width, op.states.columns):
-        part = at(slot, start // op.states.columns * op.states.part_stride)
-        # A vector may run past its part, into columns that the next part then writes.
-        for column in range(0, min(op.states.columns, op.out.width - start), LANES):
-            store(out, start + column, load(part, column))
+    first_piece = _first_piece(states, batch, row, position - 1)
+    for start in range(0, op.out.width, states.columns_per_head):
+        kv_head = start // states.columns_per_head
+        piece = advance(first_piece, kv_head * states.head_stride)
+        # A vector may run past its piece, into columns that the next piece then overwrites.
+        for column in range(0, min(states.columns_per_head, op.out.width - start), LANES):
+            store(out, start + column, load(piece, column))

@@ -1,119 +1,150 @@
-"""Replays a recorded forward pass in one call. Each op is a stage for the team."""
+"""Replays a tape, which is a recorded list of ops, in one compiled call on each thread.
+
+Each op is one stage of the thread pool's job, so it is finished before the next begins. A stage
+is cut into tasks that the threads claim. For most ops a task is eight rows, while products and
+attention cut their work in their own ways. At each step, `count_tasks` runs first on one thread,
+and then `replay` runs on all of them.
+"""
 
 from numba import literal_unroll
 
 from splitserve.kernels.cpu.attention import attend, rope_and_store
-from splitserve.kernels.cpu.bundles import Bundles, bundle_up
+from splitserve.kernels.cpu.bundles import Bundles, make_bundles
 from splitserve.kernels.cpu.groups import (
     choose_adapter,
     choose_top,
     combine,
-    member_count,
+    count_members,
     sort_members,
     spread,
 )
-from splitserve.kernels.cpu.jit import Array, Pointer, entry_point, kernel
-from splitserve.kernels.cpu.linear import embed, linear, linear_tasks
+from splitserve.kernels.cpu.jit import Array, Pointer, ceil_div, entry_point, kernel
+from splitserve.kernels.cpu.linear import count_linear_tasks, embed, linear
 from splitserve.kernels.cpu.op import Kind, Op, floats, row_of
 from splitserve.kernels.cpu.quantized import round_row
 from splitserve.kernels.cpu.rowwise import add_rms_norm, clear, copy, join, reorder, silu_mul
-from splitserve.kernels.cpu.simd import blocks, pointer
+from splitserve.kernels.cpu.simd import pointer
 from splitserve.kernels.cpu.states import previous_states, store_states
 from splitserve.kernels.cpu.storage import item_type
-from splitserve.kernels.cpu.thread_pool import TASKS, Seat, claim, finish
+from splitserve.kernels.cpu.thread_pool import NUM_TASKS, CorePermit, claim_task, finish_stage
 from splitserve.kernels.interface import Batch
 
 _ROWS_PER_TASK = 8
 
 
-@kernel
-def _row_count(op: Op, batch: Batch) -> int:
-    return len(batch.output_rows) if op.outputs_only else len(batch.tokens)
-
-
 @entry_point
-def plan_tasks(board: Array, tape: Array, batch: Batch, bundles: Bundles, threads: int) -> None:
-    attention_tasks = 0
+def count_tasks(
+    board: Array, tape: Array, batch: Batch, bundles: Bundles, num_threads: int
+) -> None:
+    """Write each op's number of tasks on the board, and fill in attention's `bundles`."""
+    num_attention_tasks = 0
     for stage, op in enumerate(tape):
-        rows = _row_count(op, batch)
+        num_rows = _count_rows(op, batch)
         if op.kind == Kind.LINEAR:
-            board[stage, TASKS] = linear_tasks(op, rows, threads)
+            board[stage, NUM_TASKS] = count_linear_tasks(op, num_rows, num_threads)
         elif op.kind == Kind.ATTEND:
-            if not attention_tasks:  # A tape's layers have the same heads and pages.
-                layer = op.attention
-                attention_tasks = bundle_up(bundles, batch, layer, threads) * layer.kv_heads
-            board[stage, TASKS] = attention_tasks
+            # A tape's layers have the same heads and pages, so they share their bundles.
+            if not num_attention_tasks:
+                num_bundles = make_bundles(bundles, batch, op.attention, num_threads)
+                num_attention_tasks = num_bundles * op.attention.num_kv_heads
+            board[stage, NUM_TASKS] = num_attention_tasks
         elif op.kind == Kind.SORT_MEMBERS:
-            board[stage, TASKS] = 1
-        else:  # How many members there are is known only once they have been sorted.
-            most = rows * op.groups.top if op.of_members else rows
-            board[stage, TASKS] = blocks(most, _ROWS_PER_TASK)
+            board[stage, NUM_TASKS] = 1
+        else:
+            # Members are counted only when they are sorted, so allow for as many as there can be.
+            max_rows = num_rows * op.groups.top_k if op.rows_are_members else num_rows
+            board[stage, NUM_TASKS] = ceil_div(max_rows, _ROWS_PER_TASK)
 
 
 @entry_point
 def replay(
     board: Array,
-    seat: Seat,
+    permit: CorePermit,
     tape: Array,
     batch: Batch,
     bundles: Bundles,
-    types: tuple[tuple[Array, ...], Array],
-    scratch: Array,
+    matrix_types: tuple[Array, ...],
+    kv_type: Array,
+    thread_scratch: Array,
 ) -> None:
-    """`types` has an empty array of each type of the tape's matrices, and one of the pool's."""
-    own = floats(scratch.ctypes.data)
+    """Do one thread's share of a tape's tasks.
+
+    `matrix_types` has an empty array of each type of the tape's matrices, and `kv_type` is one of
+    the pool's type. They let numba compile the kernels for just those types.
+    """
+    scratch = floats(thread_scratch.ctypes.data)
     for stage, op in enumerate(tape):
-        kv, tasks, done = pointer(op.attention.kv, types[1]), board[stage, TASKS], 0
-        task = claim(board, stage, seat)
-        while task < tasks:
+        kv = pointer(op.attention.kv, kv_type)
+        num_tasks = board[stage, NUM_TASKS]
+        num_done = 0
+        task = claim_task(board, stage, permit)
+        while task < num_tasks:
             if op.matrix.address:
-                _run_with_matrix(op, types[0], batch, task, tasks, own)
+                _dispatch_on_matrix_type(op, matrix_types, batch, task, num_tasks, scratch)
             elif op.kind == Kind.ATTEND:
-                attend(op, kv, batch, bundles, task, own)
+                attend(op, kv, batch, bundles, task, scratch)
             elif op.kind == Kind.SORT_MEMBERS:
-                sort_members(op, _row_count(op, batch))
+                sort_members(op, _count_rows(op, batch))
             else:
-                for row in _rows_of(op, batch, task):
-                    _run_row(op, kv, batch, row, own)
-            task, done = claim(board, stage, seat), done + 1
-        if not finish(board, stage, done, seat):
+                for row in _rows_of_task(op, batch, task):
+                    _run_row(op, kv, batch, row, scratch)
+            task = claim_task(board, stage, permit)
+            num_done += 1
+        if not finish_stage(board, stage, num_done, permit):
             return
 
 
 @kernel
-def _rows_of(op: Op, batch: Batch, task: int) -> range:
-    rows = member_count(op) if op.of_members else _row_count(op, batch)
-    return range(task * _ROWS_PER_TASK, min(rows, (task + 1) * _ROWS_PER_TASK))
+def _count_rows(op: Op, batch: Batch) -> int:
+    return len(batch.output_rows) if op.outputs_only else len(batch.tokens)
 
 
 @kernel
-def _run_with_matrix(
-    op: Op, types: tuple[Array, ...], batch: Batch, task: int, tasks: int, own: Pointer
+def _rows_of_task(op: Op, batch: Batch, task: int) -> range:
+    num_rows = count_members(op) if op.rows_are_members else _count_rows(op, batch)
+    return range(task * _ROWS_PER_TASK, min(num_rows, (task + 1) * _ROWS_PER_TASK))
+
+
+@kernel
+def _dispatch_on_matrix_type(
+    op: Op,
+    matrix_types: tuple[Array, ...],
+    batch: Batch,
+    task: int,
+    num_tasks: int,
+    scratch: Pointer,
 ) -> None:
-    for like in literal_unroll(types):
-        if item_type(like) == op.matrix.item_type:
-            _run_typed(op, pointer(op.matrix.address, like), batch, task, tasks, own)
+    """Run a task of an op that has a matrix, with the code compiled for that matrix's type."""
+    for matrix_type in literal_unroll(matrix_types):
+        if item_type(matrix_type) == op.matrix.item_type:
+            weights = pointer(op.matrix.address, matrix_type)
+            _run_matrix_task(op, weights, batch, task, num_tasks, scratch)
 
 
 @kernel
-def _run_typed(op: Op, weights: Pointer, batch: Batch, task: int, tasks: int, own: Pointer) -> None:
+def _run_matrix_task(
+    op: Op, weights: Pointer, batch: Batch, task: int, num_tasks: int, scratch: Pointer
+) -> None:
+    """Run a task of a LINEAR or an EMBED op."""
     if op.kind == Kind.LINEAR:
-        linear(op, weights, _row_count(op, batch), task, tasks, own)
+        num_rows = _count_rows(op, batch)
+        linear(op, weights, num_rows, task, num_tasks, scratch)
     else:
-        for row in _rows_of(op, batch, task):
-            token = batch.tokens[row] - op.vocabulary.first
-            if 0 <= token < op.vocabulary.count:
-                embed(op, weights, row, token)
+        for row in _rows_of_task(op, batch, task):
+            table_row = batch.tokens[row] - op.vocabulary.first_token
+            if 0 <= table_row < op.vocabulary.num_tokens:
+                embed(op, weights, row, table_row)
             else:
                 clear(row_of(op.out, row), op.out.width)
 
 
 @kernel
-def _run_row(op: Op, kv: Pointer, batch: Batch, row: int, own: Pointer) -> None:
+def _run_row(op: Op, kv: Pointer, batch: Batch, row: int, scratch: Pointer) -> None:
+    """Run one row of an op whose rows are independent."""
     if op.kind == Kind.ADD_RMS_NORM:
         add_rms_norm(op, row)
     elif op.kind == Kind.ROPE_AND_STORE:
-        rope_and_store(op, kv, batch, row, own)
+        rope_and_store(op, kv, batch, row, scratch)
     elif op.kind == Kind.SILU_MUL:
         silu_mul(op, row)
     elif op.kind == Kind.OUTPUT_ROWS:
@@ -129,7 +160,7 @@ def _run_row(op: Op, kv: Pointer, batch: Batch, row: int, own: Pointer) -> None:
     elif op.kind == Kind.ROUND:
         round_row(op, row)
     elif op.kind == Kind.CHOOSE_TOP:
-        choose_top(op, row, own)
+        choose_top(op, row, scratch)
     elif op.kind == Kind.CHOOSE_ADAPTER:
         choose_adapter(op, batch, row)
     elif op.kind == Kind.SPREAD:

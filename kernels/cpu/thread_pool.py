@@ -1,7 +1,12 @@
-"""Threads that share the tasks of a job, stage by stage, without the GIL.
+"""A pool of threads that share the work of a job, without the GIL.
 
-A thread claims a stage's tasks one at a time, and moves on once all of them are finished. No
-thread waits for another to arrive, so a helper may come late or leave early.
+A job is a series of stages, such as the ops of a tape. A stage is made of numbered tasks, which
+may run in any order and on any thread. The job's board is an array that counts, for each stage,
+its tasks and how many of them have been claimed and finished.
+
+Every thread runs the same loop. It claims the stage's tasks one at a time, and goes on to the next
+stage once all of them are finished. Threads wait for tasks and never for each other, so a helper
+thread may start late, or leave early when another worker takes its core back.
 """
 
 import contextlib
@@ -18,115 +23,161 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from splitserve.kernels.cpu.jit import Array, kernel
-from splitserve.kernels.cpu.simd import at, emit_call, pointer
+from splitserve.kernels.cpu.jit import Array, Pointer, kernel
+from splitserve.kernels.cpu.simd import advance, emit_call, pointer
 from splitserve.system.cores import Cores
 
-# A board has one row for each stage, a cache line long.
-TASKS, _CLAIMED, _FINISHED = 0, 1, 2
-_BOARD_WIDTH = 8
+# The columns of a board, which has a row for each stage.
+NUM_TASKS = 0
+_NUM_CLAIMED = 1
+_NUM_FINISHED = 2
+_BOARD_WIDTH = 8  # A row fills a cache line.
+
 _NO_TASK = 1 << 62
 _SPINS_BEFORE_YIELD = 4000
 _current_core = ctypes.PyDLL(None).sched_getcpu
 
-Seat: TypeAlias = tuple[int, int]
-"""A thread keeps working while the word at this address has this value. Address 0: to the end."""
-Job: TypeAlias = Callable[[int, Seat], None]
+CorePermit: TypeAlias = tuple[int, int]
+"""The address of a core's entry in the table of `Cores`, and our process id.
+
+A thread may work for as long as that entry holds the id. With address 0 it works to the end.
+"""
+Job: TypeAlias = Callable[[int, CorePermit], None]
+"""The function that every thread of a job calls, with its index in the pool and its permit."""
+_JobQueue: TypeAlias = "queue.SimpleQueue[tuple[Job, int] | None]"
+"""Jobs for the helper threads, each with the core that it may use. None ends a thread."""
+
+_UNCONDITIONAL_PERMIT: CorePermit = (0, 0)
 
 
-def new_board(stages: int) -> Array:
-    """A board serves one job, so a helper that comes after the end finds nothing to claim."""
-    return np.zeros((stages, _BOARD_WIDTH), np.int64)
+def new_board(num_stages: int) -> Array:
+    """Return an empty board for one job.
+
+    A board is never reused, so a thread that starts after its job has ended finds no task.
+    """
+    return np.zeros((num_stages, _BOARD_WIDTH), np.int64)
 
 
 class ThreadPool:
+    """A thread for each core. Thread 0 is the caller of `run`, and the others are its helpers."""
+
     def __init__(self, cores: Cores) -> None:
-        self.size, self._cores = len(cores.users), cores
-        self._jobs: queue.SimpleQueue[tuple[Job, int] | None] = queue.SimpleQueue()
+        self.size = len(cores.users)
+        self._cores = cores
+        self._jobs: _JobQueue = queue.SimpleQueue()
         self._helpers = [
             threading.Thread(
-                target=_help, args=(self._jobs, cores, member), name="kernels", daemon=True
+                target=_run_jobs,
+                args=(self._jobs, cores, thread_index),
+                name="kernels",
+                daemon=True,
             )
-            for member in range(1, self.size)
+            for thread_index in range(1, self.size)
         ]
-        self._allowed = os.sched_getaffinity(0)
-        self._own_core: int | None = None
+        self._allowed_cores = os.sched_getaffinity(0)
+        self._caller_core: int | None = None
         for helper in self._helpers:
             helper.start()
             weakref.finalize(self, self._jobs.put, None)
 
-    def run(self, job: Job, most: int) -> None:
-        """Call `job(member, seat)` on up to `most` threads. Returns when the caller's call does."""
-        self._keep_helpers_off_own_core()
-        with self._cores.take() as cores:
-            for core in cores[1:most]:
-                self._jobs.put((job, core))
-            job(0, (0, 0))
+    def run(self, job: Job, max_threads: int) -> None:
+        """Run a job on up to `max_threads` threads, and return when the caller's share is done.
 
-    def _keep_helpers_off_own_core(self) -> None:
+        By then every task is finished, although a helper thread may not have noticed yet.
+        """
+        self._keep_helpers_off_caller_core()
+        with self._cores.take() as cores:
+            for core in cores[1:max_threads]:
+                self._jobs.put((job, core))
+            job(0, _UNCONDITIONAL_PERMIT)
+
+    def _keep_helpers_off_caller_core(self) -> None:
         # In a virtual machine, Linux often wakes a thread on its waker's core while others idle.
         core = _current_core()
-        if core != self._own_core and (others := self._allowed - {core}):
-            self._own_core = core
-            for helper in self._helpers:
-                with contextlib.suppress(OSError):  # The process may since have lost those cores.
-                    os.sched_setaffinity(helper.native_id or 0, others)
+        if core == self._caller_core:
+            return
+        other_cores = self._allowed_cores - {core}
+        if not other_cores:
+            return
+        self._caller_core = core
+        for helper in self._helpers:
+            with contextlib.suppress(OSError):  # The process may since have lost those cores.
+                os.sched_setaffinity(helper.native_id or 0, other_cores)
 
 
-def _help(jobs: "queue.SimpleQueue[tuple[Job, int] | None]", cores: Cores, member: int) -> None:
-    # A late helper can outlive its team, so it holds the table that its seat points into.
+def _run_jobs(jobs: _JobQueue, cores: Cores, thread_index: int) -> None:
+    """Run a helper thread's jobs until its pool is collected."""
+    # A late helper can outlive its pool, so it holds the table that its permit points into.
     table = np.frombuffer(cores.users, np.int64)
-    while order := jobs.get():
-        job, core = order
-        job(member, (table.ctypes.data + core * table.itemsize, cores.user))
-        del job, order  # They may refer to the team, which ends its helpers when it is collected.
+    while assignment := jobs.get():
+        job, core = assignment
+        entry_address = table.ctypes.data + core * table.itemsize
+        job(thread_index, (entry_address, cores.user))
+        del job, assignment  # They may refer to the pool, which would then never be collected.
 
 
 @intrinsic
-def _add(typing: Any, counter: Any, amount: Any) -> Any:
-    return types.int64(counter, types.int64), lambda _, builder, __, args: builder.atomic_rmw(
-        "add", *args, "acq_rel"
-    )
+def _atomic_add(typing_context: Any, counter: Any, amount: Any) -> Any:
+    """Add to a counter, and return the value that it had before."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        counter_value, amount_value = args
+        return builder.atomic_rmw("add", counter_value, amount_value, ordering="acq_rel")
+
+    return types.int64(counter, types.int64), generate
 
 
 @intrinsic
-def _read(typing: Any, counter: Any) -> Any:
-    return types.int64(counter), lambda _, builder, __, args: builder.load_atomic(
-        args[0], "acquire", 8
-    )
+def _atomic_read(typing_context: Any, counter: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(args[0], ordering="acquire", align=8)
+
+    return types.int64(counter), generate
 
 
 @intrinsic
-def _yield_core(typing: Any) -> Any:
-    return types.int32(), lambda _, builder, *__: emit_call(builder, "sched_yield", ir.IntType(32))
+def _yield_core(typing_context: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit_call(builder, "sched_yield", ir.IntType(32))
+
+    return types.int32(), generate
 
 
 @kernel
-def _counter(board: Array, stage: int, column: int) -> Any:
-    return at(pointer(board.ctypes.data, board), stage * _BOARD_WIDTH + column)
+def _counter(board: Array, stage: int, column: int) -> Pointer:
+    return advance(pointer(board.ctypes.data, board), stage * _BOARD_WIDTH + column)
 
 
 @kernel
-def _seated(seat: Seat) -> bool:
-    return seat[0] == 0 or _read(pointer(seat[0], np.int64)) == seat[1]
+def _may_work(permit: CorePermit) -> bool:
+    entry_address, pid = permit
+    return entry_address == 0 or _atomic_read(pointer(entry_address, np.int64)) == pid
 
 
 @kernel
-def claim(board: Array, stage: int, seat: Seat) -> int:
-    """The next task, or a number beyond the stage's tasks."""
-    return _add(_counter(board, stage, _CLAIMED), 1) if _seated(seat) else _NO_TASK
+def claim_task(board: Array, stage: int, permit: CorePermit) -> int:
+    """Claim the stage's next task, and return its number.
+
+    The number is beyond the stage's tasks if none is left, or if this thread has lost its core.
+    """
+    if _may_work(permit):
+        return _atomic_add(_counter(board, stage, _NUM_CLAIMED), 1)
+    return _NO_TASK
 
 
 @kernel
-def finish(board: Array, stage: int, tasks_done: int, seat: Seat) -> bool:
-    """Report this thread's work and wait for the others'. False if the thread must leave."""
-    finished = _counter(board, stage, _FINISHED)
-    _add(finished, tasks_done)
-    spins = 0
-    while _read(finished) < board[stage, TASKS]:
-        if not _seated(seat):
+def finish_stage(board: Array, stage: int, num_done: int, permit: CorePermit) -> bool:
+    """Report the tasks that this thread has done, and wait until the rest are done too.
+
+    Return False if the thread loses its core meanwhile. It must then leave the job.
+    """
+    num_finished = _counter(board, stage, _NUM_FINISHED)
+    _atomic_add(num_finished, num_done)
+    num_spins = 0
+    while _atomic_read(num_finished) < board[stage, NUM_TASKS]:
+        if not _may_work(permit):
             return False
-        spins += 1
-        if spins > _SPINS_BEFORE_YIELD:
+        num_spins += 1
+        if num_spins > _SPINS_BEFORE_YIELD:
             _yield_core()
     return True

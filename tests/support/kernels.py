@@ -1,4 +1,4 @@
-"""Single kernels, run through any back end."""
+"""Small forward passes that exercise one or two kernels, on any back end."""
 
 import math
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from splitserve.common.arithmetic import ceil_div
 from splitserve.engine.runner import noise_key, to_batch
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.kernels.cpu.backend import CpuKernels
@@ -17,6 +18,7 @@ from splitserve.kernels.interface import (
     Norm,
     PoolShape,
     Sampling,
+    SamplingRow,
 )
 from splitserve.models.quantization.quantize import quantize
 from splitserve.request import SamplingParams
@@ -24,150 +26,221 @@ from splitserve.system.cores import Cores
 
 LIMITS = Limits(rows=256, sequences=4, context=256)
 ROWS = 256
-GREEDY = SamplingParams(1, 0.0, 1.0, 0, 0, frozenset())
+GREEDY = SamplingParams(
+    max_tokens=1, temperature=0.0, top_p=1.0, top_k=0, seed=0, end_tokens=frozenset()
+)
+
+
+def cpu(num_threads):
+    """Return a CPU back end with this many threads."""
+    return CpuKernels(Cores(range(num_threads)))
 
 
 def random(*shape, seed=0):
+    """Return normally distributed values that depend only on the shape and the seed."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def _run(program, slices):
+    """Run one step, and return a float32 copy of its result on the host."""
+    return program(to_batch(slices)).to("cpu", torch.float32, copy=True)
+
+
 def on_rows(kernels, table, function, rows):
-    """`function` of the table's rows."""
+    """Embed these rows of `table`, and return what the kernels in `function` make of them."""
     packed = kernels.matrix(table)
     program = kernels.compile(lambda inputs: function(kernels.embed(packed, inputs)), LIMITS)
-    return program(to_batch([Slice(list(rows), 0, [], None)])).to("cpu", torch.float32, copy=True)
+    return _run(program, [Slice(tokens=list(rows), start=0, pages=[], sample=None)])
 
 
 def quantized_products(kernels, rows):
-    """Rows of an int8 table times each kind of matrix, side by side."""
-    weight, order = random(70, 200, seed=1) / 14, random(200).argsort().int()
-    kinds = [quantize(weight, code) for code in ("int8", "int4", "fp8")]
-    kinds.append(replace(kinds[1], order=order))
-    for group, kind in ((200, kinds[2]), (24, kinds[1])):  # One for a whole row, and an odd one.
-        cells = torch.arange(-(-200 // group)) // 2
-        kinds.append(
-            replace(kind, group=group, zeros=kind.zeros[:, cells], scales=kind.scales[:, cells])
-        )
-    matrices, bias = [kernels.matrix(kind) for kind in kinds], kernels.constant(random(70, seed=2))
+    """Return rows of an int8 table, and their products with each kind of matrix, side by side."""
+    width = 70
+    depth = 200
+    weight = random(width, depth, seed=1) / 14
+    int8 = quantize(weight, "int8")
+    int4 = quantize(weight, "int4")
+    fp8 = quantize(weight, "fp8")
+
+    def regrouped(matrix, group_size):
+        source_groups = torch.arange(ceil_div(depth, group_size)) // 2
+        zeros = matrix.zeros[:, source_groups]
+        scales = matrix.scales[:, source_groups]
+        return replace(matrix, group=group_size, zeros=zeros, scales=scales)
+
+    kinds = [
+        int8,
+        int4,
+        fp8,
+        replace(int4, order=random(depth).argsort().int()),
+        regrouped(fp8, depth),  # One group for a whole row.
+        regrouped(int4, 24),  # A group size that is not a power of two.
+    ]
+    matrices = [kernels.matrix(kind) for kind in kinds]
+    bias = kernels.constant(random(width, seed=2))
 
     def products(x):
         joined = x
         for index, matrix in enumerate(matrices):
-            joined = kernels.join(joined, kernels.linear(x, matrix, bias if index % 2 else None))
+            product = kernels.linear(x, matrix, bias if index % 2 else None)
+            joined = kernels.join(joined, product)
         return joined
 
-    return on_rows(kernels, quantize(random(ROWS, 200), "int8"), products, rows)
+    return on_rows(kernels, quantize(random(ROWS, depth), "int8"), products, rows)
 
 
 def expert_outputs(kernels, rows, routing, code=None, dtype=torch.bfloat16):
-    """Seven experts. Two always have equal logits, and one is never chosen."""
-    table = torch.cat(((random(ROWS, 71) * 4).round() / 4, torch.ones(ROWS, 1)), dim=1).to(dtype)
-    gate = (random(7, 72, seed=1) * 4).round() / 32  # So that every sum is exact.
-    gate[4], gate[5, -1] = gate[1], -30
+    """Run rows through seven experts. Two always have equal logits, and one is never chosen."""
+    # The inputs and the router are coarse, so that every sum of the router's is exact.
+    coarse_inputs = (random(ROWS, 71) * 4).round() / 4
+    table = torch.cat((coarse_inputs, torch.ones(ROWS, 1)), dim=1).to(dtype)
+    gate = (random(7, 72, seed=1) * 4).round() / 32
+    gate[4] = gate[1]
+    gate[5, -1] = -30
 
     def stack(width, depth):
-        weights = ((random(width, depth, seed=n + 2) / 8).to(dtype) for n in routing.held)
-        coded = (quantize(each, code) if code else each for each in weights)
-        return kernels.stack(coded, len(routing.held))
+        weights = [(random(width, depth, seed=expert + 2) / 8).to(dtype) for expert in routing.held]
+        if code:
+            weights = [quantize(weight, code) for weight in weights]
+        return kernels.stack(iter(weights), len(routing.held))
 
-    router, gate_up, down = kernels.matrix(gate.to(dtype)), stack(2 * 40, 72), stack(72, 40)
+    router = kernels.matrix(gate.to(dtype))
+    gate_up = stack(2 * 40, 72)
+    down = stack(72, 40)
 
     def experts(x):
         groups = kernels.top_groups(kernels.linear(x, router), routing)
         inner = kernels.grouped_linear(kernels.spread(x, groups), gate_up, groups)
-        return kernels.combine(
-            kernels.grouped_linear(kernels.silu_mul(inner), down, groups), groups
-        )
+        members = kernels.grouped_linear(kernels.silu_mul(inner), down, groups)
+        return kernels.combine(members, groups)
 
     return on_rows(kernels, table, experts, rows)
 
 
 def adapted_outputs(kernels, adapters, outputs_only, dtype=torch.bfloat16):
-    """A sequence of five rows for each adapter's name. Its table is only tokens 2 to 4."""
+    """Run a sequence of five rows for each adapter's name. The table has only tokens 2 to 4."""
     table = kernels.matrix(random(3, 24).to(dtype))
     stack = kernels.stack([torch.ones(24, 24, dtype=dtype)] * 3, 3)
 
+    def double_last_columns(x, out):
+        out.copy_(x[:, 4:] * 2)
+
     def forward(inputs):
         x = kernels.embed(table, inputs, first=2)
-        x = kernels.output_rows(x, inputs) if outputs_only else x
+        if outputs_only:
+            x = kernels.output_rows(x, inputs)
         groups = kernels.adapter_groups(3, inputs, outputs_only=outputs_only)
-        y = kernels.combine(
-            kernels.grouped_linear(kernels.spread(x, groups), stack, groups), groups, x
-        )
-        return kernels.exchange(lambda given, out: out.copy_(given[:, 4:] * 2), y, 20, inputs)
+        members = kernels.grouped_linear(kernels.spread(x, groups), stack, groups)
+        adapted = kernels.combine(members, groups, onto=x)
+        return kernels.exchange(double_last_columns, adapted, width=20, inputs=inputs)
 
     program = kernels.compile(forward, LIMITS)
     for slot in (0, 1):
         kernels.replace(stack, slot, (random(24, 24, seed=slot + 1) / 5).to(dtype))
-    slices = [Slice([1, 2, 5, 4, 3], 0, [], GREEDY, adapter=name) for name in adapters]
-    return program(to_batch(slices)).to("cpu", torch.float32, copy=True)
-
-
-def cpu(threads):
-    return CpuKernels(Cores(range(threads)))
+    slices = [
+        Slice(tokens=[1, 2, 5, 4, 3], start=0, pages=[], sample=GREEDY, adapter=name)
+        for name in adapters
+    ]
+    return _run(program, slices)
 
 
 def attention(
     kernels, group, head_dim, page_size, window, kv_dtype, dtype=torch.bfloat16, graphs=False
 ):
-    """A function from slices to attention's output, over a pool that starts out as NaN."""
-    shape = PoolShape(768 // page_size + 3, 2, 2, 2, page_size, head_dim)
+    """Return a function that runs a step of attention, over a pool that starts out as NaN.
+
+    There are two KV heads, each with `group` query heads, and pages for three sequences.
+    """
+    shape = PoolShape(
+        pages=768 // page_size + 3,
+        kv_heads=2,
+        layers=2,
+        sides=2,
+        page_size=page_size,
+        head_dim=head_dim,
+    )
     pool = kernels.pool(shape, kv_dtype)
     angles = random(LIMITS.context, head_dim // 2, seed=1) * 10
     rope = kernels.constant(torch.cat((angles.cos(), angles.sin()), dim=1))
-    norm = Norm(kernels.constant(random(head_dim, seed=2)), 1e-6) if window else None
-    layer = Attention(pool[:, :, 1], 2 * group, rope, window, norm, norm)
-    packed = kernels.matrix(random(ROWS, (2 * group + 4) * head_dim).to(dtype))
+    norm = Norm(kernels.constant(random(head_dim, seed=2)), eps=1e-6) if window else None
+    layer = Attention(
+        kv=pool[:, :, 1], heads=2 * group, rope=rope, window=window, query_norm=norm, key_norm=norm
+    )
+    qkv_table = kernels.matrix(random(ROWS, (2 * group + 4) * head_dim).to(dtype))
 
     def forward(inputs):
-        queries = kernels.rope_and_store(kernels.embed(packed, inputs), layer, inputs)
+        queries = kernels.rope_and_store(kernels.embed(qkv_table, inputs), layer, inputs)
         return kernels.attend(queries, layer, inputs)
 
     program = kernels.compile(forward, LIMITS)
     if graphs:
         program.capture_graphs()
     pool.fill_(math.nan)
-    order = torch.randperm(shape.pages, generator=torch.Generator().manual_seed(0)).tolist()
+    shuffled = torch.randperm(shape.pages, generator=torch.Generator().manual_seed(0)).tolist()
+    private_pages = [shuffled[sequence::3] for sequence in range(3)]
 
-    def run(*parts, shared=(0, 0, 0)):
-        """A part is (sequence, start, end). `shared` has the pages each takes from sequence 0."""
-        tables = [order[::3][:count] + order[who::3][count:] for who, count in enumerate(shared)]
-        slices = [
-            Slice(
-                list(range(who + start, who + end)),
-                start,
-                tables[who][: -(-end // page_size)],
-                GREEDY,
-            )
-            for who, start, end in parts
-        ]
-        return program(to_batch(slices)).to("cpu", torch.float32, copy=True)
+    def run(*chunks, shared=(0, 0, 0)):
+        """Run chunks, each of which is (sequence, start, end).
+
+        `shared` says how many pages each sequence takes from the start of sequence 0.
+        """
+        slices = []
+        for sequence, start, end in chunks:
+            num_shared = shared[sequence]
+            pages = private_pages[0][:num_shared] + private_pages[sequence][num_shared:]
+            pages = pages[: ceil_div(end, page_size)]
+            tokens = list(range(sequence + start, sequence + end))
+            slices.append(Slice(tokens=tokens, start=start, pages=pages, sample=GREEDY))
+        return _run(program, slices)
 
     return run
 
 
 def draw(kernels, logits, temperature, top_k=0, top_p=1.0, min_p=0.0, ids=None, logit_edits=None):
-    """Every other row asks for its likeliest tokens."""
-    cuts, ids = (top_k, top_p, min_p), ids or (0, logits.shape[1])
-    rows = [(temperature, *cuts, noise_key(7, row), *ids, row % 2) for row in range(len(logits))]
+    """Sample each row from the ids in `range(*ids)`. Odd rows ask for their likeliest tokens."""
+    first_id, end_id = ids or (0, logits.shape[1])
+    rows = [
+        SamplingRow(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            noise_key=noise_key(7, row),
+            first_id=first_id,
+            end_id=end_id,
+            top_logprobs=row % 2,
+        )
+        for row in range(len(logits))
+    ]
     return kernels.sample(logits.contiguous(), Sampling.of(rows), logit_edits or NO_LOGIT_EDITS)
 
 
-def random_logit_edits(rows, vocabulary):
-    """Edits on two rows of three, and masks on two of three."""
-    rng, every = np.random.default_rng(0), np.arange(rows, dtype=np.int32)
-    edited, masked = every[every % 3 != 0], every[every % 3 != 1]
-    tokens = np.concatenate([rng.permutation(vocabulary)[:300] for _ in edited]).astype(np.int32)
-    scales, offsets = rng.uniform(0.3, 2, len(tokens)), rng.normal(0, 3, len(tokens))
-    masks = rng.integers(-(2**31), 2**31, (len(masked), vocabulary // 32 + 1), np.int32)
+def random_logit_edits(num_rows, vocab_size):
+    """Return edits on two rows of every three, and masks on two of every three."""
+    edits_per_row = 300
+    rng = np.random.default_rng(0)
+    rows = np.arange(num_rows, dtype=np.int32)
+    edited_rows = rows[rows % 3 != 0]
+    masked_rows = rows[rows % 3 != 1]
+    tokens = np.concatenate([rng.permutation(vocab_size)[:edits_per_row] for _ in edited_rows])
+    scales = rng.uniform(0.3, 2, len(tokens))
+    offsets = rng.normal(0, 3, len(tokens))
+    masks = rng.integers(-(2**31), 2**31, (len(masked_rows), vocab_size // 32 + 1), np.int32)
     return LogitEdits(
-        edited.repeat(300), tokens, scales.astype("f"), offsets.astype("f"), masked, masks
+        edit_rows=edited_rows.repeat(edits_per_row),
+        edit_tokens=tokens.astype(np.int32),
+        edit_scales=scales.astype(np.float32),
+        edit_offsets=offsets.astype(np.float32),
+        mask_rows=masked_rows,
+        masks=masks,
     )
 
 
-def assert_same_samples(ours, expected):
-    assert ours.tokens.tolist() == expected.tokens.tolist()
-    assert ours.top_tokens.tolist() == expected.top_tokens.tolist()
-    for name in ("logprobs", "top_logprobs"):
-        own, wanted = getattr(ours, name).float(), getattr(expected, name)
-        torch.testing.assert_close(own, wanted, atol=1e-4, rtol=0)
+def assert_same_samples(actual, expected):
+    """Assert that the tokens are equal, and that their logprobs are close."""
+    assert actual.tokens.tolist() == expected.tokens.tolist()
+    assert actual.top_tokens.tolist() == expected.top_tokens.tolist()
+    torch.testing.assert_close(actual.logprobs.float(), expected.logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        actual.top_logprobs.float(), expected.top_logprobs, atol=1e-4, rtol=0
+    )

@@ -1,4 +1,4 @@
-"""The CPU's kernels for experts and adapters."""
+"""The CPU's kernels for experts and adapters, against the reference."""
 
 import pytest
 import torch
@@ -11,9 +11,9 @@ from tests.support.kernels import ROWS, adapted_outputs, cpu, expert_outputs
 @pytest.mark.parametrize(
     ("routing", "code"),
     [
-        (Routing(2, True, range(7)), None),
-        (Routing(4, False, range(3, 6)), None),
-        (Routing(2, True, range(7)), "int4"),
+        (Routing(top=2, normalize=True, held=range(7)), None),
+        (Routing(top=4, normalize=False, held=range(3, 6)), None),
+        (Routing(top=2, normalize=True, held=range(7)), "int4"),
     ],
 )
 def test_experts_match_the_reference_in_any_batch(routing, code):
@@ -21,15 +21,14 @@ def test_experts_match_the_reference_in_any_batch(routing, code):
     expected = expert_outputs(ReferenceKernels(), range(ROWS), routing, code)
     assert expected.abs().mean() > 0.05
     torch.testing.assert_close(whole, expected, atol=1e-3 if code else 1e-5, rtol=0)
-    for count in (1, 2, 13):
-        alone = expert_outputs(cpu(1), range(9, 9 + count), routing, code)
-        assert torch.equal(alone, whole[9 : 9 + count])
+    for num_rows in (1, 2, 13):
+        alone = expert_outputs(cpu(1), range(9, 9 + num_rows), routing, code)
+        assert torch.equal(alone, whole[9 : 9 + num_rows])
 
 
 @pytest.mark.parametrize("outputs_only", [False, True])
 @pytest.mark.parametrize("adapters", [["a", "", "b", "a"], [""]])
 def test_adapters_match_the_reference(adapters, outputs_only):
-    ours, expected = (
-        adapted_outputs(k, adapters, outputs_only) for k in (cpu(2), ReferenceKernels())
-    )
-    torch.testing.assert_close(ours, expected)
+    actual = adapted_outputs(cpu(2), adapters, outputs_only)
+    expected = adapted_outputs(ReferenceKernels(), adapters, outputs_only)
+    torch.testing.assert_close(actual, expected)

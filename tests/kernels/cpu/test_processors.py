@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.nested import assert_passes
 
+# The features that numba may use, by LLVM's name for the processor.
 TARGETS = {"x86-64": "", "haswell": "+avx,+avx2,+fma,+f16c"}
 
 

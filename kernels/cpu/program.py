@@ -1,0 +1,57 @@
+"""Runs one step of a recorded forward pass, by having the thread pool replay its tapes.
+
+A pass has one tape of ops, or several if it calls back into Python to talk to other ranks. Each
+tape is one job for the pool. Every thread has its own row of scratch memory.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from splitserve.kernels.cpu.arena import Arena
+from splitserve.kernels.cpu.bundles import Bundles
+from splitserve.kernels.cpu.recording import Buffer, Recording, pad_to_tiles, row_viewer
+from splitserve.kernels.cpu.tape import count_tasks, replay
+from splitserve.kernels.cpu.thread_pool import CorePermit, ThreadPool, new_board
+from splitserve.kernels.interface import Batch
+
+
+class CpuProgram:
+    """The CPU's `Program`: a finished recording, and what is needed to replay it."""
+
+    def __init__(
+        self, recording: Recording, *, result: Buffer, threads: ThreadPool, arena: Arena
+    ) -> None:
+        self._recording = recording
+        self._view_result = row_viewer(result)
+        self._threads = threads
+        scratch_shape = (threads.size, pad_to_tiles(recording.scratch_size))
+        self._scratch = arena.zeros(scratch_shape).numpy()
+        # numba compiles `replay` for the types of these empty arrays. They are sorted so that
+        # equal sets of types share their compiled code.
+        matrix_types = sorted(recording.matrix_types, key=str)
+        self._matrix_types = tuple(np.empty(0, dtype) for dtype in matrix_types)
+        self._kv_type: NDArray[Any] = np.empty(0, recording.kv_type)
+
+    def __call__(self, batch: Batch, previous: Tensor | None = None) -> Tensor:
+        self._recording.limits.check(batch)
+        batch = batch.with_carried(previous)
+        for tape, callback in self._recording.segments:
+            if len(tape):
+                self._replay(tape, batch)
+            callback(batch)
+        return self._view_result(batch)
+
+    def _replay(self, tape: NDArray[Any], batch: Batch) -> None:
+        num_threads = self._threads.size
+        bundles = Bundles.allocate(batch)
+        board = new_board(len(tape))
+        count_tasks(board, tape, batch, bundles, num_threads)
+
+        def job(thread_index: int, permit: CorePermit) -> None:
+            scratch = self._scratch[thread_index]
+            replay(board, permit, tape, batch, bundles, self._matrix_types, self._kv_type, scratch)
+
+        self._threads.run(job, max_threads=num_threads)
