@@ -26,25 +26,13 @@ from splitserve.kernels.interface import (
     Limits,
     LogitEdits,
     Sampling,
+    SamplingRow,
 )
 from splitserve.models.lora.slots import AdapterSlots
 from splitserve.request import Score
 
 logger = logging.getLogger(__name__)
 _NO_ADAPTER = -1
-
-
-class _SamplingRow(NamedTuple):
-    """How to draw a token from one row of logits. The fields are `Sampling`'s, in its order."""
-
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    noise_key: int
-    first_id: int
-    end_id: int
-    top_logprobs: int
 
 
 class Vocabulary(NamedTuple):
@@ -111,7 +99,7 @@ class ModelRunner:
         Its input may include tokens that the step before sampled, which the host has not seen yet.
         """
         logits = self.forward(to_batch(slices), adapters_of(slices), self._last_samples.tokens)
-        rows: list[_SamplingRow] = []
+        rows: list[SamplingRow] = []
         if logits.shape[1]:  # Only rank 0 gets logits.
             rows = [row for slice_ in slices for row in self._sampling_rows(slice_)]
         logits = self._index_by_token_id(logits)
@@ -142,12 +130,12 @@ class ModelRunner:
         """Wait for all the work that has been started, including that of a launch that failed."""
         self.kernels.fence(NO_SAMPLES).wait()
 
-    def _sampling_rows(self, slice_: Slice) -> Iterator[_SamplingRow]:
+    def _sampling_rows(self, slice_: Slice) -> Iterator[SamplingRow]:
         """Yield a row for each of a slice's output positions."""
         if scoring := slice_.scoring:
             for token in scoring.targets:
                 # A draw that is limited to one token gives that token's logprob.
-                yield _SamplingRow(
+                yield SamplingRow(
                     temperature=0,
                     top_k=0,
                     top_p=1,
@@ -159,7 +147,7 @@ class ModelRunner:
                 )
         if params := slice_.sample:
             for position in slice_.sampled_positions:
-                yield _SamplingRow(
+                yield SamplingRow(
                     temperature=params.temperature,
                     top_k=params.top_k,
                     top_p=params.top_p,
