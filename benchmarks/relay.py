@@ -1,8 +1,8 @@
-"""How many tokens one gateway relays, from a simulated worker to 256 streamed chat replies.
+"""Measures how many tokens a gateway relays, from a simulated worker to 256 streamed replies.
 
     python -m benchmarks.relay [--offered 30000]
 
-The gateway is real, and has a process of its own. This one plays the worker and the clients.
+The gateway is real, and has a process of its own. This process plays the worker and the clients.
 """
 
 import argparse
@@ -21,22 +21,25 @@ from splitserve.models.spec import load_spec
 from splitserve.pretrained import checkpoint, fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
+from splitserve.rpc import network
 from tests.support.servers import Server
 
-MODEL, STREAMS, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, 1000
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUM_STREAMS = 256
+TOKENS_PER_REPLY = 1000
 
 
 class SimulatedWorker(rpc.WorkerServiceServicer):
-    """Each step gives every stream one token."""
+    """A decode worker that waits for all requests, and then gives each a token at every step."""
 
     def __init__(self, tokens_per_second: float) -> None:
         folder = checkpoint.fetch(MODEL, weights=False)
-        self._step_seconds = STREAMS / tokens_per_second
+        self._step_seconds = NUM_STREAMS / tokens_per_second
         self._info = pb.InfoResponse(
             role="decode",
             fingerprint=fingerprint.of_model(folder, load_spec(folder).digest()),
             max_length_tokens=8192,
-            max_running_requests=STREAMS,
+            max_running_requests=NUM_STREAMS,
             page_size_tokens=16,
             pages={"total": 1 << 16},
         )
@@ -47,38 +50,49 @@ class SimulatedWorker(rpc.WorkerServiceServicer):
             await asyncio.sleep(0.5)
 
     async def Generate(self, requests: Any, context: Any) -> AsyncIterator[pb.GenerateResponse]:
-        ids = [(await anext(requests)).submit.branches[0].id for _ in range(STREAMS)]
+        branch_ids = [(await anext(requests)).submit.branches[0].id for _ in range(NUM_STREAMS)]
 
-        def step(token: int, finish: str = "") -> pb.GenerateResponse:
-            own = pb.Token(
-                id=token, logprob=-1, finish=finish, trace={"computed": 9, "decode_ms": 1}
-            )
-            return pb.GenerateResponse(outputs=[pb.Output(id=each, token=own) for each in ids])
+        def step(token_id: int, finish: str = "") -> pb.GenerateResponse:
+            trace = {"computed": 9, "decode_ms": 1}
+            token = pb.Token(id=token_id, logprob=-1, finish=finish, trace=trace)
+            outputs = [pb.Output(id=branch_id, token=token) for branch_id in branch_ids]
+            return pb.GenerateResponse(outputs=outputs)
 
-        steps, began = [step(token) for token in range(1000, 1050)], time.perf_counter()
-        for count in range(TOKENS - 1):
-            await asyncio.sleep(began + count * self._step_seconds - time.perf_counter())
-            yield steps[count % len(steps)]
+        # The messages are made in advance, so that this process keeps up with any rate.
+        steps = [step(token_id) for token_id in range(1000, 1050)]
+        started_at = time.perf_counter()
+        for index in range(TOKENS_PER_REPLY - 1):
+            await asyncio.sleep(started_at + index * self._step_seconds - time.perf_counter())
+            yield steps[index % len(steps)]
         yield step(1000, "length")
         await asyncio.Future()
 
 
-async def stream(url: str) -> int:
-    """How many events it took."""
-    fields = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": TOKENS}
+async def read_reply(url: str) -> int:
+    """Request one streamed reply over a plain socket, and return how many events it had."""
+    fields = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": TOKENS_PER_REPLY}
     body = json.dumps(fields | {"stream": True, "stream_options": {"include_usage": True}})
-    reader, writer = await asyncio.open_connection(*url.removeprefix("http://").split(":"))
+    host, port = network.parse_address(url.removeprefix("http://"))
+    reader, writer = await asyncio.open_connection(host, port)
     head = f"Host: a\r\nConnection: close\r\nContent-Length: {len(body)}"
     writer.write(f"POST /v1/chat/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
     reply = await reader.read()
     writer.close()
-    if b'"completion_tokens":%d,' % TOKENS not in reply:
+    if b'"completion_tokens":%d,' % TOKENS_PER_REPLY not in reply:
         raise SystemExit(f"a reply was cut short: {reply[-300:]!r}")
     return reply.count(b"data: {")
 
 
+def cpu_seconds(process: psutil.Process) -> float:
+    """Return the CPU time that a process has used so far."""
+    times = process.cpu_times()
+    return times.user + times.system
+
+
 async def measure(offered: float) -> None:
-    worker, server = SimulatedWorker(offered), grpc.aio.server()
+    """Offer a gateway this many tokens a second, and print how many it relays."""
+    worker = SimulatedWorker(offered)
+    server = grpc.aio.server()
     rpc.add_WorkerServiceServicer_to_server(worker, server)
     rpc.add_DecodeServiceServicer_to_server(worker, server)
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
@@ -87,20 +101,28 @@ async def measure(offered: float) -> None:
     await asyncio.to_thread(gateway.__enter__)
     try:
         process = psutil.Process(gateway.popen.pid)
-        began, used = time.perf_counter(), sum(process.cpu_times()[:2])
-        events = sum(await asyncio.gather(*(stream(gateway.url) for _ in range(STREAMS))))
-        took, used = time.perf_counter() - began, sum(process.cpu_times()[:2]) - used
+        started_at = time.perf_counter()
+        cpu_at_start = cpu_seconds(process)
+        replies = [read_reply(gateway.url) for _ in range(NUM_STREAMS)]
+        num_events = sum(await asyncio.gather(*replies))
+        elapsed = time.perf_counter() - started_at
+        utilization = (cpu_seconds(process) - cpu_at_start) / elapsed
     finally:
         gateway.popen.kill()
         await server.stop(None)
-    tokens = STREAMS * TOKENS
+    num_tokens = NUM_STREAMS * TOKENS_PER_REPLY
     print(
-        f"{tokens / took:,.0f} tokens/s of {offered:,.0f} offered, {tokens / events:.2f} in each"
-        f" event, on {used / took:.0%} of a core"
+        f"{num_tokens / elapsed:,.0f} tokens/s of {offered:,.0f} offered,"
+        f" {num_tokens / num_events:.2f} in each event, on {utilization:.0%} of a core"
     )
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--offered", type=float, default=30_000, help="tokens a second")
+    parser.add_argument(
+        "--offered",
+        type=float,
+        default=30_000,
+        help="the tokens a second that the worker generates (default: %(default)s)",
+    )
     uvloop.run(measure(parser.parse_args().offered))

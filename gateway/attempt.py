@@ -1,93 +1,146 @@
-"""One attempt at a request: which workers it goes to, and what the router is told."""
+"""One attempt at a request: chooses its workers, books their load and streams its tokens."""
 
-from collections.abc import AsyncGenerator, Container
+from collections.abc import AsyncGenerator, Container, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from splitserve.common.page_hash import hash_pages
 from splitserve.gateway.cluster.fleet import Fleet
-from splitserve.gateway.cluster.generate_stream import Arrived
+from splitserve.gateway.cluster.generate_stream import TokensByChoice
+from splitserve.gateway.cluster.router import Booking, Placement
 from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.gateway.deadline import Deadline
-from splitserve.observability.tracing import Context
+from splitserve.observability import tracing
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import Request, Retention, Source
 from splitserve.rpc import wire
 
-_SOURCES = 2
+_MAX_PREFILL_WORKERS = 2  # the best one, and another for the decode worker to fall back on
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CallContext:
-    """What a request has besides its value."""
+    """What goes with a request to its workers, but does not decide its tokens."""
 
-    context: Context
+    trace_context: tracing.Context
     deadline: Deadline
-    open_ended: bool  # Its `max_tokens` is ours, so it can begin on a worker that holds fewer.
+    # The caller gave no `max_tokens`, so the request may begin on a worker with a smaller pool.
+    open_ended: bool
     retention: Retention | None = None
 
 
 class Attempt:
+    """The choices of a request on one decode worker. Making it chooses and books the workers.
+
+    The gateway talks only to the decode worker, and tells it where to fetch the prompt's pages.
+    """
+
     def __init__(
         self,
         fleet: Fleet,
-        branches: dict[int, Request],
-        decoders: list[WorkerClient],
+        requests: dict[int, Request],
+        *,
+        decode_workers: list[WorkerClient],
         call: CallContext,
     ) -> None:
-        request, router, info = next(iter(branches.values())), fleet.router, decoders[0].info
+        router = fleet.router
+        first_request = next(iter(requests.values()))
+        info = decode_workers[0].info
         page_size = info.page_size_tokens if info else 1
-        names = hash_pages(request.namespace, request.prompt, page_size)
-        (place,) = router.rank(_addresses(decoders), names, page_size)
-        link = self.link = fleet.links[place.address]
-        longest = max(len(branch.prompt) for branch in branches.values())
-        partners = fleet.usable("prefill", max(1, longest - 1), link.numerics, request.adapter)
-        prefills = router.rank(_addresses(partners), names, page_size, _SOURCES)
-        # Decode workers hold the answers, which a conversation's next turn has in its prompt.
-        equals = _addresses(fleet.usable("decode", 1, link.numerics))
-        holder = router.holder(equals, names, place.pages)
-        lent = [Source(holder.address, holder.pages * page_size)] if holder else []
-        lenders = *lent, Source(link.address, 0)
-        sources = *(Source(each.address, None, lenders) for each in prefills), *lent
-        self.max_length, self._branches = link.max_length, branches
+        page_hashes = hash_pages(first_request.namespace, first_request.prompt, page_size)
+
+        (decode,) = router.rank(_addresses(decode_workers), page_hashes, page_size)
+        self.worker = fleet.workers[decode.address]
+        self.max_length = self.worker.max_length
+        prefill_addresses = _addresses(_usable_prefill_workers(fleet, self.worker, requests))
+        prefills = router.rank(
+            prefill_addresses, page_hashes, page_size, max_results=_MAX_PREFILL_WORKERS
+        )
+        # Another decode worker may have more of the prompt: a conversation's earlier answers were
+        # generated there, and its next turn has them in its prompt.
+        peer_addresses = _addresses(fleet.usable("decode", numerics=self.worker.numerics))
+        holder = router.best_holder(peer_addresses, page_hashes, more_than=decode.num_pages)
+        sources = _page_sources(decode, prefills, holder=holder, page_size=page_size)
+
+        self._requests = requests
         if call.open_ended:
-            self._branches = {
-                branch: _fitted(own, link.max_length) for branch, own in branches.items()
+            self._requests = {
+                choice: _limited_to(request, self.max_length)
+                for choice, request in requests.items()
             }
-        self._submit = pb.Submit(
+        self._routing = pb.Submit(
             sources=wire.encode_sources(sources),
-            context=call.context,
-            timeout_seconds=call.deadline.remaining,
+            context=call.trace_context,
+            timeout_seconds=call.deadline.remaining_seconds,
         )
         if call.retention:
-            self._submit.retention.MergeFrom(pb.Retention(**call.retention._asdict()))
-            fleet.note_program(call.retention.program, link.address)
-        self._decoding = router.book(place, names, page_size, len(branches))
-        needed = prefills[:1] if place.pages < len(names) else []
-        self._prefilling = [router.book(each, names, page_size, 1) for each in needed]
+            self._routing.retention.MergeFrom(pb.Retention(**call.retention._asdict()))
+            fleet.record_program(call.retention.program, decode.address)
 
-    async def stream(self, wanted: Container[int]) -> AsyncGenerator[Arrived]:
-        tokens = self.link.session.generate(self._branches, self._submit, wanted)
-        async with aclosing(tokens):
-            async for arrived in tokens:
-                self._prompt_done()
-                yield arrived
+        self._decode_booking = router.book(
+            decode, page_hashes, page_size, num_sequences=len(requests)
+        )
+        self._prefill_booking: Booking | None = None
+        if prefills and decode.num_pages < len(page_hashes):
+            self._prefill_booking = router.book(prefills[0], page_hashes, page_size)
+
+    async def stream(self, unfinished: Container[int]) -> AsyncGenerator[TokensByChoice]:
+        """Submit the requests, and yield tokens until no choice is left in `unfinished`."""
+        stream = self.worker.generate_stream.generate(self._requests, self._routing, unfinished)
+        async with aclosing(stream):
+            async for new_tokens in stream:
+                self._finish_prompt()
+                yield new_tokens
 
     def close(self) -> None:
-        self._prompt_done()
-        self._decoding.close()
+        """Take the attempt's load off its workers."""
+        self._finish_prompt()
+        self._decode_booking.close()
 
-    def _prompt_done(self) -> None:
-        self._decoding.prompt_done()
-        while self._prefilling:
-            self._prefilling.pop().close()
+    def _finish_prompt(self) -> None:
+        self._decode_booking.finish_prompt()
+        if self._prefill_booking:
+            self._prefill_booking.close()
+            self._prefill_booking = None
 
 
-def _fitted(request: Request, max_length: int) -> Request:
+def _usable_prefill_workers(
+    fleet: Fleet, decode_worker: WorkerClient, requests: dict[int, Request]
+) -> list[WorkerClient]:
+    """Return the prefill workers that can compute these prompts for a decode worker."""
+    longest_prompt = max(len(request.prompt) for request in requests.values())
+    return fleet.usable(
+        "prefill",
+        length=max(1, longest_prompt - 1),  # The decode worker computes the last token itself.
+        numerics=decode_worker.numerics,
+        adapter=next(iter(requests.values())).adapter,
+    )
+
+
+def _page_sources(
+    decode: Placement, prefills: Sequence[Placement], *, holder: Placement | None, page_size: int
+) -> list[Source]:
+    """Return where the decode worker can get the prompt's pages, in order of preference.
+
+    The prefill workers come first, and then the holder's cache. A prefill worker can in turn fetch
+    the start of the prompt from the holder's cache or from the decode worker's.
+    """
+    caches = []
+    if holder:
+        caches.append(Source(address=holder.address, cached_tokens=holder.num_pages * page_size))
+    caches_for_prefill = (*caches, Source(address=decode.address, cached_tokens=0))
+    prefill_sources = [
+        Source(address=prefill.address, lenders=caches_for_prefill) for prefill in prefills
+    ]
+    return prefill_sources + caches
+
+
+def _limited_to(request: Request, max_length: int) -> Request:
+    """Return the request with a `max_tokens` that keeps the sequence within `max_length`."""
     assert request.params
-    most = min(request.params.max_tokens, max_length - len(request.prompt))
-    return replace(request, params=replace(request.params, max_tokens=most))
+    max_tokens = min(request.params.max_tokens, max_length - len(request.prompt))
+    return replace(request, params=replace(request.params, max_tokens=max_tokens))
 
 
-def _addresses(links: list[WorkerClient]) -> list[str]:
-    return [link.address for link in links]
+def _addresses(workers: list[WorkerClient]) -> list[str]:
+    return [worker.address for worker in workers]

@@ -1,4 +1,4 @@
-"""Bounds what a gateway takes on, so that overload is a quick refusal and never a long wait."""
+"""Admission control: bounds a gateway's work, so that overload is a quick refusal, not a wait."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,46 +7,61 @@ from splitserve.config import GatewayConfig
 from splitserve.errors import OverloadedError, UnavailableError
 from splitserve.gateway.cluster.fleet import Fleet
 
-_DEFAULT_QUEUE = 4  # times what the decode workers can run, or hold
+# By default the queue holds this many times the requests that the decode workers can run, and this
+# many times the tokens that their pools hold.
+_DEFAULT_QUEUE_FACTOR = 4
 
 
 class Capacity:
-    """An empty gateway takes any one request, however large."""
+    """Counts the work that a gateway has admitted, and refuses what is over its limits.
+
+    An idle gateway admits any one request, however large.
+    """
 
     def __init__(self, fleet: Fleet, config: GatewayConfig) -> None:
-        self._fleet, self._config = fleet, config
-        self.choices = 0  # from admission to their last token
-        self.queued_tokens = 0  # of prompts that have no token yet
+        self._fleet = fleet
+        self._config = config
+        self.num_choices = 0  # of the requests that have been admitted and have not ended
+        self.num_queued_tokens = 0  # of the prompts that have no output token yet
         self.draining = False
 
-    def check(self, choices: int = 1) -> None:
+    def check_choices(self, num_choices: int = 1) -> None:
+        """Raise if the gateway is draining, or cannot admit this many more choices."""
         if self.draining:
             raise UnavailableError("the server is shutting down")
-        running, queue = self._fleet.size.running_requests, self._config.max_queued_requests
-        queue = _DEFAULT_QUEUE * running if queue is None else queue
-        if running and self.choices and self.choices + choices > running + queue:
-            raise OverloadedError(f"the server is overloaded: it has {self.choices} requests")
+        max_running = self._fleet.limits.max_running_requests
+        if not max_running or not self.num_choices:
+            return
+        max_queued = self._config.max_queued_requests
+        if max_queued is None:
+            max_queued = _DEFAULT_QUEUE_FACTOR * max_running
+        if self.num_choices + num_choices > max_running + max_queued:
+            raise OverloadedError(f"the server is overloaded: it has {self.num_choices} requests")
 
     @contextmanager
-    def holding(self, choices: int) -> Iterator[None]:
-        self.check(choices)
-        self.choices += choices
+    def admit_choices(self, num_choices: int) -> Iterator[None]:
+        """Check that these choices can be admitted, and count them while the block runs."""
+        self.check_choices(num_choices)
+        self.num_choices += num_choices
         try:
             yield
         finally:
-            self.choices -= choices
+            self.num_choices -= num_choices
 
-    def check_tokens(self, tokens: int) -> None:
-        most = self._config.max_queued_tokens or _DEFAULT_QUEUE * self._fleet.size.pool_tokens
-        if self.queued_tokens and self.queued_tokens + tokens > most:
+    def check_tokens(self, num_tokens: int = 1) -> None:
+        """Raise if this many more prompt tokens cannot be queued."""
+        default_limit = _DEFAULT_QUEUE_FACTOR * self._fleet.limits.num_pool_tokens
+        limit = self._config.max_queued_tokens or default_limit
+        if self.num_queued_tokens and self.num_queued_tokens + num_tokens > limit:
             raise OverloadedError(
-                f"the server is overloaded: {self.queued_tokens} tokens are queued"
+                f"the server is overloaded: {self.num_queued_tokens} tokens are queued"
             )
 
     @contextmanager
-    def queueing(self, tokens: int) -> Iterator[None]:
-        self.queued_tokens += tokens
+    def queue_tokens(self, num_tokens: int) -> Iterator[None]:
+        """Count prompt tokens as queued while the block runs. Call `check_tokens` first."""
+        self.num_queued_tokens += num_tokens
         try:
             yield
         finally:
-            self.queued_tokens -= tokens
+            self.num_queued_tokens -= num_tokens

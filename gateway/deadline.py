@@ -1,4 +1,4 @@
-"""The time that a request has, counted from its headers."""
+"""The time that a request may take, counted from when its headers arrive."""
 
 import asyncio
 import time
@@ -7,27 +7,38 @@ from contextlib import asynccontextmanager
 
 from splitserve.errors import DeadlineError
 
+# gRPC rounds a timeout up on the wire, so its caller gives up to this much before we would.
+_ROUNDING_SECONDS = 0.05
+_ROUNDING_FRACTION = 0.01
+
 
 class Deadline:
-    def __init__(self, *limits: float | None) -> None:
-        self._seconds = min((each for each in limits if each is not None), default=None)
-        self._began = time.monotonic()
+    """The shortest of some timeouts in seconds, starting now. A timeout of None is no limit."""
+
+    def __init__(self, *timeouts: float | None) -> None:
+        self._timeout = min((timeout for timeout in timeouts if timeout is not None), default=None)
+        self._started_at = time.monotonic()
 
     @property
-    def remaining(self) -> float | None:
-        if self._seconds is None:
+    def remaining_seconds(self) -> float | None:
+        """Return the time that is left, or None if there is no limit."""
+        if self._timeout is None:
             return None
-        return max(0, self._began + self._seconds - time.monotonic())
+        return max(0, self._started_at + self._timeout - time.monotonic())
 
     @property
-    def due(self) -> bool:
-        """gRPC rounds a timeout up on the wire, so its caller gives up a little before we do."""
-        return self._seconds is not None and (self.remaining or 0) < 0.05 + self._seconds / 100
+    def is_nearly_over(self) -> bool:
+        """Return whether a gRPC caller that cancels now has most likely run out of time."""
+        if self._timeout is None:
+            return False
+        margin = _ROUNDING_SECONDS + _ROUNDING_FRACTION * self._timeout
+        return time.monotonic() - self._started_at > self._timeout - margin
 
     @asynccontextmanager
     async def enforced(self) -> AsyncIterator[None]:
+        """Cancel the block when the time is up, and raise `DeadlineError`."""
         try:
-            async with asyncio.timeout(self.remaining):
+            async with asyncio.timeout(self.remaining_seconds):
                 yield
         except TimeoutError:
-            raise DeadlineError(f"the request took more than {self._seconds:.3g} s") from None
+            raise DeadlineError(f"the request took more than {self._timeout:.3g} s") from None

@@ -1,4 +1,7 @@
-"""Runs a request on the fleet, and resumes it elsewhere when its decode worker is lost."""
+"""Runs a request on the fleet, and resumes it elsewhere when its decode worker is lost.
+
+A request is a value, so resuming it is submitting it again with the output that it has so far.
+"""
 
 import asyncio
 import logging
@@ -6,148 +9,229 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, closing
 from dataclasses import replace
-from functools import partial
 
 from splitserve.errors import NotFoundError, UnavailableError
 from splitserve.gateway.attempt import Attempt, CallContext
 from splitserve.gateway.cluster.fleet import Fleet
-from splitserve.gateway.cluster.generate_stream import Arrived, WorkerLostError
+from splitserve.gateway.cluster.generate_stream import TokensByChoice, WorkerLostError
 from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.gateway.metrics import Metrics
 from splitserve.request import Request, Trace
 
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.1
-_RESTART_WAIT_SECONDS = 60.0
+_MAX_WAIT_SECONDS = 60.0  # for a decode worker to take the request, as when all are restarting
 # A request that kills its worker must not go on to kill them all.
-_LOSSES_IN_A_ROW, _LOSSES = 3, 10
+_MAX_LOSSES_IN_A_ROW = 3
+_MAX_LOSSES = 10
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
-        self._fleet, self._metrics = fleet, metrics
+    """Makes attempts at one request until it is done. Its choices share a prefix and a worker.
 
-    async def generate(
-        self, wanted: Mapping[int, Request], call: CallContext
-    ) -> AsyncGenerator[Arrived]:
-        """Run branches over one prefix, until the caller has removed each from `wanted`.
+    `unfinished` has the request of each choice. The caller removes a choice from it when that has
+    ended, since only the caller sees stop strings.
+    """
 
-        A request is a value, so after a lost worker it is submitted again with its output.
-        """
-        past, losses, in_a_row, waits = _Past(wanted), 0, 0, 0
-        numerics = ""  # Only an equal worker continues with the same tokens.
-        avoided: WorkerClient | None = None
-        alive_at = 0.0  # After two losses, more may have died with them and not yet be missed.
-        usable = partial(self._fleet.usable, "decode", adapter=next(iter(wanted.values())).adapter)
-        while wanted:
-            self._check_patience(waits, losses, in_a_row)
-            decoders = usable(past.room_needed(wanted, call), numerics)
-            decoders = [link for link in decoders if link.heard_at > alive_at]
+    def __init__(
+        self,
+        unfinished: Mapping[int, Request],
+        *,
+        call: CallContext,
+        fleet: Fleet,
+        metrics: Metrics,
+    ) -> None:
+        self._unfinished = unfinished
+        self._call = call
+        self._fleet = fleet
+        self._metrics = metrics
+        self._adapter = next(iter(unfinished.values())).adapter
+        self._progress = _Progress(unfinished)
+        # Once there is output, only a worker with the same numerics continues with the same tokens.
+        self._numerics = ""
+        self._last_worker: WorkerClient | None = None
+        self._updated_after = 0.0  # A worker is used only if it has reported since this time.
+        self._num_losses = 0
+        # Any token resets these two.
+        self._num_losses_in_a_row = 0
+        self._num_waits = 0
+
+    async def generate(self) -> AsyncGenerator[TokensByChoice]:
+        """Yield the choices' tokens, from as many workers as it takes, until none is unfinished."""
+        while self._unfinished:
+            self._check_may_retry()
+            workers = self._candidate_workers()
+            if not workers:
+                self._check_adapter_is_loaded()
+                await self._wait()
+                continue
             try:
-                if not decoders:
-                    self._check_adapter(next(iter(wanted.values())).adapter)
-                    raise UnavailableError("no decode worker is ready")
-                choice = [link for link in decoders if link is not avoided] or decoders
-                with closing(Attempt(self._fleet, past.resume(wanted), choice, call)) as route:
-                    avoided, its_numerics = route.link, route.link.exact_numerics
-                    async with aclosing(route.stream(wanted)) as stream:
-                        async for arrived in stream:
-                            numerics, in_a_row, waits = its_numerics, 0, 0
-                            outgrown = past.note(arrived, route.max_length)
-                            if outgrown and usable(route.max_length + 1, numerics):
-                                yield _unfinished(arrived, outgrown)
-                                break
-                            yield arrived
+                with closing(self._start_attempt(workers)) as attempt:
+                    numerics = attempt.worker.exact_numerics
+                    async with aclosing(attempt.stream(self._unfinished)) as stream:
+                        async for new_tokens in stream:
+                            self._numerics = numerics
+                            self._num_losses_in_a_row = 0
+                            self._num_waits = 0
+                            outgrown = self._progress.record(new_tokens, attempt.max_length)
+                            if outgrown and self._usable_workers(attempt.max_length + 1):
+                                yield _without_finish(new_tokens, outgrown)
+                                break  # The next attempt goes to a worker with a larger pool.
+                            yield new_tokens
             except WorkerLostError:
-                losses, in_a_row = losses + 1, in_a_row + 1
-                alive_at = time.monotonic() if in_a_row > 1 else alive_at
-                self._note_failover("lost", avoided)
-            except UnavailableError:  # The worker is alive, and has turned the request away.
-                if decoders and not waits:
-                    self._note_failover("moved", avoided)
-                waits += 1
-                await asyncio.sleep(_RETRY_SECONDS)
+                self._record_loss()
+            except UnavailableError:  # The worker is alive but has refused, as when it is draining.
+                if not self._num_waits:
+                    self._report_failover("moved")
+                await self._wait()
 
-    def _check_patience(self, waits: int, losses: int, in_a_row: int) -> None:
-        if in_a_row >= _LOSSES_IN_A_ROW or losses >= _LOSSES:
-            raise UnavailableError(f"{losses} decode workers were lost while serving this request")
+    def _usable_workers(self, length: int) -> list[WorkerClient]:
+        return self._fleet.usable(
+            "decode", length=length, numerics=self._numerics, adapter=self._adapter
+        )
+
+    def _candidate_workers(self) -> list[WorkerClient]:
+        """Return the workers for the next attempt. The last one is used only if no other can be."""
+        length = self._progress.length_needed(self._unfinished, open_ended=self._call.open_ended)
+        workers = [
+            worker
+            for worker in self._usable_workers(length)
+            if worker.last_update_at > self._updated_after
+        ]
+        others = [worker for worker in workers if worker is not self._last_worker]
+        return others or workers
+
+    def _start_attempt(self, workers: list[WorkerClient]) -> Attempt:
+        requests = self._progress.resume(self._unfinished)
+        attempt = Attempt(self._fleet, requests, decode_workers=workers, call=self._call)
+        self._last_worker = attempt.worker
+        return attempt
+
+    async def _wait(self) -> None:
+        self._num_waits += 1
+        await asyncio.sleep(_RETRY_SECONDS)
+
+    def _record_loss(self) -> None:
+        self._num_losses += 1
+        self._num_losses_in_a_row += 1
+        if self._num_losses_in_a_row > 1:
+            # More workers may have died with these two, and not have been missed yet.
+            self._updated_after = time.monotonic()
+        self._report_failover("lost")
+
+    def _check_may_retry(self) -> None:
+        if self._num_losses_in_a_row >= _MAX_LOSSES_IN_A_ROW or self._num_losses >= _MAX_LOSSES:
+            raise UnavailableError(
+                f"{self._num_losses} decode workers were lost while serving this request"
+            )
         if self._fleet.stopped:
             raise UnavailableError("the server is shutting down")
-        if waits * _RETRY_SECONDS > _RESTART_WAIT_SECONDS:
-            raise UnavailableError(
-                f"no decode worker took the request in {_RESTART_WAIT_SECONDS:g} s"
-            )
+        if self._num_waits * _RETRY_SECONDS > _MAX_WAIT_SECONDS:
+            raise UnavailableError(f"no decode worker took the request in {_MAX_WAIT_SECONDS:g} s")
 
-    def _check_adapter(self, digest: str) -> None:
-        if digest and all(own.digest != digest for own in self._fleet.adapters.current().values()):
+    def _check_adapter_is_loaded(self) -> None:
+        if not self._adapter:
+            return
+        digests = {entry.digest for entry in self._fleet.adapters.current().values()}
+        if self._adapter not in digests:
             raise NotFoundError("the request's adapter has been unloaded", "model")
 
-    def _note_failover(self, cause: str, link: WorkerClient | None) -> None:
-        if link and not self._fleet.stopped:
+    def _report_failover(self, cause: str) -> None:
+        if self._last_worker and not self._fleet.stopped:
             self._metrics.failovers.labels(cause).inc()
-            logger.info(
-                "resuming elsewhere", extra={"facts": {"cause": cause, "worker": link.address}}
-            )
+            facts = {"cause": cause, "worker": self._last_worker.address}
+            logger.info("resuming elsewhere", extra={"facts": facts})
 
 
-class _Past:
-    """What earlier attempts have made of each branch."""
+class _Progress:
+    """The output and the trace of each choice, over all the attempts so far."""
 
-    def __init__(self, branches: Mapping[int, Request]) -> None:
-        self._outputs = {branch: list(request.output) for branch, request in branches.items()}
-        self._traces, self._began = dict.fromkeys(branches, Trace()), time.monotonic()
-        self._earlier: dict[int, Trace] | None = None
-        self._requests = dict(branches)
+    def __init__(self, requests: Mapping[int, Request]) -> None:
+        self._requests = dict(requests)
+        self._outputs = {choice: list(request.output) for choice, request in requests.items()}
+        self._traces = dict.fromkeys(requests, Trace())
+        self._earlier_traces: dict[int, Trace] = {}  # as they were when this attempt began
+        self._started_at = time.monotonic()
+        self._num_attempts = 0
 
-    def room_needed(self, wanted: Mapping[int, Request], call: CallContext) -> int:
-        if call.open_ended:
-            return max(map(self._length, wanted)) + 1
-        return max(1, *(request.max_length - 1 for request in wanted.values()))
+    def length_needed(self, unfinished: Mapping[int, Request], *, open_ended: bool) -> int:
+        """Return the sequence length that a worker must take to continue these choices."""
+        if open_ended:
+            return max(map(self._length, unfinished)) + 1
+        # A sequence's last token is never run, so it needs no place in the pool.
+        return max(1, *(request.max_length - 1 for request in unfinished.values()))
 
-    def resume(self, wanted: Mapping[int, Request]) -> dict[int, Request]:
-        elapsed_ms = (time.monotonic() - self._began) * 1e3
-        first = self._earlier is None and elapsed_ms < _RETRY_SECONDS * 1e3
-        self._earlier = {b: _padded(self._traces[b], elapsed_ms) for b in wanted if not first}
-        return {branch: _resumed(wanted[branch], self._outputs[branch]) for branch in wanted}
+    def resume(self, unfinished: Mapping[int, Request]) -> dict[int, Request]:
+        """Begin an attempt, and return its requests, each with its output so far."""
+        elapsed_seconds = time.monotonic() - self._started_at
+        # A first attempt that did not wait for a worker has nothing to add to its tokens' traces.
+        if self._num_attempts or elapsed_seconds >= _RETRY_SECONDS:
+            self._earlier_traces = {
+                choice: _with_waiting_time(self._traces[choice], elapsed_seconds * 1e3)
+                for choice in unfinished
+            }
+        self._num_attempts += 1
+        return {
+            choice: _with_output(request, self._outputs[choice])
+            for choice, request in unfinished.items()
+        }
 
-    def note(self, arrived: Arrived, max_length: int) -> list[int]:
-        """Returns the branches that have ended only because their worker's room has."""
-        for branch, tokens in arrived.items():
-            if earlier := (self._earlier or {}).get(branch):
-                tokens[:] = [replace(each, trace=_joined(earlier, each.trace)) for each in tokens]
-            self._outputs[branch] += [token.id for token in tokens]
-            self._traces[branch] = tokens[-1].trace
-        return [
-            branch
-            for branch, tokens in arrived.items()
-            if tokens[-1].finish == "length"
-            and self._length(branch) == max_length < self._requests[branch].max_length
-        ]
+    def record(self, new_tokens: TokensByChoice, worker_max_length: int) -> list[int]:
+        """Record new tokens, and add the earlier attempts' traces to theirs, in place.
 
-    def _length(self, branch: int) -> int:
-        return len(self._requests[branch].prompt) + len(self._outputs[branch])
+        Return the choices that have ended only because they reached their worker's length limit.
+        """
+        outgrown = []
+        for choice, tokens in new_tokens.items():
+            if earlier := self._earlier_traces.get(choice):
+                tokens[:] = [
+                    replace(token, trace=_combine_traces(earlier, token.trace)) for token in tokens
+                ]
+            self._outputs[choice] += [token.id for token in tokens]
+            self._traces[choice] = tokens[-1].trace
+            if (
+                tokens[-1].finish == "length"
+                and self._length(choice) == worker_max_length
+                and worker_max_length < self._requests[choice].max_length
+            ):
+                outgrown.append(choice)
+        return outgrown
 
-
-def _unfinished(arrived: Arrived, branches: list[int]) -> Arrived:
-    for branch in branches:
-        arrived[branch][-1] = replace(arrived[branch][-1], finish=None)
-    return arrived
-
-
-def _resumed(request: Request, output: list[int]) -> Request:
-    """The prompt's scores have come with the first token."""
-    return replace(request, output=tuple(output), scoring=None if output else request.scoring)
+    def _length(self, choice: int) -> int:
+        return len(self._requests[choice].prompt) + len(self._outputs[choice])
 
 
-def _padded(trace: Trace, elapsed_ms: float) -> Trace:
-    """The time that no worker has accounted for was spent waiting for one."""
-    worked_ms = trace.prefill_ms + trace.transfer_ms + trace.decode_ms
-    return replace(trace, queue_ms=round(max(trace.queue_ms, elapsed_ms - worked_ms), 3))
+def _without_finish(new_tokens: TokensByChoice, choices: list[int]) -> TokensByChoice:
+    """Take the finish reason off the last token of these choices, in place."""
+    for choice in choices:
+        new_tokens[choice][-1] = replace(new_tokens[choice][-1], finish=None)
+    return new_tokens
 
 
-def _joined(earlier: Trace, later: Trace) -> Trace:
-    """Times and movement add up. The prompt keeps its first account."""
+def _with_output(request: Request, output: list[int]) -> Request:
+    # The prompt's logprobs come with the first token, so they are not asked for again.
+    scoring = None if output else request.scoring
+    return replace(request, output=tuple(output), scoring=scoring)
+
+
+def _with_waiting_time(trace: Trace, elapsed_ms: float) -> Trace:
+    """Count the elapsed time that no worker has accounted for as time in the queue."""
+    working_ms = trace.prefill_ms + trace.transfer_ms + trace.decode_ms
+    return replace(trace, queue_ms=round(max(trace.queue_ms, elapsed_ms - working_ms), 3))
+
+
+def _combine_traces(earlier: Trace, later: Trace) -> Trace:
+    """Add up the traces of two attempts.
+
+    The cached and computed tokens must still sum to the prompt's length, so they are those of the
+    first attempt that ran the prompt.
+    """
     sums = {name: round(value + getattr(later, name), 3) for name, value in vars(earlier).items()}
     first = earlier if earlier.computed else later
-    account = {name: own for name, own in vars(first).items() if name.startswith("cached")}
-    return replace(Trace(**sums), computed=first.computed, **account)
+    return replace(
+        Trace(**sums),
+        computed=first.computed,
+        cached=first.cached,
+        cached_host=first.cached_host,
+        cached_storage=first.cached_storage,
+    )

@@ -1,4 +1,4 @@
-"""A gateway from start to drained."""
+"""Starts a gateway, serves its APIs, and drains it."""
 
 import asyncio
 import contextlib
@@ -8,16 +8,19 @@ from functools import partial
 
 from splitserve.config import GatewayConfig
 from splitserve.errors import StartupError
-from splitserve.gateway.api.grpc import service as grpc_api
+from splitserve.gateway.api.grpc import service as grpc_service
+from splitserve.gateway.api.http import admin
 from splitserve.gateway.api.http.app import create_app
-from splitserve.gateway.api.http.middleware import Guard
+from splitserve.gateway.api.http.middleware import RequestMiddleware
 from splitserve.gateway.api.http.server import HttpServer
+from splitserve.gateway.api.openai import routes as openai_routes
+from splitserve.gateway.api.sglang import routes as sglang_routes
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS, Pipeline
-from splitserve.gateway.preprocess.defaults import Defaults
+from splitserve.gateway.preprocess.defaults import SamplingDefaults
 from splitserve.gateway.preprocess.preprocessor import Preprocessor
 from splitserve.models.spec import load_spec
 from splitserve.observability import probes
@@ -27,66 +30,104 @@ from splitserve.rpc import network
 from splitserve.rpc.security import RequireKey, front_credentials
 
 logger = logging.getLogger(__name__)
+_START_POLL_SECONDS = 0.01
+_DRAIN_POLL_SECONDS = 0.05
 
 
 def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
+    """Load the model's tokenizer and settings, and return the function that runs the gateway.
+
+    That function serves until its event is set, and then drains.
+    """
     folder = checkpoint.fetch(config.model, weights=False)
-    spec, has_tokenizer = load_spec(folder), bool(checkpoint.vocabulary_files(folder))
+    spec = load_spec(folder)
+    has_tokenizer = bool(checkpoint.vocabulary_files(folder))
     if not has_tokenizer and config.load_format != "dummy":
         raise StartupError(f"the model in {folder} has no tokenizer.json")
     tokenizer = Tokenizer(folder) if has_tokenizer else IdsOnly()
-    defaults = Defaults(folder, tokenizer.end_token, spec.vocabulary)
-    for name in defaults.unapplied:
+    defaults = SamplingDefaults(folder, tokenizer.end_token, spec.vocabulary)
+    for name in defaults.unsupported_settings:
         logger.warning("generation_config.json sets %s, which is not implemented", name)
-    template = ChatTemplate(tokenizer.pretrained, config.chat_template)
     preprocessor = Preprocessor(
-        spec.vocabulary, tokenizer, template, defaults, config.grammar_backend
+        vocab_size=spec.vocabulary,
+        tokenizer=tokenizer,
+        template=ChatTemplate(tokenizer.pretrained, config.chat_template),
+        defaults=defaults,
+        grammar_backend=config.grammar_backend,
     )
     fleet = Fleet(config, fingerprint.of_model(folder, spec.digest()))
-    capacity, name = Capacity(fleet, config), config.served_model_name or config.model
-    metrics = Metrics(fleet, capacity)
-    return partial(
-        _run, config, Pipeline(name, preprocessor, fleet, capacity, metrics, config.request_timeout)
+    capacity = Capacity(fleet, config)
+    pipeline = Pipeline(
+        model_name=config.served_model_name or config.model,
+        preprocessor=preprocessor,
+        fleet=fleet,
+        capacity=capacity,
+        metrics=Metrics(fleet, capacity),
+        request_timeout=config.request_timeout,
     )
+    return partial(_run, config, pipeline)
 
 
 async def _run(config: GatewayConfig, pipeline: Pipeline, drain: asyncio.Event) -> None:
-    grpc_port: asyncio.Future[int] = asyncio.Future()  # known before HTTP is served
-    http = HttpServer(Guard(create_app(pipeline, grpc_port.result), config), config)
-    checks = lambda: True, lambda: http.started and pipeline.ready
-    async with (
-        probes.serving(config, *checks, pipeline.metrics.registry),
-        asyncio.TaskGroup() as tasks,
-    ):
-        watching = tasks.create_task(pipeline.fleet.watch())
-        opening = tasks.create_task(_open_doors(config, pipeline, http, grpc_port))
-        await drain.wait()
-        pipeline.capacity.draining = True
-        http.end_keep_alive()
-        logger.info("draining %d requests", len(pipeline.open_replies))
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(config.drain_timeout):
-                while pipeline.open_replies or http.busy:
-                    await asyncio.sleep(0.05)
-        watching.cancel()
-        opening.cancel()
-
-
-async def _open_doors(
-    config: GatewayConfig, pipeline: Pipeline, http: HttpServer, bound: asyncio.Future[int]
-) -> None:
-    tls = front_credentials(config.ssl_certfile, config.ssl_keyfile)
-    await pipeline.fleet.settle(wait_for_all=config.wait_for_workers)
-    guard = RequireKey(config.api_key, "the API key is missing or wrong")
-    grpc_server, grpc_port = network.grpc_server(
-        config.host, config.grpc_port, "--grpc-port", guard, tls
+    grpc_port: asyncio.Future[int] = asyncio.Future()  # It is set before HTTP is served.
+    app = create_app(
+        sglang_routes.create_routes(pipeline, get_grpc_port=grpc_port.result),
+        openai_routes.create_routes(pipeline),
+        admin.create_routes(pipeline),
     )
-    bound.set_result(grpc_port)
+    http_server = HttpServer(RequestMiddleware(app, config), config)
+    probe_server = probes.serving(
+        config,
+        live=lambda: True,
+        ready=lambda: http_server.started and pipeline.ready,
+        registry=pipeline.metrics.registry,
+    )
+    async with probe_server, asyncio.TaskGroup() as tasks:
+        watching = tasks.create_task(pipeline.fleet.watch())
+        serving = tasks.create_task(
+            _serve(config, pipeline, http_server=http_server, grpc_port=grpc_port)
+        )
+        await drain.wait()
+        await _drain(pipeline, http_server, config.drain_timeout)
+        watching.cancel()
+        serving.cancel()
+
+
+async def _serve(
+    config: GatewayConfig,
+    pipeline: Pipeline,
+    *,
+    http_server: HttpServer,
+    grpc_port: asyncio.Future[int],
+) -> None:
+    """Wait for the workers, and then serve gRPC and HTTP until cancelled."""
+    credentials = front_credentials(config.ssl_certfile, config.ssl_keyfile)
+    await pipeline.fleet.wait_for_workers(require_all=config.wait_for_workers)
+    grpc_server, port = network.grpc_server(
+        config.host,
+        config.grpc_port,
+        flag="--grpc-port",
+        guard=RequireKey(config.api_key, "the API key is missing or wrong"),
+        tls=credentials,
+    )
+    grpc_port.set_result(port)
     listener = network.bind(config.host, config.port, "--port")
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(grpc_api.serve(grpc_server, pipeline, config.drain_timeout))
-        tasks.create_task(http.serve_until_cancelled(listener, UNREAD_SECONDS))
-        while not http.started:
-            await asyncio.sleep(0.01)
-        ports = listener.getsockname()[1], grpc_port
-        logger.info("HTTP on %s, gRPC on %s", *(network.address(config.host, p) for p in ports))
+        tasks.create_task(grpc_service.serve(grpc_server, pipeline, config.drain_timeout))
+        tasks.create_task(http_server.serve_until_cancelled(listener, UNREAD_SECONDS))
+        while not http_server.started:
+            await asyncio.sleep(_START_POLL_SECONDS)
+        http_address = network.address(config.host, listener.getsockname()[1])
+        grpc_address = network.address(config.host, port)
+        logger.info("HTTP on %s, gRPC on %s", http_address, grpc_address)
+
+
+async def _drain(pipeline: Pipeline, http_server: HttpServer, timeout: float) -> None:
+    """Refuse new requests, and wait up to `timeout` seconds for the open replies to be sent."""
+    pipeline.capacity.draining = True
+    http_server.end_keep_alive()
+    logger.info("draining %d requests", len(pipeline.open_replies))
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while pipeline.open_replies or http_server.busy:
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)

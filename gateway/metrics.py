@@ -1,11 +1,12 @@
 """A gateway's own Prometheus metrics, and its one log line for each request."""
 
 import asyncio
+import collections
 import logging
 import time
-from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -17,105 +18,154 @@ from splitserve.observability import tracing
 from splitserve.reply import Chunk
 
 logger = logging.getLogger(__name__)
-_SECONDS = [round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
-_OUTCOMES = {400: "invalid", 404: "invalid", 429: "overloaded", 504: "deadline"}
+# Five buckets for each power of ten, from 1 ms to 600 s.
+_LATENCY_BUCKETS = [
+    round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)
+]
+_OUTCOMES_BY_STATUS = {400: "invalid", 404: "invalid", 429: "overloaded", 504: "deadline"}
+_OUTCOMES = "ok", "cancelled", "error", "invalid", "overloaded", "deadline"
 
 
 class Metrics:
+    """The gateway's metrics, in a registry of their own."""
+
     def __init__(self, fleet: Fleet, capacity: Capacity) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
-        self.first_token = self._histogram("time_to_first_token_seconds", "For each choice.")
-        self.inter_token = self._histogram("inter_token_seconds", "Between a choice's tokens.")
-        outcomes = "ok", "cancelled", "error", *_OUTCOMES.values()
-        self.requests = self._counter("requests", "By how they ended.", "outcome", *outcomes)
-        self.prompt_tokens = self._counter(
-            "prompt_tokens", "Of finished requests.", "source", "cached", "computed"
+        self.time_to_first_token = self._histogram(
+            "time_to_first_token_seconds",
+            "Seconds from reading a request to the first output token of each of its choices.",
         )
-        self.generated = Counter("splitserve_generated_tokens", "Relayed.", registry=self.registry)
-        self.failovers = self._counter(
-            "failovers", "Requests resumed on another worker.", "cause", "lost", "moved"
+        self.inter_token_latency = self._histogram(
+            "inter_token_seconds",
+            "Seconds between consecutive output tokens of a choice. Tokens that arrive together"
+            " share the time since the previous ones equally.",
         )
-        self._gauge("requests_in_flight", "Choices admitted.").set_function(
-            lambda: capacity.choices
+        self.requests = self._labelled_counter(
+            "requests",
+            "Generation requests that have ended, by outcome: ok, cancelled (the client left),"
+            " invalid (status 400 or 404), overloaded (429), deadline (504) or error (any other).",
+            label="outcome",
+            values=_OUTCOMES,
         )
-        self._gauge("queued_tokens", "Of prompts with no token yet.").set_function(
-            lambda: capacity.queued_tokens
+        self.prompt_tokens = self._labelled_counter(
+            "prompt_tokens",
+            "Prompt tokens of finished requests, by source: cached (found in a prefix cache or a"
+            " cache tier) or computed. A prompt counts once, however many choices it has.",
+            label="source",
+            values=("cached", "computed"),
         )
-        workers = self._gauge("workers", "As this gateway sees them.", "role", "state")
+        self.generated_tokens = Counter(
+            "splitserve_generated_tokens", "Output tokens sent to clients.", registry=self.registry
+        )
+        self.failovers = self._labelled_counter(
+            "failovers",
+            "Times that a request had to leave its decode worker and be submitted again, by cause:"
+            " lost (the worker died or fell silent) or moved (it refused, as when draining).",
+            label="cause",
+            values=("lost", "moved"),
+        )
+        self._gauge(
+            "requests_in_flight",
+            "Requests that are queued or running. A request counts once for each of its choices.",
+        ).set_function(lambda: capacity.num_choices)
+        self._gauge(
+            "queued_tokens",
+            "Prompt tokens of the admitted requests that have no output token yet.",
+        ).set_function(lambda: capacity.num_queued_tokens)
+        workers = self._gauge(
+            "workers",
+            "Workers that this gateway knows of, by role and by state: up, draining (finishing its"
+            " requests and taking no more) or down (loading, unreachable or unusable).",
+            labels=("role", "state"),
+        )
         for role in ("prefill", "decode"):
             for state in ("up", "draining", "down"):
-
-                def count(kind: tuple[str, str] = (role, state)) -> int:
-                    return sum((link.role, link.state) == kind for link in fleet.links.values())
-
+                count = partial(_count_workers, fleet, role, state)
                 workers.labels(role, state).set_function(count)
 
     @contextmanager
-    def request(self, deadline: Deadline) -> Iterator["Observer"]:
-        observer, facts = Observer(self), {"outcome": "ok"}
+    def track_request(self, deadline: Deadline) -> Iterator["RequestObserver"]:
+        """Count and log the request that the block runs, and give an observer for its chunks."""
+        observer = RequestObserver(self)
+        outcome = "ok"
         try:
             yield observer
         except BaseException as error:
-            facts["outcome"] = _outcome(error, deadline)
+            outcome = _outcome(error, deadline)
             raise
         finally:
-            self.requests.labels(facts["outcome"]).inc()
-            took = {"milliseconds": round((time.monotonic() - observer.began) * 1e3)}
-            tracing.note({**facts, **observer.tokens})
-            logger.info("request", extra={"facts": {**facts, **observer.tokens, **took}})
+            self.requests.labels(outcome).inc()
+            milliseconds = round((time.monotonic() - observer.started_at) * 1e3)
+            facts: dict[str, str | int] = {"outcome": outcome, **observer.token_counts}
+            tracing.note(facts)
+            logger.info("request", extra={"facts": {**facts, "milliseconds": milliseconds}})
 
     @contextmanager
-    def refusals(self) -> Iterator[None]:
-        """Around what a front door does before the pipeline has the request."""
+    def track_refusals(self) -> Iterator[None]:
+        """Count and log a request only if the block refuses it, before it reaches the pipeline."""
         try:
             yield
         except SplitserveError:
-            with self.request(Deadline()):
+            with self.track_request(Deadline()):
                 raise
 
-    def _histogram(self, name: str, summary: str) -> Histogram:
-        return Histogram(f"splitserve_{name}", summary, registry=self.registry, buckets=_SECONDS)
+    def _histogram(self, name: str, help_text: str) -> Histogram:
+        return Histogram(
+            f"splitserve_{name}", help_text, registry=self.registry, buckets=_LATENCY_BUCKETS
+        )
 
-    def _gauge(self, name: str, summary: str, *labels: str) -> Gauge:
-        return Gauge(f"splitserve_{name}", summary, labels, registry=self.registry)
+    def _gauge(self, name: str, help_text: str, labels: Iterable[str] = ()) -> Gauge:
+        return Gauge(f"splitserve_{name}", help_text, labelnames=labels, registry=self.registry)
 
-    def _counter(self, name: str, summary: str, label: str, *values: str) -> Counter:
-        counter = Counter(f"splitserve_{name}", summary, [label], registry=self.registry)
+    def _labelled_counter(
+        self, name: str, help_text: str, *, label: str, values: Iterable[str]
+    ) -> Counter:
+        counter = Counter(
+            f"splitserve_{name}", help_text, labelnames=[label], registry=self.registry
+        )
         for value in values:
-            counter.labels(value)  # So that a rate sees the first of them.
+            counter.labels(value)  # Each series starts at 0, so that rate() sees its first event.
         return counter
 
 
-class Observer:
-    """Of one request's chunks."""
+class RequestObserver:
+    """Records the latencies and the token counts of one request's chunks."""
 
     def __init__(self, metrics: Metrics) -> None:
-        self._metrics, self.began = metrics, time.monotonic()
-        self._latest: dict[int, float] = {}
-        self.tokens: Tally[str] = Tally()
+        self._metrics = metrics
+        self._last_token_at: dict[int, float] = {}  # by choice
+        self.started_at = time.monotonic()
+        self.token_counts: collections.Counter[str] = collections.Counter()  # for the log line
 
-    def see(self, chunk: Chunk, *, first_of_prompt: bool) -> None:
-        metrics, now = self._metrics, time.monotonic()
-        if count := len(chunk.tokens):
-            if latest := self._latest.get(chunk.choice):
-                for _ in range(count):
-                    metrics.inter_token.observe((now - latest) / count)
+    def observe(self, chunk: Chunk, *, counts_prompt: bool) -> None:
+        """Record a chunk. `counts_prompt` is true for just one choice of each prompt."""
+        metrics = self._metrics
+        now = time.monotonic()
+        if num_tokens := len(chunk.tokens):
+            if last_token_at := self._last_token_at.get(chunk.choice):
+                for _ in range(num_tokens):
+                    metrics.inter_token_latency.observe((now - last_token_at) / num_tokens)
             else:
-                metrics.first_token.observe(now - self.began)
-            self._latest[chunk.choice] = now
-            self.tokens["completion_tokens"] += count
-            metrics.generated.inc(count)
-        if chunk.finish and first_of_prompt:
-            total, cached = chunk.finish.prompt_tokens, chunk.finish.trace.cached
-            self.tokens.update(prompt_tokens=total, cached_tokens=cached)
-            metrics.prompt_tokens.labels("cached").inc(cached)
-            metrics.prompt_tokens.labels("computed").inc(total - cached)
+                metrics.time_to_first_token.observe(now - self.started_at)
+            self._last_token_at[chunk.choice] = now
+            self.token_counts["completion_tokens"] += num_tokens
+            metrics.generated_tokens.inc(num_tokens)
+        if chunk.finish and counts_prompt:
+            num_prompt_tokens = chunk.finish.prompt_tokens
+            num_cached = chunk.finish.trace.cached
+            self.token_counts.update(prompt_tokens=num_prompt_tokens, cached_tokens=num_cached)
+            metrics.prompt_tokens.labels("cached").inc(num_cached)
+            metrics.prompt_tokens.labels("computed").inc(num_prompt_tokens - num_cached)
+
+
+def _count_workers(fleet: Fleet, role: str, state: str) -> int:
+    return sum(worker.role == role and worker.state == state for worker in fleet.workers.values())
 
 
 def _outcome(error: BaseException, deadline: Deadline) -> str:
     if isinstance(error, SplitserveError):
-        return _OUTCOMES.get(error.http_status, "error")
+        return _OUTCOMES_BY_STATUS.get(error.http_status, "error")
     if isinstance(error, asyncio.CancelledError):
-        return "deadline" if deadline.due else "cancelled"
+        return "deadline" if deadline.is_nearly_over else "cancelled"
     return "error"

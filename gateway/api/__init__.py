@@ -1,1 +1,12 @@
-"""The APIs that callers speak, with one folder for each dialect."""
+"""The APIs that callers speak, with one folder for each dialect.
+
+A dialect turns a caller's request into a `GenerationJob`, and the pipeline's chunks into its reply.
+
+- `openai/`: OpenAI's chat completions, completions and models, and the tokenizer routes.
+- `sglang/`: SGLang's native `/generate` and `/model_info`.
+- `grpc/`: our own gRPC API, which the Python client and programs use.
+- `http/`: the HTTP server, its admin routes, and what the HTTP dialects share.
+- `request_context`: a request's id and trace headers, over either protocol.
+
+No dialect imports another.
+"""

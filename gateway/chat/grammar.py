@@ -1,76 +1,135 @@
-"""The one grammar for a reply: its thought, and then its tool calls or its constrained text."""
+"""Builds the one grammar of a reply: its reasoning, then its tool calls or its constrained text.
+
+The grammar is in Lark. A JSON schema, a regex or an EBNF grammar is a separate part of it, which
+the rules refer to as `@g0`, `@g1` and so on.
+"""
 
 import json
 import re
+from typing import Any
 
 from splitserve.gateway.chat.output_parser import ReplyShape
 from splitserve.gateway.schema.conversation import Conversation, Function
 from splitserve.gateway.schema.options import Options, schema_part
 from splitserve.request import Grammar, GrammarBackend, GrammarPart
 
-_THOUGHTS = {"no": "", "maybe": '("<think>" thought "\\n\\n")?', "begun": 'thought "\\n\\n"'}
+# What comes before the answer, for each value of `ReplyShape.thinking`.
+_REASONING = {"no": "", "maybe": '("<think>" thought "\\n\\n")?', "begun": 'thought "\\n\\n"'}
 _THOUGHT_RULE = 'thought[lazy]: /(.|\\n)*/ "</think>"'
+# Text whose first character shows that it is no call, for a format that has no marker.
+_TEXT_THAT_IS_NO_CALL = r"/[^{<\[ \t\r\n](.|\n)*/"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def is_constrained(options: Options, chat: Conversation | None) -> bool:
-    tools = chat.callable_tools.values() if chat else ()
-    return bool(options.constraints or (chat and chat.must_call) or any(t.strict for t in tools))
+def needs_grammar(options: Options, chat: Conversation | None) -> bool:
+    """Return whether a request asks for structured output, a required call or a strict tool."""
+    if options.constraint_fields:
+        return True
+    if chat is None:
+        return False
+    return chat.must_call or any(tool.strict for tool in chat.callable_tools.values())
 
 
 def build_grammar(
-    options: Options, chat: Conversation | None, shape: ReplyShape, backend: GrammarBackend
+    options: Options, chat: Conversation | None, *, shape: ReplyShape, backend: GrammarBackend
 ) -> Grammar:
-    parts: list[GrammarPart] = []
+    """Return the grammar of a reply, for a request that `needs_grammar`."""
+    builder = _GrammarBuilder(shape)
+    if chat and chat.callable_tools:
+        builder.allow_calls(chat.callable_tools, required=chat.must_call)
+    if not (chat and chat.must_call):
+        builder.allow_text(options)
+    return builder.build(backend)
 
-    def refer_to(part: GrammarPart) -> str:
-        parts.append(part)
-        return f"@g{len(parts) - 1}"
 
-    form, replies, rules = shape.tool_format, [], [_THOUGHT_RULE] * (shape.thinking != "no")
-    if chat and (tools := chat.callable_tools):
-        calls = (
-            _sequence(form.before_arguments % tool.name)
-            + f" {refer_to(_arguments(tool, index, enforced=chat.must_call))} "
-            + _sequence(form.after_arguments)
-            for index, tool in tools.items()
-        )
-        more = f"({_sequence(form.separator)} call)*" if shape.several_calls else ""
-        rules += [f"calls: {_sequence(form.start)} call {more} {_sequence(form.end)}"]
-        rules += [f"call: {' | '.join(calls)}"]
-        replies.append(f"{_sequence(form.marker)} calls")
-    if chat and chat.must_call:
-        pass
-    elif part := options.grammar_part():
-        replies.append(refer_to(part))
-    elif options.choices:
-        texts = " | ".join(_sequence(choice) for choice in options.choices if choice)
-        rules += [f"CHOICE: {texts}"] if texts else []  # One terminal, however many there are.
-        replies.append('""' if not texts else "CHOICE?" if "" in options.choices else "CHOICE")
-    elif form.marker:
-        text = _without(form.marker)
-        replies += [f"/{text}/", f"/{text}{re.escape(form.marker)}/ calls"]
+class _GrammarBuilder:
+    """Collects the alternatives for a reply's answer, with the rules and parts that they use."""
+
+    def __init__(self, shape: ReplyShape) -> None:
+        self._shape = shape
+        self._alternatives: list[str] = []
+        self._rules = [] if shape.thinking == "no" else [_THOUGHT_RULE]
+        self._parts: list[GrammarPart] = []
+
+    def allow_calls(self, tools: dict[int, Function], *, required: bool) -> None:
+        """Let the answer be calls of these tools, which are keyed by their index in the request."""
+        tool_format = self._shape.tool_format
+        calls = []
+        for index, tool in tools.items():
+            before = _literal(tool_format.before_arguments % tool.name)
+            arguments = self._add_part(_arguments_part(tool, index, required=required))
+            after = _literal(tool_format.after_arguments)
+            calls.append(f"{before} {arguments} {after}")
+        start = _literal(tool_format.start)
+        more = f"({_literal(tool_format.separator)} call)*" if self._shape.several_calls else ""
+        end = _literal(tool_format.end)
+        self._rules.append(f"calls: {start} call {more} {end}")
+        self._rules.append(f"call: {' | '.join(calls)}")
+        self._alternatives.append(f"{_literal(tool_format.marker)} calls")
+
+    def allow_text(self, options: Options) -> None:
+        """Let the answer be the structured output that the options ask for, or else free text."""
+        marker = self._shape.tool_format.marker
+        if grammar_part := options.grammar_part():
+            self._alternatives.append(self._add_part(grammar_part))
+        elif options.choices:
+            self._allow_choices(options.choices)
+        elif marker:  # The text is free up to a marker, and only calls may follow that.
+            text = _regex_without(marker)
+            self._alternatives.append(f"/{text}/")
+            self._alternatives.append(f"/{text}{re.escape(marker)}/ calls")
+        else:
+            self._alternatives.append(_TEXT_THAT_IS_NO_CALL)
+
+    def build(self, backend: GrammarBackend) -> Grammar:
+        """Return the grammar that allows the reasoning, and then any one of the alternatives."""
+        start = f"start: {_REASONING[self._shape.thinking]} ({' | '.join(self._alternatives)})"
+        rules = "\n".join([start, *self._rules])
+        return Grammar(rules=rules, parts=tuple(self._parts), backend=backend)
+
+    def _allow_choices(self, choices: list[str]) -> None:
+        literals = " | ".join(_literal(choice) for choice in choices if choice)
+        if not literals:
+            self._alternatives.append('""')
+            return
+        self._rules.append(f"CHOICE: {literals}")  # One terminal, however many there are.
+        self._alternatives.append("CHOICE?" if "" in choices else "CHOICE")
+
+    def _add_part(self, grammar_part: GrammarPart) -> str:
+        """Add a part, and return the name by which a rule refers to it."""
+        self._parts.append(grammar_part)
+        return f"@g{len(self._parts) - 1}"
+
+
+def _arguments_part(tool: Function, index: int, *, required: bool) -> GrammarPart:
+    """Return the schema of a tool's arguments. Only a required call or a strict tool has to fit."""
+    schema: dict[str, Any]
+    if not required and not tool.strict:
+        schema = {"type": "object"}
+    elif tool.parameters:
+        schema = {"type": "object", **tool.parameters}
     else:
-        replies.append(r"/[^{<\[ \t\r\n](.|\n)*/")
-    start = f"start: {_THOUGHTS[shape.thinking]} ({' | '.join(replies)})"
-    return Grammar("\n".join([start, *rules]), tuple(parts), backend)
+        schema = _NO_ARGUMENTS
+    return schema_part(schema, f"tools.{index}.function.parameters")
 
 
-def _arguments(tool: Function, index: int, *, enforced: bool) -> GrammarPart:
-    schema = {"type": "object", **tool.parameters} if tool.parameters else _NO_ARGUMENTS
-    chosen = schema if enforced or tool.strict else {"type": "object"}
-    return schema_part(chosen, f"tools.{index}.function.parameters")
+def _literal(text: str) -> str:
+    """Quote text as a Lark string. Empty text becomes nothing at all."""
+    if not text:
+        return ""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def _sequence(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") if text else ""
+def _regex_without(marker: str) -> str:
+    """Return a regex for any text that does not contain the marker.
 
-
-def _without(marker: str) -> str:
-    """A regex for any text that lacks a marker, whose first character must not come again."""
-    first, rest = re.escape(marker[0]), marker[1:]
+    The marker's first character must not occur in the rest of it.
+    """
+    first = re.escape(marker[0])
+    # This matches what may follow that character: a part of the marker that then stops or differs.
     after_first = ""
-    for character in map(re.escape, reversed(rest)):
-        goes_on = f"|{character}{after_first}" if after_first else ""
-        after_first = f"([^{first}{character}][^{first}]*{goes_on})?"
+    for character in map(re.escape, reversed(marker[1:])):
+        differs = f"[^{first}{character}][^{first}]*"
+        continues = f"|{character}{after_first}" if after_first else ""
+        after_first = f"({differs}{continues})?"
     return f"[^{first}]*({first}{after_first})*"

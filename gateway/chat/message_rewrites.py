@@ -1,25 +1,29 @@
-"""Rewrites a conversation for a template that has no place for a part of it."""
+"""Rewrites a conversation for a chat template that cannot express some part of it.
+
+`template.ChatTemplate` decides which rewrites a model needs. Each returns a new list of turns.
+"""
 
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby, takewhile
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 from splitserve.gateway.chat.tool_formats import ToolFormat
 from splitserve.gateway.schema.conversation import Message
 
-Turn: TypeAlias = dict[str, Any]
+Turn: TypeAlias = dict[str, Any]  # a message, as the dict that a chat template reads
 
 
 def to_turns(messages: Sequence[Message]) -> list[Turn]:
-    """Templates test for a key's presence, and most would drop a `developer` message."""
+    """Convert messages to the dicts that a chat template reads."""
     turns = []
     for message in messages:
+        # Templates test whether a key is present, so empty fields are left out.
         turn = {name: value for name, value in message if value or name == "content"}
-        turn["role"] = "system" if message.role == "developer" else message.role
+        if message.role == "developer":  # Most templates would drop it.
+            turn["role"] = "system"
         if message.tool_calls:
             turn["tool_calls"] = [
                 {**dict(call), "function": dict(call.function)} for call in message.tool_calls
@@ -29,83 +33,117 @@ def to_turns(messages: Sequence[Message]) -> list[Turn]:
 
 
 def with_results_in_order(turns: list[Turn]) -> list[Turn]:
-    """Most formats show no ids, so a model pairs calls and results by their order alone."""
+    """Put each run of tool results in the order of the calls that they answer.
+
+    Most formats show no ids, so a model pairs calls and results by their order alone.
+    """
     ordered: list[Turn] = []
-    for are_results, group in groupby(turns, lambda turn: turn["role"] == "tool"):
-        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
-        places = {call["id"]: place for place, call in enumerate(calls)}
-        placed = [(places.get(turn.get("tool_call_id"), len(places)), turn) for turn in group]
-        ordered += [turn for _, turn in sorted(placed, key=itemgetter(0))]
+    for is_results, run in groupby(turns, key=lambda turn: turn["role"] == "tool"):
+        if is_results and ordered:
+            ordered += _sort_results(list(run), ordered[-1].get("tool_calls", ()))
+        else:
+            ordered += run
     return ordered
 
 
+def _sort_results(results: list[Turn], calls: Sequence[dict[str, Any]]) -> list[Turn]:
+    """Sort results by the position of their calls. Those that answer no call come last."""
+    positions = {call["id"]: position for position, call in enumerate(calls)}
+    return sorted(results, key=lambda turn: positions.get(turn.get("tool_call_id"), len(positions)))
+
+
 def with_short_ids(turns: list[Turn]) -> list[Turn]:
-    """Mistral's templates take only ids of nine letters and digits."""
-
-    def short(call_id: str) -> str:
-        fits = re.fullmatch("[A-Za-z0-9]{9}", call_id)
-        return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
-
-    def shorten(turn: Turn) -> Turn:
+    """Give each call and result an id of nine letters and digits, as Mistral's templates demand."""
+    rewritten = []
+    for turn in turns:
         if turn["role"] == "tool":
-            return turn | {"tool_call_id": short(turn.get("tool_call_id", ""))}
-        calls = [call | {"id": short(call["id"])} for call in turn.get("tool_calls", ())]
-        return turn | {"tool_calls": calls} if calls else turn
+            rewritten.append(turn | {"tool_call_id": _short_id(turn.get("tool_call_id", ""))})
+        elif turn.get("tool_calls"):
+            calls = [call | {"id": _short_id(call["id"])} for call in turn["tool_calls"]]
+            rewritten.append(turn | {"tool_calls": calls})
+        else:
+            rewritten.append(turn)
+    return rewritten
 
-    return list(map(shorten, turns))
+
+def _short_id(call_id: str) -> str:
+    if re.fullmatch("[A-Za-z0-9]{9}", call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def with_single_calls(turns: list[Turn]) -> list[Turn]:
-    """Llama's templates take only one call in a message."""
-
-    def split(turn: Turn) -> list[Turn]:
-        return [turn | {"tool_calls": [call]} for call in turn.get("tool_calls", ())] or [turn]
-
-    return [each for turn in turns for each in split(turn)]
+    """Give each tool call a message of its own, as Llama's templates demand."""
+    rewritten = []
+    for turn in turns:
+        if turn.get("tool_calls"):
+            rewritten += [turn | {"tool_calls": [call]} for call in turn["tool_calls"]]
+        else:
+            rewritten.append(turn)
+    return rewritten
 
 
 def with_calls_as_text(turns: list[Turn], tool_format: ToolFormat) -> list[Turn]:
-    def write_calls(turn: Turn) -> Turn:
-        if "tool_calls" not in turn:
-            return turn
-        functions = (call["function"] for call in turn["tool_calls"])
-        calls = tool_format.write((each["name"], each["arguments"]) for each in functions)
-        return {"role": "assistant", "content": f"{turn['content']}\n{calls}".lstrip()}
+    """Write tool calls into the assistant's text, and tool results into the user's."""
+    rewritten = []
+    for turn in turns:
+        if "tool_calls" in turn:
+            functions = [call["function"] for call in turn["tool_calls"]]
+            calls = [(function["name"], function["arguments"]) for function in functions]
+            content = f"{turn['content']}\n{tool_format.write(calls)}".lstrip()
+            rewritten.append({"role": "assistant", "content": content})
+        else:
+            rewritten.append(turn)
+    return _with_role_as_user(rewritten, "tool", "<tool_response>\n{}\n</tool_response>")
 
-    result = "<tool_response>\n{}\n</tool_response>".format
-    return _as_user(list(map(write_calls, turns)), "tool", result)
 
-
-def with_tools_described(turns: list[Turn], tools: list[Any], form: ToolFormat) -> list[Turn]:
-    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = form.write([("FUNCTION_NAME", {"ARGUMENT_NAME": "VALUE"})])
-    text = (
-        f"You can call these functions, each described in JSON:\n{listed}\n\n"
+def with_tools_described(
+    turns: list[Turn], tools: list[dict[str, Any]], tool_format: ToolFormat
+) -> list[Turn]:
+    """Describe the tools, and how to call them, in the system message."""
+    functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = tool_format.write([("FUNCTION_NAME", {"ARGUMENT_NAME": "VALUE"})])
+    description = (
+        f"You can call these functions, each described in JSON:\n{functions}\n\n"
         f"To call one, reply in exactly this form:\n{example}"
     )
     if turns[0]["role"] != "system":
-        return [{"role": "system", "content": text}, *turns]
-    return [turns[0] | {"content": f"{turns[0]['content']}\n\n{text}"}, *turns[1:]]
+        return [{"role": "system", "content": description}, *turns]
+    system_turn = turns[0] | {"content": f"{turns[0]['content']}\n\n{description}"}
+    return [system_turn, *turns[1:]]
 
 
 def system_arrangements(turns: list[Turn]) -> Iterator[list[Turn]]:
-    """As they are, then with one system message at the start, then with none."""
+    """Yield the conversation with its system messages arranged in each way, the best first.
+
+    They stay where they are, or only one remains at the start, or all become the user's.
+    """
     yield turns
-    if leading := [each["content"] for each in takewhile(lambda t: t["role"] == "system", turns)]:
-        rest = _as_user(turns[len(leading) :], "system", str)
-        yield [{"role": "system", "content": "\n\n".join(leading)}, *rest]
-    yield _as_user(turns, "system", str)
+    leading = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    if leading:
+        system_turn = {"role": "system", "content": _joined_content(leading)}
+        yield [system_turn, *_with_role_as_user(turns[len(leading) :], "system")]
+    yield _with_role_as_user(turns, "system")
 
 
-def _as_user(turns: list[Turn], role: str, wrap: Callable[[str], str]) -> list[Turn]:
-    """Such a turn joins the user's turns beside it, as many templates want roles to alternate."""
+def _with_role_as_user(turns: list[Turn], role: str, content_format: str = "{}") -> list[Turn]:
+    """Make a role's turns the user's, with their content put into `content_format`.
+
+    Each merges with the user's turns beside it, since many templates want the roles to alternate.
+    """
     groups: list[list[Turn]] = []
-    previous = ""
+    previous_role = ""
     for turn in turns:
-        own = {"role": "user", "content": wrap(turn["content"])} if turn["role"] == role else turn
-        if role in (previous, turn["role"]) and {previous, turn["role"]} <= {role, "user"}:
-            groups[-1].append(own)
+        neighbours = {previous_role, turn["role"]}
+        previous_role = turn["role"]
+        if turn["role"] == role:
+            turn = {"role": "user", "content": content_format.format(turn["content"])}
+        if neighbours in ({role}, {role, "user"}):
+            groups[-1].append(turn)
         else:
-            groups.append([own])
-        previous = turn["role"]
-    return [each[0] | {"content": "\n\n".join(t["content"] for t in each)} for each in groups]
+            groups.append([turn])
+    return [group[0] | {"content": _joined_content(group)} for group in groups]
+
+
+def _joined_content(turns: list[Turn]) -> str:
+    return "\n\n".join(turn["content"] for turn in turns)

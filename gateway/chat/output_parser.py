@@ -1,172 +1,228 @@
-"""Splits a reply, as it arrives, into reasoning, text and tool calls."""
+"""Splits a reply, as it arrives, into reasoning, text and tool calls.
+
+This is both the reasoning parser and the tool call parser. See `scanner` for why it is generators.
+"""
 
 import hashlib
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import orjson
 
-from splitserve.gateway.chat.scanner import WHITESPACE, Reading, Scanner
+from splitserve.gateway.chat.scanner import WHITESPACE, Parse, Scanner
 from splitserve.gateway.chat.tool_formats import HERMES, ToolFormat
 from splitserve.reply import ToolCall
 
+# Whether a reply starts with reasoning: never, if it writes <think>, or already in the prompt.
+Thinking: TypeAlias = Literal["no", "maybe", "begun"]
+
 _ARGUMENT_KEYS = "arguments", "parameters"
+_CALL_KEYS = (*_ARGUMENT_KEYS, "name", "type", "id")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReplyShape:
     """What a reply may hold besides text. Its parser and its grammar both follow this."""
 
-    thinking: Literal["no", "maybe", "begun"] = "no"
-    tool_names: tuple[str, ...] = ()
+    thinking: Thinking = "no"
+    tool_names: tuple[str, ...] = ()  # the tools that it may call
     tool_format: ToolFormat = HERMES
     several_calls: bool = True
-    calls_after_text: bool = True
-    only_calls: bool = False  # Then any text is the start of a call that was cut off.
+    calls_after_text: bool = True  # If not, calls count only at the start of the answer.
+    only_calls: bool = False  # Any text is then a call that was cut off, and is dropped.
 
 
 @dataclass
-class Parsed:
+class ParsedOutput:
+    """The pieces of a reply that the parser has recognised."""
+
     reasoning: list[str] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     calls: list[ToolCall] = field(default_factory=list)
 
 
 class OutputParser:
-    def __init__(self, shape: ReplyShape, id_seed: bytes) -> None:
-        self._shape, self._id_seed, self._scanner = shape, id_seed, Scanner()
-        self._reading, self._new = self._reply(), Parsed()
-        self.call_count = 0
-        self.satisfied = False  # It has the one call that was allowed.
-        self.cut_short = False  # The text ended inside a call.
+    """A streaming parser for one choice. `feed` gives it text, and `take` collects the result."""
+
+    def __init__(self, shape: ReplyShape, call_id_seed: bytes) -> None:
+        self._shape = shape
+        self._call_id_seed = call_id_seed
+        self._scanner = Scanner()
+        self._output = ParsedOutput()
+        self._parsing = self._parse_reply()
+        self.num_calls = 0
+        self.at_call_limit = False  # Only one call was allowed, and it has been read.
+        self.call_is_truncated = False  # The text ended inside a call.
 
     def feed(self, text: str, *, last: bool) -> None:
+        """Add text, and parse as far as it allows. `last` says that no more will come."""
         self._scanner.text += text
         self._scanner.ended = last
-        next(self._reading, None)
+        next(self._parsing, None)
 
-    def take(self) -> Parsed:
-        """What has become certain since the last call."""
-        new, self._new = self._new, Parsed()
-        return new
+    def take(self) -> ParsedOutput:
+        """Return what has been recognised since the last `take`."""
+        output = self._output
+        self._output = ParsedOutput()
+        return output
 
-    def _reply(self) -> Reading[None]:
-        scanner, marker = self._scanner, self._shape.tool_format.marker
-        yield from self._thought()
-        if self._shape.tool_names and marker and self._shape.calls_after_text:
-            while not self.satisfied and (yield from scanner.until(marker, self._text)):
-                if not (yield from self._calls()):  # Only the marker: it is text after all.
-                    end = scanner.text.index(marker, scanner.at) + len(marker)
-                    self._text(scanner.text[scanner.at : end])
-                    scanner.at = end
-        elif self._shape.tool_names:
-            yield from self._calls()
-        if not self.satisfied:
-            yield from scanner.rest(self._text)
+    def _parse_reply(self) -> Parse[None]:
+        yield from self._parse_reasoning()
+        shape = self._shape
+        if shape.tool_names and shape.tool_format.marker and shape.calls_after_text:
+            yield from self._parse_text_and_calls()
+        elif shape.tool_names:
+            yield from self._parse_calls()
+        if not self.at_call_limit:
+            yield from self._scanner.read_rest(self._emit_text)
 
-    def _thought(self) -> Reading[None]:
+    def _parse_reasoning(self) -> Parse[None]:
         scanner = self._scanner
         if self._shape.thinking == "no":
             return
         if self._shape.thinking == "maybe":
             yield from scanner.skip(WHITESPACE)
-            if not (yield from scanner.take("<think>")):
-                scanner.at = 0
+            if not (yield from scanner.accept("<think>")):
+                scanner.position = 0  # The whitespace belongs to the text.
                 return
             yield from scanner.skip("\n")
-        if (yield from scanner.until("</think>", lambda text: self._new.reasoning.append(text))):
-            scanner.at = scanner.text.index("</think>", scanner.at) + len("</think>")
-            yield from scanner.skip("\n", most=2)
+        if (yield from scanner.read_until("</think>", self._emit_reasoning)):
+            scanner.read_through("</think>")
+            yield from scanner.skip("\n", max_count=2)
 
-    def _calls(self) -> Reading[bool]:
-        """Lenient about the punctuation between calls, in which models are careless."""
-        scanner, before, marker = self._scanner, self.call_count, self._shape.tool_format.marker
-        while not self.satisfied:
-            start = scanner.at
-            yield from scanner.skip(WHITESPACE)
-            marked = yield from scanner.take(marker or "<|python_tag|>")
-            yield from scanner.skip(WHITESPACE + "[")
-            unmarked = marker and not marked and self.call_count == before
-            if unmarked or not (yield from self._call()):
-                scanner.at = start
-                break
-            self.satisfied = not self._shape.several_calls
-            yield from scanner.skip(WHITESPACE + "],;")
-            yield from scanner.take("</tool_call>")
-            yield from scanner.skip(WHITESPACE)
-        return self.call_count > before
-
-    def _call(self) -> Reading[bool]:
+    def _parse_text_and_calls(self) -> Parse[None]:
+        """Parse text in which calls may begin at any marker."""
         scanner = self._scanner
-        if (yield from scanner.take("{")):
-            return (yield from self._call_object())
-        tags = "[ARGS]", "[CALL_ID]"
-        names = {name + tag: name for name in self._shape.tool_names for tag in tags}
-        if not (found := (yield from scanner.take(*names))):
+        marker = self._shape.tool_format.marker
+        while not self.at_call_limit:
+            if not (yield from scanner.read_until(marker, self._emit_text)):
+                return
+            if not (yield from self._parse_calls()):  # No call follows, so the marker is text.
+                self._emit_text(scanner.read_through(marker))
+
+    def _parse_calls(self) -> Parse[bool]:
+        """Parse a run of calls, and return whether there was one. If not, nothing is consumed.
+
+        Models are careless with the punctuation between calls, so any format's is accepted.
+        """
+        scanner = self._scanner
+        marker = self._shape.tool_format.marker
+        num_calls_before = self.num_calls
+        while not self.at_call_limit:
+            start = scanner.position
+            yield from scanner.skip(WHITESPACE)
+            # Llama's format has no marker, but its models sometimes write this tag.
+            is_marked = yield from scanner.accept(marker or "<|python_tag|>")
+            yield from scanner.skip(WHITESPACE + "[")
+            needs_marker = marker and self.num_calls == num_calls_before
+            if (needs_marker and not is_marked) or not (yield from self._parse_call()):
+                scanner.position = start
+                break
+            self.at_call_limit = not self._shape.several_calls
+            yield from scanner.skip(WHITESPACE + "],;")
+            yield from scanner.accept("</tool_call>")
+            yield from scanner.skip(WHITESPACE)
+        return self.num_calls > num_calls_before
+
+    def _parse_call(self) -> Parse[bool]:
+        """Parse one call, and return whether there was one."""
+        if (yield from self._scanner.accept("{")):
+            return (yield from self._parse_json_call())
+        return (yield from self._parse_tagged_call())
+
+    def _parse_tagged_call(self) -> Parse[bool]:
+        """Parse Mistral's `name[ARGS]{...}`, or `name[CALL_ID]id[ARGS]{...}`."""
+        scanner = self._scanner
+        names_by_opening = {
+            name + tag: name for name in self._shape.tool_names for tag in ("[ARGS]", "[CALL_ID]")
+        }
+        opening = yield from scanner.accept(*names_by_opening)
+        if not opening:
             return False
-        self._open(names[found])
-        if found.endswith("[CALL_ID]"):
-            yield from scanner.until("[ARGS]", lambda call_id: None)
+        self._begin_call(names_by_opening[opening])
+        if opening.endswith("[CALL_ID]"):  # We give calls ids of our own.
+            yield from scanner.read_until("[ARGS]", lambda call_id: None)
         yield from scanner.skip(WHITESPACE)
-        yield from scanner.take("[ARGS]")
-        self.cut_short = not (yield from scanner.json_value(self._arguments))
+        yield from scanner.accept("[ARGS]")
+        yield from self._stream_arguments()
         return True
 
-    def _call_object(self) -> Reading[bool]:
-        """Arguments stream, unless they come before the name or as a string."""
-        scanner, opened, streamed, held = self._scanner, False, False, "{}"
-        while key := (yield from self._key()):
-            if key in _ARGUMENT_KEYS and opened and not streamed:
-                streamed = (yield from scanner.peek()) == "{"
-                if streamed:
-                    self.cut_short = not (yield from scanner.json_value(self._arguments))
-                    continue
-            elif not opened and key not in (*_ARGUMENT_KEYS, "name", "type", "id"):
-                return False
-            value = yield from self._value()
-            if key in _ARGUMENT_KEYS:
-                held = _unquoted(value) or value
-            elif key == "name" and not opened:
-                if _unquoted(value) not in self._shape.tool_names:
-                    return False
-                self._open(_unquoted(value))
-                opened = True
-        closed = yield from scanner.take("}")
-        if opened and not streamed:
-            self.cut_short = not closed
-            self._arguments(held if closed else "")
-        return opened
+    def _parse_json_call(self) -> Parse[bool]:
+        """Parse `{"name": ..., "arguments": ...}`, whose opening brace has been consumed.
 
-    def _key(self) -> Reading[str]:
+        The arguments are streamed, unless they come before the name or are not an object. In those
+        cases they are held until the call ends.
+        """
+        scanner = self._scanner
+        has_name = False
+        has_streamed = False
+        held_arguments = "{}"
+        while key := (yield from self._parse_key()):
+            if not has_name and key not in _CALL_KEYS:
+                return False  # This is some other JSON object.
+            may_stream = key in _ARGUMENT_KEYS and has_name and not has_streamed
+            if may_stream and (yield from scanner.peek()) == "{":
+                has_streamed = True
+                yield from self._stream_arguments()
+                continue
+            value = yield from self._parse_value()
+            if key in _ARGUMENT_KEYS:
+                held_arguments = _string_content(value) or value
+            elif key == "name" and not has_name:
+                name = _string_content(value)
+                if name not in self._shape.tool_names:
+                    return False
+                self._begin_call(name)
+                has_name = True
+        is_closed = yield from scanner.accept("}")
+        if has_name and not has_streamed:
+            self.call_is_truncated = not is_closed
+            self._emit_arguments(held_arguments if is_closed else "")
+        return has_name
+
+    def _parse_key(self) -> Parse[str]:
+        """Consume an object's next key and its colon, and return the key, or "" if none comes."""
         scanner = self._scanner
         yield from scanner.skip(WHITESPACE + ",")
         if (yield from scanner.peek()) != '"':
             return ""
-        key = yield from self._value()
+        key = yield from self._parse_value()
         yield from scanner.skip(WHITESPACE + ":")
-        return _unquoted(key)
+        return _string_content(key)
 
-    def _value(self) -> Reading[str]:
+    def _parse_value(self) -> Parse[str]:
+        """Consume one JSON value, and return its text."""
         pieces: list[str] = []
-        yield from self._scanner.json_value(pieces.append)
+        yield from self._scanner.read_json_value(pieces.append)
         return "".join(pieces)
 
-    def _text(self, text: str) -> None:
+    def _stream_arguments(self) -> Parse[None]:
+        is_complete = yield from self._scanner.read_json_value(self._emit_arguments)
+        self.call_is_truncated = not is_complete
+
+    def _emit_reasoning(self, text: str) -> None:
+        self._output.reasoning.append(text)
+
+    def _emit_text(self, text: str) -> None:
         if not self._shape.only_calls:
-            self._new.text.append(text)
+            self._output.text.append(text)
 
-    def _open(self, name: str) -> None:
-        call_id = hashlib.sha256(self._id_seed + b"%d" % self.call_count).hexdigest()[:24]
-        self._new.calls.append(ToolCall(self.call_count, f"call_{call_id}", name, ""))
-        self.call_count += 1
+    def _begin_call(self, name: str) -> None:
+        digest = hashlib.sha256(self._call_id_seed + b"%d" % self.num_calls).hexdigest()
+        call = ToolCall(index=self.num_calls, id=f"call_{digest[:24]}", name=name, arguments="")
+        self._output.calls.append(call)
+        self.num_calls += 1
 
-    def _arguments(self, text: str) -> None:
-        self._new.calls.append(ToolCall(self.call_count - 1, "", "", text))
+    def _emit_arguments(self, text: str) -> None:
+        piece = ToolCall(index=self.num_calls - 1, id="", name="", arguments=text)
+        self._output.calls.append(piece)
 
 
-def _unquoted(value: str) -> str:
-    """A JSON string's content, and "" for anything else."""
+def _string_content(value: str) -> str:
+    """Decode the text of a JSON string. Return "" for any other text."""
+    if not value.startswith('"'):
+        return ""
     try:
-        return str(orjson.loads(value)) if value.startswith('"') else ""
+        return str(orjson.loads(value))
     except orjson.JSONDecodeError:
         return ""

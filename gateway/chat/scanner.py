@@ -1,7 +1,7 @@
 """Reads text that is still arriving.
 
 Each method is a generator, which yields when it cannot decide without more text. So a parser is
-plain sequential code, and its result cannot depend on how the text was cut.
+plain sequential code with `yield from`, and its result cannot depend on how the text was cut.
 """
 
 import sys
@@ -9,81 +9,121 @@ from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
-Reading: TypeAlias = Generator[None, None, T]
-Sink: TypeAlias = Callable[[str], None]
+Parse: TypeAlias = Generator[None, None, T]  # a step that may wait for text, and then returns a T
+Sink: TypeAlias = Callable[[str], None]  # receives consumed text, piece by piece
 
 WHITESPACE = " \t\r\n"
 
 
 class Scanner:
+    """A position in a growing text. Its owner appends to `text`, and sets `ended` at the end."""
+
     def __init__(self) -> None:
-        self.text, self.at, self.ended = "", 0, False
+        self.text = ""
+        self.position = 0
+        self.ended = False
 
-    def peek(self) -> Reading[str]:
-        """The next character, or "" at the end."""
-        while self.at == len(self.text) and not self.ended:
+    def peek(self) -> Parse[str]:
+        """Return the next character without consuming it, or "" at the end of the text."""
+        while self.position == len(self.text) and not self.ended:
             yield
-        return self.text[self.at : self.at + 1]
+        return self.text[self.position : self.position + 1]
 
-    def take(self, *literals: str) -> Reading[str]:
-        """Pass the one that comes next, if any. None may begin another."""
+    def accept(self, *literals: str) -> Parse[str]:
+        """Consume and return the literal that comes next, or return "" if none does.
+
+        No literal may be a prefix of another.
+        """
         while True:
             for literal in literals:
-                if self.text.startswith(literal, self.at):
-                    self.at += len(literal)
+                if self.text.startswith(literal, self.position):
+                    self.position += len(literal)
                     return literal
-            rest = self.text[self.at :]
+            rest = self.text[self.position :]
             if self.ended or not any(literal.startswith(rest) for literal in literals):
                 return ""
             yield
 
-    def skip(self, characters: str, most: int = sys.maxsize) -> Reading[None]:
-        while most and (character := (yield from self.peek())) and character in characters:
-            self.at, most = self.at + 1, most - 1
+    def skip(self, characters: str, max_count: int = sys.maxsize) -> Parse[None]:
+        """Consume any of these characters that come next, up to `max_count` of them."""
+        for _ in range(max_count):
+            character = yield from self.peek()
+            if not character or character not in characters:
+                return
+            self.position += 1
 
-    def rest(self, sink: Sink) -> Reading[None]:
+    def read_rest(self, sink: Sink) -> Parse[None]:
+        """Send all the remaining text to the sink, as it arrives."""
         while (yield from self.peek()):
-            self._pass_to(len(self.text), sink)
+            self._consume_to(len(self.text), sink)
 
-    def until(self, marker: str, sink: Sink) -> Reading[bool]:
-        """Pass what comes before a marker and the whitespace that leads to it, or all the rest."""
+    def read_until(self, marker: str, sink: Sink) -> Parse[bool]:
+        """Send the text before a marker to the sink, and return whether the marker came.
+
+        The marker and the whitespace just before it are not consumed. If no marker comes, all the
+        remaining text is.
+        """
         while True:
-            found = self.text.find(marker, self.at)
-            if found < 0 and self.ended:
-                self._pass_to(len(self.text), sink)
+            marker_start = self.text.find(marker, self.position)
+            if marker_start < 0 and self.ended:
+                self._consume_to(len(self.text), sink)
                 return False
-            end = found if found >= 0 else self._possible_start(marker)
-            self._pass_to(self.at + len(self.text[self.at : end].rstrip(WHITESPACE)), sink)
-            if found >= 0:
+            end = marker_start if marker_start >= 0 else self._partial_marker_start(marker)
+            before_marker = self.text[self.position : end].rstrip(WHITESPACE)
+            self._consume_to(self.position + len(before_marker), sink)
+            if marker_start >= 0:
                 return True
             yield
 
-    def json_value(self, sink: Sink) -> Reading[bool]:
-        """Pass one value, as far as its quotes and brackets show. False if the text ends first."""
-        depth, in_string, escaped, end = 0, False, False, self.at
+    def read_through(self, marker: str) -> str:
+        """Consume and return the text up to the end of a marker that `read_until` has found."""
+        start = self.position
+        self.position = self.text.index(marker, start) + len(marker)
+        return self.text[start : self.position]
+
+    def read_json_value(self, sink: Sink) -> Parse[bool]:
+        """Send one JSON value to the sink, and return whether it ended before the text did.
+
+        The value is not validated: only its quotes and brackets are followed.
+        """
+        depth = 0
+        in_string = False
+        escaped = False
+        end = self.position
         while True:
             if end == len(self.text):
-                self._pass_to(end, sink)
+                self._consume_to(end, sink)
                 if not (yield from self.peek()):
                     return False
-            character, end = self.text[end], end + 1
-            if in_string:
-                in_string, escaped = escaped or character != '"', not escaped and character == "\\"
-            elif not depth and character in ",]}":
-                self._pass_to(end - 1, sink)
+            character = self.text[end]
+            end += 1
+            if escaped:
+                escaped = False
+            elif in_string:
+                escaped = character == "\\"
+                in_string = character != '"'
+            elif not depth and character in ",]}":  # A number or a word has ended before this.
+                self._consume_to(end - 1, sink)
                 return True
-            else:
-                in_string = character == '"'
-                depth += (character in "[{") - (character in "]}")
+            elif character == '"':
+                in_string = True
+            elif character in "[{":
+                depth += 1
+            elif character in "]}":
+                depth -= 1
             if not depth and not in_string and character in '"]}':
-                self._pass_to(end, sink)
+                self._consume_to(end, sink)
                 return True
 
-    def _possible_start(self, marker: str) -> int:
-        starts = range(max(self.at, len(self.text) - len(marker)), len(self.text) + 1)
-        return next(start for start in starts if marker.startswith(self.text[start:]))
+    def _partial_marker_start(self, marker: str) -> int:
+        """Return where the text's tail could begin the marker, or else the end of the text."""
+        earliest = max(self.position, len(self.text) - len(marker))
+        for start in range(earliest, len(self.text)):
+            if marker.startswith(self.text[start:]):
+                return start
+        return len(self.text)
 
-    def _pass_to(self, end: int, sink: Sink) -> None:
-        if end > self.at:
-            sink(self.text[self.at : end])
-        self.at = end
+    def _consume_to(self, end: int, sink: Sink) -> None:
+        if end > self.position:
+            sink(self.text[self.position : end])
+        self.position = end

@@ -1,4 +1,8 @@
-"""A conversation to the model's text, with nothing dropped whatever the template knows."""
+"""Renders a conversation with the model's chat template, so that no part of it is dropped.
+
+Many templates silently leave out tools, tool calls or system messages. To find out what a template
+keeps, it is given marks such as @TOOL@ to render. What it would lose is rewritten as plain text.
+"""
 
 import inspect
 import re
@@ -13,7 +17,9 @@ from splitserve.gateway.chat.message_rewrites import Turn
 from splitserve.gateway.schema.base import invalid, parse
 from splitserve.gateway.schema.conversation import Conversation
 
-_PROBE = parse(
+_MARK = re.compile(r"@[A-Z]+\d*@")
+# A conversation with a mark in a tool's definition, in a call and in a result.
+_TOOL_PROBE = parse(
     Conversation,
     {
         "tools": [
@@ -38,91 +44,118 @@ _PROBE = parse(
 
 
 class ChatTemplate:
-    def __init__(self, pretrained: Any, file: str | None = None) -> None:
-        """`pretrained` is a tokenizer of transformers, or None."""
-        self._pretrained = pretrained
-        given = _read(file) if file else getattr(pretrained, "chat_template", None) or ""
-        named: dict[str, str] = given if isinstance(given, dict) else {"default": given}
-        self._plain = named.get("default", "")
-        self._with_tools = named.get("tool_use", self._plain)
-        self.thinks = "<think>" in self._plain or "</think>" in self._plain
+    """A model's chat template, and what it is able to express."""
+
+    def __init__(self, hf_tokenizer: Any, file: str | None = None) -> None:
+        """Load the template from `file`, or else from a transformers tokenizer (or None)."""
+        self._hf_tokenizer = hf_tokenizer
+        sources = _read_sources(hf_tokenizer, file)
+        self._default_source = sources.get("default", "")
+        self._tool_use_source = sources.get("tool_use", self._default_source)
+        self.supports_thinking = any(tag in self._default_source for tag in ("<think>", "</think>"))
         if file:
-            self._check_syntax(file)
-        known = tool_formats.detect(self._with_tools)
-        self.tool_format = known or tool_formats.HERMES
-        turns = message_rewrites.with_short_ids(message_rewrites.to_turns(_PROBE.messages))
-        settings = {"tools": _PROBE.tool_definitions()}
-        self._lists_tools = bool(known) and self._shows(["@TOOL@"], turns[:1], settings)
-        self._writes_calls = bool(known) and self._shows(["@CALL@", "@RESULT@"], turns, settings)
+            self._check_usable(file)
+
+        detected_format = tool_formats.detect(self._tool_use_source)
+        self.tool_format = detected_format or tool_formats.HERMES
+        self._renders_tools = False
+        self._renders_calls = False
+        if detected_format:
+            turns = message_rewrites.with_short_ids(message_rewrites.to_turns(_TOOL_PROBE.messages))
+            kwargs = {"tools": _TOOL_PROBE.tool_definitions()}
+            self._renders_tools = self._renders_marks(["@TOOL@"], turns[:1], kwargs)
+            self._renders_calls = self._renders_marks(["@CALL@", "@RESULT@"], turns, kwargs)
 
     def render(self, chat: Conversation) -> str:
-        if not self._plain or not self._pretrained:
+        """Return the prompt text for a conversation."""
+        if not self._default_source or not self._hf_tokenizer:
             raise InvalidRequestError(
                 "this model has no chat template: send a prompt, or start with --chat-template",
                 "messages",
             )
-        turns, settings = self._turns(chat), self._settings(chat)
-        kept = next(
-            t for t in message_rewrites.system_arrangements(turns) if self._keeps(t, settings)
+        turns = self._rewrite_tool_use(chat)
+        kwargs = self._template_kwargs(chat)
+        # The last arrangement has no system message, so one of them always passes.
+        arranged_turns = next(
+            arrangement
+            for arrangement in message_rewrites.system_arrangements(turns)
+            if self._keeps_system_messages(arrangement, kwargs)
         )
         try:
-            return self._apply(kept, settings)
+            return self._apply(arranged_turns, kwargs)
         except Exception as error:  # A template can raise anything.
             message = f"the model's chat template refuses these messages: {first_line(error)}"
             raise InvalidRequestError(message, "messages") from error
 
-    def _turns(self, chat: Conversation) -> list[Turn]:
+    def _rewrite_tool_use(self, chat: Conversation) -> list[Turn]:
+        """Return the turns, with their tools and calls in a form that the template takes."""
         turns = message_rewrites.with_results_in_order(message_rewrites.to_turns(chat.messages))
-        form = self.tool_format
-        if not self._writes_calls:
-            turns = message_rewrites.with_calls_as_text(turns, form)
-        elif form is tool_formats.LLAMA3:
+        if not self._renders_calls:
+            turns = message_rewrites.with_calls_as_text(turns, self.tool_format)
+        elif self.tool_format is tool_formats.LLAMA3:
             turns = message_rewrites.with_single_calls(turns)
-        elif form is not tool_formats.HERMES:
+        elif self.tool_format in (tool_formats.MISTRAL, tool_formats.MISTRAL_ARGS):
             turns = message_rewrites.with_short_ids(turns)
-        if chat.tools and not self._lists_tools:
-            turns = message_rewrites.with_tools_described(turns, chat.tool_definitions(), form)
+        if chat.tools and not self._renders_tools:
+            tools = chat.tool_definitions()
+            turns = message_rewrites.with_tools_described(turns, tools, self.tool_format)
         return turns
 
-    def _settings(self, chat: Conversation) -> dict[str, Any]:
-        reserved = {*inspect.signature(self._pretrained.apply_chat_template).parameters, "messages"}
-        for name in sorted(reserved.intersection(chat.chat_template_kwargs)):
-            raise invalid(f"chat_template_kwargs.{name}", "this name is reserved")
-        settings = {
-            "tools": chat.tool_definitions() if chat.tools and self._lists_tools else None,
+    def _template_kwargs(self, chat: Conversation) -> dict[str, Any]:
+        """Return the keyword arguments for transformers' `apply_chat_template`."""
+        parameters = inspect.signature(self._hf_tokenizer.apply_chat_template).parameters
+        reserved = {*parameters, "messages"}.intersection(chat.chat_template_kwargs)
+        if reserved:
+            raise invalid(f"chat_template_kwargs.{min(reserved)}", "this name is reserved")
+        kwargs = {
+            "tools": chat.tool_definitions() if chat.tools and self._renders_tools else None,
             "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
             "continue_final_message": chat.continue_final_message,
         }
-        return settings | self._effort(chat.reasoning_effort) | chat.chat_template_kwargs
+        return kwargs | self._effort_kwargs(chat.reasoning_effort) | chat.chat_template_kwargs
 
-    def _effort(self, effort: str | None) -> dict[str, Any]:
-        if effort is None or (effort == "none" and not self.thinks):
+    def _effort_kwargs(self, effort: str | None) -> dict[str, Any]:
+        """Return the template's own variable for a `reasoning_effort`, or refuse the request."""
+        if effort is None or (effort == "none" and not self.supports_thinking):
             return {}
-        if "reasoning_effort" in self._plain:
+        if "reasoning_effort" in self._default_source:
             return {"reasoning_effort": effort}
-        if effort == "none" and "enable_thinking" in self._plain:
+        if effort == "none" and "enable_thinking" in self._default_source:
             return {"enable_thinking": False}
         raise invalid("reasoning_effort", "this model's chat template has no such setting")
 
-    def _keeps(self, turns: list[Turn], settings: dict[str, Any]) -> bool:
-        """Whether every system message would reach the model. That can depend on the others."""
-        marks = {i: f"@SYSTEM{i}@" for i, turn in enumerate(turns) if turn["role"] == "system"}
-        outline = [turn | {"content": marks.get(i, "text")} for i, turn in enumerate(turns)]
-        return not marks or self._shows(list(marks.values()), outline, settings)
+    def _keeps_system_messages(self, turns: list[Turn], kwargs: dict[str, Any]) -> bool:
+        """Return whether every system message would reach the model.
 
-    def _shows(self, marks: list[str], turns: list[Turn], settings: dict[str, Any]) -> bool:
+        That can depend on the other messages, so it is tried on an outline of each conversation.
+        """
+        marks = {
+            index: f"@SYSTEM{index}@"
+            for index, turn in enumerate(turns)
+            if turn["role"] == "system"
+        }
+        if not marks:
+            return True
+        outline = [turn | {"content": marks.get(index, "text")} for index, turn in enumerate(turns)]
+        return self._renders_marks(list(marks.values()), outline, kwargs)
+
+    def _renders_marks(self, marks: list[str], turns: list[Turn], kwargs: dict[str, Any]) -> bool:
+        """Return whether the template accepts these turns, and writes out every mark."""
         try:
-            text = self._apply(turns, settings)
+            text = self._apply(turns, kwargs)
         except Exception:
             return False
-        return set(marks) <= set(re.findall(r"@[A-Z]+\d*@", text))
+        return set(marks) <= set(_MARK.findall(text))
 
-    def _apply(self, turns: list[Turn], settings: dict[str, Any]) -> str:
-        source = self._with_tools if settings.get("tools") else self._plain
-        apply = self._pretrained.apply_chat_template
-        return str(apply(turns, chat_template=source, tokenize=False, **settings))
+    def _apply(self, turns: list[Turn], kwargs: dict[str, Any]) -> str:
+        source = self._tool_use_source if kwargs.get("tools") else self._default_source
+        text = self._hf_tokenizer.apply_chat_template(
+            turns, chat_template=source, tokenize=False, **kwargs
+        )
+        return str(text)
 
-    def _check_syntax(self, file: str) -> None:
+    def _check_usable(self, file: str) -> None:
+        """Stop the start unless the template of --chat-template renders a user's message."""
         try:
             self._apply([{"role": "user", "content": "?"}], {})
         except jinja2.TemplateSyntaxError as error:
@@ -130,11 +163,19 @@ class ChatTemplate:
         except Exception as error:
             message = f"--chat-template {file} cannot render a message: {first_line(error)}"
             raise StartupError(message) from error
-        if not self._shows(["@USER@"], [{"role": "user", "content": "@USER@"}], {}):
+        if not self._renders_marks(["@USER@"], [{"role": "user", "content": "@USER@"}], {}):
             raise StartupError(f"--chat-template {file} is not a Jinja template of the messages")
 
 
-def _read(file: str) -> str:
+def _read_sources(hf_tokenizer: Any, file: str | None) -> dict[str, str]:
+    """Return the Jinja sources by name. A tokenizer may have a second one, named "tool_use"."""
+    if file:
+        return {"default": _read_file(file)}
+    template = getattr(hf_tokenizer, "chat_template", None) or ""
+    return template if isinstance(template, dict) else {"default": template}
+
+
+def _read_file(file: str) -> str:
     try:
         return Path(file).expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:

@@ -5,40 +5,70 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ToolFormat:
-    """Calls are `marker + start + call + separator + call + ... + end`."""
+    """The fixed text around a family's tool calls.
+
+    A reply's calls are `marker + start + call + separator + call + ... + end`, and each call is
+    `before_arguments + arguments + after_arguments`.
+    """
 
     marker: str  # Without one, calls can only be the whole reply.
     start: str
-    before_arguments: str  # with %s for the name
+    before_arguments: str  # with %s for the function's name
     after_arguments: str
     separator: str
     end: str = ""
 
     def write(self, calls: Iterable[tuple[str, object]]) -> str:
-        written = (
-            self.before_arguments % name
-            + (own if isinstance(own, str) else json.dumps(own, ensure_ascii=False))
-            + self.after_arguments
-            for name, own in calls
-        )
-        return self.marker + self.start + self.separator.join(written) + self.end
+        """Write (name, arguments) pairs as the model would. Arguments may be JSON text already."""
+        texts = []
+        for name, arguments in calls:
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            texts.append(self.before_arguments % name + arguments + self.after_arguments)
+        return self.marker + self.start + self.separator.join(texts) + self.end
 
 
-_OBJECT = '{"name": "%s", "arguments": '
-HERMES = ToolFormat("<tool_call>", "\n", _OBJECT, "}\n</tool_call>", "\n<tool_call>\n")
-LLAMA3 = ToolFormat("", "", '{"name": "%s", "parameters": ', "}", "; ")
-MISTRAL = ToolFormat("[TOOL_CALLS]", "[", _OBJECT, "}", ", ", "]")
-MISTRAL_ARGS = ToolFormat("[TOOL_CALLS]", "", "%s[ARGS]", "", "[TOOL_CALLS]")
+HERMES = ToolFormat(
+    marker="<tool_call>",
+    start="\n",
+    before_arguments='{"name": "%s", "arguments": ',
+    after_arguments="}\n</tool_call>",
+    separator="\n<tool_call>\n",
+)
+LLAMA3 = ToolFormat(
+    marker="",
+    start="",
+    before_arguments='{"name": "%s", "parameters": ',
+    after_arguments="}",
+    separator="; ",
+)
+MISTRAL = ToolFormat(
+    marker="[TOOL_CALLS]",
+    start="[",
+    before_arguments='{"name": "%s", "arguments": ',
+    after_arguments="}",
+    separator=", ",
+    end="]",
+)
+MISTRAL_ARGS = ToolFormat(
+    marker="[TOOL_CALLS]",
+    start="",
+    before_arguments="%s[ARGS]",
+    after_arguments="",
+    separator="[TOOL_CALLS]",
+)
 
 
 def detect(template: str) -> ToolFormat | None:
+    """Return the format that a chat template's source uses, or None if it is none of ours."""
     if "[TOOL_CALLS]" in template:
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
     if "<tool_call>" in template:
-        # Some models put XML between the same tags.
-        return None if "<function=" in template or "<arg_key>" in template else HERMES
+        # Some models put XML, and not JSON, between the same tags.
+        uses_xml = "<function=" in template or "<arg_key>" in template
+        return None if uses_xml else HERMES
     if "<|python_tag|>" in template or ("ipython" in template and '"parameters' in template):
         return LLAMA3
     return None

@@ -1,43 +1,58 @@
-"""Passes tokens on at once, or in bunches while the gateway is short of time.
+"""Delivers tokens at once, or in batches while the gateway is short of CPU time.
 
-Sending a stream its tokens costs much the same for one as for several.
+Sending a client several tokens in one event costs about as much as sending one.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
 
-_REVIEW_SECONDS, _BUSY = 0.05, 0.85
-_LEAST_GAP_SECONDS, _MAX_GAP_SECONDS = 0.005, 0.2
+_ADJUST_SECONDS = 0.05  # how often the interval between deliveries is adjusted
+_BUSY_UTILIZATION = 0.85  # of the event loop's thread
+_MIN_INTERVAL_SECONDS = 0.005
+_MAX_INTERVAL_SECONDS = 0.2
+_INTERVAL_GROWTH = 1.5
+_INTERVAL_DECAY = 0.9
 
 
 class TokenCoalescer:
+    """Calls `deliver` when there are tokens, but no more often than the gateway can afford."""
+
     def __init__(self, deliver: Callable[[], None]) -> None:
-        self._deliver, self._gap, self._delivered_at = deliver, 0.0, 0.0
-        self._reviewed = time.monotonic(), time.thread_time()
+        self._deliver = deliver
+        self._interval = 0.0
+        self._delivered_at = 0.0
+        self._adjusted_at = time.monotonic()
+        self._cpu_time_at_adjustment = time.thread_time()
         self._timer: asyncio.TimerHandle | None = None
 
-    def ask(self) -> None:
-        """There is something to deliver."""
+    def schedule_delivery(self) -> None:
+        """Deliver now, or as soon as the interval since the last delivery has passed."""
         if self._timer:
             return
-        if (wait := self._delivered_at + self._gap - time.monotonic()) > 0:
-            self._timer = asyncio.get_running_loop().call_later(wait, self._run)
+        delay = self._delivered_at + self._interval - time.monotonic()
+        if delay > 0:
+            self._timer = asyncio.get_running_loop().call_later(delay, self._deliver_now)
         else:
-            self._run()
+            self._deliver_now()
 
-    def _run(self) -> None:
-        self._timer, self._delivered_at = None, time.monotonic()
-        if (elapsed := self._delivered_at - self._reviewed[0]) > _REVIEW_SECONDS:
-            worked = time.thread_time() - self._reviewed[1]
-            self._gap = next_gap(self._gap, worked / elapsed, elapsed)
-            self._reviewed = self._delivered_at, time.thread_time()
+    def _deliver_now(self) -> None:
+        self._timer = None
+        self._delivered_at = time.monotonic()
+        elapsed = self._delivered_at - self._adjusted_at
+        if elapsed > _ADJUST_SECONDS:
+            cpu_time = time.thread_time()
+            utilization = (cpu_time - self._cpu_time_at_adjustment) / elapsed
+            self._interval = _next_interval(self._interval, utilization, elapsed)
+            self._adjusted_at = self._delivered_at
+            self._cpu_time_at_adjustment = cpu_time
         self._deliver()
 
 
-def next_gap(gap: float, busy: float, elapsed: float) -> float:
-    """Between deliveries, after the event loop has been busy for this share of `elapsed`."""
-    if busy > _BUSY:
-        return min(_MAX_GAP_SECONDS, max(_LEAST_GAP_SECONDS, 1.5 * gap))
-    gap *= 0.9 ** (elapsed / _REVIEW_SECONDS)
-    return gap if gap >= _LEAST_GAP_SECONDS else 0.0
+def _next_interval(interval: float, utilization: float, elapsed: float) -> float:
+    """Lengthen the interval if the last `elapsed` seconds were busy, or else let it decay to 0."""
+    if utilization > _BUSY_UTILIZATION:
+        longer = max(_MIN_INTERVAL_SECONDS, _INTERVAL_GROWTH * interval)
+        return min(_MAX_INTERVAL_SECONDS, longer)
+    shorter = interval * _INTERVAL_DECAY ** (elapsed / _ADJUST_SECONDS)
+    return shorter if shorter >= _MIN_INTERVAL_SECONDS else 0.0

@@ -1,4 +1,4 @@
-"""From the names that a gateway was given to the addresses of its workers."""
+"""Resolves the worker names that a gateway was given to the addresses of its workers."""
 
 import asyncio
 import logging
@@ -8,32 +8,39 @@ from concurrent.futures import ThreadPoolExecutor
 from splitserve.rpc import network
 
 logger = logging.getLogger(__name__)
+_NO_SUCH_HOST = socket.EAI_NONAME, socket.EAI_NODATA
 
 
-class Name:
-    """HOST:PORT, where the host is an address, or a name for any number of them."""
+class WorkerName:
+    """One HOST:PORT of a role. The host is an address, or a DNS name for any number of workers."""
 
-    def __init__(self, role: str, given: str) -> None:
-        self.role, self.given = role, given
+    def __init__(self, role: str, name: str) -> None:
+        self.role = role
         self.addresses: set[str] = set()
-        self.tried = asyncio.Event()
-        self._thread = ThreadPoolExecutor(1)  # A slow resolver must not hold up tokenizing.
-        self._problem = ""
+        self.tried = asyncio.Event()  # The fleet sets this after the first lookup.
+        self._name = name
+        # With a thread of its own, a slow resolver holds up neither tokenizing nor other names.
+        self._executor = ThreadPoolExecutor(max_workers=1)
+        self._last_warning = ""
 
     async def resolve(self) -> None:
-        """While the name has no answer, the last one stands."""
-        host, port = network.parse_address(self.given)
-        question = host, port, 0, socket.SOCK_STREAM
+        """Update `addresses`. They stay as they are while the resolver gives no answer."""
+        host, port = network.parse_address(self._name)
+        lookup = self._executor.submit(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
         try:
-            found = await asyncio.wrap_future(self._thread.submit(socket.getaddrinfo, *question))
+            records = await asyncio.wrap_future(lookup)
         except (OSError, UnicodeError) as error:
-            if self._problem != str(error):
+            if self._last_warning != str(error):
                 logger.warning("the name %s has no address: %s", host, error)
-            self._problem = str(error)
-            if getattr(error, "errno", None) in (socket.EAI_NONAME, socket.EAI_NODATA):
+            self._last_warning = str(error)
+            if isinstance(error, OSError) and error.errno in _NO_SUCH_HOST:
                 self.addresses = set()
             return
-        # One family only, or a worker that has both would count twice.
-        family = min(each[0] for each in found)
-        hosts = (str(each[4][0]) for each in found if each[0] == family)
-        self.addresses, self._problem = {network.address(h, port) for h in hosts}, ""
+        # Use one family only, or a worker with both IPv4 and IPv6 would count twice.
+        chosen_family = min(family for family, *_ in records)
+        self.addresses = {
+            network.address(str(socket_address[0]), port)
+            for family, *_, socket_address in records
+            if family == chosen_family
+        }
+        self._last_warning = ""

@@ -1,4 +1,4 @@
-"""The workers behind a gateway, and which of them can be used."""
+"""The workers behind a gateway, and which of them can take a request."""
 
 import asyncio
 import itertools
@@ -9,149 +9,186 @@ from typing import NamedTuple
 
 from splitserve.config import GatewayConfig
 from splitserve.errors import UnavailableError
-from splitserve.gateway.cluster.discovery import Name
+from splitserve.gateway.cluster.discovery import WorkerName
 from splitserve.gateway.cluster.lora_registry import LoraRegistry
 from splitserve.gateway.cluster.router import Router
-from splitserve.gateway.cluster.worker_client import Terms, WorkerClient
+from splitserve.gateway.cluster.worker_client import ClientSettings, WorkerClient
 from splitserve.pretrained import fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.rpc.security import Cluster
 
 logger = logging.getLogger(__name__)
 _RESOLVE_SECONDS = 2.0
-_MAX_PROGRAMS = 1 << 16  # The retention of one that is forgotten ends with its time.
+_POLL_SECONDS = 0.1
+# Past this, the oldest program is forgotten. Its pages are then retained until their time is up.
+_MAX_PROGRAMS = 1 << 16
 
 
-class Size(NamedTuple):
-    """Of the decode workers together. While all are restarting, it stays what it was."""
+class FleetLimits(NamedTuple):
+    """What the decode workers can take together. It keeps its last value while all are down."""
 
-    max_length: int = 0
-    running_requests: int = 0
-    pool_tokens: int = 0
+    max_length: int = 0  # of a prompt and its completion, on the largest worker
+    max_running_requests: int = 0
+    num_pool_tokens: int = 0
 
 
 class Fleet:
-    def __init__(self, config: GatewayConfig, identity: Mapping[str, str]) -> None:
-        given = {"prefill": config.prefill_workers, "decode": config.decode_workers}
-        self._names = [Name(role, each) for role, own in given.items() for each in own]
+    """The gateway's workers: a client for each, the router, and the LoRA adapters."""
+
+    def __init__(self, config: GatewayConfig, model_fingerprint: Mapping[str, str]) -> None:
+        self._names = [WorkerName("prefill", name) for name in config.prefill_workers]
+        self._names += [WorkerName("decode", name) for name in config.decode_workers]
         self.router = Router()
-        self._terms = Terms(
-            identity, Cluster(config), self.router, config.worker_timeout, self._measure
+        self._client_settings = ClientSettings(
+            model_fingerprint=model_fingerprint,
+            cluster=Cluster(config),
+            router=self.router,
+            timeout_seconds=config.worker_timeout,
+            on_max_length_change=self._update_limits,
         )
-        self.links: dict[str, WorkerClient] = {}
-        self.adapters = LoraRegistry(self.links)
-        self._watching: dict[str, asyncio.Task[None]] = {}
-        self._reported: set[frozenset[str]] = set()
-        self._programs: OrderedDict[str, set[str]] = OrderedDict()  # with their workers
-        self.size = Size()
+        self.workers: dict[str, WorkerClient] = {}  # by address, whether up or down
+        self.adapters = LoraRegistry(self.workers)
+        self.limits = FleetLimits()
         self.stopped = False
+        self._watch_tasks: dict[str, asyncio.Task[None]] = {}  # by address
+        self._reported_mismatches: set[frozenset[str]] = set()  # pairs of `WorkerClient.numerics`
+        # The addresses of the workers that retain each program's pages, the latest program last.
+        self._program_workers: OrderedDict[str, set[str]] = OrderedDict()
 
     @property
     def ready(self) -> bool:
+        """Return whether any decode worker takes new requests."""
         return bool(self.usable("decode"))
 
     @property
     def max_length(self) -> int:
-        if not self.size.max_length:
+        """Return the limit on a prompt and its completion. Raise until a worker has been seen."""
+        if not self.limits.max_length:
             raise UnavailableError("no decode worker is ready")
-        return self.size.max_length
+        return self.limits.max_length
 
     def infos(self) -> dict[str, pb.InfoResponse]:
-        return {address: link.info for address, link in self.links.items() if link.info}
+        """Return the latest report of each worker that is up or draining, by address."""
+        return {address: worker.info for address, worker in self.workers.items() if worker.info}
 
     def usable(
-        self, role: str, length: int = 1, numerics: str = "", adapter: str = ""
+        self, role: str, *, length: int = 1, numerics: str = "", adapter: str = ""
     ) -> list[WorkerClient]:
-        """The workers of a role that take new work, and can hold this many tokens."""
+        """Return the workers of a role that take a new sequence of `length` tokens.
+
+        If given, `numerics` must be a worker's `numerics` or its `exact_numerics`, and `adapter`
+        the digest of an adapter that it has.
+        """
         return [
-            link
-            for link in self.links.values()
-            if link.role == role and link.max_length >= length and link.serves(adapter)
-            if numerics in ("", link.numerics, link.exact_numerics)
+            worker
+            for worker in self.workers.values()
+            if worker.role == role
+            and worker.max_length >= length
+            and worker.has_adapter(adapter)
+            and numerics in ("", worker.numerics, worker.exact_numerics)
         ]
 
     async def refresh(self) -> None:
-        """A worker that does not answer, or is lost meanwhile, keeps the figures that it has."""
-        await asyncio.gather(
-            *(link.refresh() for link in self.links.values()), return_exceptions=True
-        )
+        """Get a fresh report from every worker. One that does not answer keeps its last report."""
+        refreshes = [worker.refresh() for worker in self.workers.values()]
+        await asyncio.gather(*refreshes, return_exceptions=True)
 
     async def flush(self) -> int:
-        return sum(await asyncio.gather(*(self.links[each].flush() for each in self.infos())))
+        """Drop the unused pages from every worker's prefix cache, and return how many."""
+        flushes = [worker.flush() for worker in self.workers.values() if worker.info]
+        return sum(await asyncio.gather(*flushes))
 
-    def note_program(self, program: str, address: str) -> None:
-        self._programs.setdefault(program, set()).add(address)
-        self._programs.move_to_end(program)
-        if len(self._programs) > _MAX_PROGRAMS:
-            self._programs.popitem(last=False)
+    def record_program(self, program: str, address: str) -> None:
+        """Remember that the worker at this address retains a program's pages."""
+        self._program_workers.setdefault(program, set()).add(address)
+        self._program_workers.move_to_end(program)
+        if len(self._program_workers) > _MAX_PROGRAMS:
+            self._program_workers.popitem(last=False)
 
-    def release(self, program: str) -> None:
-        for address in self._programs.pop(program, ()):
-            if (link := self.links.get(address)) and link.info:
-                link.session.release(program)
+    def release_program(self, program: str) -> None:
+        """Tell the workers that retain a program's pages that the program has ended."""
+        for address in self._program_workers.pop(program, ()):
+            worker = self.workers.get(address)
+            if worker and worker.info:
+                worker.generate_stream.release_program(program)
 
     async def watch(self) -> None:
         """Follow the names, and the workers behind them, until cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self.adapters.spread_forever())
+                tasks.create_task(self.adapters.sync_forever())
                 for name in self._names:
-                    tasks.create_task(self._follow(name, tasks))
+                    tasks.create_task(self._resolve_forever(name, tasks))
                 while True:
                     await asyncio.sleep(_RESOLVE_SECONDS)
-                    self.report_mismatches()
+                    self._report_mismatches()
         finally:
             self.stopped = True
 
-    async def settle(self, *, wait_for_all: bool) -> None:
-        """Until each worker has been tried once, or even until each name has one that is up."""
+    async def wait_for_workers(self, *, require_all: bool) -> None:
+        """Wait until each worker has been tried once.
+
+        With `require_all`, also wait until each name has a worker that is up.
+        """
         for name in self._names:
             await name.tried.wait()
-        for link in list(self.links.values()):
-            await link.tried.wait()
-        while wait_for_all and not all(
-            name.addresses & self.infos().keys() for name in self._names
-        ):
-            await asyncio.sleep(0.1)
-        self.report_mismatches()
+        for worker in list(self.workers.values()):
+            await worker.tried.wait()
+        while require_all and not all(map(self._has_live_worker, self._names)):
+            await asyncio.sleep(_POLL_SECONDS)
+        self._report_mismatches()
 
-    def report_mismatches(self) -> None:
-        """Workers that differ are never paired. Say so once for each kind of pair."""
-        kinds = {
-            link.numerics: (link.address, link.info) for link in self.links.values() if link.info
+    def _has_live_worker(self, name: WorkerName) -> bool:
+        return not name.addresses.isdisjoint(self.infos())
+
+    def _report_mismatches(self) -> None:
+        """Warn once about each two fingerprints that differ, since their workers share no pages."""
+        examples = {
+            worker.numerics: (worker.address, worker.info.fingerprint)
+            for worker in self.workers.values()
+            if worker.info
         }
-        for pair in itertools.combinations(kinds, 2):
-            if frozenset(pair) not in self._reported:
-                self._reported.add(frozenset(pair))
-                (one, its), (other, others) = (kinds[each] for each in pair)
-                mismatch = fingerprint.difference(its.fingerprint, others.fingerprint)
-                logger.warning(
-                    "the workers at %s and %s cannot be paired: %s", one, other, mismatch
-                )
-
-    def _measure(self) -> None:
-        if infos := [link.info for link in self.usable("decode") if link.info]:
-            self.size = Size(
-                max(info.max_length_tokens for info in infos),
-                sum(info.max_running_requests for info in infos),
-                sum(info.pages.total * info.page_size_tokens for info in infos),
+        for first, second in itertools.combinations(examples, 2):
+            pair = frozenset((first, second))
+            if pair in self._reported_mismatches:
+                continue
+            self._reported_mismatches.add(pair)
+            first_address, first_fingerprint = examples[first]
+            second_address, second_fingerprint = examples[second]
+            logger.warning(
+                "the workers at %s and %s cannot be paired: %s",
+                first_address,
+                second_address,
+                fingerprint.difference(first_fingerprint, second_fingerprint),
             )
 
-    async def _follow(self, name: Name, tasks: asyncio.TaskGroup) -> None:
+    def _update_limits(self) -> None:
+        infos = [worker.info for worker in self.usable("decode") if worker.info]
+        if infos:
+            self.limits = FleetLimits(
+                max_length=max(info.max_length_tokens for info in infos),
+                max_running_requests=sum(info.max_running_requests for info in infos),
+                num_pool_tokens=sum(info.pages.total * info.page_size_tokens for info in infos),
+            )
+
+    async def _resolve_forever(self, name: WorkerName, tasks: asyncio.TaskGroup) -> None:
         while True:
             await name.resolve()
-            self._match_links_to_names(tasks)
+            self._match_workers_to_names(tasks)
             name.tried.set()
             await asyncio.sleep(_RESOLVE_SECONDS)
 
-    def _match_links_to_names(self, tasks: asyncio.TaskGroup) -> None:
+    def _match_workers_to_names(self, tasks: asyncio.TaskGroup) -> None:
+        """Drop the clients of addresses that have gone, and start one for each new address."""
         roles = {address: name.role for name in self._names for address in name.addresses}
-        for address, link in list(self.links.items()):
-            # A worker that is being replaced leaves DNS before it has drained.
-            if roles.get(address) != link.role and not link.info:
-                del self.links[address]
-                self._watching.pop(address).cancel()
-                link.tried.set()
-        for address in roles.keys() - self.links.keys():
-            link = self.links[address] = WorkerClient(roles[address], address, self._terms)
-            self._watching[address] = tasks.create_task(link.watch())
+        for address, worker in list(self.workers.items()):
+            # A worker that is being replaced leaves DNS before it has drained, so it stays until
+            # it is down.
+            if roles.get(address) != worker.role and not worker.info:
+                del self.workers[address]
+                self._watch_tasks.pop(address).cancel()
+                worker.tried.set()
+        for address in roles.keys() - self.workers.keys():
+            worker = WorkerClient(roles[address], address, self._client_settings)
+            self.workers[address] = worker
+            self._watch_tasks[address] = tasks.create_task(worker.watch())

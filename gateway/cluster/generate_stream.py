@@ -1,4 +1,4 @@
-"""The one Generate stream that carries all of a gateway's requests to a decode worker."""
+"""The one gRPC Generate stream that carries all of a gateway's requests to a decode worker."""
 
 import asyncio
 import contextvars
@@ -20,64 +20,84 @@ logger = logging.getLogger(__name__)
 
 
 class WorkerLostError(Exception):
-    """The worker died or fell silent. Its requests can resume elsewhere."""
+    """The worker died or fell silent. Its requests can resume on another."""
 
 
-Arrived: TypeAlias = dict[int, list[Token]]
+TokensByChoice: TypeAlias = dict[int, list[Token]]
+# What has come for one call of `generate`, as pairs of a branch id and an event.
 _Inbox = asyncio.Queue[tuple[int, Token | SplitserveError | WorkerLostError]]
 
 
 class GenerateStream:
+    """Multiplexes requests over one stream, so that all the tokens of a step are one message.
+
+    On the wire each choice is a "branch", with an id that is unique within the stream.
+    """
+
     def __init__(
         self,
         channel: grpc.aio.Channel,
+        *,
         metadata: tuple[tuple[str, str], ...],
         on_break: Callable[[], None],
     ) -> None:
-        self._ids, self._on_break = itertools.count(), on_break
-        self._inboxes: dict[int, _Inbox] = {}
-        self._held: list[tuple[_Inbox, int, Token | SplitserveError]] = []
-        self._pace = TokenCoalescer(self._deliver)
-        self._outbox: asyncio.Queue[pb.GenerateRequest | None] = asyncio.Queue()
-        self._call = rpc.DecodeServiceStub(channel).Generate(self._requests(), metadata=metadata)
-        # It outlives the request that opened it, whose id must not be on its log lines.
+        self._branch_ids = itertools.count()
+        self._on_break = on_break
+        self._inboxes: dict[int, _Inbox] = {}  # by the id of each branch that the worker is running
+        # Events wait here, with their inbox and branch id, until the coalescer delivers them.
+        self._undelivered: list[tuple[_Inbox, int, Token | SplitserveError]] = []
+        self._coalescer = TokenCoalescer(self._deliver)
+        self._outbox: asyncio.Queue[pb.GenerateRequest | None] = asyncio.Queue()  # None ends it.
+        self._call = rpc.DecodeServiceStub(channel).Generate(self._outgoing(), metadata=metadata)
+        # The reader outlives the request that opened it, whose id must not be on its log lines.
         self._reader = asyncio.create_task(self._read(), context=contextvars.Context())
 
     async def generate(
-        self, branches: Mapping[int, Request], route: pb.Submit, wanted: Container[int]
-    ) -> AsyncGenerator[Arrived]:
-        """Each branch's tokens, as many at a time as have arrived. `route` has the other fields.
+        self, requests: Mapping[int, Request], routing: pb.Submit, unfinished: Container[int]
+    ) -> AsyncGenerator[TokensByChoice]:
+        """Submit requests, keyed by choice, and yield their tokens, as many at a time as have come.
 
-        A branch that leaves `wanted` is cancelled, and closing this cancels them all.
+        `routing` has the fields of the Submit message that are not part of a request. A choice is
+        cancelled when the caller removes it from `unfinished`, and all are when this is closed.
         """
-        live, inbox = {next(self._ids): branch for branch in branches}, _Inbox()
-        submit = wire.encode_requests({own_id: branches[live[own_id]] for own_id in live})
-        submit.MergeFrom(route)
-        self._inboxes |= dict.fromkeys(live, inbox)
+        choices = {next(self._branch_ids): choice for choice in requests}  # by branch id
+        branches = {branch_id: requests[choice] for branch_id, choice in choices.items()}
+        submit = wire.encode_requests(branches)
+        submit.MergeFrom(routing)
+        inbox = _Inbox()
+        self._inboxes |= dict.fromkeys(choices, inbox)
         self._outbox.put_nowait(pb.GenerateRequest(submit=submit))
         try:
-            while live:
-                events = [await inbox.get(), *(inbox.get_nowait() for _ in range(inbox.qsize()))]
-                arrived: Arrived = {}
-                for own_id, event in events:
-                    if own_id in live and isinstance(event, Token):
-                        arrived.setdefault(live[own_id], []).append(event)
-                if arrived:
-                    yield arrived
-                for own_id in [each for each in live if live[each] not in wanted]:
-                    self._cancel(own_id)
-                    del live[own_id]
-                for own_id, event in events:
-                    if own_id in live and isinstance(event, Exception):
+            while choices:
+                events = [await inbox.get()]
+                while not inbox.empty():
+                    events.append(inbox.get_nowait())
+                new_tokens: TokensByChoice = {}
+                for branch_id, event in events:
+                    if branch_id in choices and isinstance(event, Token):
+                        new_tokens.setdefault(choices[branch_id], []).append(event)
+                if new_tokens:
+                    yield new_tokens
+                finished = [
+                    branch_id for branch_id, choice in choices.items() if choice not in unfinished
+                ]
+                for branch_id in finished:
+                    self._cancel(branch_id)
+                    del choices[branch_id]
+                # Errors come last, since one does not matter if its choice has just finished.
+                for branch_id, event in events:
+                    if branch_id in choices and isinstance(event, Exception):
                         raise event
         finally:
-            for own_id in live:
-                self._cancel(own_id)
+            for branch_id in choices:
+                self._cancel(branch_id)
 
-    def release(self, program: str) -> None:
+    def release_program(self, program: str) -> None:
+        """Tell the worker that it need not retain a program's pages any longer."""
         self._outbox.put_nowait(pb.GenerateRequest(release=pb.Retention(program=program)))
 
-    def end(self) -> None:
+    def close(self) -> None:
+        """End the stream. Each open request gets the tokens that came, then `WorkerLostError`."""
         self._reader.cancel()
         self._call.cancel()
         self._outbox.put_nowait(None)
@@ -87,28 +107,33 @@ class GenerateStream:
             inbox.put_nowait((branch_id, WorkerLostError()))
 
     def _cancel(self, branch_id: int) -> None:
+        """Cancel a branch on the worker, unless it has ended there already."""
         if self._inboxes.pop(branch_id, None):
             self._outbox.put_nowait(pb.GenerateRequest(cancel=pb.Cancel(id=branch_id)))
 
     def _deliver(self) -> None:
-        for inbox, branch_id, event in self._held:
+        for inbox, branch_id, event in self._undelivered:
             inbox.put_nowait((branch_id, event))
-        self._held.clear()
+        self._undelivered.clear()
 
-    async def _requests(self) -> AsyncIterator[pb.GenerateRequest]:
-        while request := await self._outbox.get():
-            yield request
+    async def _outgoing(self) -> AsyncIterator[pb.GenerateRequest]:
+        while message := await self._outbox.get():
+            yield message
 
     async def _read(self) -> None:
+        """Pass the worker's outputs to their inboxes until the stream ends, then report that."""
         try:
-            while isinstance(response := await self._call.read(), pb.GenerateResponse):
+            while True:
+                response = await self._call.read()
+                if not isinstance(response, pb.GenerateResponse):  # It is gRPC's EOF.
+                    break
                 for output in response.outputs:
                     if inbox := self._inboxes.get(output.id):
                         event = wire.decode_output(output)
-                        self._held.append((inbox, output.id, event))
+                        self._undelivered.append((inbox, output.id, event))
                         if isinstance(event, SplitserveError) or event.finish:
                             del self._inboxes[output.id]
-                self._pace.ask()
+                self._coalescer.schedule_delivery()
         except grpc.aio.AioRpcError as error:
             logger.debug("a Generate stream broke: %s", error.details())
         except Exception:

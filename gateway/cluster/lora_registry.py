@@ -1,7 +1,9 @@
-"""The fleet's adapters. Workers hold the list, so it outlives a gateway, and gateways share it.
+"""Keeps the same LoRA adapters loaded on all of a fleet's workers.
 
-Each entry has the time of its change, and the latest for a name stands. A gateway takes what it
-sees on any worker to all the others, and so also to those that join later.
+The workers hold the list, so it outlives a gateway, and several gateways share it. Each entry has
+the time of its change (`stamp`), and for each name the latest entry wins. An unloaded adapter is an
+entry with no path. A gateway copies what it sees on any worker to all the others, and so also to
+workers that join later.
 """
 
 import asyncio
@@ -13,87 +15,134 @@ from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 
 logger = logging.getLogger(__name__)
-_SPREAD_SECONDS, _RETRY_SECONDS = 0.2, 10.0
-_MAX_UNLOADED = 1024
+_SYNC_SECONDS = 0.2
+_RETRY_SECONDS = 10.0  # after a worker has failed to load an adapter
+_MIN_STAMP_STEP_SECONDS = 0.001
+_MAX_UNLOADED_ENTRIES = 1024
 
 
 class LoraRegistry:
-    def __init__(self, links: dict[str, WorkerClient]) -> None:
-        self._links = links
-        self._changed: dict[str, pb.Adapter] = {}  # through the API. Unloaded ones have no path.
-        self._given: dict[str, pb.Adapter] = {}  # by --lora-paths
-        self._sending: dict[str, asyncio.Task[None]] = {}  # by worker
+    """One gateway's view of the fleet's adapters, and the way to load or unload one."""
+
+    def __init__(self, workers: dict[str, WorkerClient]) -> None:
+        self._workers = workers  # The fleet keeps this up to date.
+        self._from_flags: dict[str, pb.Adapter] = {}  # by name, from the workers' --lora-paths
+        self._from_api: dict[str, pb.Adapter] = {}  # by name. These override those from flags.
 
     def current(self) -> dict[str, pb.Adapter]:
-        self._merge()
-        return {name: own for name, own in (self._given | self._changed).items() if own.path}
+        """Return the loaded adapters, by name."""
+        self._merge_reports()
+        entries = self._from_flags | self._from_api
+        return {name: entry for name, entry in entries.items() if entry.path}
 
     async def load(self, name: str, path: str) -> dict[str, str]:
-        """One worker checks it first. Returns the problems of any others, by address."""
-        first = next((link for link in self._up() if link.role == "decode"), None)
-        if not first:
+        """Load an adapter on every worker, and return the problems of any that fail, by address.
+
+        One decode worker tries first. If it fails, its error is raised and no other is asked.
+        """
+        decode_workers = self._live_decode_workers()
+        if not decode_workers:
             raise UnavailableError("no decode worker is ready")
         entry = pb.Adapter(name=name, path=path, stamp=self._next_stamp(name))
-        return await self._announce(await first.set_adapter(entry))
+        entry_with_digest = await decode_workers[0].set_adapter(entry)
+        return await self._broadcast(entry_with_digest)
 
     async def unload(self, name: str) -> dict[str, str]:
+        """Unload an adapter everywhere, and return the problems of any that fail, by address."""
         if name not in self.current():
             raise NotFoundError(f"no adapter is named {name!r:.200}", "lora_name")
-        return await self._announce(pb.Adapter(name=name, stamp=self._next_stamp(name)))
+        return await self._broadcast(pb.Adapter(name=name, stamp=self._next_stamp(name)))
 
-    async def spread_forever(self) -> None:
+    async def sync_forever(self) -> None:
+        """Send each worker the changes that it lacks, until cancelled."""
+        syncs: dict[str, asyncio.Task[None]] = {}  # those in progress, by the worker's address
         async with asyncio.TaskGroup() as tasks:
             while True:
-                await asyncio.sleep(_SPREAD_SECONDS)
-                self._merge()
-                self._sending = {at: task for at, task in self._sending.items() if not task.done()}
-                for link in self._up() if self._changed else ():
-                    if link.address not in self._sending and (due := self._lacking(link)):
-                        self._sending[link.address] = tasks.create_task(self._catch_up(link, due))
+                await asyncio.sleep(_SYNC_SECONDS)
+                self._merge_reports()
+                syncs = {address: task for address, task in syncs.items() if not task.done()}
+                if not self._from_api:
+                    continue
+                for worker in self._live_workers():
+                    if worker.address in syncs:
+                        continue
+                    if entries := self._missing_entries(worker):
+                        syncs[worker.address] = tasks.create_task(_catch_up(worker, entries))
 
-    def _up(self) -> list[WorkerClient]:
-        return [link for link in self._links.values() if link.info]
+    def _live_workers(self) -> list[WorkerClient]:
+        return [worker for worker in self._workers.values() if worker.info]
 
-    def _merge(self) -> None:
-        seen = [entry for link in self._up() for entry in link.named_adapters.values()]
-        for entry in (each for each in seen if not each.at_start):
-            if entry.stamp > self._changed.get(entry.name, pb.Adapter()).stamp:
-                self._changed[entry.name] = entry
-        for name in [n for n, own in self._changed.items() if not own.path][:-_MAX_UNLOADED]:
-            del self._changed[name]
+    def _live_decode_workers(self) -> list[WorkerClient]:
+        return [worker for worker in self._live_workers() if worker.role == "decode"]
+
+    def _merge_reports(self) -> None:
+        """Update both lists from the entries that the workers have reported."""
+        for entry in _reported_entries(self._live_workers()):
+            if not entry.at_start and entry.stamp > self._latest_stamp(entry.name):
+                self._from_api[entry.name] = entry
+        unloaded = [name for name, entry in self._from_api.items() if not entry.path]
+        for name in unloaded[:-_MAX_UNLOADED_ENTRIES]:
+            del self._from_api[name]
         # In a rolling update the newest worker's flags count. While all restart, the last seen do.
-        if decoders := [link for link in self._up() if link.role == "decode"]:
-            given = (e for link in decoders for e in link.named_adapters.values() if e.at_start)
-            self._given = {entry.name: entry for entry in sorted(given, key=lambda e: e.stamp)}
+        if decode_workers := self._live_decode_workers():
+            entries = [entry for entry in _reported_entries(decode_workers) if entry.at_start]
+            entries.sort(key=lambda entry: entry.stamp)
+            self._from_flags = {entry.name: entry for entry in entries}
+
+    def _latest_stamp(self, name: str) -> float:
+        """Return the time of the latest change of a name through the API, or 0 if there is none."""
+        entry = self._from_api.get(name)
+        return entry.stamp if entry else 0.0
 
     def _next_stamp(self, name: str) -> float:
-        self._merge()
-        return max(time.time(), self._changed.get(name, pb.Adapter()).stamp + 0.001)
+        """Return a stamp later than the known ones, even if another gateway's clock is ahead."""
+        self._merge_reports()
+        return max(time.time(), self._latest_stamp(name) + _MIN_STAMP_STEP_SECONDS)
 
-    def _lacking(self, link: WorkerClient) -> list[pb.Adapter]:
-        def is_behind(entry: pb.Adapter) -> bool:
-            if not (its := link.named_adapters.get(entry.name)):
-                return bool(entry.path)
-            return its.at_start or its.stamp < entry.stamp or bool(its.problem)
+    def _missing_entries(self, worker: WorkerClient) -> list[pb.Adapter]:
+        """Return the changes that a worker has not applied. Unloads come first, to free memory."""
+        reported = worker.adapter_entries
+        missing = [
+            entry for name, entry in self._from_api.items() if _is_needed(entry, reported.get(name))
+        ]
+        return sorted(missing, key=lambda entry: entry.path)
 
-        # Unloading first makes room for what is to be loaded.
-        return sorted(filter(is_behind, self._changed.values()), key=lambda entry: entry.path)
-
-    async def _announce(self, entry: pb.Adapter) -> dict[str, str]:
-        links = self._up()
-        problems = await asyncio.gather(*(self._send(link, entry) for link in links))
-        self._changed[entry.name] = max(
-            entry, self._changed.get(entry.name, entry), key=lambda e: e.stamp
-        )
+    async def _broadcast(self, entry: pb.Adapter) -> dict[str, str]:
+        """Send a change to every live worker, and return the problems, by address."""
+        workers = self._live_workers()
+        problems = await asyncio.gather(*(_send(worker, entry) for worker in workers))
+        if entry.stamp >= self._latest_stamp(entry.name):  # A later change may have come meanwhile.
+            self._from_api[entry.name] = entry
         logger.info("%s the adapter %s", "loaded" if entry.path else "unloaded", entry.name)
-        return {link.address: own for link, own in zip(links, problems, strict=True) if own}
+        return {
+            worker.address: problem
+            for worker, problem in zip(workers, problems, strict=True)
+            if problem
+        }
 
-    async def _catch_up(self, link: WorkerClient, entries: list[pb.Adapter]) -> None:
-        if any([await self._send(link, entry) for entry in entries]):
-            await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _send(self, link: WorkerClient, entry: pb.Adapter) -> str:
-        try:
-            return (await link.set_adapter(entry)).problem
-        except SplitserveError as error:
-            return str(error)
+def _reported_entries(workers: list[WorkerClient]) -> list[pb.Adapter]:
+    return [entry for worker in workers for entry in worker.adapter_entries.values()]
+
+
+def _is_needed(entry: pb.Adapter, reported: pb.Adapter | None) -> bool:
+    """Return whether a change must be sent to a worker that reports this for the same name."""
+    if reported is None:
+        return bool(entry.path)  # There is nothing to unload.
+    return reported.at_start or reported.stamp < entry.stamp or bool(reported.problem)
+
+
+async def _catch_up(worker: WorkerClient, entries: list[pb.Adapter]) -> None:
+    """Send changes to a worker. After a problem, pause, which delays the worker's next sync."""
+    problems = [await _send(worker, entry) for entry in entries]
+    if any(problems):
+        await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _send(worker: WorkerClient, entry: pb.Adapter) -> str:
+    """Send one change to a worker, and return its problem, or "" if it has none."""
+    try:
+        applied = await worker.set_adapter(entry)
+    except SplitserveError as error:
+        return str(error)
+    return applied.problem

@@ -1,12 +1,16 @@
-"""Chooses among workers by weighing the prefix that each holds against its load.
+"""Chooses among workers, by weighing the prefix that each has cached against its load.
 
-Costs are in tokens. The router has no clock and does no input or output.
+`Router.rank` makes the choice. A worker's cost, in tokens, is
+
+    its load - _MISS_WEIGHT * the prompt's tokens that it has cached
+
+The router has no clock and does no input or output, so a simulation can drive it.
 """
 
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import NamedTuple
 
 import numpy as np
@@ -14,162 +18,249 @@ from numpy.typing import NDArray
 
 from splitserve.gateway.cluster.prefix_index import PrefixIndex
 
-# A token that is made again also pushes another out of a cache, and delays those behind it. In
+# A token that is recomputed also evicts another, and delays the requests behind it. In
 # benchmarks/routing.py a weight of 4 loses 8% of the hits, this one 2%, and more gains little.
 _MISS_WEIGHT = 16
-# What a live sequence counts as, besides its prompt. A stream stays for all its output.
-_SEQUENCE_TOKENS = {"prefill": 256, "decode": 2048}
+# The load of a live sequence, besides its prompt. On a decode worker it stays for all its output.
+_TOKENS_PER_SEQUENCE = {"prefill": 256, "decode": 2048}
+
+# The columns of the load table, all in tokens.
+_LOCAL_LOAD = 0  # from this gateway's requests
+_REMOTE_LOAD = 1  # the rest of what the worker last reported, which is from other gateways
+_TOTAL_ASSIGNED = 2  # all that this gateway has ever sent it, which breaks ties
+_NUM_COLUMNS = 3
+_INITIAL_SLOTS = 8  # A multiple of 8, so that a mask of the slots is whole bytes.
 
 
-@dataclass(eq=False)
-class _Worker:
-    slot: int
-    sequence_tokens: int
-    # Its row of the router's table, which lets a decision look at all workers at once.
-    row: NDArray[np.int64]
-    held: set[bytes] = field(default_factory=set)
-    credits: Counter[bytes] = field(default_factory=Counter)
-    # Credits of requests that have ended. They last until the worker's own word is surely here.
-    expiring: list[list[Sequence[bytes]]] = field(default_factory=lambda: [[], []])
-    # By a prefix's last page: how many new pages have been sent here to follow it.
-    attracted: Counter[bytes] = field(default_factory=Counter)
+@dataclass(eq=False, kw_only=True)
+class _WorkerState:
+    """What the router knows of one worker."""
+
+    slot: int  # its row in the load table, and its bit in a mask
+    tokens_per_sequence: int
+    load: NDArray[np.int64]  # a view of its row
+    # The pages that it has reported.
+    cached: set[bytes] = field(default_factory=set)
+    # The pages that it will have once our requests have run, with the number of such requests.
+    expected: Counter[bytes] = field(default_factory=Counter)
+    # The expected pages of requests that ended before its last update, and since. They count until
+    # the second update after the end, by when the worker has surely reported those that it kept.
+    ended_earlier: list[Sequence[bytes]] = field(default_factory=list)
+    ended_lately: list[Sequence[bytes]] = field(default_factory=list)
+    # By the last page of a prefix: how many new pages were sent here because it has that prefix.
+    num_attracted_pages: Counter[bytes] = field(default_factory=Counter)
 
     @property
     def bit(self) -> int:
         return 1 << self.slot
 
 
-# The load from this gateway, the rest of the load as last reported, and all the work ever given.
-_OURS, _OTHERS, _ASSIGNED = range(3)
-
-
 class Placement(NamedTuple):
+    """A worker for a prompt."""
+
     address: str
-    pages: int  # of the prompt, that it has or has been sent
+    num_pages: int  # the prompt's leading pages that the worker has, or is expected to have
 
 
 class Booking:
-    """A request on a worker. Its prefix is credited at once, so that others like it follow it."""
+    """The load that one request puts on a worker, from `Router.book` until it is closed."""
 
     def __init__(
-        self, worker: _Worker, credit: Sequence[bytes], backlog: int, branches: int
+        self,
+        worker: _WorkerState,
+        *,
+        expected_pages: Sequence[bytes],
+        num_uncached_tokens: int,
+        num_sequences: int,
     ) -> None:
-        self._worker, self._credit = worker, credit
-        self._backlog, self._streams = backlog, branches * worker.sequence_tokens
-        worker.row[_OURS] += backlog + self._streams
-        worker.row[_ASSIGNED] += backlog + self._streams
+        self._worker = worker
+        self._expected_pages = expected_pages
+        self._prompt_load = num_uncached_tokens
+        self._sequence_load = num_sequences * worker.tokens_per_sequence
+        worker.load[_LOCAL_LOAD] += self._prompt_load + self._sequence_load
+        worker.load[_TOTAL_ASSIGNED] += self._prompt_load + self._sequence_load
 
-    def prompt_done(self) -> None:
-        if self._backlog:
-            self._worker.row[_OURS] -= self._backlog
-            self._backlog = 0
+    def finish_prompt(self) -> None:
+        """Take the prompt's part off the worker's load. Further calls do nothing."""
+        if self._prompt_load:
+            self._worker.load[_LOCAL_LOAD] -= self._prompt_load
+            self._prompt_load = 0
 
     def close(self) -> None:
-        self._worker.row[_OURS] -= self._backlog + self._streams
-        self._worker.expiring[-1].append(self._credit)
+        """Take the whole request off the worker's load."""
+        self._worker.load[_LOCAL_LOAD] -= self._prompt_load + self._sequence_load
+        self._worker.ended_lately.append(self._expected_pages)
 
 
 class Router:
+    """A cache-aware router. Workers report their pages and load, and requests are booked on it."""
+
     def __init__(self) -> None:
-        self._workers: dict[str, _Worker] = {}
-        self._slots: dict[str, int] = {}
-        self._table = np.zeros((8, 3), np.int64)
-        self._index, self._bits = PrefixIndex(), 0
-        # Once a prefix has drawn more work to a worker than it is worth, others may as well have
-        # it too. Or a system prompt would keep a quiet fleet on one worker, and in one cache.
-        self._spent = PrefixIndex()
+        self._workers: dict[str, _WorkerState] = {}
+        self._slots: dict[str, int] = {}  # by address, apart from the states for a faster lookup
+        self._used_slots_mask = 0
+        # One row for each slot, so that a decision looks at all the workers at once.
+        self._load_table = np.zeros((_INITIAL_SLOTS, _NUM_COLUMNS), np.int64)
+        self._index = PrefixIndex()  # both the cached pages and the expected ones
+        # The last pages of prefixes that have attracted more work to a worker than recomputing them
+        # elsewhere would cost. A match that ends there gives that worker no advantage. Otherwise a
+        # shared system prompt would keep a quiet fleet's requests on one worker, in one cache.
+        self._saturated_prefixes = PrefixIndex()
 
     def reset(self, address: str, role: str) -> None:
-        """A worker is new, or a snapshot of its cache follows."""
+        """Add a worker, or forget what a known one has reported, before a snapshot of its cache."""
         if worker := self._workers.get(address):
-            self.update(address, (), list(worker.held), 0, 0)
+            self.update(address, removed=list(worker.cached))
             return
-        slot = next(slot for slot in count() if not self._bits >> slot & 1)
-        if slot == len(self._table):
-            self._table = np.concatenate([self._table] * 2)
-            for each in self._workers.values():
-                each.row = self._table[each.slot]
-        self._table[slot] = 0, 0, min((w.row[_ASSIGNED] for w in self._workers.values()), default=0)
-        self._workers[address] = _Worker(slot, _SEQUENCE_TOKENS[role], self._table[slot])
-        self._slots[address], self._bits = slot, self._bits | 1 << slot
+        slot = next(slot for slot in count() if not self._used_slots_mask & (1 << slot))
+        if slot == len(self._load_table):
+            self._grow_load_table()
+        # A new worker starts level with the least used one, or it would win every tie for long.
+        totals = [other.load[_TOTAL_ASSIGNED] for other in self._workers.values()]
+        load = self._load_table[slot]
+        load[:] = 0
+        load[_TOTAL_ASSIGNED] = min(totals, default=0)
+        self._workers[address] = _WorkerState(
+            slot=slot, tokens_per_sequence=_TOKENS_PER_SEQUENCE[role], load=load
+        )
+        self._slots[address] = slot
+        self._used_slots_mask |= 1 << slot
 
     def forget(self, address: str) -> None:
+        """Remove a worker, if it is known."""
         if worker := self._workers.pop(address, None):
-            self._drop(worker, [*worker.held, *worker.credits])
-            self._bits &= ~worker.bit
+            self._remove_from_index(worker, [*worker.cached, *worker.expected])
+            self._used_slots_mask &= ~worker.bit
             del self._slots[address]
-            worker.row = worker.row.copy()  # Its bookings outlive it, and its slot is reused.
+            worker.load = worker.load.copy()  # Its bookings outlive it, and its slot is reused.
 
     def update(
         self,
         address: str,
-        added: Sequence[bytes],
-        removed: Sequence[bytes],
-        sequences: int,
-        backlog_tokens: int,
+        *,
+        added: Sequence[bytes] = (),
+        removed: Sequence[bytes] = (),
+        num_sequences: int = 0,
+        num_backlog_tokens: int = 0,
     ) -> None:
+        """Apply a worker's report: the pages that entered and left its cache, and its load."""
         worker = self._workers[address]
-        worker.held.difference_update(removed)
-        worker.held.update(added)
+        worker.cached.difference_update(removed)
+        worker.cached.update(added)
         self._index.add(worker.bit, added)
-        doubtful = list(removed)
-        worker.expiring.append([])
-        for name in (name for credit in worker.expiring.pop(0) for name in credit):
-            worker.credits[name] -= 1
-            if not worker.credits[name]:
-                del worker.credits[name]
-                doubtful.append(name)
-        self._drop(
-            worker, [n for n in doubtful if n not in worker.held and n not in worker.credits]
-        )
-        reported = sequences * worker.sequence_tokens + backlog_tokens
-        worker.row[_OTHERS] = max(0, reported - worker.row[_OURS])
+        expired = _expire_expected_pages(worker)
+        gone = [
+            page_hash
+            for page_hash in chain(removed, expired)
+            if page_hash not in worker.cached and page_hash not in worker.expected
+        ]
+        self._remove_from_index(worker, gone)
+        reported_load = num_sequences * worker.tokens_per_sequence + num_backlog_tokens
+        worker.load[_REMOTE_LOAD] = max(0, reported_load - worker.load[_LOCAL_LOAD])
 
     def rank(
-        self, addresses: Sequence[str], names: Sequence[bytes], page_size: int, most: int = 1
+        self,
+        addresses: Sequence[str],
+        page_hashes: Sequence[bytes],
+        page_size: int,
+        *,
+        max_results: int = 1,
     ) -> list[Placement]:
-        """The best few, best first. Of equals, the one that has been given the least."""
-        depths, counted = np.zeros((2, len(self._table)), np.int64)
-        for depth, bits in self._index.depths(self._bits, names):
-            if depth:
-                depths[self._members(bits)] = depth
-                counted[self._members(bits & ~self._spent.holders(names[depth - 1]))] = depth
-        slots = np.fromiter(map(self._slots.__getitem__, addresses), np.int64)
-        ours, others, assigned = self._table[slots].T
-        costs = ours + others - _MISS_WEIGHT * page_size * counted[slots]
-        best = np.lexsort((assigned, costs))[:most]
-        return [Placement(addresses[index], int(depths[slots[index]])) for index in best]
+        """Choose the cheapest of these workers for a prompt, and return them best first.
 
-    def holder(
-        self, addresses: Collection[str], names: Sequence[bytes], beyond: int
+        Among workers of equal cost, the one that has been sent the least work comes first.
+        """
+        # By slot: the pages that a worker has, and those that count in its favour.
+        matched_pages, credited_pages = np.zeros((2, len(self._load_table)), np.int64)
+        for num_pages, mask in self._index.matches(self._used_slots_mask, page_hashes):
+            if num_pages:
+                saturated_mask = self._saturated_prefixes.holders(page_hashes[num_pages - 1])
+                matched_pages[self._unpack(mask)] = num_pages
+                credited_pages[self._unpack(mask & ~saturated_mask)] = num_pages
+        slots = np.fromiter(map(self._slots.__getitem__, addresses), np.int64)
+        local_load, remote_load, total_assigned = self._load_table[slots].T
+        costs = local_load + remote_load - _MISS_WEIGHT * page_size * credited_pages[slots]
+        best = np.lexsort((total_assigned, costs))[:max_results]  # The last key sorts first.
+        return [Placement(addresses[index], int(matched_pages[slots[index]])) for index in best]
+
+    def best_holder(
+        self, addresses: Collection[str], page_hashes: Sequence[bytes], *, more_than: int
     ) -> Placement | None:
-        """The worker that says that it holds the most of a chain, if more than `beyond` pages."""
-        if beyond >= len(names) or not self._index.holders(names[beyond]):
+        """Return the worker with the longest prefix of a prompt, if over `more_than` pages.
+
+        The worker must have reported the first page beyond that: expecting it is not enough.
+        """
+        if more_than >= len(page_hashes):
             return None
-        having = [each for each in addresses if names[beyond] in self._workers[each].held]
-        bits = {self._workers[address].bit: address for address in having}
-        for depth, deepest in list(self._index.depths(sum(bits), names))[-1:]:
-            return Placement(bits[deepest & -deepest], depth)
-        return None
+        first_needed = page_hashes[more_than]
+        if not self._index.holders(first_needed):
+            return None
+        addresses_by_bit = {
+            self._workers[address].bit: address
+            for address in addresses
+            if first_needed in self._workers[address].cached
+        }
+        if not addresses_by_bit:
+            return None
+        matches = list(self._index.matches(sum(addresses_by_bit), page_hashes))
+        num_pages, mask = matches[-1]
+        lowest_bit = mask & -mask
+        return Placement(addresses_by_bit[lowest_bit], num_pages)
 
     def book(
-        self, place: Placement, names: Sequence[bytes], page_size: int, branches: int
+        self,
+        placement: Placement,
+        page_hashes: Sequence[bytes],
+        page_size: int,
+        *,
+        num_sequences: int = 1,
     ) -> Booking:
-        worker, missing = self._workers[place.address], len(names) - place.pages
-        credit = [name for name in names if name not in worker.held]
-        worker.credits.update(credit)
-        self._index.add(worker.bit, credit)
-        if place.pages:
-            last = names[place.pages - 1]
-            worker.attracted[last] += missing
-            if worker.attracted[last] > _MISS_WEIGHT * place.pages:
-                self._spent.add(worker.bit, [last])
-        return Booking(worker, credit, missing * page_size, branches)
+        """Record that a request has been sent to a worker.
 
-    def _members(self, bits: int) -> NDArray[np.bool_]:
-        packed = np.frombuffer(bits.to_bytes(len(self._table) // 8, "little"), np.uint8)
+        Its pages are expected there at once, so that requests with the same prefix follow it.
+        """
+        worker = self._workers[placement.address]
+        num_uncached_pages = len(page_hashes) - placement.num_pages
+        expected = [page_hash for page_hash in page_hashes if page_hash not in worker.cached]
+        worker.expected.update(expected)
+        self._index.add(worker.bit, expected)
+        if placement.num_pages:
+            prefix_end = page_hashes[placement.num_pages - 1]
+            worker.num_attracted_pages[prefix_end] += num_uncached_pages
+            if worker.num_attracted_pages[prefix_end] > _MISS_WEIGHT * placement.num_pages:
+                self._saturated_prefixes.add(worker.bit, [prefix_end])
+        return Booking(
+            worker,
+            expected_pages=expected,
+            num_uncached_tokens=num_uncached_pages * page_size,
+            num_sequences=num_sequences,
+        )
+
+    def _grow_load_table(self) -> None:
+        self._load_table = np.concatenate([self._load_table, np.zeros_like(self._load_table)])
+        for worker in self._workers.values():
+            worker.load = self._load_table[worker.slot]
+
+    def _unpack(self, mask: int) -> NDArray[np.bool_]:
+        """Convert a mask of workers to an array with one boolean for each slot."""
+        packed = np.frombuffer(mask.to_bytes(len(self._load_table) // 8, "little"), np.uint8)
         return np.unpackbits(packed, bitorder="little").view(np.bool_)
 
-    def _drop(self, worker: _Worker, names: Sequence[bytes]) -> None:
-        self._index.remove(worker.bit, names)
-        self._spent.remove(worker.bit, (n for n in names if worker.attracted.pop(n, None)))
+    def _remove_from_index(self, worker: _WorkerState, page_hashes: Sequence[bytes]) -> None:
+        self._index.remove(worker.bit, page_hashes)
+        for page_hash in page_hashes:
+            if worker.num_attracted_pages.pop(page_hash, 0):
+                self._saturated_prefixes.remove(worker.bit, [page_hash])
+
+
+def _expire_expected_pages(worker: _WorkerState) -> list[bytes]:
+    """Age the ended requests by one update. Return the pages that are no longer expected."""
+    expired = []
+    for page_hash in chain.from_iterable(worker.ended_earlier):
+        worker.expected[page_hash] -= 1
+        if not worker.expected[page_hash]:
+            del worker.expected[page_hash]
+            expired.append(page_hash)
+    worker.ended_earlier = worker.ended_lately
+    worker.ended_lately = []
+    return expired

@@ -1,4 +1,8 @@
-"""The gateway's connection to one worker."""
+"""The gateway's connection to one worker.
+
+A Watch stream brings the worker's health, its load and the changes to its prefix cache. When that
+stream breaks or falls silent, the worker is down, and the client reconnects until it is back.
+"""
 
 import asyncio
 import contextlib
@@ -7,185 +11,219 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import grpc
 
-from splitserve.errors import UnavailableError, from_grpc_status
+from splitserve.errors import UnavailableError
 from splitserve.gateway.cluster.generate_stream import GenerateStream
 from splitserve.gateway.cluster.router import Router
 from splitserve.pretrained import fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc.security import Cluster
+from splitserve.rpc.status import from_rpc_error
 
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.2
-_REFUSAL_SECONDS = 2.0  # A wrong key, certificate or model is not put right at once.
-_REFRESH_SECONDS = 1.0
-_ORDER_SECONDS = 600.0  # An adapter may have to be downloaded.
+_SLOW_RETRY_SECONDS = 2.0  # A wrong token, certificate or model is not put right at once.
+_REFRESH_TIMEOUT_SECONDS = 1.0
+_COMMAND_TIMEOUT_SECONDS = 600.0  # An adapter may have to be downloaded.
 
 
-@dataclass(frozen=True)
-class Terms:
-    """What all of a gateway's links have in common."""
+@dataclass(frozen=True, kw_only=True)
+class ClientSettings:
+    """What all of a gateway's worker clients share."""
 
-    identity: Mapping[str, str]
+    model_fingerprint: Mapping[str, str]  # A worker's fingerprint must agree with this.
     cluster: Cluster
     router: Router
-    silence_seconds: float
-    on_room_change: Callable[[], None]
+    timeout_seconds: float  # A worker that is silent for this long is down.
+    on_max_length_change: Callable[[], None]
 
 
 class _UnusableError(Exception):
-    pass
+    """The worker answers, but this gateway cannot use it."""
 
 
 class WorkerClient:
-    def __init__(self, role: str, address: str, terms: Terms) -> None:
-        self.role, self.address, self._terms = role, address, terms
-        self.info: pb.InfoResponse | None = None  # None while the worker cannot be used
-        self.max_length = 0  # the longest request that it takes now
-        self.numerics = ""  # equal for workers with equal fingerprints
-        self.exact_numerics = ""  # and equal parallel sizes
-        self.problem = ""
-        self.heard_at = 0.0  # on the monotonic clock
-        self.tried = asyncio.Event()
+    """The client for the worker at one address, through any number of its restarts."""
+
+    def __init__(self, role: str, address: str, settings: ClientSettings) -> None:
+        self.role = role
+        self.address = address
+        self.info: pb.InfoResponse | None = None  # its latest report, or None while it is down
+        self.problem = ""  # why it is down
+        self.max_length = 0  # the longest sequence that it takes: 0 while draining or down
+        # Workers with equal `numerics` have equal fingerprints, and so can share pages. With equal
+        # `exact_numerics` their parallel sizes are equal too, and so are the tokens they generate.
+        self.numerics = ""
+        self.exact_numerics = ""
+        self.last_update_at = 0.0  # on the monotonic clock
+        self.tried = asyncio.Event()  # set once the first connection has succeeded or failed
+        self._settings = settings
+        self._metadata = settings.cluster.metadata
         self._channel: grpc.aio.Channel
-        self._session: GenerateStream | None = None
+        self._generate_stream: GenerateStream | None = None
 
     @property
-    def state(self) -> str:
-        return "down" if not self.info else "draining" if self.info.draining else "up"
+    def state(self) -> Literal["up", "draining", "down"]:
+        """Return the worker's state, as the metrics name it."""
+        if not self.info:
+            return "down"
+        return "draining" if self.info.draining else "up"
 
     @property
-    def named_adapters(self) -> dict[str, pb.Adapter]:
+    def adapter_entries(self) -> dict[str, pb.Adapter]:
+        """Return the worker's list of adapters by name, with those that were unloaded or failed."""
         return {entry.name: entry for entry in self.info.adapters} if self.info else {}
 
-    def serves(self, adapter: str) -> bool:
-        return not adapter or (self.info is not None and adapter in self.info.adapter_digests)
+    def has_adapter(self, digest: str) -> bool:
+        """Return whether the worker can run this adapter. An empty digest is the base model."""
+        return not digest or (self.info is not None and digest in self.info.adapter_digests)
 
     @property
-    def session(self) -> GenerateStream:
-        if not self._session:
-            metadata = self._terms.cluster.metadata
-            self._session = GenerateStream(
-                self._channel, metadata, lambda: self._lose("its stream broke")
+    def generate_stream(self) -> GenerateStream:
+        """Return the stream for requests to this worker, which is opened at its first use."""
+        if not self._generate_stream:
+            self._generate_stream = GenerateStream(
+                self._channel,
+                metadata=self._metadata,
+                on_break=lambda: self._mark_down("its stream broke"),
             )
-        return self._session
+        return self._generate_stream
 
     async def watch(self) -> None:
-        """Follow the worker until cancelled, through any number of its deaths."""
+        """Follow the worker until cancelled, and reconnect whenever it is lost."""
         try:
             while True:
-                async with self._terms.cluster.channel(self.address) as self._channel:
-                    pause = await self._follow_until_lost()
+                retry_seconds = await self._follow_until_lost()
                 self.tried.set()
-                await asyncio.sleep(pause)
+                await asyncio.sleep(retry_seconds)
         finally:
-            self._lose("the gateway is stopping", quietly=True)
+            self._mark_down("the gateway is stopping", warn=False)
 
     async def refresh(self) -> None:
-        """Get figures that are newer than the latest update."""
-        if self.info:
-            stub, metadata = rpc.WorkerServiceStub(self._channel), self._terms.cluster.metadata
-            info = await stub.Info(pb.InfoRequest(), timeout=_REFRESH_SECONDS, metadata=metadata)
-            self.info = self.info and info
+        """Replace `info` with a fresh report, without waiting for the next update."""
+        if not self.info:
+            return
+        info = await rpc.WorkerServiceStub(self._channel).Info(
+            pb.InfoRequest(), timeout=_REFRESH_TIMEOUT_SECONDS, metadata=self._metadata
+        )
+        if self.info:  # The worker may have gone down meanwhile.
+            self.info = info
 
     async def flush(self) -> int:
-        """Returns how many pages were dropped."""
-        return int((await self._order("Flush", pb.FlushRequest())).pages)
+        """Drop the unused pages from the worker's prefix cache, and return how many."""
+        response: pb.FlushResponse = await self._command("Flush", pb.FlushRequest())
+        return response.pages
 
     async def set_adapter(self, entry: pb.Adapter) -> pb.Adapter:
-        order = pb.SetAdapterRequest(adapter=entry)
-        standing: pb.Adapter = (await self._order("SetAdapter", order)).adapter
+        """Load or unload an adapter, and return the entry that the worker then has for its name."""
+        request = pb.SetAdapterRequest(adapter=entry)
+        response: pb.SetAdapterResponse = await self._command("SetAdapter", request)
         with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
             await self.refresh()
-        return standing
+        return response.adapter
 
-    async def _order(self, method: str, request: object) -> Any:
-        worker, metadata = f"the {self.role} worker at {self.address}", self._terms.cluster.metadata
+    async def _command(self, method: str, request: object) -> Any:
+        """Call a unary method of the worker, and raise any failure as an error that names it."""
+        worker = f"the {self.role} worker at {self.address}"
         try:
             call = getattr(rpc.WorkerServiceStub(self._channel), method)
-            return await call(request, timeout=_ORDER_SECONDS, metadata=metadata)
+            return await call(request, timeout=_COMMAND_TIMEOUT_SECONDS, metadata=self._metadata)
         except grpc.aio.AioRpcError as error:
-            raise from_grpc_status(error.code().name, f"{worker}: {error.details()}") from None
+            raise from_rpc_error(error, prefix=f"{worker}: ") from None
         except (grpc.aio.UsageError, asyncio.CancelledError):
             # Closing a channel cancels its calls, though nobody has cancelled this task.
-            if (task := asyncio.current_task()) and task.cancelling():
+            task = asyncio.current_task()
+            if task and task.cancelling():
                 raise
             raise UnavailableError(f"{worker} was lost") from None
 
     async def _follow_until_lost(self) -> float:
-        """Returns the pause before the next try."""
-        try:
-            while True:
-                await self._follow()
-        except TimeoutError:
-            self._lose(f"it was silent for {self._terms.silence_seconds:g} s")
-        except EOFError:
-            self._lose("it has stopped")
-        except _UnusableError as error:
-            self._lose(str(error))
-            return _REFUSAL_SECONDS
-        except grpc.aio.AioRpcError as error:
-            # A worker that refuses connections is loading, or has drained.
-            refused = "refused" in (error.details() or "") and self.state != "up"
-            drained = self.state == "draining"
-            self._lose(error.details() or error.code().name, quietly=refused or drained)
-            if error.code().name == "UNAUTHENTICATED" or "handshake" in self.problem.lower():
-                return _REFUSAL_SECONDS
+        """Follow the worker over a new channel. Return the seconds to wait before the next try."""
+        async with self._settings.cluster.channel(self.address) as self._channel:
+            try:
+                while True:
+                    await self._read_updates()
+            except TimeoutError:
+                self._mark_down(f"it was silent for {self._settings.timeout_seconds:g} s")
+            except EOFError:
+                self._mark_down("it has stopped")
+            except _UnusableError as error:
+                self._mark_down(str(error))
+                return _SLOW_RETRY_SECONDS
+            except grpc.aio.AioRpcError as error:
+                # A worker that refuses connections is loading, or has drained.
+                refused = "refused" in (error.details() or "") and self.state != "up"
+                drained = self.state == "draining"
+                self._mark_down(error.details() or error.code().name, warn=not (refused or drained))
+                if error.code().name == "UNAUTHENTICATED" or "handshake" in self.problem.lower():
+                    return _SLOW_RETRY_SECONDS
         return _RETRY_SECONDS
 
-    async def _follow(self) -> None:
-        """One Watch call, up to a gap. The next begins with a snapshot."""
-        stub, metadata = rpc.WorkerServiceStub(self._channel), self._terms.cluster.metadata
-        call = stub.Watch(pb.WatchRequest(), metadata=metadata)
+    async def _read_updates(self) -> None:
+        """Apply the updates of one Watch call, which begins with a snapshot of the cache.
+
+        Return when a new snapshot is needed: after a gap, or after the worker was marked down.
+        """
+        stub = rpc.WorkerServiceStub(self._channel)
+        call = stub.Watch(pb.WatchRequest(), metadata=self._metadata)
         try:
-            for number in itertools.count():
-                async with asyncio.timeout(self._terms.silence_seconds):
+            for expected_number in itertools.count():
+                async with asyncio.timeout(self._settings.timeout_seconds):
                     update = await call.read()
                 if not isinstance(update, pb.WatchResponse):
                     raise EOFError
-                if update.number != number or not (update.snapshot or self.info):
+                if update.number != expected_number or not (update.snapshot or self.info):
                     return
                 self._apply(update)
         finally:
             call.cancel()
 
     def _apply(self, update: pb.WatchResponse) -> None:
-        info, router = update.info, self._terms.router
+        info = update.info
         if info.role != self.role:
             raise _UnusableError(f"it is a {info.role} worker")
         if info.stuck:
             raise _UnusableError("its engine is stuck")
         if update.snapshot:
-            if mismatch := fingerprint.difference(self._terms.identity, info.fingerprint):
+            mismatch = fingerprint.difference(self._settings.model_fingerprint, info.fingerprint)
+            if mismatch:
                 raise _UnusableError(f"it does not match this gateway: {mismatch}")
-            router.reset(self.address, self.role)
+            self._settings.router.reset(self.address, self.role)
             self.numerics = repr(sorted(info.fingerprint.items()))
             self.exact_numerics = f"{self.numerics} {info.parallel}"
         if self.problem:
             logger.info("using the %s worker at %s", self.role, self.address)
-        sequences = info.load.waiting + info.load.running
-        names = list(update.added), list(update.removed)
-        router.update(self.address, *names, sequences, info.load.backlog_tokens)
-        self.info, self.problem, self.heard_at = info, "", time.monotonic()
-        self._set_room(0 if info.draining else info.max_length_tokens)
+        self._settings.router.update(
+            self.address,
+            added=list(update.added),
+            removed=list(update.removed),
+            num_sequences=info.load.waiting + info.load.running,
+            num_backlog_tokens=info.load.backlog_tokens,
+        )
+        self.info = info
+        self.problem = ""
+        self.last_update_at = time.monotonic()
+        self._set_max_length(0 if info.draining else info.max_length_tokens)
         self.tried.set()
 
-    def _set_room(self, max_length: int) -> None:
+    def _set_max_length(self, max_length: int) -> None:
         if max_length != self.max_length:
             self.max_length = max_length
-            self._terms.on_room_change()
+            self._settings.on_max_length_change()
 
-    def _lose(self, problem: str, *, quietly: bool = False) -> None:
-        if problem != self.problem and not quietly:
+    def _mark_down(self, problem: str, *, warn: bool = True) -> None:
+        """Stop using the worker, and fail its requests over. A warning is not repeated."""
+        if warn and problem != self.problem:
             logger.warning("not using the %s worker at %s: %s", self.role, self.address, problem)
-        if self.info:  # Otherwise the address may be another link's by now.
-            self._terms.router.forget(self.address)
-        self.info, self.problem = None, problem
-        self._set_room(0)
-        if session := self._session:
-            self._session = None
-            session.end()
+        if self.info:  # If it was down already, its address may be another client's by now.
+            self._settings.router.forget(self.address)
+        self.info = None
+        self.problem = problem
+        self._set_max_length(0)
+        if stream := self._generate_stream:
+            self._generate_stream = None
+            stream.close()

@@ -1,107 +1,146 @@
-"""One choice's tokens to chunks: bytes, whole characters, stop strings, then the parser."""
+"""Turns the tokens of a prompt's choices into the chunks of a reply.
+
+Each token becomes bytes, the detokenizer makes text of them and matches stop strings, and the
+output parser splits that text into reasoning, content and tool calls.
+"""
 
 import asyncio
 import hashlib
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from splitserve.gateway.chat.output_parser import OutputParser, ReplyShape
+from splitserve.gateway.chat.output_parser import OutputParser
 from splitserve.gateway.postprocess.detokenizer import Detokenizer
-from splitserve.gateway.schema.options import Options
+from splitserve.gateway.preprocess.preprocessor import TokenizedPrompt
 from splitserve.reply import Candidate, Chunk, Echo, Finish, FinishReason, ScoredToken, join_calls
 from splitserve.request import Request, Score, Token
 
 
-@dataclass(frozen=True)
-class TokenizedPrompt:
-    """One prompt's work, and how to read what comes of it."""
+class ChoiceProcessor:
+    """Turns the tokens of one choice into chunks."""
 
-    requests: list[Request]  # one for each choice
-    options: Options
-    shape: ReplyShape
-    echo: str | None
-    echo_from: int
-    token_bytes: Callable[[int], bytes]
-    must_match: bool  # whether the text has a grammar that a stop string would break
+    def __init__(self, prompt: TokenizedPrompt, request: Request, choice_index: int) -> None:
+        self._prompt = prompt
+        self._request = request
+        self._choice_index = choice_index
+        self._num_output_tokens = 0
+        options = prompt.options
+        self._detokenizer = Detokenizer(
+            options.stop, options.stop_regex, keep_stop=options.no_stop_trim
+        )
+        call_id_seed = _call_id_seed(request) if prompt.shape.tool_names else b""
+        self._parser = OutputParser(prompt.shape, call_id_seed)
 
+    def process(self, tokens: list[Token]) -> Chunk:
+        """Return one chunk for these tokens, dropping any that come after the choice's end.
 
-class Choice:
-    def __init__(self, plan: TokenizedPrompt, branch: int, index: int) -> None:
-        self._plan, self._request, self._index = plan, plan.requests[branch], index
-        options, self._count = plan.options, 0
-        self._text = Detokenizer(options.stop, options.stop_regex, keep_stop=options.no_stop_trim)
-        self._parser = OutputParser(plan.shape, self._id_seed() if plan.shape.tool_names else b"")
-
-    def read(self, arrived: list[Token]) -> Chunk:
-        """Token by token, so that where a reply ends does not depend on how they were batched."""
+        Tokens are fed one by one, so where a reply ends does not depend on how they were batched.
+        """
         kept: list[ScoredToken] = []
         reason: FinishReason | None = None
-        for token in arrived:
-            if self._plan.options.max_tokens == 0:  # It was sampled only to score the prompt.
+        for token in tokens:
+            if self._prompt.options.max_tokens == 0:  # It was sampled only to score the prompt.
                 reason = "length"
                 break
-            kept.append(scored(Score(token.id, token.logprob, token.top), self._plan.token_bytes))
-            if reason := self._feed(token):
+            kept.append(_scored_token(token.id, token, self._prompt.token_bytes))
+            reason = self._feed(token)
+            if reason:
                 break
-        parsed, counts = self._parser.take(), (len(self._request.prompt), self._count)
+        finish = None
+        if reason:
+            finish = Finish(
+                reason=reason,
+                prompt_tokens=len(self._request.prompt),
+                completion_tokens=self._num_output_tokens,
+                trace=token.trace,
+                matched_stop=self._detokenizer.matched_stop,
+            )
+        parsed = self._parser.take()
         return Chunk(
-            choice=self._index,
+            choice=self._choice_index,
             text="".join(parsed.text),
             reasoning="".join(parsed.reasoning),
             tool_calls=join_calls(parsed.calls),
             tokens=tuple(kept),
-            finish=Finish(reason, *counts, token.trace, self._text.matched) if reason else None,
+            finish=finish,
         )
 
     def _feed(self, token: Token) -> FinishReason | None:
-        self._count += 1
-        text, parser, last = self._text, self._parser, token.finish is not None
-        data = b"" if token.finish == "stop" else self._plan.token_bytes(token.id)
-        piece = text.feed(data, last=last, may_stop=self._count > self._plan.options.min_tokens)
-        parser.feed(piece, last=last or text.stopped)
-        if parser.satisfied and not parser.cut_short:
+        """Detokenize and parse one token. Return the finish reason, if it ends the choice."""
+        self._num_output_tokens += 1
+        detokenizer = self._detokenizer
+        parser = self._parser
+        is_last = token.finish is not None
+        may_stop = self._num_output_tokens > self._prompt.options.min_tokens
+        data = b"" if token.finish == "stop" else self._prompt.token_bytes(token.id)
+        text = detokenizer.feed(data, last=is_last, may_stop=may_stop)
+        parser.feed(text, last=is_last or detokenizer.stopped)
+        if parser.at_call_limit and not parser.call_is_truncated:
             return "tool_calls"
-        if parser.cut_short or (text.stopped and self._plan.must_match):
-            return "length"  # Any other reason would promise something whole.
-        reason = "stop" if text.stopped else token.finish
-        return "tool_calls" if reason == "stop" and parser.call_count else reason
-
-    def _id_seed(self) -> bytes:
-        """A request is a value down to its calls' ids."""
-        assert self._request.params
-        seed = self._request.params.seed.to_bytes(8)
-        return hashlib.sha256(seed + array("I", self._request.prompt).tobytes()).digest()
+        if parser.call_is_truncated or (detokenizer.stopped and self._prompt.is_structured):
+            return "length"  # Any other reason would tell the client that the output is complete.
+        reason = "stop" if detokenizer.stopped else token.finish
+        if reason == "stop" and parser.num_calls:
+            return "tool_calls"
+        return reason
 
 
-class PlanReader:
-    """A plan's choices. If the prompt is to be given back, nothing else comes before it."""
+class OutputProcessor:
+    """Turns the tokens of all of one prompt's choices into chunks.
 
-    def __init__(self, plan: TokenizedPrompt, first: int) -> None:
-        self._plan, self._first = plan, first
-        self._choices = [Choice(plan, at, first + at) for at in range(len(plan.requests))]
-        self._echo_due = plan.echo is not None
-        self._waiting: list[Chunk] = []
+    If the prompt is to be echoed, every chunk is held back until the echo has been made.
+    """
 
-    async def read(self, number: int, tokens: list[Token]) -> tuple[list[Chunk], bool]:
-        """The chunks that can be sent, and whether this choice has finished."""
-        self._waiting.append(chunk := self._choices[number - self._first].read(tokens))
-        if self._echo_due and number == self._first:  # Only the first choice scores the prompt.
-            echo = await asyncio.to_thread(_echo, self._plan, tokens[0].prompt_scores)
-            numbers = range(number, number + len(self._choices))
-            self._waiting[:0] = [Chunk(choice=each, echo=echo) for each in numbers]
-            self._echo_due = False
-        ready, self._waiting = ([], self._waiting) if self._echo_due else (self._waiting, [])
-        return ready, chunk.finish is not None
+    def __init__(self, prompt: TokenizedPrompt, first_choice: int) -> None:
+        self._prompt = prompt
+        self._first_choice = first_choice
+        self._choices = {
+            choice_index: ChoiceProcessor(prompt, request, choice_index)
+            for choice_index, request in enumerate(prompt.requests, first_choice)
+        }
+        self._awaits_echo = prompt.echo_text is not None
+        self._held_chunks: list[Chunk] = []
+
+    async def process(self, choice_index: int, tokens: list[Token]) -> tuple[list[Chunk], bool]:
+        """Return the chunks that can be sent, and whether this choice has finished."""
+        chunk = self._choices[choice_index].process(tokens)
+        finished = chunk.finish is not None
+        if not self._awaits_echo:
+            return [chunk], finished
+        self._held_chunks.append(chunk)
+        if choice_index != self._first_choice:  # Only the first choice scores the prompt.
+            return [], finished
+        echo = await asyncio.to_thread(_make_echo, self._prompt, tokens[0].prompt_scores)
+        chunks = [Chunk(choice=index, echo=echo) for index in self._choices]
+        chunks += self._held_chunks
+        self._held_chunks = []
+        self._awaits_echo = False
+        return chunks, finished
 
 
-def _echo(plan: TokenizedPrompt, scores: tuple[Score, ...]) -> Echo:
-    prompt = plan.requests[0].prompt
-    unscored = prompt[plan.echo_from : len(prompt) - len(scores)]
-    tokens = [ScoredToken(token, None, plan.token_bytes(token)) for token in unscored]
-    return Echo(plan.echo or "", (*tokens, *(scored(each, plan.token_bytes) for each in scores)))
+def _call_id_seed(request: Request) -> bytes:
+    """Return the seed of a choice's tool call ids, so that equal requests get equal ids."""
+    assert request.params
+    sampling_seed = request.params.seed.to_bytes(8)
+    return hashlib.sha256(sampling_seed + array("I", request.prompt).tobytes()).digest()
 
 
-def scored(score: Score, token_bytes: Callable[[int], bytes]) -> ScoredToken:
-    top = tuple(Candidate(token, logprob, token_bytes(token)) for token, logprob in score.top)
-    return ScoredToken(score.token, score.logprob, token_bytes(score.token), top)
+def _make_echo(prompt: TokenizedPrompt, scores: tuple[Score, ...]) -> Echo:
+    """Return the prompt as it is given back. `scores` are those of its last tokens."""
+    token_ids = prompt.requests[0].prompt
+    unscored_ids = token_ids[prompt.echo_from : len(token_ids) - len(scores)]
+    tokens = [
+        ScoredToken(token_id=token_id, logprob=None, data=prompt.token_bytes(token_id))
+        for token_id in unscored_ids
+    ]
+    tokens += [_scored_token(score.token, score, prompt.token_bytes) for score in scores]
+    return Echo(text=prompt.echo_text or "", tokens=tuple(tokens))
+
+
+def _scored_token(
+    token_id: int, score: Score | Token, token_bytes: Callable[[int], bytes]
+) -> ScoredToken:
+    top = tuple(Candidate(top_id, logprob, token_bytes(top_id)) for top_id, logprob in score.top)
+    return ScoredToken(
+        token_id=token_id, logprob=score.logprob, data=token_bytes(token_id), top=top
+    )

@@ -1,52 +1,73 @@
-"""Bytes to text: whole characters only, and nothing that may turn out to be a stop string."""
+"""Decodes a choice's bytes to text, and ends the text at a stop string or a stop regex."""
 
 import codecs
 from collections.abc import Sequence
 
-from splitserve.gateway.schema.stop_regex import StopPatterns
+from splitserve.gateway.postprocess.stop_regex import StopRegexMatcher
 
 
 class Detokenizer:
+    """An incremental detokenizer for one choice.
+
+    It releases only whole characters, and holds back any text that may turn out to begin a stop.
+    """
+
     def __init__(
-        self, stops: Sequence[str], patterns: Sequence[str] = (), *, keep_stop: bool = False
+        self,
+        stop_strings: Sequence[str],
+        stop_regexes: Sequence[str] = (),
+        *,
+        keep_stop: bool = False,
     ) -> None:
-        self._stops, self._keep_stop = [stop for stop in stops if stop], keep_stop
-        self._patterns = StopPatterns(patterns) if patterns else None
-        self._by_first: dict[str, list[str]] = {}
-        for stop in self._stops:
-            self._by_first.setdefault(stop[0], []).append(stop)
+        self._stop_strings = [stop for stop in stop_strings if stop]
+        self._stops_by_first_character: dict[str, list[str]] = {}
+        for stop in self._stop_strings:
+            self._stops_by_first_character.setdefault(stop[0], []).append(stop)
+        self._regex_matcher = StopRegexMatcher(stop_regexes) if stop_regexes else None
+        self._keep_stop = keep_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
-        self.matched: str | None = None
+        self._held_text = ""
+        self.matched_stop: str | None = None
 
     @property
     def stopped(self) -> bool:
-        return self.matched is not None
+        """Return whether a stop string or a stop regex has matched."""
+        return self.matched_stop is not None
 
     def feed(self, data: bytes, *, last: bool, may_stop: bool = True) -> str:
-        """The text that is now certain."""
-        new = self._decoder.decode(data, final=last)
-        if not self._stops and not self._patterns:
-            return new
-        text, held = self._held + new, len(self._held)
-        found: list[tuple[int, int]] = []
-        sure = len(text)
-        if self._patterns:
-            found, sure = self._patterns.scan(new, held, may_stop=may_stop)
-        # The stop string that ends first wins, so the result is the same however text is cut.
-        found += [
-            (at + len(stop), at)
-            for stop in self._stops
-            if (at := text.find(stop, max(0, held - len(stop) + 1))) >= 0
-        ]
-        if found and may_stop:
-            end, start = min(found)
-            self.matched = text[start:end]
-            return text[: end if self._keep_stop else start]
-        doubtful = (start for start in range(sure) if self._might_begin_a_stop(text, start))
-        certain = len(text) if last else next(doubtful, sure)
-        self._held = text[certain:]
-        return text[:certain]
+        """Add one token's bytes, match the stops, and return the text that is safe to send.
 
-    def _might_begin_a_stop(self, text: str, start: int) -> bool:
-        return any(stop.startswith(text[start:]) for stop in self._by_first.get(text[start], ()))
+        `last` releases all that is held. Without `may_stop`, a stop is ordinary text.
+        """
+        new_text = self._decoder.decode(data, final=last)
+        if not self._stop_strings and not self._regex_matcher:
+            return new_text
+        text = self._held_text + new_text
+        num_held = len(self._held_text)
+
+        matches: list[tuple[int, int]] = []  # the end and the start of each, in `text`
+        safe_end = len(text)
+        if self._regex_matcher:
+            matches, safe_end = self._regex_matcher.scan(new_text, num_held, may_stop=may_stop)
+        for stop in self._stop_strings:
+            # Only a match that ends in the new text is new.
+            start = text.find(stop, max(0, num_held - len(stop) + 1))
+            if start >= 0:
+                matches.append((start + len(stop), start))
+        if matches and may_stop:
+            # The match that ends first wins, so the result is the same however the text is cut.
+            end, start = min(matches)
+            self.matched_stop = text[start:end]
+            return text[:end] if self._keep_stop else text[:start]
+
+        safe_end = len(text) if last else self._partial_stop_start(text, safe_end)
+        self._held_text = text[safe_end:]
+        return text[:safe_end]
+
+    def _partial_stop_start(self, text: str, limit: int) -> int:
+        """Return where the text's tail could begin a stop string, or `limit` if that is earlier."""
+        for start in range(limit):
+            for stop in self._stops_by_first_character.get(text[start], ()):
+                if stop.startswith(text[start:]):
+                    return start
+        return limit

@@ -1,4 +1,7 @@
-"""What fills each gap in a request: `generation_config.json`, and then a neutral value."""
+"""Fills in the sampling parameters that a request leaves out.
+
+A missing value comes from the model's `generation_config.json`, or else is one that has no effect.
+"""
 
 import secrets
 from collections.abc import Mapping
@@ -14,52 +17,67 @@ from splitserve.gateway.schema.options import Options
 from splitserve.pretrained.checkpoint import read_json
 from splitserve.request import SamplingParams
 
+# The parameters that a model can give a default for, each with the value that has no effect.
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-_UNAPPLIED = {"no_repeat_ngram_size": 0, "num_beams": 1}
+# The same for settings that are not implemented.
+_UNSUPPORTED_NEUTRAL = {"no_repeat_ngram_size": 0, "num_beams": 1}
 
 
-class Defaults:
-    def __init__(self, folder: Path, tokenizer_end: int | None, vocabulary: int) -> None:
-        path, self._vocabulary = folder / "generation_config.json", vocabulary
-        settings = read_json(path) if path.is_file() else {}
-        sampling = {name: settings.get(name) for name in _NEUTRAL}
-        if settings.get("do_sample") is False:
-            sampling["temperature"] = 0
+class SamplingDefaults:
+    """A model's default sampling parameters, and its end-of-sequence tokens."""
+
+    def __init__(self, folder: Path, tokenizer_end_token: int | None, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        path = folder / "generation_config.json"
+        generation_config = read_json(path) if path.is_file() else {}
         try:
-            own = parse(Options, sampling).model_dump(exclude_unset=True)
+            self._sampling: Mapping[str, Any] = _NEUTRAL | _read_sampling(generation_config)
         except InvalidRequestError as error:
             raise StartupError(f"cannot use {path}: {error}") from error
-        self._sampling: Mapping[str, Any] = _NEUTRAL | own
-        ends = [settings.get("eos_token_id"), read_json(folder / "config.json").get("eos_token_id")]
-        listed = (end if isinstance(end, list) else [end] for end in (*ends, tokenizer_end))
+
+        model_config = read_json(folder / "config.json")
+        end_tokens = [
+            *_eos_token_ids(generation_config),
+            *_eos_token_ids(model_config),
+            tokenizer_end_token,
+        ]
         self.end_tokens = frozenset(
-            end for each in listed for end in each if end is not None and 0 <= end < vocabulary
+            token for token in end_tokens if token is not None and 0 <= token < vocab_size
         )
-        self.unapplied = sorted(
+        self.unsupported_settings = sorted(
             name
-            for name, neutral in _UNAPPLIED.items()
-            if settings.get(name) not in (None, neutral)
+            for name, neutral in _UNSUPPORTED_NEUTRAL.items()
+            if generation_config.get(name) not in (None, neutral)
         )
 
     def resolve(
         self, options: Options, max_tokens: int, *, constrained: bool
     ) -> list[SamplingParams]:
-        """For each of the `n` choices. The first is what the request would get alone."""
+        """Return complete sampling parameters for each of the `n` choices.
+
+        The choices differ only in their seeds, and the first is what `n=1` would get.
+        """
         for field in ("logit_bias", "stop_token_ids"):
-            if not all(0 <= token < self._vocabulary for token in getattr(options, field)):
-                raise invalid(field, f"has a token id outside 0 to {self._vocabulary - 1}")
+            if not all(0 <= token < self._vocab_size for token in getattr(options, field)):
+                raise invalid(field, f"has a token id outside 0 to {self._vocab_size - 1}")
         if options.min_tokens > max_tokens:
             raise invalid("min_tokens", f"is more than max_tokens, which is {max_tokens}")
-        # A text that its grammar cannot continue must end, so there the end is only put off.
-        ignored = options.ignore_eos and not constrained
-        end_tokens = frozenset(options.stop_token_ids).union(() if ignored else self.end_tokens)
+
+        end_tokens = frozenset(options.stop_token_ids)
+        if constrained or not options.ignore_eos:
+            end_tokens |= self.end_tokens
         if constrained and not end_tokens:
             raise invalid("stop_token_ids", "a grammar needs an end token, and this model has none")
-        chosen = {**self._sampling, **options.model_dump(include={*_NEUTRAL}, exclude_none=True)}
+        # A text that its grammar cannot continue must end, so there `ignore_eos` only delays it.
+        min_tokens = max_tokens if constrained and options.ignore_eos else options.min_tokens
+
+        sampling = dict(self._sampling)
+        sampling |= options.model_dump(include=set(_NEUTRAL), exclude_none=True)
+        sampling["top_k"] = max(0, sampling["top_k"])  # Both -1 and 0 keep every token.
         first = SamplingParams(
-            **chosen | {"top_k": max(0, chosen["top_k"])},
+            **sampling,
             max_tokens=max_tokens,
-            min_tokens=max_tokens if options.ignore_eos and constrained else options.min_tokens,
+            min_tokens=min_tokens,
             seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
             end_tokens=end_tokens,
             presence_penalty=options.presence_penalty,
@@ -67,5 +85,21 @@ class Defaults:
             logit_bias=tuple(sorted(options.logit_bias.items())),
             top_logprobs=options.top_logprobs,
         )
-        seeds = (xxhash.xxh3_64_intdigest(b"%d %d" % (first.seed, i)) for i in range(1, options.n))
-        return [first, *(replace(first, seed=seed) for seed in seeds)]
+        choices = [first]
+        for index in range(1, options.n):
+            seed = xxhash.xxh3_64_intdigest(b"%d %d" % (first.seed, index))
+            choices.append(replace(first, seed=seed))
+        return choices
+
+
+def _read_sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the sampling parameters that the file sets, checked as a request's would be."""
+    sampling = {name: generation_config.get(name) for name in _NEUTRAL}
+    if generation_config.get("do_sample") is False:
+        sampling["temperature"] = 0
+    return parse(Options, sampling).model_dump(exclude_unset=True)
+
+
+def _eos_token_ids(config: Mapping[str, Any]) -> list[int | None]:
+    value = config.get("eos_token_id")
+    return value if isinstance(value, list) else [value]

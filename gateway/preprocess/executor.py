@@ -1,4 +1,4 @@
-"""Where prompts are rendered and tokenized, so that no stream and no small prompt waits."""
+"""Runs rendering and tokenizing in threads, so that the event loop goes on relaying tokens."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -6,20 +6,29 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from splitserve.gateway.preprocess.preprocessor import Prompt
+from splitserve.gateway.preprocess.programs import MESSAGE_OVERHEAD_CHARACTERS, ProgramPrompt
 from splitserve.gateway.schema.conversation import Conversation
 
 T = TypeVar("T")
 
-_LARGE_CHARACTERS = 100_000
-_FOR_LARGE = ThreadPoolExecutor(2, "large prompts")  # Each may take seconds, and a gigabyte.
+_LARGE_PROMPT_CHARACTERS = 100_000
+# A large prompt may take seconds and a gigabyte, so few run at once, and no small one waits.
+_LARGE_PROMPT_EXECUTOR = ThreadPoolExecutor(max_workers=2, thread_name_prefix="large prompts")
 
 
-async def in_thread(prompts: Sequence[Prompt], function: Callable[..., T], *args: object) -> T:
-    threads = _FOR_LARGE if sum(map(_size, prompts)) > _LARGE_CHARACTERS else None
-    return await asyncio.get_running_loop().run_in_executor(threads, function, *args)
+async def run_in_thread(function: Callable[[], T], prompts: Sequence[Prompt]) -> T:
+    """Call `function` in a thread that suits the size of the prompts that it works on."""
+    is_large = sum(map(_size, prompts)) > _LARGE_PROMPT_CHARACTERS
+    executor = _LARGE_PROMPT_EXECUTOR if is_large else None
+    return await asyncio.get_running_loop().run_in_executor(executor, function)
 
 
 def _size(prompt: Prompt) -> int:
+    """Return a prompt's approximate number of characters, or its number of token ids."""
     if isinstance(prompt, Conversation):
-        return sum(100 + len(message.content) for message in prompt.messages)
+        return sum(
+            MESSAGE_OVERHEAD_CHARACTERS + len(message.content) for message in prompt.messages
+        )
+    if isinstance(prompt, ProgramPrompt):
+        return prompt.estimated_characters
     return len(prompt)

@@ -1,17 +1,19 @@
-"""A prompt and options to the requests that workers run. Slow enough to belong in a thread."""
+"""Turns a prompt and its options into the requests that workers run.
 
-from collections.abc import Sequence
+This is slow enough to belong in a thread: see `executor`.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from splitserve.common import page_hash
 from splitserve.errors import InvalidRequestError
-from splitserve.gateway.chat.grammar import build_grammar, is_constrained
-from splitserve.gateway.chat.output_parser import ReplyShape
+from splitserve.gateway.chat.grammar import build_grammar, needs_grammar
+from splitserve.gateway.chat.output_parser import ReplyShape, Thinking
 from splitserve.gateway.chat.template import ChatTemplate
-from splitserve.gateway.postprocess.choice import TokenizedPrompt
 from splitserve.gateway.preprocess import programs
-from splitserve.gateway.preprocess.defaults import Defaults
+from splitserve.gateway.preprocess.defaults import SamplingDefaults
 from splitserve.gateway.preprocess.programs import ProgramPrompt
 from splitserve.gateway.schema.base import invalid
 from splitserve.gateway.schema.conversation import Conversation
@@ -21,160 +23,246 @@ from splitserve.request import GrammarBackend, Request, Scoring, shared_length
 
 Prompt: TypeAlias = str | Conversation | ProgramPrompt | list[int]
 
-_MAX_CHARACTERS = 8 << 20  # Tokenizing takes over a hundred bytes of memory for each.
-_MAX_BIASES, _MAX_ECHOED, _MAX_TOKENS = 1 << 17, 1 << 22, 1 << 25
+_MAX_PROMPT_CHARACTERS = 8 << 20  # Tokenizing takes over a hundred bytes of memory for each.
+# These limits are on all of a request's prompts together.
+_MAX_LOGIT_BIASES = 1 << 17
+_MAX_ECHOED_ENTRIES = 1 << 22
+_MAX_PROMPT_TOKENS = 1 << 25
 
 
 class PromptInput(NamedTuple):
+    """One prompt with its options, as any API hands it to the pipeline."""
+
     prompt: Prompt
     options: Options
-    echo_from: int = 0  # the first token to give back
-    adapter: str = ""  # the digest of the one that its options name
+    echo_from: int = 0  # the index of the first token to echo
+    adapter: str = ""  # the digest of the LoRA adapter that `options.model` names
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class TokenizedPrompt:
+    """A prompt that is ready to run, with what `postprocess` needs to read its output."""
+
+    requests: list[Request]  # one for each choice
+    options: Options
+    shape: ReplyShape
+    echo_text: str | None  # None unless the prompt is to be echoed
+    echo_from: int  # the index of the first token to echo
+    token_bytes: Callable[[int], bytes]  # gives what a token adds to the reply's text
+    is_structured: bool  # The output must match a grammar, which a stop string would cut short.
+
+
+@dataclass(frozen=True, kw_only=True)
 class Preprocessor:
-    vocabulary: int
+    """Renders, tokenizes and checks prompts for one model."""
+
+    vocab_size: int
     tokenizer: Tokenizer | IdsOnly
     template: ChatTemplate
-    defaults: Defaults
+    defaults: SamplingDefaults
     grammar_backend: GrammarBackend
 
-    def tokenize(self, prompt: Prompt, add_special_tokens: bool = True) -> list[int]:
-        return self._encode(prompt, self.render(prompt), add_special_tokens)
+    def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+        """Return a prompt's token ids. `add_special_tokens` applies only to plain text."""
+        return self._encode(prompt, self.render(prompt), add_special_tokens=add_special_tokens)
 
-    def detokenize(self, tokens: list[int], skip_special_tokens: bool) -> str:
-        self._check_ids(tokens, "tokens")
-        return self.tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens)
+    def detokenize(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
+        """Return the text of these tokens."""
+        self._check_token_ids(token_ids, "tokens")
+        return self.tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def render(self, prompt: Prompt) -> str:
+        """Return the text that the model sees, or "" for a prompt of token ids."""
         if isinstance(prompt, Conversation):
             return self.template.render(prompt)
         if isinstance(prompt, ProgramPrompt):
             return programs.render(prompt.turns, self.template)
         return prompt if isinstance(prompt, str) else ""
 
-    def plan_all(self, asks: Sequence[PromptInput], limit: int) -> list[TokenizedPrompt]:
-        if sum(ask.options.n * len(ask.options.logit_bias) for ask in asks) > _MAX_BIASES:
-            raise invalid(
-                "logit_bias", f"its entries times the choices are more than {_MAX_BIASES}"
-            )
-        plans, tokens, echoed = [], 0, 0
-        for ask in asks:
-            plans.append(plan := self.plan(ask, limit))
-            length, options = len(plan.requests[0].prompt), ask.options
-            tokens += length
-            echoed += (
-                options.echo * options.n * (length - plan.echo_from) * (1 + options.top_logprobs)
-            )
-            if tokens > _MAX_TOKENS:
-                raise invalid("prompt", f"the prompts have more than {_MAX_TOKENS} tokens")
-            if echoed > _MAX_ECHOED:
-                raise invalid(
-                    "echo", f"the reply would have more than {_MAX_ECHOED} tokens and logprobs"
-                )
-        return plans
+    def preprocess_all(
+        self, inputs: Sequence[PromptInput], max_length: int
+    ) -> list[TokenizedPrompt]:
+        """Preprocess a request's prompts, and refuse it if they are too large together."""
+        num_biases = sum(item.options.n * len(item.options.logit_bias) for item in inputs)
+        if num_biases > _MAX_LOGIT_BIASES:
+            reason = f"its entries times the choices are more than {_MAX_LOGIT_BIASES}"
+            raise invalid("logit_bias", reason)
+        prompts = []
+        num_tokens = 0
+        num_echoed = 0
+        for prompt_input in inputs:
+            prompt = self.preprocess(prompt_input, max_length)
+            prompts.append(prompt)
+            num_tokens += len(prompt.requests[0].prompt)
+            num_echoed += _num_echoed_entries(prompt)
+            if num_tokens > _MAX_PROMPT_TOKENS:
+                raise invalid("prompt", f"the prompts have more than {_MAX_PROMPT_TOKENS} tokens")
+            if num_echoed > _MAX_ECHOED_ENTRIES:
+                reason = f"the reply would have more than {_MAX_ECHOED_ENTRIES} tokens and logprobs"
+                raise invalid("echo", reason)
+        return prompts
 
-    def plan(self, ask: PromptInput, limit: int) -> TokenizedPrompt:
-        """`limit` is the most tokens of a prompt and its completion."""
-        prompt, options = ask.prompt, ask.options
-        text, chat = self.render(prompt), prompt if isinstance(prompt, Conversation) else None
-        tokens, echo_from = self._tokens(ask, text, limit)
-        max_tokens = _max_tokens(len(tokens), options.max_tokens, limit, _field(prompt))
-        constrained = is_constrained(options, chat)
-        namespace = page_hash.namespace(options.cache_salt, ask.adapter)
-        shape = self._shape(chat, text, options) if chat else ReplyShape()
-        grammar = build_grammar(options, chat, shape, self.grammar_backend) if constrained else None
-        choices = self.defaults.resolve(options, max(1, max_tokens), constrained=constrained)
+    def preprocess(self, prompt_input: PromptInput, max_length: int) -> TokenizedPrompt:
+        """Tokenize and check one prompt, and make a request for each of its choices.
+
+        `max_length` is the limit on the tokens of the prompt and its completion together.
+        """
+        prompt = prompt_input.prompt
+        options = prompt_input.options
+        chat = prompt if isinstance(prompt, Conversation) else None
+        text = self.render(prompt)
+        token_ids, echo_from = self._tokens_to_run(prompt_input, text, max_length)
+        max_tokens = _resolve_max_tokens(prompt_input, len(token_ids), max_length)
+
+        shape = self._reply_shape(chat, text, options) if chat else ReplyShape()
+        grammar = None
+        if needs_grammar(options, chat):
+            grammar = build_grammar(options, chat, shape=shape, backend=self.grammar_backend)
+        # A worker always samples a token. If max_tokens is 0, `postprocess` drops it.
+        choices = self.defaults.resolve(
+            options, max(1, max_tokens), constrained=grammar is not None
+        )
+        namespace = page_hash.namespace(options.cache_salt, prompt_input.adapter)
         requests = [
-            Request(tokens, namespace, params, (), grammar, adapter=ask.adapter)
+            Request(
+                prompt=token_ids,
+                namespace=namespace,
+                params=params,
+                grammar=grammar,
+                adapter=prompt_input.adapter,
+            )
             for params in choices
         ]
-        if options.scores_prompt and len(tokens) > (first := max(1, echo_from)):
-            scoring = Scoring(first - 1, tokens[first:], options.top_logprobs)
+        if scoring := _prompt_scoring(token_ids, echo_from, options):
             requests[0] = replace(requests[0], scoring=scoring)
+
         if options.echo and (echo_from or not isinstance(prompt, str | Conversation)):
-            text = self.tokenizer.decode(list(tokens[echo_from:]), skip_special_tokens=False)
-        skip = options.skip_special_tokens
-        token_bytes = self.tokenizer.token_bytes if skip else self.tokenizer.spelling
-        must_match = bool(options.constraints or (chat and chat.must_call))
-        echo = text if options.echo else None
-        return TokenizedPrompt(requests, options, shape, echo, echo_from, token_bytes, must_match)
+            text = self.tokenizer.decode(list(token_ids[echo_from:]), skip_special_tokens=False)
+        if options.skip_special_tokens:
+            token_bytes = self.tokenizer.token_bytes
+        else:
+            token_bytes = self.tokenizer.spelling
+        return TokenizedPrompt(
+            requests=requests,
+            options=options,
+            shape=shape,
+            echo_text=text if options.echo else None,
+            echo_from=echo_from,
+            token_bytes=token_bytes,
+            is_structured=bool(options.constraint_fields) or shape.only_calls,
+        )
 
-    def _tokens(self, ask: PromptInput, text: str, limit: int) -> tuple[tuple[int, ...], int]:
-        """The tokens to run, and the first of them to give back."""
-        prompt = ask.prompt
+    def _tokens_to_run(
+        self, prompt_input: PromptInput, text: str, max_length: int
+    ) -> tuple[tuple[int, ...], int]:
+        """Return the token ids that the model runs on, and the index of the first to echo."""
+        prompt = prompt_input.prompt
         choice = prompt.choice if isinstance(prompt, ProgramPrompt) else None
-        whole = text + (choice or "")
+        full_text = text + (choice or "")
         # Tokenizing megabytes takes seconds, so refuse what cannot fit by its size alone.
-        if len(whole) > limit * self.tokenizer.longest_token:
-            raise _too_long(f"{len(whole)} characters", limit, _field(prompt))
-        tokens = self._encode(prompt, whole)
+        if len(full_text) > max_length * self.tokenizer.longest_token:
+            raise _too_long(f"{len(full_text)} characters", max_length, _field_of(prompt))
+        token_ids = self._encode(prompt, full_text)
         if not isinstance(prompt, ProgramPrompt) or choice is None:
-            return tuple(tokens), min(ask.echo_from, len(tokens))
-        # A choice may join the token before it, as "yes" does a space. Then that is scored too.
-        start = shared_length(self._encode(prompt, text), tokens)
-        if start == len(tokens):
+            return tuple(token_ids), min(prompt_input.echo_from, len(token_ids))
+        # A choice may merge with the token before it, as "yes" does with a space. The merged token
+        # then counts as part of the choice.
+        choice_start = shared_length(self._encode(prompt, text), token_ids)
+        if choice_start == len(token_ids):
             raise invalid("choice", f"{choice!r:.100} adds no token to the text")
-        return (tuple(tokens[start:]), 0) if prompt.unconditional else (tuple(tokens), start)
+        if prompt.unconditional:
+            return tuple(token_ids[choice_start:]), 0
+        return tuple(token_ids), choice_start
 
-    def _encode(self, prompt: Prompt, text: str, add_special_tokens: bool = True) -> list[int]:
-        if len(text) > _MAX_CHARACTERS:
-            raise invalid(_field(prompt), f"has more than {_MAX_CHARACTERS} characters")
+    def _encode(self, prompt: Prompt, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Return the token ids of a prompt that has been rendered as `text`."""
+        if len(text) > _MAX_PROMPT_CHARACTERS:
+            raise invalid(_field_of(prompt), f"has more than {_MAX_PROMPT_CHARACTERS} characters")
         if isinstance(prompt, list):
-            tokens = prompt
+            token_ids = prompt
         elif isinstance(prompt, ProgramPrompt):
-            self._check_ids(prompt.known, "known_token_ids")
-            anew = self.tokenizer.encode(text, add_special_tokens=not prompt.has_roles)
-            tokens = programs.keep_known(prompt.known, anew, self.tokenizer)
-        else:  # A template writes the special tokens itself.
-            add_special_tokens &= isinstance(prompt, str)
-            tokens = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        self._check_ids(tokens, _field(prompt))
-        return tokens
+            self._check_token_ids(prompt.known_token_ids, "known_token_ids")
+            fresh_ids = self.tokenizer.encode(text, add_special_tokens=not prompt.has_roles)
+            token_ids = programs.keep_known(prompt.known_token_ids, fresh_ids, self.tokenizer)
+        elif isinstance(prompt, Conversation):  # A chat template writes the special tokens itself.
+            token_ids = self.tokenizer.encode(text, add_special_tokens=False)
+        else:
+            token_ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        self._check_token_ids(token_ids, _field_of(prompt))
+        return token_ids
 
-    def _check_ids(self, tokens: Sequence[int], field: str) -> None:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self.vocabulary:
-            raise invalid(field, f"has a token id outside 0 to {self.vocabulary - 1}")
+    def _check_token_ids(self, token_ids: Sequence[int], field: str) -> None:
+        if token_ids and (min(token_ids) < 0 or max(token_ids) >= self.vocab_size):
+            raise invalid(field, f"has a token id outside 0 to {self.vocab_size - 1}")
 
-    def _shape(self, chat: Conversation, text: str, options: Options) -> ReplyShape:
-        final = chat.messages[-1].content if chat.continue_final_message else ""
-        thinking: Literal["no", "maybe", "begun"] = "maybe"
-        if text.rstrip().endswith("<think>") or final.rfind("<think>") > final.rfind("</think>"):
-            thinking = "begun"
-        elif final or text.rstrip().endswith("</think>"):
-            thinking = "no"
-        elif is_constrained(options, chat) and not self.template.thinks:
-            thinking = "no"  # Or the grammar would let a model wander off that never comes back.
+    def _reply_shape(self, chat: Conversation, text: str, options: Options) -> ReplyShape:
         return ReplyShape(
-            thinking,
-            tuple(tool.name for tool in chat.callable_tools.values()),
-            self.template.tool_format,
-            chat.may_call_several,
-            calls_after_text=not options.constraints,
+            thinking=self._thinking(chat, text, options),
+            tool_names=tuple(tool.name for tool in chat.callable_tools.values()),
+            tool_format=self.template.tool_format,
+            several_calls=chat.may_call_several,
+            calls_after_text=not options.constraint_fields,
             only_calls=chat.must_call,
         )
 
+    def _thinking(self, chat: Conversation, text: str, options: Options) -> Thinking:
+        """Return whether the reply to the rendered prompt `text` starts with reasoning."""
+        text = text.rstrip()
+        continued = chat.messages[-1].content if chat.continue_final_message else ""
+        if text.endswith("<think>") or continued.rfind("<think>") > continued.rfind("</think>"):
+            return "begun"
+        if continued or text.endswith("</think>"):
+            return "no"
+        if needs_grammar(options, chat) and not self.template.supports_thinking:
+            # The grammar would let this model open a <think> that it never learned to close.
+            return "no"
+        return "maybe"
 
-def _max_tokens(prompt_length: int, asked: int | None, limit: int, field: str) -> int:
-    if not prompt_length:
+
+def _resolve_max_tokens(prompt_input: PromptInput, num_prompt_tokens: int, max_length: int) -> int:
+    """Return the caller's `max_tokens`, or else all that fits. Refuse what does not fit."""
+    max_tokens = prompt_input.options.max_tokens
+    field = _field_of(prompt_input.prompt)
+    if not num_prompt_tokens:
         raise InvalidRequestError("the prompt is empty", field)
-    if prompt_length + (asked != 0) > limit:
-        raise _too_long(f"{prompt_length} tokens", limit, field)
-    if asked is None:
-        return limit - prompt_length
-    if prompt_length + asked > limit:
-        raise _too_long(f"{prompt_length} tokens and max_tokens is {asked}", limit, "max_tokens")
-    return asked
+    min_output_tokens = 0 if max_tokens == 0 else 1
+    if num_prompt_tokens + min_output_tokens > max_length:
+        raise _too_long(f"{num_prompt_tokens} tokens", max_length, field)
+    if max_tokens is None:
+        return max_length - num_prompt_tokens
+    if num_prompt_tokens + max_tokens > max_length:
+        size = f"{num_prompt_tokens} tokens and max_tokens is {max_tokens}"
+        raise _too_long(size, max_length, "max_tokens")
+    return max_tokens
 
 
-def _too_long(size: str, limit: int, field: str) -> InvalidRequestError:
+def _prompt_scoring(token_ids: tuple[int, ...], echo_from: int, options: Options) -> Scoring | None:
+    """Return the request for the logprobs of the echoed tokens, if any are wanted."""
+    first_scored = max(1, echo_from)  # No logits come before a prompt's first token.
+    if not options.wants_prompt_logprobs or first_scored >= len(token_ids):
+        return None
+    return Scoring(
+        start=first_scored - 1, targets=token_ids[first_scored:], top_logprobs=options.top_logprobs
+    )
+
+
+def _num_echoed_entries(prompt: TokenizedPrompt) -> int:
+    """Count the tokens and top logprobs that a prompt's echoes add to the reply."""
+    options = prompt.options
+    if not options.echo:
+        return 0
+    num_tokens = len(prompt.requests[0].prompt) - prompt.echo_from
+    return options.n * num_tokens * (1 + options.top_logprobs)
+
+
+def _too_long(size: str, max_length: int, field: str) -> InvalidRequestError:
     return InvalidRequestError(
-        f"the prompt has {size}, but the maximum context length here is {limit} tokens for the"
+        f"the prompt has {size}, but the maximum context length here is {max_length} tokens for the"
         " prompt and its completion together",
         field,
     )
 
 
-def _field(prompt: Prompt) -> str:
+def _field_of(prompt: Prompt) -> str:
+    """Return the name of the request field that holds this prompt, for errors."""
     return "messages" if isinstance(prompt, Conversation) else "prompt"

@@ -1,4 +1,4 @@
-"""A program's turns to the model's text, and to tokens that agree with its earlier calls."""
+"""Renders the turns of a `splitserve.lang` program, in tokens that agree with its earlier calls."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -13,83 +13,123 @@ from splitserve.gateway.schema.conversation import Conversation
 from splitserve.pretrained.tokenizer import IdsOnly, Tokenizer
 from splitserve.request import shared_length
 
-_OPEN_END = "@SPLITSERVE0OPEN0END@"
-_MAX_LOOSE_TEXTS = 256  # Each takes a rendering of its own.
+MESSAGE_OVERHEAD_CHARACTERS = 100  # about what a chat template adds around a message
+
+# This stands in for an unfinished message's content, to find where the template puts it.
+_CONTENT_PLACEHOLDER = "@SPLITSERVE0OPEN0END@"
+_MAX_ROLELESS_TURNS = 256  # Each takes a rendering of its own.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProgramPrompt:
+    """The prompt of one call that a program makes."""
+
     turns: Turns
-    known: Sequence[int] = ()  # the tokens of the program's previous call
-    choice: str | None = None  # text that follows, and whose tokens are to be scored
-    unconditional: bool = False  # run those tokens alone
+    known_token_ids: Sequence[int] = ()  # the tokens of the program's previous call
+    choice: str | None = None  # text that follows the turns, and whose tokens are to be scored
+    unconditional: bool = False  # Score the choice's tokens alone, without the turns before them.
 
     @property
     def has_roles(self) -> bool:
+        """Return whether any turn goes through the chat template."""
         return any(turn.role for turn in self.turns)
 
-    def __len__(self) -> int:
-        return sum(100 + len(turn.text) for turn in self.turns) + len(self.choice or "")
+    @property
+    def estimated_characters(self) -> int:
+        """Estimate the length of the rendered text."""
+        in_turns = sum(MESSAGE_OVERHEAD_CHARACTERS + len(turn.text) for turn in self.turns)
+        return in_turns + len(self.choice or "")
 
 
 def render(turns: Turns, template: ChatTemplate) -> str:
-    """Text outside the roles goes between the messages, where the template lets us see the seam."""
+    """Return the model's text for a program's turns, with the last turn left open.
 
-    def apply(messages: list[dict[str, str]], *, reply: bool = False) -> str:
-        fields = {"messages": messages, "add_generation_prompt": reply}
-        return template.render(parse(Conversation, fields)) if messages else ""
-
-    *closed, last = turns
-    messages = transcript.messages(tuple(closed))
-    if last.role == "assistant" and messages:
-        text = apply(messages, reply=True)
-    elif last.role:
-        text, found, _ = apply([*messages, {"role": last.role, "content": _OPEN_END}]).rpartition(
-            _OPEN_END
-        )
-        if not found:
-            raise invalid("turns", f"the model's chat template drops a final {last.role} message")
-    else:
-        text = apply(messages)
-    loose = [index for index, turn in enumerate(closed) if turn.text and not turn.role]
-    if len(loose) > _MAX_LOOSE_TEXTS:
-        raise invalid("turns", f"more than {_MAX_LOOSE_TEXTS} have text outside the roles")
-    for index in reversed(loose):
-        before = apply(transcript.messages(turns[:index]))
+    A turn without a role goes between the messages around it. That is refused unless the template's
+    text for the earlier messages is a prefix of its text for all of them.
+    """
+    text = _render_up_to_last_turn(turns, template)
+    roleless = [index for index, turn in enumerate(turns[:-1]) if turn.text and not turn.role]
+    if len(roleless) > _MAX_ROLELESS_TURNS:
+        raise invalid("turns", f"more than {_MAX_ROLELESS_TURNS} have text outside the roles")
+    for index in reversed(roleless):
+        before = _render_messages(transcript.messages(turns[:index]), template)
         if not text.startswith(before):
             raise invalid("turns", "the model's chat template has no place for text between roles")
         text = before + turns[index].text + text[len(before) :]
-    return text + last.text
+    return text + turns[-1].text
+
+
+def _render_up_to_last_turn(turns: Turns, template: ChatTemplate) -> str:
+    """Render the finished messages, and whatever the template writes to open the last turn."""
+    messages = transcript.messages(turns[:-1])
+    role = turns[-1].role
+    if not role:
+        return _render_messages(messages, template)
+    if role == "assistant" and messages:
+        return _render_messages(messages, template, add_generation_prompt=True)
+    open_message = {"role": role, "content": _CONTENT_PLACEHOLDER}
+    text = _render_messages([*messages, open_message], template)
+    before, placeholder, _ = text.rpartition(_CONTENT_PLACEHOLDER)
+    if not placeholder:
+        raise invalid("turns", f"the model's chat template drops a final {role} message")
+    return before
+
+
+def _render_messages(
+    messages: list[dict[str, str]], template: ChatTemplate, *, add_generation_prompt: bool = False
+) -> str:
+    if not messages:
+        return ""
+    fields = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+    return template.render(parse(Conversation, fields))
 
 
 def keep_known(
-    known: Sequence[int], tokens: list[int], tokenizer: Tokenizer | IdsOnly
+    known_ids: Sequence[int], fresh_ids: list[int], tokenizer: Tokenizer | IdsOnly
 ) -> list[int]:
-    """The same bytes as `tokens`, beginning with as many of `known` as spell them.
+    """Return tokens with the same bytes as `fresh_ids` that begin with as many `known_ids` as can.
 
-    A model may write a text in other tokens than a tokenizer would. Tokenizing it anew would miss
-    the cache from there on, and show the model a text that it did not write.
+    A model may write a text in other tokens than the tokenizer would. Using the fresh tokens would
+    miss the prefix cache from there on, and show the model tokens that it did not write.
     """
-    same = shared_length(list(known), tokens)
-    if same == len(known) or isinstance(tokenizer, IdsOnly):
-        return tokens
-    spelled = list(map(tokenizer.spelling, tokens[same:]))
-    data, ends = b"".join(spelled), [0, *accumulate(map(len, spelled))]
-    reached = [0]
-    for piece in map(tokenizer.spelling, known[same:]):
-        if not piece or not data.startswith(piece, reached[-1]):
+    num_shared = shared_length(list(known_ids), fresh_ids)
+    if num_shared == len(known_ids) or isinstance(tokenizer, IdsOnly):
+        return fresh_ids
+
+    # From here on, offsets are into `data`: the bytes that follow the shared tokens.
+    fresh_pieces = list(map(tokenizer.spelling, fresh_ids[num_shared:]))
+    data = b"".join(fresh_pieces)
+    fresh_offsets = [0, *accumulate(map(len, fresh_pieces))]  # where each number of tokens ends
+    known_offsets = _matching_offsets(known_ids[num_shared:], data, tokenizer)
+    # The fresh tokens can take over after these numbers of them, where no character is split.
+    resume_points = [
+        count for count, offset in enumerate(fresh_offsets) if _begins_character(data, offset)
+    ]
+    for num_known in reversed(range(1, len(known_offsets))):
+        known_end = known_offsets[num_known]
+        next_point = bisect_left(resume_points, known_end, key=fresh_offsets.__getitem__)
+        num_replaced = resume_points[next_point]
+        # What is left of the fresh tokens that straddle the end of the known ones.
+        gap = data[known_end : fresh_offsets[num_replaced]]
+        last_replaced = fresh_ids[num_shared + num_replaced - 1]
+        splits_special_token = gap and not tokenizer.token_bytes(last_replaced)
+        if _begins_character(data, known_end) and not splits_special_token:
+            gap_ids = tokenizer.encode_fragment(gap.decode()) if gap else []
+            kept_ids = known_ids[: num_shared + num_known]
+            return [*kept_ids, *gap_ids, *fresh_ids[num_shared + num_replaced :]]
+    return fresh_ids
+
+
+def _matching_offsets(token_ids: Sequence[int], data: bytes, tokenizer: Tokenizer) -> list[int]:
+    """Return 0, and then where each token ends in `data`, for as long as the tokens spell it."""
+    offsets = [0]
+    for piece in map(tokenizer.spelling, token_ids):
+        if not piece or not data.startswith(piece, offsets[-1]):
             break
-        reached.append(reached[-1] + len(piece))
-    seams = [index for index, end in enumerate(ends) if _begins_character(data, end)]
-    for count in reversed(range(1, len(reached))):
-        seam = seams[bisect_left(seams, reached[count], key=ends.__getitem__)]
-        cut = data[reached[count] : ends[seam]]  # what is left of the tokens that straddle it
-        in_special = cut and not tokenizer.token_bytes(tokens[same + seam - 1])
-        if _begins_character(data, reached[count]) and not in_special:
-            rest = tokenizer.encode_fragment(cut.decode()) if cut else []
-            return [*known[: same + count], *rest, *tokens[same + seam :]]
-    return tokens
+        offsets.append(offsets[-1] + len(piece))
+    return offsets
 
 
-def _begins_character(data: bytes, at: int) -> bool:
-    return at == len(data) or data[at] & 0xC0 != 0x80
+def _begins_character(data: bytes, offset: int) -> bool:
+    """Return whether an offset is at the end, or at a byte that is no UTF-8 continuation."""
+    return offset == len(data) or data[offset] & 0xC0 != 0x80

@@ -1,1 +1,10 @@
-"""The validated form of what callers send, whichever API they use."""
+"""The validated form of what callers send, whichever API they use.
+
+- `base`: the strict pydantic model that every body extends, and the error that names a field.
+- `options`: sampling parameters, stop conditions and structured output.
+- `conversation`: chat messages and tools.
+- `prompts`: a field that holds one prompt or a list of them.
+- `stop_regex`: the check that a stop regex is usable. It is matched in `postprocess`.
+
+The docstrings of pydantic models appear in the OpenAPI document, and so do their names.
+"""

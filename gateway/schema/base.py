@@ -1,4 +1,4 @@
-"""How everything that a caller sends is validated, and the error that names the field."""
+"""Validates what a caller sends, and makes the error that names the field at fault."""
 
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -11,77 +11,101 @@ MAX_DOCUMENT_BYTES = 256 << 10
 MAX_NESTING = 64
 MAX_TOKEN_IDS = 2_000_000
 _MAX_FIELDS = 256
+_MAX_FIELD_PATH_CHARACTERS = 200  # An error quotes the path, and the caller chose its keys.
 
-M = TypeVar("M", bound=BaseModel)
+ModelT = TypeVar("ModelT", bound=BaseModel)
 
 
 class StrictModel(BaseModel):
-    """Null means absent, no value is coerced to another type, and an unknown field is refused."""
+    """The base of every request body.
+
+    Null means absent, no value is coerced to another type, and an unknown field is refused.
+    """
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
-        """Whether a field can be dropped without changing the answer."""
+    def is_ignorable(cls, name: str, value: object) -> bool:
+        """Return whether a field with this value can be dropped without changing the answer."""
         return False
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_inert_fields(cls, fields: Any) -> Any:
+    def _drop_ignorable_fields(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         if len(fields) > _MAX_FIELDS:
             raise ValueError(f"has more than {_MAX_FIELDS} fields")
         return {
-            name: int(value) if isinstance(value, float) and _is_whole(value) else value
+            name: _whole_float_as_int(value)
             for name, value in fields.items()
-            if value is not None and not cls.is_inert(name, value)
+            if value is not None and not cls.is_ignorable(name, value)
         }
 
 
-def _is_whole(number: float) -> bool:
-    """JSON has one kind of number, so 40.0 is an integer."""
-    return number.is_integer() and abs(number) < 2**53
+def _whole_float_as_int(value: object) -> object:
+    """Turn a float such as 40.0 into an integer, since JSON has only one kind of number."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
 
 
-def parse(kind: type[M], fields: object) -> M:
+def parse(model_class: type[ModelT], fields: object) -> ModelT:
+    """Validate decoded JSON as a model. Raise `InvalidRequestError` for its first problem."""
     try:
-        return kind.model_validate(fields)
+        return model_class.model_validate(fields)
     except ValidationError as error:
         problem = error.errors(include_input=False)[0]
-        reason = problem["msg"].removeprefix("Value error, ")
         if problem["type"] == "extra_forbidden":
             reason = "this field, or this value of it, is not supported"
-        raise invalid(".".join(map(str, problem["loc"]))[:200], reason) from error
+        elif problem["type"] == "value_error":  # One of our own validators raised it.
+            reason = str(problem["ctx"]["error"])
+        else:
+            reason = problem["msg"]
+        path = ".".join(map(str, problem["loc"]))
+        raise invalid(path[:_MAX_FIELD_PATH_CHARACTERS], reason) from error
 
 
 def invalid(field: str, reason: str) -> InvalidRequestError:
+    """Return the error for a field's value. An empty `field` stands for the whole request."""
     return InvalidRequestError(f"{field or 'the request'}: {reason}", field or None)
 
 
 def read_document(value: object) -> dict[str, Any]:
-    """A JSON object of the caller's own shape, or its text, within the limits."""
-    too_large = ValueError(f"is larger than {MAX_DOCUMENT_BYTES >> 10} KiB")
+    """Return a free-form JSON object, such as a schema, from the object itself or from its text.
+
+    Raise ValueError if it is not an object, or is too large or too deeply nested.
+    """
     too_deep = ValueError(f"is nested more than {MAX_NESTING} levels deep")
     try:
         document = orjson.loads(value) if isinstance(value, str) else value
-        if len(orjson.dumps(document)) > MAX_DOCUMENT_BYTES:
-            raise too_large
+        num_bytes = len(orjson.dumps(document))
     except orjson.JSONDecodeError as error:
         raise ValueError(f"is not valid JSON: {error}") from error
-    except orjson.JSONEncodeError as error:
+    except orjson.JSONEncodeError as error:  # orjson has a nesting limit of its own.
         raise too_deep from error
+    if num_bytes > MAX_DOCUMENT_BYTES:
+        raise ValueError(f"is larger than {MAX_DOCUMENT_BYTES >> 10} KiB")
     if not isinstance(document, dict):
         raise ValueError("must be a JSON object")
-    level: list[Any] = [document]
+    containers: list[Any] = [document]
     for _ in range(MAX_NESTING):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [member for each in members for member in each if isinstance(member, dict | list)]
-    if level:
+        containers = _nested_containers(containers)
+    if containers:
         raise too_deep
     return document
 
 
+def _nested_containers(containers: list[Any]) -> list[Any]:
+    """Return the objects and arrays that lie one level below these."""
+    nested = []
+    for container in containers:
+        members = container.values() if isinstance(container, dict) else container
+        nested += [member for member in members if isinstance(member, dict | list)]
+    return nested
+
+
+# The type of a field that holds a free-form JSON object.
 Document: TypeAlias = Annotated[
     dict[str, Any], PlainValidator(read_document, json_schema_input_type=dict[str, Any] | str)
 ]

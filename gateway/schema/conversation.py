@@ -1,4 +1,4 @@
-"""Chat messages and tools, as callers send them through any front door."""
+"""Chat messages and tools, as callers send them through any API."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -9,15 +9,21 @@ from typing_extensions import TypedDict
 
 from splitserve.gateway.schema.base import Document, StrictModel, invalid, read_document
 
-_MAX_TOOL_BYTES = 1 << 20
+MAX_TOOLS = 512
+_MAX_TOOL_BYTES = 1 << 20  # of all definitions together
+# Clients send a reply back as they got it, with these fields that their own library has added.
+_CLIENT_FIELDS = "annotations", "cache_control", "parsed", "refusal", "provider_specific_fields"
 
 
 class _TextPart(TypedDict):
+    """One part of a message's content."""
+
     type: Literal["text"]
     text: str
 
 
-def _text_content(content: Any) -> str:
+def _read_content(content: Any) -> str:
+    """Return a message's text, which is a string or a list of text parts."""
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
     for part in parts:
         if isinstance(part, dict) and part.get("type") != "text":
@@ -28,8 +34,11 @@ def _text_content(content: Any) -> str:
     return "\n".join(part["text"] for part in parts)
 
 
-def _arguments(arguments: object) -> dict[str, Any] | str:
-    """Templates want an object. Text that a model got wrong goes back to it as it was."""
+def _read_arguments(arguments: object) -> dict[str, Any] | str:
+    """Return a call's arguments as an object, which is what chat templates expect.
+
+    A string that is not a usable object is the model's own mistake, and goes back to it unchanged.
+    """
     try:
         return read_document(arguments or {})
     except ValueError:
@@ -39,30 +48,36 @@ def _arguments(arguments: object) -> dict[str, Any] | str:
 
 
 class CalledFunction(StrictModel):
+    """The function that a tool call names, and the arguments of the call."""
+
     name: str
     arguments: Annotated[
-        dict[str, Any] | str, PlainValidator(_arguments, json_schema_input_type=str)
+        dict[str, Any] | str, PlainValidator(_read_arguments, json_schema_input_type=str)
     ] = {}
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
+    def is_ignorable(cls, name: str, value: object) -> bool:
         return name == "parsed_arguments"
 
 
 class PastCall(StrictModel):
+    """A tool call that the assistant made earlier in the conversation."""
+
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
+    def is_ignorable(cls, name: str, value: object) -> bool:
         return name == "index"
 
 
 class Message(StrictModel):
+    """One message of a conversation."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[
-        str, PlainValidator(_text_content, json_schema_input_type=str | list[_TextPart])
+        str, PlainValidator(_read_content, json_schema_input_type=str | list[_TextPart])
     ] = ""
     name: str | None = None
     reasoning_content: str | None = Field(
@@ -73,20 +88,15 @@ class Message(StrictModel):
     tool_call_id: str | None = None
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
-        """Clients send a reply back as they got it, with what their own library has added."""
-        return name in (
-            "annotations",
-            "cache_control",
-            "parsed",
-            "refusal",
-            "provider_specific_fields",
-        )
+    def is_ignorable(cls, name: str, value: object) -> bool:
+        return name in _CLIENT_FIELDS
 
     @model_validator(mode="after")
-    def _check_role(self) -> Self:
+    def _normalize_and_check_role(self) -> Self:
+        # `function_call` and the role "function" are OpenAI's legacy forms.
         if self.function_call:
-            self.tool_calls, self.function_call = [PastCall(function=self.function_call)], None
+            self.tool_calls = [PastCall(function=self.function_call)]
+            self.function_call = None
         if self.role == "function":
             self.role = "tool"
         if self.role not in ("assistant", "tool") and "content" not in self.model_fields_set:
@@ -97,6 +107,8 @@ class Message(StrictModel):
 
 
 class Function(StrictModel):
+    """A function that the model may call. With `strict`, its arguments must match `parameters`."""
+
     name: str = Field(min_length=1, max_length=128, pattern=r'^[^"\\\x00-\x1f]+$')
     description: str | None = None
     parameters: Document | None = None
@@ -104,39 +116,48 @@ class Function(StrictModel):
 
 
 class Tool(StrictModel):
+    """A tool that is offered to the model."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """The parsed `tool_choice`: whether the model must call a tool, and which tools it may call."""
+
     mode: Literal["auto", "none", "required", "named"] = "auto"
-    names: tuple[str, ...] | None = None  # None allows every tool
+    names: tuple[str, ...] | None = None  # None allows every tool.
+
+    def allows(self, name: str) -> bool:
+        """Return whether the model may call the tool with this name."""
+        return self.mode != "none" and (self.names is None or name in self.names)
 
 
-def _tool_choice(choice: Any) -> ToolChoice:
+def _read_tool_choice(choice: Any) -> ToolChoice:
     match choice:
         case "auto" | "none" | "required":
-            return ToolChoice(choice)
+            return ToolChoice(mode=choice)
         case {"function": {"name": str(name)}}:
-            return ToolChoice("named", (name,))
+            return ToolChoice(mode="named", names=(name,))
         case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}}:
-            named = [
-                _tool_choice(tool)
-                for tool in tools[:512]
-                if isinstance(tool, dict) and "function" in tool
-            ]
-            return ToolChoice(mode, tuple(name for each in named for name in each.names or ()))
+            names: list[str] = []
+            for tool in tools[:MAX_TOOLS]:
+                if isinstance(tool, dict) and "function" in tool:
+                    names += _read_tool_choice(tool).names or ()
+            return ToolChoice(mode=mode, names=tuple(names))
     raise ValueError('must be "auto", "none" or "required", or name functions')
 
 
 class Conversation(StrictModel):
+    """A chat prompt: its messages, its tools and the settings for the chat template."""
+
     messages: list[Message] = Field(min_length=1, max_length=16384, fail_fast=True)
-    tools: list[Tool] = Field([], max_length=512, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Annotated[
         ToolChoice,
         PlainValidator(
-            _tool_choice,
+            _read_tool_choice,
             json_schema_input_type=Literal["auto", "none", "required"] | dict[str, Any],
         ),
     ] = Field(default_factory=ToolChoice)
@@ -147,35 +168,41 @@ class Conversation(StrictModel):
     add_generation_prompt: bool = True
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
-        return (name == "add_special_tokens" and value is False) or super().is_inert(name, value)
+    def is_ignorable(cls, name: str, value: object) -> bool:
+        if name == "add_special_tokens" and value is False:
+            return True  # None are added to a conversation: its template writes them.
+        return super().is_ignorable(name, value)
 
     @property
     def must_call(self) -> bool:
+        """Return whether the reply must consist of tool calls."""
         return self.tool_choice.mode in ("required", "named")
 
     @property
     def may_call_several(self) -> bool:
+        """Return whether the reply may hold more than one tool call."""
         return self.parallel_tool_calls and self.tool_choice.mode != "named"
 
     @property
     def callable_tools(self) -> dict[int, Function]:
-        """By their place in `tools`."""
-        choice = self.tool_choice
+        """Return the functions that `tool_choice` allows, by their index in `tools`."""
         return {
             index: tool.function
             for index, tool in enumerate(self.tools)
-            if choice.mode != "none"
-            and (choice.names is None or tool.function.name in choice.names)
+            if self.tool_choice.allows(tool.function.name)
         }
 
     def tool_definitions(self) -> list[dict[str, Any]]:
-        fields = {"name", "description", "parameters"}
-        functions = (
-            {name: value for name, value in tool.function if name in fields and value is not None}
-            for tool in self.tools
-        )
-        return [{"type": "function", "function": function} for function in functions]
+        """Return all the tools in the form that chat templates take."""
+        definitions = []
+        for tool in self.tools:
+            function = {
+                name: value
+                for name, value in tool.function
+                if name in ("name", "description", "parameters") and value is not None
+            }
+            definitions.append({"type": "function", "function": function})
+        return definitions
 
     @model_validator(mode="after")
     def _check_tools_and_final_message(self) -> Self:

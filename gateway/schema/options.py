@@ -1,58 +1,70 @@
-"""What a caller may ask for, through any front door."""
+"""The generation options that a caller may set, through any API."""
 
 from typing import Annotated, Any, Literal, Self
 
 import orjson
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from splitserve.gateway.schema import stop_regex as stop_patterns
 from splitserve.gateway.schema.base import MAX_DOCUMENT_BYTES, Document, StrictModel, invalid
+from splitserve.gateway.schema.stop_regex import check_stop_regex
 from splitserve.request import MAX_TOP_LOGPROBS, GrammarPart
 
 MAX_N = 128
+_MAX_LOGIT_BIASES = 4096
 
-_Source = Annotated[str, Field(min_length=1, max_length=MAX_DOCUMENT_BYTES)]
-_Stops = Annotated[list[Annotated[str, Field(max_length=1024)]], Field(max_length=64)]
-_Pattern = Annotated[str, Field(max_length=256), AfterValidator(stop_patterns.check)]
-_Patterns = Annotated[list[_Pattern], Field(max_length=8, fail_fast=True)]
-_Bias = Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)]
+_GrammarSource = Annotated[str, Field(min_length=1, max_length=MAX_DOCUMENT_BYTES)]
+_StopString = Annotated[str, Field(max_length=1024)]
+_StopStrings = Annotated[list[_StopString], Field(max_length=64)]
+_StopRegex = Annotated[str, Field(max_length=256), AfterValidator(check_stop_regex)]
+_StopRegexes = Annotated[list[_StopRegex], Field(max_length=8, fail_fast=True)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_LogitBias = Annotated[dict[int, _Bias], Field(max_length=_MAX_LOGIT_BIASES)]
 
 
-def _as_list(value: object) -> object:
+def _string_as_list(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-def _with_integer_keys(bias: Any) -> object:
-    if not isinstance(bias, dict):
-        return bias
-    if len(bias) > 4096:
-        raise ValueError("has more than 4096 entries")
+def _with_integer_keys(logit_bias: Any) -> object:
+    """Turn the keys of `logit_bias` into token ids, since a JSON object's keys are strings."""
+    if not isinstance(logit_bias, dict):
+        return logit_bias
+    if len(logit_bias) > _MAX_LOGIT_BIASES:
+        raise ValueError(f"has more than {_MAX_LOGIT_BIASES} entries")
     try:
-        return {int(token): value for token, value in bias.items()}
+        return {int(token_id): bias for token_id, bias in logit_bias.items()}
     except ValueError as error:
         raise ValueError("its keys must be token ids") from error
 
 
 class JsonSchemaFormat(StrictModel):
+    """The JSON schema that a reply must match."""
+
     document: Document = Field({"type": "object"}, alias="schema")
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
+    def is_ignorable(cls, name: str, value: object) -> bool:
         return name in ("name", "description", "strict")  # Every schema is enforced.
 
 
 class ResponseFormat(StrictModel):
+    """The form of a reply: free text, any JSON object, or JSON that matches a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 
     @model_validator(mode="after")
     def _check_schema(self) -> Self:
-        if (self.type == "json_schema") != (self.json_schema is not None):
+        needs_schema = self.type == "json_schema"
+        has_schema = self.json_schema is not None
+        if needs_schema != has_schema:
             raise ValueError("json_schema must be given with the type json_schema, and only then")
         return self
 
 
 class Options(StrictModel):
+    """The options for one prompt. `preprocess/defaults.py` fills in those that are None."""
+
     model: str | None = None
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(None, ge=0)
@@ -64,11 +76,13 @@ class Options(StrictModel):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: Annotated[_Bias, BeforeValidator(_with_integer_keys)] = {}
+    logit_bias: Annotated[_LogitBias, BeforeValidator(_with_integer_keys)] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[_Stops, BeforeValidator(_as_list, json_schema_input_type=str | _Stops)] = []
+    stop: Annotated[
+        _StopStrings, BeforeValidator(_string_as_list, json_schema_input_type=str | _StopStrings)
+    ] = []
     stop_regex: Annotated[
-        _Patterns, BeforeValidator(_as_list, json_schema_input_type=str | _Patterns)
+        _StopRegexes, BeforeValidator(_string_as_list, json_schema_input_type=str | _StopRegexes)
     ] = []
     stop_token_ids: list[int] = Field([], max_length=256)
     ignore_eos: bool = False
@@ -79,42 +93,51 @@ class Options(StrictModel):
     echo: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
     json_schema: Document | None = None
-    regex: _Source | None = None
-    ebnf: _Source | None = None
+    regex: _GrammarSource | None = None
+    ebnf: _GrammarSource | None = None
     choices: list[str] | None = Field(None, min_length=1, max_length=4096)
 
     @property
-    def scores_prompt(self) -> bool:
+    def wants_prompt_logprobs(self) -> bool:
+        """Return whether the prompt's own tokens are to be scored."""
         return self.echo
 
     @property
-    def constraints(self) -> list[str]:
-        """The fields that say what the text must match."""
-        fields = ("json_schema", "regex", "ebnf", "choices")
-        given = [name for name in fields if getattr(self, name) is not None]
-        return given + ["response_format"] * (self.response_format.type != "text")
+    def constraint_fields(self) -> list[str]:
+        """Return the names of the structured-output fields that are set."""
+        names = [
+            name
+            for name in ("json_schema", "regex", "ebnf", "choices")
+            if getattr(self, name) is not None
+        ]
+        if self.response_format.type != "text":
+            names.append("response_format")
+        return names
 
     def grammar_part(self) -> GrammarPart | None:
+        """Return the regex, EBNF grammar or JSON schema that the text must match, if any."""
         if self.regex:
-            return GrammarPart("regex", self.regex, "regex")
+            return GrammarPart(kind="regex", source=self.regex, field="regex")
         if self.ebnf:
-            return GrammarPart("ebnf", self.ebnf, "ebnf")
+            return GrammarPart(kind="ebnf", source=self.ebnf, field="ebnf")
         if self.json_schema is not None:
             return schema_part(self.json_schema, "json_schema")
-        if given := self.response_format.json_schema:
-            return schema_part(given.document, "response_format.json_schema.schema")
+        if schema_format := self.response_format.json_schema:
+            return schema_part(schema_format.document, "response_format.json_schema.schema")
         if self.response_format.type == "json_object":
             return schema_part({"type": "object"}, "response_format")
         return None
 
     @model_validator(mode="after")
     def _check_constraints(self) -> Self:
-        if len(given := self.constraints) > 1:
-            raise invalid(given[0], f"cannot be combined with {given[1]}")
+        fields = self.constraint_fields
+        if len(fields) > 1:
+            raise invalid(fields[0], f"cannot be combined with {fields[1]}")
         if sum(map(len, self.choices or ())) > MAX_DOCUMENT_BYTES:
             raise invalid("choices", f"has more than {MAX_DOCUMENT_BYTES} characters")
         return self
 
 
 def schema_part(schema: dict[str, Any], field: str) -> GrammarPart:
-    return GrammarPart("json_schema", orjson.dumps(schema).decode(), field)
+    """Return the grammar part for a JSON schema. Errors in compiling it will name `field`."""
+    return GrammarPart(kind="json_schema", source=orjson.dumps(schema).decode(), field=field)

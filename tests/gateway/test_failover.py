@@ -1,4 +1,4 @@
-"""Failover among more workers than a test can start."""
+"""Failover among scripted workers, since a test cannot start this many real ones."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -26,24 +26,34 @@ async def heartbeat(worker):
 
 @pytest.mark.parametrize("at_once", [True, False])
 def test_only_a_request_that_kills_its_workers_is_given_up(at_once):
-    """Either four of five are dead and not yet missed, or each dies of the request."""
+    """Either four of five workers are dead and not yet missed, or the request kills each."""
 
     async def scenario():
         async with AsyncExitStack() as stack:
             workers = [await stack.enter_async_context(listening("127.0.0.1")) for _ in range(5)]
-            fleet = await stack.enter_async_context(watching(*(w.address for w in workers)))
-            for worker in workers[4 * at_once :]:
+            addresses = [worker.address for worker in workers]
+            fleet = await stack.enter_async_context(watching(*addresses))
+            live_workers = workers[4:] if at_once else workers
+            for worker in live_workers:
                 stack.callback(asyncio.create_task(heartbeat(worker)).cancel)
             if at_once:
-                output = wire.encode_output(0, Token(7, 0, (), "length", Trace()))
-                workers[4].reply = pb.GenerateResponse(outputs=[output])
-                workers[4].info.load.running = 99  # So that it is the last choice.
+                token = Token(id=7, logprob=0, top=(), finish="length", trace=Trace())
+                workers[4].reply = pb.GenerateResponse(outputs=[wire.encode_output(0, token)])
+                workers[4].info.load.running = 99  # This makes it the router's last choice.
                 await asyncio.sleep(0.1)
-            wanted = {0: Request((1,), b"", SamplingParams(1, 1, 1, 0, 0, frozenset()))}
-            dispatcher = Dispatcher(fleet, Metrics(fleet, Capacity(fleet, GatewayConfig(""))))
-            async for arrived in dispatcher.generate(wanted, CallContext({}, Deadline(), False)):
-                wanted.clear()
-                tokens = arrived[0]
+            params = SamplingParams(
+                max_tokens=1, temperature=1, top_p=1, top_k=0, seed=0, end_tokens=frozenset()
+            )
+            unfinished = {0: Request(prompt=(1,), namespace=b"", params=params)}
+            dispatcher = Dispatcher(
+                unfinished,
+                call=CallContext(trace_context={}, deadline=Deadline(), open_ended=False),
+                fleet=fleet,
+                metrics=Metrics(fleet, Capacity(fleet, GatewayConfig(""))),
+            )
+            async for new_tokens in dispatcher.generate():
+                unfinished.clear()
+                tokens = new_tokens[0]
             return [token.id for token in tokens]
 
     if at_once:

@@ -11,13 +11,17 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 
 
-class Scripted(rpc.WorkerServiceServicer):
-    reply = None
+class ScriptedWorker(rpc.WorkerServiceServicer):
+    """A decode worker with no engine, whose attributes a test sets."""
 
     def __init__(self):
-        self.names, self.updates, self.snapshots = [b"a"], asyncio.Queue(), 0
-        self.info = pb.InfoResponse(role="decode", max_length_tokens=9, fingerprint={"config": "x"})
-        self.info.page_size_tokens = 16
+        self.info = pb.InfoResponse(
+            role="decode", max_length_tokens=9, page_size_tokens=16, fingerprint={"config": "x"}
+        )
+        self.page_hashes = [b"a"]  # for each snapshot
+        self.updates = asyncio.Queue()  # the fields of each WatchResponse after a snapshot
+        self.reply = None  # the GenerateResponse for a stream's first request
+        self.num_snapshots = 0
 
     async def Generate(self, requests, context):
         await anext(requests)
@@ -26,15 +30,17 @@ class Scripted(rpc.WorkerServiceServicer):
             await asyncio.Future()
 
     async def Watch(self, request, context):
-        self.snapshots += 1
-        yield pb.WatchResponse(snapshot=True, added=self.names, info=self.info)
+        self.num_snapshots += 1
+        yield pb.WatchResponse(snapshot=True, added=self.page_hashes, info=self.info)
         while True:
             yield pb.WatchResponse(info=self.info, **await self.updates.get())
 
 
 @asynccontextmanager
 async def listening(host, port=0):
-    worker, server = Scripted(), grpc.aio.server()
+    """Serve a scripted worker while the block runs."""
+    worker = ScriptedWorker()
+    server = grpc.aio.server()
     rpc.add_WorkerServiceServicer_to_server(worker, server)
     rpc.add_DecodeServiceServicer_to_server(worker, server)
     worker.port = server.add_insecure_port(f"{host}:{port}")
@@ -48,10 +54,11 @@ async def listening(host, port=0):
 
 @asynccontextmanager
 async def watching(*names, prefill=()):
+    """Give a fleet that follows these decode workers, once it has tried each of them."""
     config = GatewayConfig("", decode_workers=names, prefill_workers=prefill, worker_timeout=60)
     fleet = Fleet(config, {"config": "x"})
     task = asyncio.create_task(fleet.watch())
-    await asyncio.wait_for(fleet.settle(wait_for_all=False), 20)
+    await asyncio.wait_for(fleet.wait_for_workers(require_all=False), 20)
     try:
         yield fleet
     finally:

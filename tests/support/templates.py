@@ -14,6 +14,7 @@ HERMES = """
 {% elif enable_thinking is false %}<think></think>
 {% endif %}{% endif %}"""
 
+# This refuses a message with more than one call.
 LLAMA3 = """
 {%- if tools %}[Environment: ipython] {{ tools | tojson }} {% endif %}
 {%- for m in messages %}[{{ m.role }}]
@@ -38,14 +39,17 @@ MISTRAL = """
 {%- endfor %}"""
 MISTRAL_ARGS = MISTRAL + "{# [ARGS] #}"
 
+# This refuses any role but the user's and the assistant's, taken in turn.
 ALTERNATING = """
 {%- for m in messages %}
 {%- if m.role != ['user', 'assistant'][loop.index0 % 2] %}{{ raise_exception('roles must alternate') }}{% endif %}
 {{- m.role + ': ' + m.content + ' ' }}
 {%- endfor %}"""
 
+# This silently drops system messages, tools and their results.
 SILENT = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }} {% endfor %}"
 
+# Two tools: one with parameters, and one without.
 WEATHER = {
     "type": "function",
     "function": {

@@ -1,4 +1,4 @@
-"""The public gRPC messages, to the gateway's own types and back."""
+"""Converts the public gRPC messages to the gateway's own types, and back."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -16,36 +16,40 @@ from splitserve.reply import Chunk, ScoredToken
 
 
 def read_options(request: pb.GenerateRequest) -> Options:
-    """Fields have the names that they have over HTTP, and one model checks both."""
-    return parse(Options, _plain(request, without=("prompt", "prompts")))
+    """Return a request's options. They have their HTTP names, so one schema checks both APIs."""
+    return parse(Options, _to_json(request, exclude=("prompt", "prompts")))
 
 
-def read_work(request: pb.GenerateRequest) -> GenerationJob:
+def read_job(request: pb.GenerateRequest) -> GenerationJob:
+    """Return the job for a `Generate` call."""
     if request.prompts and request.HasField("prompt"):
         raise invalid("prompts", "cannot be combined with prompt")
-    prompts = list(map(read_prompt, request.prompts or [request.prompt]))
+    prompts = [read_prompt(prompt) for prompt in request.prompts or [request.prompt]]
     options = read_options(request)
-    return GenerationJob([PromptInput(prompt, options) for prompt in prompts])
+    return GenerationJob(inputs=[PromptInput(prompt, options) for prompt in prompts])
 
 
 def read_prompt(prompt: pb.Prompt) -> Prompt:
+    """Return a prompt's text, its token ids or its conversation."""
     match prompt.WhichOneof("kind"):
         case "text":
             return prompt.text
         case "tokens":
-            return read_ids(prompt.tokens.ids)
+            return read_token_ids(prompt.tokens.ids)
         case "messages":
             return _read_conversation(prompt.messages)
     raise invalid("prompt", "give text, messages or tokens")
 
 
-def read_ids(ids: Sequence[int]) -> list[int]:
-    if len(ids) > MAX_TOKEN_IDS:
+def read_token_ids(token_ids: Sequence[int]) -> list[int]:
+    """Copy a repeated field of token ids to a list, unless there are too many."""
+    if len(token_ids) > MAX_TOKEN_IDS:
         raise invalid("tokens", f"there are more than {MAX_TOKEN_IDS}")
-    return list(ids)
+    return list(token_ids)
 
 
 def write_chunk(chunk: Chunk) -> pb.GenerateResponse:
+    """Return the message for one chunk of a reply."""
     response = pb.GenerateResponse(
         choice=chunk.choice,
         text=chunk.text,
@@ -62,8 +66,9 @@ def write_chunk(chunk: Chunk) -> pb.GenerateResponse:
 
 
 def _read_conversation(messages: pb.Messages) -> Conversation:
-    fields = _plain(messages, without=("tool_name",))
-    fields["messages"] = [{"content": "", **each} for each in fields.get("messages", [])]
+    fields = _to_json(messages, exclude=("tool_name",))
+    # In protobuf an empty content cannot be told from a missing one, which the schema refuses.
+    fields["messages"] = [{"content": "", **message} for message in fields.get("messages", [])]
     if messages.HasField("tool_name"):
         fields["tool_choice"] = {"type": "function", "function": {"name": messages.tool_name}}
     return parse(Conversation, fields)
@@ -74,10 +79,16 @@ def _write_token(token: ScoredToken) -> pb.ScoredToken:
     return pb.ScoredToken(token_id=token.token_id, logprob=token.logprob, data=token.data, top=top)
 
 
-def _plain(value: Any, without: tuple[str, ...] = ()) -> Any:
-    """The fields that are set, as JSON would give them."""
+def _to_json(value: Any, exclude: tuple[str, ...] = ()) -> Any:
+    """Convert a protobuf value to plain dicts and lists, with only the fields that are set."""
     if isinstance(value, Message):
-        return {f.name: _plain(own) for f, own in value.ListFields() if f.name not in without}
+        return {
+            field.name: _to_json(field_value)
+            for field, field_value in value.ListFields()
+            if field.name not in exclude
+        }
     if isinstance(value, str | int | float):
         return value
-    return dict(value) if hasattr(value, "keys") else list(map(_plain, value))
+    if hasattr(value, "keys"):  # This is a map field.
+        return dict(value)
+    return [_to_json(item) for item in value]

@@ -1,4 +1,4 @@
-"""The gRPC messages of programs, to the gateway's own types and back."""
+"""Converts the gRPC messages of `splitserve.lang` programs to the gateway's own types, and back."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -6,10 +6,9 @@ from dataclasses import replace
 
 from splitserve.common import transcript
 from splitserve.common.transcript import Turn, Turns
-from splitserve.gateway.api.grpc.messages import read_ids, read_options, write_chunk
+from splitserve.gateway.api.grpc.messages import read_options, read_token_ids, write_chunk
 from splitserve.gateway.pipeline import GenerationJob
-from splitserve.gateway.postprocess.choice import TokenizedPrompt
-from splitserve.gateway.preprocess.preprocessor import PromptInput
+from splitserve.gateway.preprocess.preprocessor import PromptInput, TokenizedPrompt
 from splitserve.gateway.preprocess.programs import ProgramPrompt
 from splitserve.gateway.schema.base import invalid
 from splitserve.proto.v1 import inference_pb2 as pb
@@ -17,53 +16,71 @@ from splitserve.reply import Chunk
 from splitserve.request import MAX_CHOICES, Retention
 
 _MAX_TURNS = 32768
-_MAX_CHARACTERS = 1 << 28  # of all branches, each with the prefix
+_MAX_PREFIX_CHARACTERS = 1 << 28  # of the prefix, counted once for each branch
+_MAX_PROGRAM_ID_CHARACTERS = 128
 
 
-class Fork:
+class ForkCall:
+    """One `Fork` call, in which several branches continue one prefix. Each branch is a prompt."""
+
     def __init__(self, request: pb.ForkRequest) -> None:
         self._request = request
-        self._first_choices: list[int] = []
-        self._unsent: dict[int, Sequence[int]] = {}  # each branch's prompt
+        self._first_choices: list[int] = []  # of each branch
+        # Each branch's prompt tokens, until its first response has carried them to the program.
+        self._unsent_prompts: dict[int, Sequence[int]] = {}
 
-    def read(self) -> GenerationJob:
+    def read_job(self) -> GenerationJob:
+        """Check the request, and return its job."""
         request = self._request
         if not 0 < len(request.branches) <= MAX_CHOICES:
             raise invalid("branches", f"there must be 1 to {MAX_CHOICES}")
-        prefix, known = read_turns(request.prefix), read_ids(request.known_token_ids)
-        if len(ProgramPrompt(prefix)) * len(request.branches) > _MAX_CHARACTERS:
+        prefix = read_turns(request.prefix)
+        known_token_ids = read_token_ids(request.known_token_ids)
+        prefix_characters = ProgramPrompt(turns=prefix).estimated_characters
+        if prefix_characters * len(request.branches) > _MAX_PREFIX_CHARACTERS:
             raise invalid("branches", "there are too many for a prefix of this size")
-        asks = [_read_branch(branch, prefix, known) for branch in request.branches]
+        inputs = [_read_branch(branch, prefix, known_token_ids) for branch in request.branches]
         for field in ("cache_salt", "model"):
-            if len({getattr(ask.options, field) for ask in asks}) > 1:
+            if len({getattr(item.options, field) for item in inputs}) > 1:
                 raise invalid(field, "must be the same in all branches")
-        work = GenerationJob(asks, True, _read_retention(request), self._note)
-        self._first_choices = work.first_choices
-        return work
+        job = GenerationJob(
+            inputs=inputs,
+            shares_prefix=True,
+            retention=_read_retention(request),
+            on_tokenized=self._keep_prompts,
+        )
+        self._first_choices = job.first_choices
+        return job
 
-    def write(self, chunk: Chunk) -> pb.ForkResponse:
+    def write_chunk(self, chunk: Chunk) -> pb.ForkResponse:
+        """Return the message for a chunk, whose choice is then numbered within its branch."""
         branch = bisect_right(self._first_choices, chunk.choice) - 1
         response = write_chunk(replace(chunk, choice=chunk.choice - self._first_choices[branch]))
-        prompt = self._unsent.pop(branch, ())
-        return pb.ForkResponse(branch=branch, response=response, prompt_token_ids=prompt)
+        prompt_token_ids = self._unsent_prompts.pop(branch, ())
+        return pb.ForkResponse(branch=branch, response=response, prompt_token_ids=prompt_token_ids)
 
-    def _note(self, plans: list[TokenizedPrompt]) -> None:
-        self._unsent = {branch: plan.requests[0].prompt for branch, plan in enumerate(plans)}
+    def _keep_prompts(self, prompts: list[TokenizedPrompt]) -> None:
+        self._unsent_prompts = {
+            branch: prompt.requests[0].prompt for branch, prompt in enumerate(prompts)
+        }
 
 
-def read_turns(given: Sequence[pb.Turn]) -> Turns:
-    if len(given) > _MAX_TURNS:
+def read_turns(messages: Sequence[pb.Turn]) -> Turns:
+    """Check a program's turns, and return them. No turns at all become one empty turn."""
+    if len(messages) > _MAX_TURNS:
         raise invalid("turns", f"there are more than {_MAX_TURNS}")
-    turns = tuple(Turn(turn.role, turn.text) for turn in given)
-    for role in {turn.role for turn in turns} - {"", *transcript.ROLES}:
-        raise invalid("turns", f"{role!r:.50} is not one of the roles {transcript.ROLES}")
+    turns = tuple(Turn(message.role, message.text) for message in messages)
+    for turn in turns:
+        if turn.role and turn.role not in transcript.ROLES:
+            raise invalid("turns", f"{turn.role!r:.50} is not one of the roles {transcript.ROLES}")
     return turns or transcript.EMPTY
 
 
-def _read_branch(branch: pb.Branch, prefix: Turns, known: list[int]) -> PromptInput:
+def _read_branch(branch: pb.Branch, prefix: Turns, known_token_ids: list[int]) -> PromptInput:
     if branch.options.HasField("prompt") or branch.options.prompts:
         raise invalid("options.prompt", "a branch has turns instead")
-    options, turns = read_options(branch.options), read_turns(branch.turns)
+    options = read_options(branch.options)
+    turns = read_turns(branch.turns)
     choice = branch.choice if branch.HasField("choice") else None
     if turns[0].role not in ("", prefix[-1].role):
         raise invalid("turns", "a branch's first turn must have the role of the prefix's last")
@@ -71,14 +88,24 @@ def _read_branch(branch: pb.Branch, prefix: Turns, known: list[int]) -> PromptIn
         raise invalid("unconditional", "needs a choice")
     if (branch.echo_from or choice is not None) and not options.echo:
         raise invalid("echo", "must be true with echo_from or a choice")
-    prompt = ProgramPrompt(transcript.joined(prefix, turns), known, choice, branch.unconditional)
-    return PromptInput(prompt, options, branch.echo_from)
+    prompt = ProgramPrompt(
+        turns=transcript.joined(prefix, turns),
+        known_token_ids=known_token_ids,
+        choice=choice,
+        unconditional=branch.unconditional,
+    )
+    return PromptInput(prompt, options, echo_from=branch.echo_from)
 
 
 def _read_retention(request: pb.ForkRequest) -> Retention | None:
     if not request.HasField("retention"):
         return None
-    hint = Retention(request.retention.program, request.retention.seconds)
-    if not 0 < len(hint.program) <= 128 or not hint.seconds >= 0:
-        raise invalid("retention", "needs a program of 1 to 128 characters, and seconds from 0")
-    return hint
+    retention = Retention(program=request.retention.program, seconds=request.retention.seconds)
+    has_valid_id = 0 < len(retention.program) <= _MAX_PROGRAM_ID_CHARACTERS
+    has_valid_seconds = retention.seconds >= 0  # NaN fails this too.
+    if not has_valid_id or not has_valid_seconds:
+        raise invalid(
+            "retention",
+            f"needs a program of 1 to {_MAX_PROGRAM_ID_CHARACTERS} characters, and seconds from 0",
+        )
+    return retention

@@ -1,4 +1,4 @@
-"""The HTTP routes for those who run the server."""
+"""The HTTP routes for those who run the server: health, metrics, the cache and LoRA adapters."""
 
 from functools import partial
 
@@ -7,9 +7,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from pydantic import Field
 
 from splitserve.errors import UnavailableError
-from splitserve.gateway.api.http import body as http_bodies
-from splitserve.gateway.api.http.body import describe
-from splitserve.gateway.api.openai.logprobs import Json
+from splitserve.gateway.api.http.app import Routes, describe_body
+from splitserve.gateway.api.http.body import Json, read_body
 from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.gateway.pipeline import Pipeline
 from splitserve.gateway.schema.base import StrictModel, invalid, parse
@@ -20,31 +19,37 @@ from splitserve.version import VERSION
 
 
 class UnloadAdapter(StrictModel):
+    """The name of a LoRA adapter to unload."""
+
     lora_name: str = Field(min_length=1, max_length=256)
 
 
 class LoadAdapter(UnloadAdapter):
+    """A LoRA adapter to load: the name that requests will use, and where workers can find it."""
+
     lora_path: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
+    def is_ignorable(cls, name: str, value: object) -> bool:
         return name == "pinned"  # Every adapter stays loaded.
 
 
-BODIES = LoadAdapter, UnloadAdapter
-
-
-def create_router(pipeline: Pipeline) -> APIRouter:
-    router, fleet, capacity = APIRouter(), pipeline.fleet, pipeline.capacity
-    of_workers = CollectorRegistry()
-    of_workers.register(WorkerMetrics(fleet.infos))
+def create_routes(pipeline: Pipeline) -> Routes:
+    """Return the admin routes. `middleware` lists those that need the admin API key."""
+    router = APIRouter()
+    fleet = pipeline.fleet
+    capacity = pipeline.capacity
+    worker_registry = CollectorRegistry()
+    worker_registry.register(WorkerMetrics(fleet.infos))
 
     @router.get("/health")
     async def health() -> Json:
+        """Report that the gateway is alive."""
         return {"status": "ok"}
 
     @router.get("/ready")
     async def ready() -> Json:
+        """Report that the gateway takes requests, or answer 503 if it does not."""
         if not pipeline.ready:
             raise UnavailableError("draining" if capacity.draining else "no decode worker is ready")
         return {"status": "ready"}
@@ -52,54 +57,71 @@ def create_router(pipeline: Pipeline) -> APIRouter:
     @router.post("/flush_cache")
     @router.get("/flush_cache", include_in_schema=False)
     async def flush_cache() -> Json:
+        """Drop the cached pages that no request is using, on every worker."""
         return {"flushed_pages": await fleet.flush()}
 
-    def adapters_after(problems: dict[str, str]) -> Json:
+    def adapter_reply(problems: dict[str, str]) -> Json:
         paths = {name: entry.path for name, entry in fleet.adapters.current().items()}
         return {"success": True, "loaded_adapters": paths, "problems": problems}
 
-    @router.post("/load_lora_adapter", openapi_extra=describe(LoadAdapter))
+    @router.post("/load_lora_adapter", openapi_extra=describe_body(LoadAdapter))
     async def load_lora_adapter(request: Request) -> Json:
-        body = await http_bodies.read(request, partial(parse, LoadAdapter))
+        """Load a LoRA adapter on every worker."""
+        body = await read_body(request, partial(parse, LoadAdapter))
         if body.lora_name in ("default", pipeline.model_name):
             raise invalid("lora_name", "this name stands for the model itself")
-        return adapters_after(await fleet.adapters.load(body.lora_name, body.lora_path))
+        return adapter_reply(await fleet.adapters.load(body.lora_name, body.lora_path))
 
-    @router.post("/unload_lora_adapter", openapi_extra=describe(UnloadAdapter))
+    @router.post("/unload_lora_adapter", openapi_extra=describe_body(UnloadAdapter))
     async def unload_lora_adapter(request: Request) -> Json:
-        body = await http_bodies.read(request, partial(parse, UnloadAdapter))
-        return adapters_after(await fleet.adapters.unload(body.lora_name))
+        """Unload a LoRA adapter from every worker."""
+        body = await read_body(request, partial(parse, UnloadAdapter))
+        return adapter_reply(await fleet.adapters.unload(body.lora_name))
 
     @router.get("/server_info")
     @router.get("/get_server_info", include_in_schema=False)
     async def server_info() -> Json:
+        """Describe the gateway's load and each of its workers."""
         await fleet.refresh()
-        links = sorted(fleet.links.values(), key=lambda link: (link.role == "decode", link.address))
+        workers = sorted(fleet.workers.values(), key=_prefill_first)
         return {
             "model": pipeline.model_name,
             "version": VERSION,
-            "requests_in_flight": capacity.choices,
-            "queued_tokens": capacity.queued_tokens,
-            "workers": [_describe(link) for link in links if link.info],
-            "unavailable_workers": [_describe(link) for link in links if not link.info],
+            "requests_in_flight": capacity.num_choices,
+            "queued_tokens": capacity.num_queued_tokens,
+            "workers": [_describe(worker) for worker in workers if worker.info],
+            "unavailable_workers": [_describe(worker) for worker in workers if not worker.info],
         }
 
     @router.get("/metrics")
     async def metrics() -> Response:
+        """Give the Prometheus metrics of the gateway and of all its workers."""
         await fleet.refresh()
-        text = generate_latest(pipeline.metrics.registry) + generate_latest(of_workers)
+        text = generate_latest(pipeline.metrics.registry) + generate_latest(worker_registry)
         return Response(text, media_type=METRICS_TYPE)
 
-    return router
+    return Routes(router, body_classes=[LoadAdapter, UnloadAdapter])
 
 
-def _describe(link: WorkerClient) -> Json:
-    description: Json = {"role": link.role, "address": link.address}
-    if not (info := link.info):
-        return description | {"problem": link.problem}
-    groups = {
-        name: fields_of(getattr(info, name)) for name in ("pages", "load", "totals", "transfers")
+def _prefill_first(worker: WorkerClient) -> tuple[bool, str]:
+    return worker.role == "decode", worker.address
+
+
+def _describe(worker: WorkerClient) -> Json:
+    """Return a worker's entry in `/server_info`."""
+    info = worker.info
+    if not info:
+        return {"role": worker.role, "address": worker.address, "problem": worker.problem}
+    adapters = {entry.name: entry.problem or entry.digest for entry in info.adapters if entry.path}
+    return {
+        "role": worker.role,
+        "address": worker.address,
+        "adapters": adapters,
+        "pid": info.pid,
+        "draining": info.draining,
+        "max_length": info.max_length_tokens,
+        "pages": fields_of(info.pages),
+        "load": fields_of(info.load),
+        "totals": fields_of(info.totals),
+        "transfers": fields_of(info.transfers),
     }
-    own = {"pid": info.pid, "draining": info.draining, "max_length": info.max_length_tokens}
-    adapters = {each.name: each.problem or each.digest for each in info.adapters if each.path}
-    return description | {"adapters": adapters} | own | groups

@@ -1,20 +1,18 @@
-"""What happens to every HTTP request before its route: its id, and the check of its key."""
+"""What happens to every HTTP request before its route: it gets an id, and its key is checked."""
 
-import re
-import uuid
-from collections.abc import Mapping
-
+from fastapi import Request
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from splitserve.config import GatewayConfig
-from splitserve.gateway.api.openai.replies import error_body
-from splitserve.observability import logs, tracing
+from splitserve.gateway.api.http.errors import error_body
+from splitserve.gateway.api.request_context import begin_request
+from splitserve.observability import tracing
 from splitserve.rpc.security import is_authorized
 
-_OPEN = "/health", "/ready"
-_ADMINISTRATIVE = (
+_PUBLIC_PATHS = "/health", "/ready"
+_ADMIN_PATHS = (
     "/server_info",
     "/get_server_info",
     "/flush_cache",
@@ -22,42 +20,52 @@ _ADMINISTRATIVE = (
     "/load_lora_adapter",
     "/unload_lora_adapter",
 )
-_SAFE_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_TRACE_CONTEXT_KEY = "trace_context"  # in the ASGI scope
 
 
-def context_of(headers: Mapping[str, str]) -> tracing.Context:
-    """A caller's own request id is kept, if it is safe in a log line."""
-    given = headers.get(tracing.REQUEST_ID, "")
-    request_id = given if _SAFE_ID.fullmatch(given) else uuid.uuid4().hex
-    logs.request_id.set(request_id)
-    traced = {name: headers[name] for name in ("traceparent", "tracestate") if name in headers}
-    return {tracing.REQUEST_ID: request_id, **traced}
+class RequestMiddleware:
+    """Gives a request its id, which the response repeats, and refuses it without the right key.
 
-
-class Guard:
-    """Plain ASGI: middleware of the other kind would hide disconnects from the routes."""
+    This is plain ASGI, because Starlette's `BaseHTTPMiddleware` would hide disconnects from routes.
+    """
 
     def __init__(self, app: ASGIApp, config: GatewayConfig) -> None:
-        self._app, self._config = app, config
+        self._app = app
+        self._config = config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        context = scope["context"] = context_of(headers)
+        trace_context = begin_request(headers)
+        scope[_TRACE_CONTEXT_KEY] = trace_context
+        id_header = tracing.REQUEST_ID.encode(), trace_context[tracing.REQUEST_ID].encode()
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                own = tracing.REQUEST_ID.encode(), context[tracing.REQUEST_ID].encode()
-                message["headers"] = [*message["headers"], own]
+                message["headers"] = [*message["headers"], id_header]
             await send(message)
 
-        key, kind = self._key_for(scope["path"].rstrip("/"))
-        app = self._app
-        if not is_authorized(headers.get("authorization", ""), key):
-            message = f"the {kind} is missing or wrong: send it as Authorization: Bearer KEY"
-            app = JSONResponse(error_body(401, message), 401, {"www-authenticate": "Bearer"})
-        await app(scope, receive, send_with_id)
+        key, key_name = self._required_key(scope["path"].rstrip("/"))
+        if is_authorized(headers.get("authorization", ""), key):
+            await self._app(scope, receive, send_with_id)
+        else:
+            await _unauthorized(key_name)(scope, receive, send_with_id)
 
-    def _key_for(self, path: str) -> tuple[str | None, str]:
-        if path in _ADMINISTRATIVE and self._config.admin_api_key:
+    def _required_key(self, path: str) -> tuple[str | None, str]:
+        """Return the key that a path needs, if any, and what an error should call that key."""
+        if path in _ADMIN_PATHS and self._config.admin_api_key:
             return self._config.admin_api_key, "admin API key"
-        return None if path in _OPEN else self._config.api_key, "API key"
+        key = None if path in _PUBLIC_PATHS else self._config.api_key
+        return key, "API key"
+
+
+def trace_context_of(request: Request) -> tracing.Context:
+    """Return the id and the trace headers that the middleware has found for a request."""
+    trace_context: tracing.Context = request.scope[_TRACE_CONTEXT_KEY]
+    return trace_context
+
+
+def _unauthorized(key_name: str) -> JSONResponse:
+    message = f"the {key_name} is missing or wrong: send it as Authorization: Bearer KEY"
+    return JSONResponse(
+        error_body(401, message), status_code=401, headers={"www-authenticate": "Bearer"}
+    )

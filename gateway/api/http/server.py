@@ -1,4 +1,8 @@
-"""uvicorn, with the end of its connections in our hands."""
+"""The HTTP server: uvicorn, with the control over its connections that draining needs.
+
+This uses uvicorn's internals (`capture_signals`, `server_state`, and each connection's `transport`
+and `shutdown`), so pyproject.toml bounds its version.
+"""
 
 import asyncio
 import contextlib
@@ -12,56 +16,70 @@ from starlette.types import ASGIApp
 
 from splitserve.config import GatewayConfig
 
-_LAST_WORDS_SECONDS = 1
+# This is longer than clients keep an idle connection, so none is closed just as it is reused.
+_KEEP_ALIVE_SECONDS = 120
+_SHUTDOWN_GRACE_SECONDS = 1  # for open streams to send their error events
 
 
 class HttpServer(uvicorn.Server):
+    """A uvicorn server that runs as a task, and can tell when its replies have left the machine."""
+
     def __init__(self, app: ASGIApp, config: GatewayConfig) -> None:
-        settings = uvicorn.Config(
+        uvicorn_config = uvicorn.Config(
             app,
             log_config=None,
             lifespan="off",
             ws="none",
             ssl_certfile=config.ssl_certfile,
             ssl_keyfile=config.ssl_keyfile,
-            # Longer than clients keep a connection, so that none is closed just as it is reused.
-            timeout_keep_alive=120,
-            timeout_graceful_shutdown=2 * _LAST_WORDS_SECONDS,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=2 * _SHUTDOWN_GRACE_SECONDS,
         )
-        super().__init__(settings)
+        super().__init__(uvicorn_config)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # The command line handles signals, the same way for every role.
+        """Leave signals to the command line, which handles them the same way for every role."""
+        yield
 
     @property
     def busy(self) -> bool:
-        """A reply that its route has finished may still be on its way to a slow reader."""
-        state = self.server_state
-        return bool(state.tasks) or any(_has_unsent(each.transport) for each in state.connections)
+        """Return whether a route is running, or a finished reply is still being sent."""
+        if self.server_state.tasks:
+            return True
+        connections = self.server_state.connections
+        return any(_has_unsent_bytes(connection.transport) for connection in connections)
 
     async def serve_until_cancelled(self, listener: socket.socket, unread_seconds: float) -> None:
-        # Connections inherit this, and the kernel ends those whose reader takes nothing.
+        """Serve on a bound socket, dropping any client that reads nothing for `unread_seconds`."""
+        # Connections inherit this option, and the kernel enforces it.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(unread_seconds * 1e3))
         serving = asyncio.create_task(self.serve([listener]))
         try:
             await asyncio.shield(serving)
         finally:
             self.should_exit = True
-            await asyncio.wait([serving], timeout=_LAST_WORDS_SECONDS)  # for streams' error events
+            await asyncio.wait([serving], timeout=_SHUTDOWN_GRACE_SECONDS)
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
             await serving
 
     def end_keep_alive(self) -> None:
-        """Each client's next request then makes a new connection, which goes to another gateway."""
+        """Close each connection after its current reply.
+
+        A client's next request then makes a new connection, which can go to another gateway.
+        """
         for connection in list(self.server_state.connections):
             connection.shutdown()
 
 
-def _has_unsent(transport: asyncio.Transport) -> bool:
-    """Asks the kernel, because TLS hides the buffer beneath it."""
+def _has_unsent_bytes(transport: asyncio.Transport) -> bool:
+    """Return whether a socket's send queue holds anything.
+
+    This asks the kernel, because a TLS transport hides the buffer beneath it.
+    """
     try:
-        return any(fcntl.ioctl(transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4)))
-    except (OSError, TypeError, ValueError):  # It has just closed.
+        queue_size = fcntl.ioctl(transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
+    except (OSError, TypeError, ValueError):  # The socket has just closed.
         return False
+    return any(queue_size)  # These are the bytes of a C int.

@@ -1,1 +1,7 @@
-"""OpenAI's HTTP API: its request bodies and its replies."""
+"""OpenAI's HTTP API, with the tokenizer routes that vLLM and SGLang serve beside it.
+
+- `routes`: the routes.
+- `requests`: their bodies.
+- `replies`: completions, streamed or whole.
+- `logprobs`: the logprobs within them.
+"""

@@ -1,17 +1,19 @@
-"""The bodies of HTTP requests. A field that would change the answer is honoured or refused."""
+"""The bodies of OpenAI's requests. A field that would change the answer is honoured or refused."""
 
-from typing import Annotated, Any, Self
+from abc import abstractmethod
+from typing import Any, Self
 
-from pydantic import Field, PlainValidator, model_validator
+from pydantic import Field, model_validator
 
 from splitserve.gateway.preprocess.preprocessor import Prompt
 from splitserve.gateway.schema.base import MAX_TOKEN_IDS, StrictModel, invalid
-from splitserve.gateway.schema.conversation import Conversation, Function
+from splitserve.gateway.schema.conversation import MAX_TOOLS, Conversation, Function
 from splitserve.gateway.schema.options import Options
-from splitserve.request import MAX_CHOICES, MAX_TOP_LOGPROBS
+from splitserve.gateway.schema.prompts import Prompts, is_batch
+from splitserve.request import MAX_TOP_LOGPROBS
 
-# Fields that are not implemented, with the value that asks for nothing.
-_NEUTRAL: dict[str, object] = {
+# Fields that are not implemented, each with the one value that is accepted, as it asks for nothing.
+_NEUTRAL_VALUES: dict[str, object] = {
     "best_of": 1,
     "modalities": ["text"],
     "priority": 0,
@@ -23,86 +25,95 @@ _NEUTRAL: dict[str, object] = {
     "suffix": "",
     "verbosity": "medium",
 }
-# Fields that have no bearing on the answer.
-_IGNORED = {
-    "metadata", "prediction", "prompt_cache_key", "prompt_cache_retention", "rid",
-    "safety_identifier", "service_tier", "store", "user",
-}  # fmt: skip
-Prompts = str | list[int] | list[str] | list[list[int]]
-
-
-def are_ids(value: object) -> bool:
-    return isinstance(value, list) and set(map(type, value)) <= {int}
-
-
-def check_prompts(prompt: Any) -> Prompts:
-    if isinstance(prompt, str) or are_ids(prompt):
-        return prompt  # type: ignore[no-any-return]
-    if isinstance(prompt, list) and len(prompt) > MAX_CHOICES:
-        raise ValueError(f"must be token ids, or at most {MAX_CHOICES} prompts")
-    if isinstance(prompt, list) and all(isinstance(p, str) or are_ids(p) for p in prompt):
-        return prompt
-    raise ValueError("must be a string or a list of token ids, or a list of either")
-
-
-class ForModel(StrictModel):
-    model: str | None = None
+# Fields that have no bearing on the answer, whatever their value.
+_IGNORED_FIELDS = {
+    "metadata",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "rid",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
 
 
 class StreamOptions(StrictModel):
+    """Options for a streamed reply. `include_usage` adds a last event with the token counts."""
+
     include_usage: bool = False
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
+    def is_ignorable(cls, name: str, value: object) -> bool:
         return name == "include_obfuscation" or (name, value) == ("continuous_usage_stats", False)
 
 
-class Body(Options):
+class GenerationBody(Options):
+    """The fields that completions and chat completions share."""
+
     lora_path: str | None = None  # SGLang's way to name an adapter
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    include_stop_str_in_output: bool = False
+    include_stop_str_in_output: bool = False  # vLLM's name for `no_stop_trim`
     max_completion_tokens: int | None = Field(None, ge=1)
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
-        return name in _IGNORED or _NEUTRAL.get(name) == value
+    def is_ignorable(cls, name: str, value: object) -> bool:
+        return name in _IGNORED_FIELDS or _NEUTRAL_VALUES.get(name) == value
+
+    @property
+    @abstractmethod
+    def prompts(self) -> list[Prompt]:
+        """Return the request's prompts, each of which gets `n` choices."""
+
+    @property
+    @abstractmethod
+    def wants_logprobs(self) -> bool:
+        """Return whether the reply is to have logprobs."""
 
     @model_validator(mode="after")
-    def _prefer_other_names(self) -> Self:
+    def _apply_synonyms(self) -> Self:
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         self.model = self.lora_path or self.model
-        self.no_stop_trim |= self.include_stop_str_in_output
+        if self.include_stop_str_in_output:
+            self.no_stop_trim = True
         return self
 
 
-class ChatBody(Conversation, Body):
+class ChatBody(Conversation, GenerationBody):
+    """A request for the assistant's next message in a conversation."""
+
     max_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    # OpenAI's older names for `tools` and `tool_choice`. With them, a reply has the older shape.
-    functions: list[Function] = Field([], max_length=512, fail_fast=True)
+    # OpenAI's legacy name for `tools`. With it, the reply has the legacy shape too.
+    functions: list[Function] = Field([], max_length=MAX_TOOLS, fail_fast=True)
 
     @model_validator(mode="before")
     @classmethod
     def _read_functions_as_tools(cls, fields: Any) -> Any:
+        """Turn the legacy `functions` and `function_call` into `tools` and `tool_choice`."""
         if not isinstance(fields, dict) or not isinstance(fields.get("functions"), list):
             return fields
         if fields.get("tools"):
             raise invalid("functions", "cannot be combined with tools")
-        newer, choice = dict(fields), fields.get("function_call")
-        newer["tools"] = [{"function": function} for function in fields["functions"]]
-        newer["tool_choice"] = {"function": choice} if isinstance(choice, dict) else choice
-        newer.pop("function_call", None)
-        return {name: own for name, own in newer.items() if own is not None} | {
-            "parallel_tool_calls": False
-        }
+        fields = dict(fields)
+        choice = fields.pop("function_call", None)
+        fields["tools"] = [{"function": function} for function in fields["functions"]]
+        fields["tool_choice"] = {"function": choice} if isinstance(choice, dict) else choice
+        fields["parallel_tool_calls"] = False
+        return {name: value for name, value in fields.items() if value is not None}
 
     @property
     def prompts(self) -> list[Prompt]:
         return [self]
 
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.logprobs
+
     @model_validator(mode="after")
-    def _reconcile(self) -> Self:
+    def _check_echo_and_logprobs(self) -> Self:
         if self.echo:
             raise invalid("echo", "only /v1/completions gives the prompt back")
         if self.top_logprobs and not self.logprobs:
@@ -110,41 +121,57 @@ class ChatBody(Conversation, Body):
         return self
 
 
-class CompletionBody(Body):
-    prompt: Annotated[Prompts, PlainValidator(check_prompts, json_schema_input_type=Prompts)]
+class CompletionBody(GenerationBody):
+    """A request to continue one or more prompts."""
+
+    prompt: Prompts
     max_tokens: int | None = Field(16, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)  # the number of top logprobs
 
     @classmethod
-    def is_inert(cls, name: str, value: object) -> bool:
-        return super().is_inert(name, value) or (name == "logprobs" and value is False)
+    def is_ignorable(cls, name: str, value: object) -> bool:
+        return super().is_ignorable(name, value) or (name == "logprobs" and value is False)
 
     @property
     def prompts(self) -> list[Prompt]:
-        given: Any = self.prompt
-        return given if isinstance(given, list) and given and not are_ids(given[:1]) else [given]
+        prompt: Any = self.prompt
+        return prompt if is_batch(prompt) else [prompt]
 
     @property
-    def scores_prompt(self) -> bool:
-        return self.echo and self.logprobs is not None
+    def wants_logprobs(self) -> bool:
+        return self.logprobs is not None
+
+    @property
+    def wants_prompt_logprobs(self) -> bool:
+        return self.echo and self.wants_logprobs
 
     @model_validator(mode="after")
-    def _reconcile(self) -> Self:
+    def _read_logprobs_as_top_logprobs(self) -> Self:
         if self.top_logprobs:
             raise invalid("top_logprobs", "is for chat: here, give the number as logprobs")
         self.top_logprobs = self.logprobs or 0
         return self
 
 
-class TokenizeText(ForModel):
+class TokenizerBody(StrictModel):
+    """The field that the tokenizer routes share."""
+
+    model: str | None = None
+
+
+class TokenizeText(TokenizerBody):
+    """A text to tokenize."""
+
     prompt: str
     add_special_tokens: bool = True
 
 
-class TokenizeChat(ForModel, Conversation):
-    pass
+class TokenizeChat(TokenizerBody, Conversation):
+    """A conversation to render with the chat template, and then tokenize."""
 
 
-class Detokenize(ForModel):
+class Detokenize(TokenizerBody):
+    """Token ids to turn into text."""
+
     tokens: list[int] = Field(max_length=MAX_TOKEN_IDS, fail_fast=True)
     skip_special_tokens: bool = True

@@ -1,1 +1,6 @@
-"""SGLang's native HTTP API: its request bodies and its replies."""
+"""SGLang's native HTTP API.
+
+- `routes`: `/generate` and `/model_info`.
+- `requests`: the body of `/generate`.
+- `replies`: its reply, streamed or whole.
+"""

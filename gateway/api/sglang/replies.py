@@ -1,4 +1,4 @@
-"""The replies of SGLang's `/generate`."""
+"""Writes the reply of SGLang's `/generate`, streamed or whole."""
 
 import uuid
 from collections import defaultdict
@@ -9,46 +9,56 @@ import orjson
 
 from splitserve.common.meta_info import meta_info
 from splitserve.errors import SplitserveError
-from splitserve.gateway.api.openai.logprobs import Json
-from splitserve.gateway.api.openai.replies import END_EVENT, error_body, event
+from splitserve.gateway.api.http.body import Json
+from splitserve.gateway.api.http.generation import DONE_EVENT, data_event, error_event
 from splitserve.gateway.api.sglang.requests import GenerateBody
 from splitserve.reply import Chunk, Completion, Echo, ScoredToken
 
 
 @dataclass
-class _SoFar:
+class _ChoiceSoFar:
+    """All the output that one choice has had."""
+
     text: str = ""
     tokens: list[ScoredToken] = field(default_factory=list)
     echo: Echo | None = None
 
 
-class NativeReply:
-    def __init__(self, body: GenerateBody) -> None:
-        self._logprobs, self._id = body.logprobs, uuid.uuid4().hex
-        self._is_list = body.is_batch or body.sampling_params[0].n > 1
-        self._choices: defaultdict[int, _SoFar] = defaultdict(_SoFar)
+class GenerateWriter:
+    """Writes one reply: an object for a single choice, or a list of them for several."""
 
-    def whole(self, completions: Sequence[Completion]) -> bytes:
-        replies = list(map(self._add, completions))
+    def __init__(self, body: GenerateBody) -> None:
+        self._logprobs = body.logprobs
+        self._reply_id = uuid.uuid4().hex
+        self._is_list = body.is_batch or body.sampling_params[0].n > 1
+        self._choices: defaultdict[int, _ChoiceSoFar] = defaultdict(_ChoiceSoFar)
+
+    def write_whole(self, completions: Sequence[Completion]) -> bytes:
+        """Return the JSON of a reply that is not streamed."""
+        replies = [self._extend_choice(completion) for completion in completions]
         return orjson.dumps(replies if self._is_list else replies[0])
 
-    async def events(self, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[bytes]:
-        """Each event has all of its choice so far."""
+    async def write_events(self, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[bytes]:
+        """Yield the events of a streamed reply. As in SGLang, each has all its choice so far."""
         try:
             async for chunk in chunks:
-                yield event(self._add(chunk))
+                yield data_event(self._extend_choice(chunk))
         except SplitserveError as error:
-            yield event(error_body(error.http_status, str(error), error.field))
-        yield END_EVENT
+            yield error_event(error)
+        yield DONE_EVENT
 
-    def _add(self, part: Chunk | Completion) -> Json:
-        own = self._choices[part.choice]
-        own.text, own.echo = own.text + part.text, own.echo or part.echo
-        own.tokens += part.tokens
-        info = meta_info(own.tokens, own.echo, part.finish, self._logprobs)
-        reply = {
-            "text": own.text,
-            "output_ids": [token.token_id for token in own.tokens],
-            "meta_info": {"id": f"{self._id}-{part.choice}", **info},
+    def _extend_choice(self, output: Chunk | Completion) -> Json:
+        """Add output to its choice, and return the JSON of that choice so far."""
+        choice = self._choices[output.choice]
+        choice.text += output.text
+        choice.tokens += output.tokens
+        choice.echo = choice.echo or output.echo
+        info = meta_info(choice.tokens, choice.echo, finish=output.finish, logprobs=self._logprobs)
+        reply: Json = {
+            "text": choice.text,
+            "output_ids": [token.token_id for token in choice.tokens],
+            "meta_info": {"id": f"{self._reply_id}-{output.choice}", **info},
         }
-        return reply | {"index": part.choice} if self._is_list else reply
+        if self._is_list:
+            reply["index"] = output.choice
+        return reply

@@ -1,3 +1,5 @@
+"""Reasoning, text and tool calls are parsed the same, however the reply is cut into pieces."""
+
 from dataclasses import replace
 
 import pytest
@@ -12,37 +14,44 @@ FORMATS = HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
 TRICKY = '{"a": "}\\"</tool_call>\\\\", "b": [1, {"name": "g"}], "é": "🦊"}'
 
 
-def shape(form, **changes):
-    return replace(ReplyShape("maybe", ("f", "fg"), form), **changes)
+def shape(tool_format, **changes):
+    return replace(
+        ReplyShape(thinking="maybe", tool_names=("f", "fg"), tool_format=tool_format), **changes
+    )
 
 
-def read(parts, shape):
+def read(pieces, shape):
+    """Parse a reply, and return its reasoning, its text and its (name, arguments) pairs."""
     parser = OutputParser(shape, b"")
-    for part in parts:
-        parser.feed(part, last=False)
+    for piece in pieces:
+        parser.feed(piece, last=False)
     parser.feed("", last=True)
-    new = parser.take()
-    calls = [(call.name, call.arguments) for call in join_calls(new.calls)]
-    return "".join(new.reasoning), "".join(new.text), calls
+    parsed = parser.take()
+    calls = [(call.name, call.arguments) for call in join_calls(parsed.calls)]
+    return "".join(parsed.reasoning), "".join(parsed.text), calls
 
 
 def read_at_every_split(text, shape):
     whole = read([text], shape)
     assert read(text, shape) == whole
-    assert all(read([text[:at], text[at:]], shape) == whole for at in range(len(text)))
+    assert all(read([text[:cut], text[cut:]], shape) == whole for cut in range(len(text)))
     return whole
 
 
-@pytest.mark.parametrize("form", FORMATS)
-def test_what_a_format_writes_is_read_back(form):
+@pytest.mark.parametrize("tool_format", FORMATS)
+def test_what_a_format_writes_is_read_back(tool_format):
     calls = [("fg", TRICKY), ("f", "{}")]
-    text = f"<think>\nHm.\n</think>\n\n{form.write(calls)}"
-    assert read_at_every_split(text, shape(form)) == ("Hm.", "", calls)
-    assert read_at_every_split(text, shape(form, several_calls=False)) == ("Hm.", "", calls[:1])
+    text = f"<think>\nHm.\n</think>\n\n{tool_format.write(calls)}"
+    assert read_at_every_split(text, shape(tool_format)) == ("Hm.", "", calls)
+    assert read_at_every_split(text, shape(tool_format, several_calls=False)) == (
+        "Hm.",
+        "",
+        calls[:1],
+    )
 
 
 @pytest.mark.parametrize(
-    ("form", "text", "content", "calls"),
+    ("tool_format", "text", "content", "calls"),
     [
         (HERMES, 'Wait.\n<tool_call>{"name":"f"}</tool_call>\nDone', "Wait.Done", [("f", "{}")]),
         (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "f"}', "", [("f", '{"a": 1}')]),
@@ -53,11 +62,11 @@ def test_what_a_format_writes_is_read_back(form):
         (MISTRAL_ARGS, "[TOOL_CALLS]f[CALL_ID]abc[ARGS]{}", "", [("f", "{}")]),
     ],
 )
-def test_calls_as_models_really_write_them(form, text, content, calls):
-    assert read_at_every_split(text, shape(form)) == ("", content, calls)
+def test_calls_as_models_really_write_them(tool_format, text, content, calls):
+    assert read_at_every_split(text, shape(tool_format)) == ("", content, calls)
 
 
-@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("tool_format", FORMATS)
 @pytest.mark.parametrize(
     "text",
     [
@@ -71,8 +80,8 @@ def test_calls_as_models_really_write_them(form, text, content, calls):
         "<tool_call>{'name': 'f'}",
     ],
 )
-def test_what_is_not_a_call_stays_text(form, text):
-    assert read_at_every_split(text, shape(form)) == ("", text, [])
+def test_what_is_not_a_call_stays_text(tool_format, text):
+    assert read_at_every_split(text, shape(tool_format)) == ("", text, [])
 
 
 def test_a_constrained_answer_that_names_a_tool_is_no_call():
@@ -80,10 +89,22 @@ def test_a_constrained_answer_that_names_a_tool_is_no_call():
     assert read_at_every_split(text, shape(HERMES, calls_after_text=False)) == ("", text, [])
 
 
-def test_thoughts():
-    assert read_at_every_split("a\n</think>\n\n\nb", ReplyShape("begun")) == ("a", "\nb", [])
-    assert read_at_every_split("\n<think>a </thi", ReplyShape("maybe")) == ("a </thi", "", [])
-    assert read_at_every_split("<think>a</think>", ReplyShape("no")) == ("", "<think>a</think>", [])
+def test_reasoning_is_parsed_only_where_the_shape_allows_it():
+    assert read_at_every_split("a\n</think>\n\n\nb", ReplyShape(thinking="begun")) == (
+        "a",
+        "\nb",
+        [],
+    )
+    assert read_at_every_split("\n<think>a </thi", ReplyShape(thinking="maybe")) == (
+        "a </thi",
+        "",
+        [],
+    )
+    assert read_at_every_split("<think>a</think>", ReplyShape(thinking="no")) == (
+        "",
+        "<think>a</think>",
+        [],
+    )
 
 
 def test_arguments_stream_before_their_call_ends():
@@ -100,5 +121,5 @@ PIECES += ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>",
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=14), st.sampled_from(FORMATS), st.booleans())
-def test_how_any_text_is_cut_changes_nothing(pieces, form, several):
-    read_at_every_split("".join(pieces), shape(form, several_calls=several))
+def test_how_any_text_is_cut_changes_nothing(pieces, tool_format, several):
+    read_at_every_split("".join(pieces), shape(tool_format, several_calls=several))

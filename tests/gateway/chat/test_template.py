@@ -1,9 +1,11 @@
+"""Conversations reach the model whole, whatever its chat template is able to express."""
+
 import pytest
 
 from splitserve.errors import InvalidRequestError, StartupError
 from splitserve.gateway.chat import tool_formats
 from splitserve.gateway.chat.template import ChatTemplate
-from splitserve.gateway.preprocess.defaults import Defaults
+from splitserve.gateway.preprocess.defaults import SamplingDefaults
 from splitserve.gateway.preprocess.preprocessor import Preprocessor, PromptInput
 from splitserve.gateway.schema.base import parse
 from splitserve.gateway.schema.conversation import Conversation
@@ -13,7 +15,7 @@ from tests.support import templates
 from tests.support.templates import WEATHER
 
 FORMATS = ["HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS"]
-ASK = [{"role": "user", "content": "QUESTION"}]
+QUESTION = [{"role": "user", "content": "QUESTION"}]
 CALLS = [
     {"id": f"call_{city}", "function": {"name": "get_weather", "arguments": f'{{"x": "{city}"}}'}}
     for city in ("OSLO", "LIMA")
@@ -21,7 +23,7 @@ CALLS = [
 AGENT = [
     {"role": "system", "content": "RULE1"},
     {"role": "developer", "content": [{"type": "text", "text": "RULE2"}]},
-    *ASK,
+    *QUESTION,
     {"role": "assistant", "content": None, "tool_calls": CALLS},
     {"role": "tool", "tool_call_id": "call_OSLO", "content": "COLD"},
     {"role": "tool", "tool_call_id": "call_LIMA", "content": [{"type": "text", "text": "MILD"}]},
@@ -45,7 +47,7 @@ def load(tokenizer, tmp_path):
     return load
 
 
-def chat(messages=ASK, **fields):
+def chat(messages=QUESTION, **fields):
     return parse(Conversation, {"messages": messages, **fields})
 
 
@@ -63,8 +65,8 @@ def test_nothing_is_dropped_or_reordered(load, name, length):
     words = ["RULE1", "RULE2", "QUESTION", "OSLO", "COLD", "MILD", "ANSWER", "RULE3", "AGAIN"]
     assert "get_weather" in text
     assert all(text.count(word) >= 1 for word in words[:length])
-    spoken = [text.index(word) for word in words[2:length]]
-    assert spoken == sorted(spoken)
+    positions = [text.index(word) for word in words[2:length]]
+    assert positions == sorted(positions)
     assert '\\"x\\"' not in text  # Arguments are not encoded twice.
 
 
@@ -74,7 +76,7 @@ def test_results_come_in_the_order_of_their_calls(load):
 
 
 def test_a_final_message_is_continued(load):
-    messages = [*ASK, {"role": "assistant", "content": "It is "}]
+    messages = [*QUESTION, {"role": "assistant", "content": "It is "}]
     text = load(templates.HERMES).render(chat(messages, continue_final_message=True))
     assert text.endswith("assistant\nIt is ")
 
@@ -88,7 +90,7 @@ def test_a_final_message_is_continued(load):
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [WEATHER], "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
         ({"tools": [WEATHER, WEATHER]}, "tools"),
-        ({"messages": ASK * 2}, "messages"),
+        ({"messages": QUESTION * 2}, "messages"),
     ],
 )
 def test_a_refusal_names_its_field(load, fields, named):
@@ -114,18 +116,24 @@ def test_a_broken_template_stops_the_start(load, source, cause):
         ({"reasoning_effort": "none"}, "no"),
     ],
 )
-def test_the_prompt_says_whether_a_thought_has_begun(load, tiny, tokenizer, fields, thinking):
+def test_the_prompt_says_whether_reasoning_has_begun(load, tiny, tokenizer, fields, thinking):
     preprocessor = Preprocessor(
-        301, tokenizer, load(templates.HERMES), Defaults(tiny, 2, 301), "auto"
+        vocab_size=301,
+        tokenizer=tokenizer,
+        template=load(templates.HERMES),
+        defaults=SamplingDefaults(tiny, tokenizer_end_token=2, vocab_size=301),
+        grammar_backend="auto",
     )
-    assert (
-        preprocessor.plan(
-            PromptInput(chat(**fields), parse(Options, {"regex": "a"})), 512
-        ).shape.thinking
-        == thinking
-    )
+    prompt_input = PromptInput(chat(**fields), parse(Options, {"regex": "a"}))
+    assert preprocessor.preprocess(prompt_input, max_length=512).shape.thinking == thinking
 
 
 def test_a_start_token_is_never_doubled(tiny, tokenizer):
-    preprocessor = Preprocessor(301, tokenizer, ChatTemplate(tokenizer.pretrained), None, "auto")
+    preprocessor = Preprocessor(
+        vocab_size=301,
+        tokenizer=tokenizer,
+        template=ChatTemplate(tokenizer.pretrained),
+        defaults=None,
+        grammar_backend="auto",
+    )
     assert [preprocessor.tokenize(prompt).count(1) for prompt in ("a", "<s>a", chat())] == [1, 1, 1]

@@ -1,4 +1,4 @@
-"""Discovery and the event stream, against workers that say what the test tells them to."""
+"""Discovery and the Watch stream, against scripted workers."""
 
 import asyncio
 import socket
@@ -13,11 +13,12 @@ from tests.support.servers import until
 
 @pytest.fixture
 def dns(monkeypatch):
-    """Each name's hosts, or a function that gives them."""
+    """Replace the resolver with a dict from a name to its hosts, or to a function for them."""
     records = {}
 
-    def resolve(name, port, *rest):
-        if not (hosts := records[name]() if callable(records[name]) else records[name]):
+    def resolve(name, port, **options):
+        hosts = records[name]() if callable(records[name]) else records[name]
+        if not hosts:
             raise socket.gaierror(socket.EAI_AGAIN, "the resolver is down")
         return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (host, port)) for host in hosts]
 
@@ -26,19 +27,19 @@ def dns(monkeypatch):
     return records
 
 
-def test_a_gap_in_the_events_brings_a_snapshot():
+def test_a_gap_in_the_updates_brings_a_snapshot():
     async def scenario():
         async with listening("127.0.0.1") as worker, watching(worker.address) as fleet:
 
-            def depth(*names):
-                return fleet.router.rank([worker.address], names, 16)[0].pages
+            def matched(*page_hashes):
+                return fleet.router.rank([worker.address], page_hashes, 16)[0].num_pages
 
             worker.updates.put_nowait({"number": 1, "added": [b"b"]})
-            await until(lambda: depth(b"a", b"b") == 2)
-            worker.names = [b"c"]
+            await until(lambda: matched(b"a", b"b") == 2)
+            worker.page_hashes = [b"c"]
             worker.updates.put_nowait({"number": 3, "added": [b"d"]})
-            await until(lambda: depth(b"c"))
-            assert (worker.snapshots, depth(b"a"), depth(b"c", b"d")) == (2, 0, 1)
+            await until(lambda: matched(b"c"))
+            assert (worker.num_snapshots, matched(b"a"), matched(b"c", b"d")) == (2, 0, 1)
 
     asyncio.run(scenario())
 
@@ -49,7 +50,8 @@ def test_a_worker_that_is_stuck_or_different_is_not_used(caplog):
             worker.info.stuck = True
             worker.updates.put_nowait({"number": 1})
             await until(lambda: not fleet.ready)
-            worker.info.stuck, worker.info.fingerprint["config"] = False, "y"
+            worker.info.stuck = False
+            worker.info.fingerprint["config"] = "y"
             await until(lambda: "config differs" in caplog.text)
             assert not fleet.ready
 
@@ -57,7 +59,8 @@ def test_a_worker_that_is_stuck_or_different_is_not_used(caplog):
 
 
 def test_a_name_is_followed_as_its_addresses_change(dns):
-    hosts = dns["decode.test"] = ["127.0.0.2"]
+    hosts = ["127.0.0.2"]
+    dns["decode.test"] = hosts
 
     async def scenario():
         old_pod = AsyncExitStack()
@@ -70,7 +73,7 @@ def test_a_name_is_followed_as_its_addresses_change(dns):
             await until(lambda: fleet.infos().keys() == {old.address, new.address})
             hosts.clear()
             await old_pod.aclose()
-            await until(lambda: fleet.links.keys() == {new.address})
+            await until(lambda: fleet.workers.keys() == {new.address})
 
     asyncio.run(scenario())
 
@@ -79,7 +82,8 @@ def test_an_address_can_pass_to_the_other_role_while_another_name_hangs(dns):
     async def scenario():
         dns.update(prefill=["127.0.0.2"], decode=["127.0.0.3"], slow=["127.0.0.4"])
         async with listening("127.0.0.2") as worker:
-            names, answered = {name: f"{name}:{worker.port}" for name in dns}, threading.Event()
+            names = {name: f"{name}:{worker.port}" for name in dns}
+            answered = threading.Event()
             async with watching(
                 names["decode"], prefill=(names["prefill"], names["slow"])
             ) as fleet:
@@ -100,7 +104,7 @@ def test_a_silent_address_that_leaves_its_name_does_not_hold_up_the_start(dns):
                 answers = [["127.0.0.2", "127.0.0.3"]]
                 dns["decode"] = lambda: answers.pop() if answers else ["127.0.0.2"]
                 async with watching(f"decode:{worker.port}") as fleet:
-                    assert fleet.links.keys() == {worker.address}
+                    assert fleet.workers.keys() == {worker.address}
 
     asyncio.run(scenario())
 
@@ -120,7 +124,8 @@ def test_limits_outlast_the_workers_even_if_no_request_has_read_them():
 def test_decode_workers_that_differ_are_reported(caplog):
     async def scenario():
         async with listening("127.0.0.1") as one, listening("127.0.0.1") as other:
-            one.info.fingerprint["dtype"], other.info.fingerprint["dtype"] = "a", "b"
+            one.info.fingerprint["dtype"] = "a"
+            other.info.fingerprint["dtype"] = "b"
             async with watching(one.address, other.address):
                 assert "cannot be paired: dtype differs" in caplog.text
 

@@ -1,3 +1,5 @@
+"""How the router weighs cached prefixes against load, and keeps track of both."""
+
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -5,10 +7,11 @@ from splitserve.common.page_hash import hash_pages
 from splitserve.gateway.cluster.router import Placement, Router
 
 WORKERS = ["a", "b"]
-PAGE = 16
+PAGE_SIZE = 16
 
 
 def chain(*pages):
+    """Return the page hashes of a prompt, in which each number stands for a page."""
     return hash_pages(b"", pages, 1)
 
 
@@ -20,12 +23,13 @@ def new_router():
 
 
 def route(prompts):
-    """Where each goes, while all are still running."""
-    router, chosen = new_router(), []
+    """Return the worker that each prompt goes to, while all the earlier ones are running."""
+    router = new_router()
+    chosen = []
     for prompt in prompts:
-        (place,) = router.rank(WORKERS, chain(*prompt), PAGE)
-        router.book(place, chain(*prompt), PAGE, 1)
-        chosen.append(place.address)
+        (placement,) = router.rank(WORKERS, chain(*prompt), PAGE_SIZE)
+        router.book(placement, chain(*prompt), PAGE_SIZE)
+        chosen.append(placement.address)
     return chosen
 
 
@@ -38,37 +42,38 @@ def test_unrelated_prompts_are_spread():
 
 
 def test_load_outweighs_a_short_shared_prefix():
-    assert route([[0, 0, *[own] * 10] for own in range(1, 9)]).count("b") == 4
+    assert route([[0, 0, *[page] * 10] for page in range(1, 9)]).count("b") == 4
 
 
 def test_the_load_from_other_gateways_counts():
     router = new_router()
-    router.update("a", chain(1, 2), [], sequences=0, backlog_tokens=0)
-    assert router.rank(WORKERS, chain(1, 2, 3), PAGE) == [Placement("a", 2)]
-    router.update("a", [], [], sequences=5, backlog_tokens=0)
-    assert router.rank(WORKERS, chain(1, 2, 3), PAGE) == [Placement("b", 0)]
+    router.update("a", added=chain(1, 2))
+    assert router.rank(WORKERS, chain(1, 2, 3), PAGE_SIZE) == [Placement("a", 2)]
+    router.update("a", num_sequences=5)
+    assert router.rank(WORKERS, chain(1, 2, 3), PAGE_SIZE) == [Placement("b", 0)]
 
 
-def test_a_credit_lasts_until_the_worker_could_have_confirmed_it():
-    router, names = new_router(), chain(1, 2, 3)
-    router.book(Placement("b", 0), names, PAGE, 1).close()
-    router.update("b", names[:1], [], 0, 0)
-    assert router.rank(["b"], names, PAGE) == [Placement("b", 3)]
-    assert router.holder(WORKERS, names, beyond=1) is None
-    router.update("b", [], [], 0, 0)
-    assert router.rank(["b"], names, PAGE) == [Placement("b", 1)]
-    assert router.holder(WORKERS, names, beyond=0) == Placement("b", 1)
+def test_pages_are_expected_until_the_worker_could_have_reported_them():
+    router = new_router()
+    page_hashes = chain(1, 2, 3)
+    router.book(Placement("b", 0), page_hashes, PAGE_SIZE).close()
+    router.update("b", added=page_hashes[:1])
+    assert router.rank(["b"], page_hashes, PAGE_SIZE) == [Placement("b", 3)]
+    assert router.best_holder(WORKERS, page_hashes, more_than=1) is None
+    router.update("b")
+    assert router.rank(["b"], page_hashes, PAGE_SIZE) == [Placement("b", 1)]
+    assert router.best_holder(WORKERS, page_hashes, more_than=0) == Placement("b", 1)
 
 
 def test_a_booking_on_a_lost_worker_does_not_count_for_its_successor():
     router = new_router()
-    booking = router.book(Placement("b", 0), chain(1), PAGE, 9)
+    booking = router.book(Placement("b", 0), chain(1), PAGE_SIZE, num_sequences=9)
     router.forget("b")
-    for address in "cdefghijkl":  # The first takes its place, and the others outgrow the table.
+    for address in "cdefghijkl":  # The first takes its slot, and the others outgrow the table.
         router.reset(address, "decode")
-    router.book(Placement("c", 0), [], PAGE, 1)
+    router.book(Placement("c", 0), [], PAGE_SIZE)
     booking.close()
-    assert router.rank(["c", "l"], chain(1), PAGE) == [Placement("l", 0)]
+    assert router.rank(["c", "l"], chain(1), PAGE_SIZE) == [Placement("l", 0)]
 
 
 chains = st.lists(st.integers(0, 1), max_size=5).map(lambda pages: chain(*pages))
@@ -82,17 +87,18 @@ chains = st.lists(st.integers(0, 1), max_size=5).map(lambda pages: chain(*pages)
     ),
     chains,
 )
-def test_depths_are_those_of_each_workers_own_pages(events, asked):
-    router, held = Router(), {}
-    for address, action, names in events:
+def test_each_workers_match_is_that_of_its_own_pages(events, prompt):
+    router = Router()
+    cached = {}
+    for address, action, page_hashes in events:
         if action == "forget":
             router.forget(address)
-            held.pop(address, None)
+            cached.pop(address, None)
             continue
-        if action == "reset" or address not in held:
+        if action == "reset" or address not in cached:
             router.reset(address, "decode")
-            held[address] = set()
-        router.update(address, names, [], 0, 0)
-        held[address] |= set(names)
-    expected = {address: len(own.intersection(asked)) for address, own in held.items()}
-    assert dict(router.rank(list(held), asked, PAGE, most=4)) == expected
+            cached[address] = set()
+        router.update(address, added=page_hashes)
+        cached[address] |= set(page_hashes)
+    expected = {address: len(pages.intersection(prompt)) for address, pages in cached.items()}
+    assert dict(router.rank(list(cached), prompt, PAGE_SIZE, max_results=4)) == expected

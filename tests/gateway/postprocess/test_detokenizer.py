@@ -1,3 +1,5 @@
+"""Token bytes become whole characters, and no stop string or stop regex reaches the client."""
+
 import re
 
 import pytest
@@ -6,15 +8,17 @@ from hypothesis import strategies as st
 
 from splitserve.errors import InvalidRequestError
 from splitserve.gateway.postprocess.detokenizer import Detokenizer
-from splitserve.gateway.schema import stop_regex
+from splitserve.gateway.schema.stop_regex import check_stop_regex
 from splitserve.pretrained.tokenizer import Tokenizer
 
 
-def pieces(parts, *stops, patterns=()):
-    stream, result = Detokenizer(stops, patterns), []
-    for index, part in enumerate(parts):
-        result.append(stream.feed(part, last=index == len(parts) - 1))
-        if stream.stopped:
+def pieces(tokens, *stops, patterns=()):
+    """Feed the bytes of each token, and return the text that each one releases."""
+    detokenizer = Detokenizer(stops, patterns)
+    result = []
+    for index, data in enumerate(tokens):
+        result.append(detokenizer.feed(data, last=index == len(tokens) - 1))
+        if detokenizer.stopped:
             break
     return result
 
@@ -28,17 +32,17 @@ def test_held_text_is_released_when_it_cannot_be_a_stop():
 
 
 @given(st.text("ab\n", max_size=12), st.sampled_from(["ab+a", "(?m)^b", "(?<=a)b\n", "a{3}|bb"]))
-def test_a_stop_pattern_never_leaks(text, pattern):
-    found = re.search(pattern, text)
-    result = pieces([each.encode() for each in text], patterns=[pattern])
-    assert "".join(result) == text[: found.start() if found else None]
+def test_a_stop_regex_never_leaks(text, pattern):
+    match = re.search(pattern, text)
+    result = pieces([character.encode() for character in text], patterns=[pattern])
+    assert "".join(result) == text[: match.start() if match else None]
 
 
-def test_a_stop_pattern_cannot_hold_up_the_gateway():
-    assert stop_regex.check(r"\d{4}-\d{2}-\d{2}|[0-9a-f]{32}|\w{64}")
+def test_a_stop_regex_cannot_hold_up_the_gateway():
+    assert check_stop_regex(r"\d{4}-\d{2}-\d{2}|[0-9a-f]{32}|\w{64}")
     for pattern in ("a*", "(a{999}){999}", "(?x)(a{999}) {999}", "a{9999}b{9999}", "("):
         with pytest.raises(ValueError):
-            stop_regex.check(pattern)
+            check_stop_regex(pattern)
     with pytest.raises(InvalidRequestError, match="too long"):
         pieces([b"a"] * 200, patterns=[r"(a|aa)+\1b(?!c)"])
 
@@ -72,6 +76,6 @@ def test_a_fragment_gains_and_loses_nothing(model, text, request):
 
 
 def test_a_stop_string_that_came_too_early_is_text():
-    stream = Detokenizer(["b", "abc"])
-    assert stream.feed(b"ab", last=False, may_stop=False) == ""
-    assert (stream.feed(b"xb", last=False), stream.stopped) == ("abx", True)
+    detokenizer = Detokenizer(["b", "abc"])
+    assert detokenizer.feed(b"ab", last=False, may_stop=False) == ""
+    assert (detokenizer.feed(b"xb", last=False), detokenizer.stopped) == ("abx", True)

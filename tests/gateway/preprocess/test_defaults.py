@@ -1,18 +1,21 @@
+"""Which sampling parameters come from the request, and which from the model's files."""
+
 import json
 
 import pytest
 
-from splitserve.gateway.preprocess.defaults import Defaults
+from splitserve.gateway.preprocess.defaults import SamplingDefaults
 from splitserve.gateway.schema.base import parse
 from splitserve.gateway.schema.options import Options
 
 
 @pytest.fixture
 def resolve(tmp_path):
-    def resolve(model_settings, **asked):
+    def resolve(model_settings, **fields):
         (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
         (tmp_path / "generation_config.json").write_text(json.dumps(model_settings))
-        return Defaults(tmp_path, 9, 10).resolve(parse(Options, asked), 5, constrained=False)[0]
+        defaults = SamplingDefaults(tmp_path, tokenizer_end_token=9, vocab_size=10)
+        return defaults.resolve(parse(Options, fields), max_tokens=5, constrained=False)[0]
 
     return resolve
 

@@ -1,3 +1,5 @@
+"""A program's turns are rendered in place, and its known tokens are kept where they fit."""
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -23,17 +25,19 @@ def spelled(tokenizer, tokens):
     return b"".join(map(tokenizer.spelling, tokens))
 
 
-@given(written=PIECES, kept=st.integers(0, 5), added=PIECES)
-def test_known_tokens_are_kept_and_never_change_the_text(tokenizer, written, kept, added):
+@given(written=PIECES, num_kept_pieces=st.integers(0, 5), added=PIECES)
+def test_known_tokens_are_kept_and_never_change_the_text(
+    tokenizer, written, num_kept_pieces, added
+):
     written = [piece for piece in written if piece != "</s>"]
     pieces = [tokenizer.encode("a"), *map(tokenizer.encode_fragment, written)]
     known = [token for piece in pieces for token in piece]
-    anew = tokenizer.encode("".join(["a", *written[:kept], *added]))
-    tokens = keep_known(known, anew, tokenizer)
-    assert spelled(tokenizer, tokens) == spelled(tokenizer, anew)
-    assert tokens.count(tokenizer.end_token) == anew.count(tokenizer.end_token)
-    count = sum(map(len, pieces[: kept + 1]))
-    assert tokens[:count] == known[:count]
+    fresh = tokenizer.encode("".join(["a", *written[:num_kept_pieces], *added]))
+    tokens = keep_known(known, fresh, tokenizer)
+    assert spelled(tokenizer, tokens) == spelled(tokenizer, fresh)
+    assert tokens.count(tokenizer.end_token) == fresh.count(tokenizer.end_token)
+    num_kept_tokens = sum(map(len, pieces[: num_kept_pieces + 1]))
+    assert tokens[:num_kept_tokens] == known[:num_kept_tokens]
 
 
 def turns(*pairs):
@@ -49,7 +53,7 @@ def test_open_roles_and_text_between_roles(smol):
         assert render((*start, Turn(role, "x ")), template) == f"{before}<|im_start|>{role}\nx "
 
 
-def test_text_between_roles_is_refused_where_the_template_hides_the_seam(tiny, tmp_path):
+def test_text_between_roles_is_refused_where_the_template_has_no_place_for_it(tiny, tmp_path):
     file = tmp_path / "template"
     file.write_text("{% for m in messages %}{{ m.content }}{% endfor %}END")
     template = ChatTemplate(Tokenizer(tiny).pretrained, str(file))
@@ -61,9 +65,11 @@ _TURNS = st.lists(
     st.builds(Turn, st.sampled_from(["", "user"]), st.text("ab", max_size=2)), max_size=3
 )
 
+_TRANSCRIPTS = st.builds(lambda text, rest: (Turn("", text), *rest), st.text("ab"), _TURNS)
 
-@given(st.lists(st.builds(lambda a, rest: (Turn("", a), *rest), st.text("ab"), _TURNS), min_size=1))
-def test_a_prefix_and_each_rest_join_to_the_whole(wholes):
-    prefix = transcript.common(wholes)
-    for whole in wholes:
+
+@given(st.lists(_TRANSCRIPTS, min_size=1))
+def test_a_prefix_and_each_rest_join_to_the_whole(transcripts):
+    prefix = transcript.common(transcripts)
+    for whole in transcripts:
         assert transcript.joined(prefix, transcript.after(prefix, whole)) == whole

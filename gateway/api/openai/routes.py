@@ -1,0 +1,127 @@
+"""OpenAI's routes for completions and models, and the routes to tokenize and detokenize."""
+
+import time
+from functools import partial
+
+import orjson
+from fastapi import APIRouter, Request, Response
+
+from splitserve.gateway.api.http.app import Routes, describe_body
+from splitserve.gateway.api.http.body import Json, read_body
+from splitserve.gateway.api.http.generation import (
+    GenerationResponse,
+    json_response,
+    read_generation_body,
+)
+from splitserve.gateway.api.http.middleware import trace_context_of
+from splitserve.gateway.api.openai.replies import ChatWriter, OpenAIWriter, TextWriter
+from splitserve.gateway.api.openai.requests import (
+    ChatBody,
+    CompletionBody,
+    Detokenize,
+    GenerationBody,
+    TokenizeChat,
+    TokenizeText,
+)
+from splitserve.gateway.pipeline import GenerationJob, Pipeline
+from splitserve.gateway.preprocess.executor import run_in_thread
+from splitserve.gateway.preprocess.preprocessor import PromptInput
+from splitserve.gateway.schema.base import parse
+
+
+def create_routes(pipeline: Pipeline) -> Routes:
+    """Return the routes of this dialect."""
+    router = APIRouter()
+    _add_completion_routes(router, pipeline)
+    _add_tokenizer_routes(router, pipeline)
+    _add_model_routes(router, pipeline)
+    return Routes(
+        router, body_classes=[ChatBody, CompletionBody, TokenizeText, TokenizeChat, Detokenize]
+    )
+
+
+def _add_completion_routes(router: APIRouter, pipeline: Pipeline) -> None:
+    async def complete(
+        request: Request, body_class: type[GenerationBody], writer_class: type[OpenAIWriter]
+    ) -> Response:
+        body, deadline = await read_generation_body(request, body_class, pipeline)
+        with pipeline.metrics.track_refusals():
+            adapter = pipeline.resolve_adapter(body.model)
+        model_name = body.model if body.model and adapter else pipeline.model_name
+        job = GenerationJob(inputs=[PromptInput(prompt, body) for prompt in body.prompts])
+        chunks = pipeline.generate(job, trace_context_of(request), deadline)
+        writer = writer_class(model_name, body, pipeline.preprocessor.tokenizer.spelling)
+        return GenerationResponse(chunks, writer, stream=body.stream)
+
+    @router.post("/v1/chat/completions", openapi_extra=describe_body(ChatBody))
+    async def chat_completions(request: Request) -> Response:
+        """Generate the assistant's next message in a conversation."""
+        return await complete(request, ChatBody, ChatWriter)
+
+    @router.post("/v1/completions", openapi_extra=describe_body(CompletionBody))
+    async def completions(request: Request) -> Response:
+        """Continue one or more prompts, given as text or as token ids."""
+        return await complete(request, CompletionBody, TextWriter)
+
+
+def _add_tokenizer_routes(router: APIRouter, pipeline: Pipeline) -> None:
+    preprocessor = pipeline.preprocessor
+
+    @router.post("/tokenize", openapi_extra=describe_body(TokenizeText, TokenizeChat))
+    @router.post("/v1/tokenize", include_in_schema=False)
+    async def tokenize(request: Request) -> Response:
+        """Give the token ids of a text, or of a conversation as its chat template renders it."""
+        body = await read_body(request, _parse_tokenize_body)
+        pipeline.resolve_adapter(body.model)  # This refuses an unknown model.
+        if isinstance(body, TokenizeChat):
+            token_ids = await run_in_thread(partial(preprocessor.tokenize, body), [body])
+        else:
+            encode = partial(
+                preprocessor.tokenize, body.prompt, add_special_tokens=body.add_special_tokens
+            )
+            token_ids = await run_in_thread(encode, [body.prompt])
+        reply = {
+            "tokens": token_ids,
+            "count": len(token_ids),
+            "max_model_len": pipeline.max_model_len,
+        }
+        return json_response(orjson.dumps(reply))
+
+    @router.post("/detokenize", openapi_extra=describe_body(Detokenize))
+    @router.post("/v1/detokenize", include_in_schema=False)
+    async def detokenize(request: Request) -> Json:
+        """Give the text of some token ids."""
+        body = await read_body(request, partial(parse, Detokenize))
+        pipeline.resolve_adapter(body.model)  # This refuses an unknown model.
+        decode = partial(
+            preprocessor.detokenize, body.tokens, skip_special_tokens=body.skip_special_tokens
+        )
+        return {"text": await run_in_thread(decode, [body.tokens])}
+
+
+def _parse_tokenize_body(fields: object) -> TokenizeText | TokenizeChat:
+    if isinstance(fields, dict) and fields.get("messages") is not None:
+        return parse(TokenizeChat, fields)
+    return parse(TokenizeText, fields)
+
+
+def _add_model_routes(router: APIRouter, pipeline: Pipeline) -> None:
+    base_model = pipeline.model_name
+    created = int(time.time())
+
+    def model_card(name: str) -> Json:
+        card = {"id": base_model, "object": "model", "created": created, "owned_by": "splitserve"}
+        if pipeline.resolve_adapter(name):
+            card |= {"id": name, "parent": base_model}
+        return {**card, "max_model_len": pipeline.max_model_len}
+
+    @router.get("/v1/models")
+    async def models() -> Json:
+        """List the model and its loaded LoRA adapters."""
+        names = [base_model, *sorted(pipeline.fleet.adapters.current())]
+        return {"object": "list", "data": [model_card(name) for name in names]}
+
+    @router.get("/v1/models/{asked:path}")
+    async def model(asked: str) -> Json:
+        """Describe the model, or the LoRA adapter, that has this name."""
+        return model_card(asked)
