@@ -2,6 +2,9 @@
 
 A Watch stream brings the worker's health, its load and the changes to its prefix cache. When that
 stream breaks or falls silent, the worker is down, and the client reconnects until it is back.
+
+A worker that is loading or has drained causes no warning, and is tried again quickly. One that
+rejects this gateway, or that this gateway cannot use, is named in a warning and tried again slowly.
 """
 
 import asyncio
@@ -21,6 +24,7 @@ from splitserve.gateway.cluster.router import Router
 from splitserve.pretrained import fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
+from splitserve.rpc import network
 from splitserve.rpc.security import Cluster
 from splitserve.rpc.status import from_rpc_error
 
@@ -65,6 +69,7 @@ class WorkerClient:
         self._metadata = settings.cluster.metadata
         self._channel: grpc.aio.Channel
         self._generate_stream: GenerateStream | None = None
+        self._was_draining = False  # in its last update, which outlasts `info`
 
     @property
     def state(self) -> Literal["up", "draining", "down"]:
@@ -89,7 +94,7 @@ class WorkerClient:
             self._generate_stream = GenerateStream(
                 self._channel,
                 metadata=self._metadata,
-                on_break=lambda: self._mark_down("its stream broke"),
+                on_break=lambda: self._mark_disconnected("its stream broke"),
             )
         return self._generate_stream
 
@@ -142,26 +147,48 @@ class WorkerClient:
             raise UnavailableError(f"{worker} was lost") from None
 
     async def _follow_until_lost(self) -> float:
-        """Follow the worker over a new channel. Return the seconds to wait before the next try."""
+        """Connect, and follow the worker until it is lost. Return the seconds until a retry."""
+        if not await self._check_listening():
+            return _RETRY_SECONDS
+        connected_at = time.monotonic()
         async with self._settings.cluster.channel(self.address) as self._channel:
             try:
                 while True:
                     await self._read_updates()
             except TimeoutError:
-                self._mark_down(f"it was silent for {self._settings.timeout_seconds:g} s")
+                self._mark_silent()
             except EOFError:
-                self._mark_down("it has stopped")
+                self._mark_disconnected("it has stopped")
             except _UnusableError as error:
                 self._mark_down(str(error))
                 return _SLOW_RETRY_SECONDS
             except grpc.aio.AioRpcError as error:
-                # A worker that refuses connections is loading, or has drained.
-                refused = "refused" in (error.details() or "") and self.state != "up"
-                drained = self.state == "draining"
-                self._mark_down(error.details() or error.code().name, warn=not (refused or drained))
-                if error.code().name == "UNAUTHENTICATED" or "handshake" in self.problem.lower():
+                if self.last_update_at < connected_at:  # It listens, but has not let us in.
+                    self._mark_down(_describe_rejection(error))
                     return _SLOW_RETRY_SECONDS
+                self._mark_disconnected(str(from_rpc_error(error)))
         return _RETRY_SECONDS
+
+    async def _check_listening(self) -> bool:
+        """Return whether the worker's port accepts a TCP connection. If not, mark the worker down.
+
+        gRPC gives the same status, UNAVAILABLE, for a closed port and for a failed TLS handshake.
+        The first is normal, and the second is a mistake that someone has to hear about.
+        """
+        host, port = network.parse_address(self.address)
+        try:
+            async with asyncio.timeout(self._settings.timeout_seconds):
+                _, writer = await asyncio.open_connection(host, port)
+        except ConnectionRefusedError:
+            self._mark_down("its port is closed: it is loading, or has stopped", warn=False)
+        except TimeoutError:
+            self._mark_silent()
+        except OSError as error:
+            self._mark_down(f"it cannot be reached: {error}")
+        else:
+            writer.close()
+            return True
+        return False
 
     async def _read_updates(self) -> None:
         """Apply the updates of one Watch call, which begins with a snapshot of the cache.
@@ -206,6 +233,7 @@ class WorkerClient:
         )
         self.info = info
         self.problem = ""
+        self._was_draining = info.draining
         self.last_update_at = time.monotonic()
         self._set_max_length(0 if info.draining else info.max_length_tokens)
         self.tried.set()
@@ -214,6 +242,13 @@ class WorkerClient:
         if max_length != self.max_length:
             self.max_length = max_length
             self._settings.on_max_length_change()
+
+    def _mark_silent(self) -> None:
+        self._mark_down(f"it was silent for {self._settings.timeout_seconds:g} s")
+
+    def _mark_disconnected(self, problem: str) -> None:
+        """Mark the worker down because a stream has ended, which is expected after a drain."""
+        self._mark_down(problem, warn=not self._was_draining)
 
     def _mark_down(self, problem: str, *, warn: bool = True) -> None:
         """Stop using the worker, and fail its requests over. A warning is not repeated."""
@@ -227,3 +262,12 @@ class WorkerClient:
         if stream := self._generate_stream:
             self._generate_stream = None
             stream.close()
+
+
+def _describe_rejection(error: grpc.aio.AioRpcError) -> str:
+    """Explain why a worker whose port is open has failed the first call on a connection."""
+    cause = str(from_rpc_error(error))
+    if error.code() == grpc.StatusCode.UNAVAILABLE:
+        # If it is the worker that rejects the handshake, gRPC reports only a closed socket.
+        return f"its port is open, but gRPC cannot connect (check --cluster-tls on both): {cause}"
+    return cause

@@ -3,12 +3,11 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-import grpc
-
-from splitserve.config import GatewayConfig
+from splitserve.config import GatewayConfig, WorkerConfig
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
+from splitserve.rpc.security import Cluster
 
 
 class ScriptedWorker(rpc.WorkerServiceServicer):
@@ -24,7 +23,7 @@ class ScriptedWorker(rpc.WorkerServiceServicer):
         self.num_snapshots = 0
 
     async def Generate(self, requests, context):
-        await anext(requests)
+        await anext(requests, None)
         if self.reply:  # Otherwise the stream breaks.
             yield self.reply
             await asyncio.Future()
@@ -37,13 +36,12 @@ class ScriptedWorker(rpc.WorkerServiceServicer):
 
 
 @asynccontextmanager
-async def listening(host, port=0):
-    """Serve a scripted worker while the block runs."""
+async def listening(host, port=0, **security):
+    """Serve a scripted worker while the block runs. `security` is its token and its TLS folder."""
     worker = ScriptedWorker()
-    server = grpc.aio.server()
+    server, worker.port = Cluster(WorkerConfig("", **security)).server(host, port)
     rpc.add_WorkerServiceServicer_to_server(worker, server)
     rpc.add_DecodeServiceServicer_to_server(worker, server)
-    worker.port = server.add_insecure_port(f"{host}:{port}")
     worker.address = f"{host}:{worker.port}"
     await server.start()
     try:
@@ -53,9 +51,11 @@ async def listening(host, port=0):
 
 
 @asynccontextmanager
-async def watching(*names, prefill=()):
+async def watching(*names, prefill=(), **security):
     """Give a fleet that follows these decode workers, once it has tried each of them."""
-    config = GatewayConfig("", decode_workers=names, prefill_workers=prefill, worker_timeout=60)
+    config = GatewayConfig(
+        "", decode_workers=names, prefill_workers=prefill, worker_timeout=60, **security
+    )
     fleet = Fleet(config, {"config": "x"})
     task = asyncio.create_task(fleet.watch())
     await asyncio.wait_for(fleet.wait_for_workers(require_all=False), 20)
