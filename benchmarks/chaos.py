@@ -27,7 +27,7 @@ import httpx
 import psutil
 
 from benchmarks.fleet import Fleet, Member
-from splitserve.pretrained import checkpoint
+from splitserve.models.fetch import fetch_model
 
 NUM_CLIENTS = 8
 NUM_BODIES = 60
@@ -320,7 +320,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if args.model:
-            model = checkpoint.fetch(args.model, weights=True)
+            model = fetch_model(args.model, weights=True)
         else:
             from tests.support.checkpoints import save_tiny
 

@@ -153,7 +153,7 @@ class Bench:
         """Run a batch in the real engine. Return its start, and its last request's token times."""
 
         async def run() -> list[float]:
-            engine = self.model.engine(decode_policy(self.model.config, arrival_order))
+            engine = self.model.create_engine(decode_policy(self.model.config, arrival_order))
             times = [time.perf_counter()]
             done = asyncio.get_running_loop().create_future()
 
@@ -188,8 +188,10 @@ class Bench:
     def decode(self) -> Iterator[Figure]:
         """Compare the bytes that a decode step must read with the memory's bandwidth."""
         spec = self.model.spec
-        embedding_parameters = spec.vocabulary * spec.hidden  # A step reads only a few of these.
-        weight_bytes = BYTES_PER_WEIGHT * (spec.parameters - embedding_parameters)
+        embedding_parameters = (
+            spec.vocab_size * spec.hidden_size
+        )  # A step reads only a few of these.
+        weight_bytes = BYTES_PER_WEIGHT * (spec.num_parameters - embedding_parameters)
         mean_context = SHORT_PROMPT + DECODE_STEPS / 2
         context_bytes = mean_context * self.model.pool[0].nbytes / self.model.config.page_size
         for batch_size, target in ((1, 80), (64, 70)):
@@ -205,8 +207,8 @@ class Bench:
         runs = [self.token_times(1, LONG_PROMPT, num_tokens=1) for _ in range(4)]
         seconds = statistics.median(end - start for start, end in runs[1:])
         # Multiply-adds for each token. The embedding and the output head take almost none.
-        in_layers = spec.parameters - 2 * spec.vocabulary * spec.hidden
-        in_attention = spec.layers * spec.heads * spec.head_dim * LONG_PROMPT
+        in_layers = spec.num_parameters - 2 * spec.vocab_size * spec.hidden_size
+        in_attention = spec.num_layers * spec.num_heads * spec.head_dim * LONG_PROMPT
         flops = 2 * LONG_PROMPT * (in_layers + in_attention)
         percent = 100 * flops / seconds / self.matmul_rate
         yield Figure("prefill", LONG_PROMPT / seconds, "tokens/s")

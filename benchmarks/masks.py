@@ -18,7 +18,7 @@ from splitserve.engine.startup.loading import LoadedModel, load_model
 from splitserve.gateway.schema.options import schema_part
 from splitserve.grammar.compiler import backends
 from splitserve.grammar.interface import Compiled
-from splitserve.pretrained import checkpoint
+from splitserve.models.fetch import fetch_model
 from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.request import Grammar, Request, SamplingParams, Score
 
@@ -59,7 +59,13 @@ def step_pairs(
         processor = LogitsProcessor(request, compiled.new_matcher())
         pages = list(range(index * PAGES_PER_SEQUENCE, (index + 1) * PAGES_PER_SEQUENCE))
         slices.append(
-            Slice(tokens=prompt, start=0, pages=pages, sample=params, logits_processor=processor)
+            Slice(
+                tokens=prompt,
+                start=0,
+                page_table=pages,
+                sampling_params=params,
+                logits_processor=processor,
+            )
         )
 
     pairs = []
@@ -92,11 +98,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     name = parser.parse_args().model
-    tokenizer = Tokenizer(checkpoint.fetch(name, weights=False))
+    tokenizer = Tokenizer(fetch_model(name, weights=False))
     model = load_model(WorkerConfig(name))
     prompt = tokenizer.encode("The people of our town, as JSON:\n")
     grammar = Grammar("start: @g0", (schema_part(SCHEMA, "schema"),))
-    for library, backend in backends(tokenizer, model.spec.vocabulary).items():
+    for library, backend in backends(tokenizer, model.spec.vocab_size).items():
         for temperature in (0.0, 1.0):
             compiled = backend.load(backend.compile(grammar))
             pairs = step_pairs(model, prompt, compiled, temperature)

@@ -49,8 +49,8 @@ MIN_ARENA_BYTES = 256 << 20
 GREEDY = SamplingParams(
     max_tokens=1, temperature=0.0, top_p=1.0, top_k=0, seed=0, end_tokens=frozenset()
 )
-DECODE = Slice(tokens=[5], start=100, pages=PAGES[:7], sample=GREEDY)
-PREFILL = Slice(tokens=[5] * 256, start=0, pages=PAGES[:16], sample=GREEDY)
+DECODE = Slice(tokens=[5], start=100, page_table=PAGES[:7], sampling_params=GREEDY)
+PREFILL = Slice(tokens=[5] * 256, start=0, page_table=PAGES[:16], sampling_params=GREEDY)
 STEPS = {"1 stream": [DECODE], "16 streams": [DECODE] * 16, "256 prompt tokens": [PREFILL]}
 
 
@@ -60,9 +60,9 @@ def logprobs(model: LoadedModel, passage: list[int]) -> Iterator[torch.Tensor]:
         chunk = Slice(
             tokens=passage[start : start + CHUNK_LENGTH],
             start=start,
-            pages=PAGES,
-            sample=GREEDY,
-            drafted=CHUNK_LENGTH - 1,  # A draft token's row gets logits too.
+            page_table=PAGES,
+            sampling_params=GREEDY,
+            num_draft_tokens=CHUNK_LENGTH - 1,  # A draft token's row gets logits too.
         )
         yield model.runner.program(to_batch([chunk])).log_softmax(dim=1)
 

@@ -17,8 +17,9 @@ import grpc
 import psutil
 import uvloop
 
+from splitserve.models.fetch import fetch_model
 from splitserve.models.spec import load_spec
-from splitserve.pretrained import checkpoint, fingerprint
+from splitserve.pretrained import fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc import network
@@ -33,7 +34,7 @@ class SimulatedWorker(rpc.WorkerServiceServicer):
     """A decode worker that waits for all requests, and then gives each a token at every step."""
 
     def __init__(self, tokens_per_second: float) -> None:
-        folder = checkpoint.fetch(MODEL, weights=False)
+        folder = fetch_model(MODEL, weights=False)
         self._step_seconds = NUM_STREAMS / tokens_per_second
         self._info = pb.InfoResponse(
             role="decode",

@@ -24,7 +24,7 @@ from typing import TypeAlias
 
 from splitserve.common.page_hash import hash_pages
 from splitserve.config import WorkerConfig
-from splitserve.engine.scheduling.load import measure
+from splitserve.engine.scheduling.load import measure_load
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Event, Progress, Sequence
@@ -145,7 +145,7 @@ class Worker:
 
     def _update_router(self) -> None:
         changes = self.scheduler.cache.take_changes()
-        load = measure(self._sequences, self.scheduler.cache)
+        load = measure_load(self._sequences, self.scheduler.cache)
         self._router.update(
             self._address,
             added=[page_hash for page_hash, is_cached in changes.items() if is_cached],

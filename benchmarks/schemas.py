@@ -24,7 +24,7 @@ import numpy as np
 from splitserve.errors import InvalidRequestError
 from splitserve.gateway.schema.options import schema_part
 from splitserve.grammar.compiler import GrammarCompiler, backends
-from splitserve.grammar.interface import Compiled, mask_words
+from splitserve.grammar.interface import Compiled, num_mask_words
 from splitserve.models.fetch import fetch_model
 from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.request import Grammar
@@ -39,7 +39,7 @@ class Masks:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._words = np.zeros(mask_words(tokenizer.size), np.int32)
+        self._words = np.zeros(num_mask_words(tokenizer.size), np.int32)
         texts = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
         self._token_texts = texts
         # Walks favour these two kinds of token, since a uniform walk would never leave a string.

@@ -11,26 +11,27 @@ from splitserve.decode.speculative.setup import load_speculator
 from splitserve.engine.scheduling.policy import Order
 from splitserve.engine.startup.loading import load_model
 from splitserve.grammar.compiler import GrammarCompiler, backends
+from splitserve.models.fetch import fetch_model
 from splitserve.models.spec import load_spec
 from splitserve.pretrained import checkpoint
 from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-from splitserve.transfer.server import lend_cached
+from splitserve.transfer.server import serve_cached
 from splitserve.worker.process import Worker
 
 
 def load(config: WorkerConfig, order: Order) -> Callable[[asyncio.Event], Awaitable[None]]:
     """Load the model, and return a function that serves until its event asks for a drain."""
-    folder = checkpoint.fetch(config.model, weights=False)
+    folder = fetch_model(config.model, weights=False)
     tokenizer = Tokenizer(folder) if checkpoint.vocabulary_files(folder) else None
-    vocab_size = load_spec(folder).vocabulary
+    vocab_size = load_spec(folder).vocab_size
     grammars = GrammarCompiler(backends(tokenizer, vocab_size)) if tokenizer else None
     model = load_model(config, tokenizer.size if tokenizer else None)
     speculator = load_speculator(model, tokenizer)
     policy = decode_policy(model.config, order)
 
     async def serve(drain: asyncio.Event) -> None:
-        worker = Worker("decode", model, policy, lend_cached, speculator)
+        worker = Worker("decode", model, policy, serve_cached, speculator)
         service = DecodeService(worker.engine, grammars)
         async with asyncio.TaskGroup() as tasks:
             sandbox_watch = tasks.create_task(grammars.sandbox.watch()) if grammars else None

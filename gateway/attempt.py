@@ -130,7 +130,7 @@ def _page_sources(
         caches.append(Source(address=holder.address, cached_tokens=holder.num_pages * page_size))
     caches_for_prefill = (*caches, Source(address=decode.address, cached_tokens=0))
     prefill_sources = [
-        Source(address=prefill.address, lenders=caches_for_prefill) for prefill in prefills
+        Source(address=prefill.address, prefix_sources=caches_for_prefill) for prefill in prefills
     ]
     return prefill_sources + caches
 

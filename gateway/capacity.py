@@ -3,13 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from splitserve.config import GatewayConfig
+from splitserve.config import DEFAULT_QUEUE_FACTOR, GatewayConfig
 from splitserve.errors import OverloadedError, UnavailableError
 from splitserve.gateway.cluster.fleet import Fleet
-
-# By default the queue holds this many times the requests that the decode workers can run, and this
-# many times the tokens that their pools hold.
-_DEFAULT_QUEUE_FACTOR = 4
 
 
 class Capacity:
@@ -34,7 +30,7 @@ class Capacity:
             return
         max_queued = self._config.max_queued_requests
         if max_queued is None:
-            max_queued = _DEFAULT_QUEUE_FACTOR * max_running
+            max_queued = DEFAULT_QUEUE_FACTOR * max_running
         if self.num_choices + num_choices > max_running + max_queued:
             raise OverloadedError(f"the server is overloaded: it has {self.num_choices} requests")
 
@@ -50,7 +46,7 @@ class Capacity:
 
     def check_tokens(self, num_tokens: int = 1) -> None:
         """Raise if this many more prompt tokens cannot be queued."""
-        default_limit = _DEFAULT_QUEUE_FACTOR * self._fleet.limits.num_pool_tokens
+        default_limit = DEFAULT_QUEUE_FACTOR * self._fleet.limits.num_pool_tokens
         limit = self._config.max_queued_tokens or default_limit
         if self.num_queued_tokens and self.num_queued_tokens + num_tokens > limit:
             raise OverloadedError(

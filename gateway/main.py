@@ -22,12 +22,13 @@ from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS, Pipeline
 from splitserve.gateway.preprocess.defaults import SamplingDefaults
 from splitserve.gateway.preprocess.preprocessor import Preprocessor
+from splitserve.models.fetch import fetch_model
 from splitserve.models.spec import load_spec
 from splitserve.observability import probes
 from splitserve.pretrained import checkpoint, fingerprint
 from splitserve.pretrained.tokenizer import IdsOnly, Tokenizer
 from splitserve.rpc import network
-from splitserve.rpc.security import RequireKey, front_credentials
+from splitserve.rpc.security import RequireKey, gateway_credentials
 
 logger = logging.getLogger(__name__)
 _START_POLL_SECONDS = 0.01
@@ -39,17 +40,17 @@ def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
 
     That function serves until its event is set, and then drains.
     """
-    folder = checkpoint.fetch(config.model, weights=False)
+    folder = fetch_model(config.model, weights=False)
     spec = load_spec(folder)
     has_tokenizer = bool(checkpoint.vocabulary_files(folder))
     if not has_tokenizer and config.load_format != "dummy":
         raise StartupError(f"the model in {folder} has no tokenizer.json")
     tokenizer = Tokenizer(folder) if has_tokenizer else IdsOnly()
-    defaults = SamplingDefaults(folder, tokenizer.end_token, spec.vocabulary)
+    defaults = SamplingDefaults(folder, tokenizer.end_token, spec.vocab_size)
     for name in defaults.unsupported_settings:
         logger.warning("generation_config.json sets %s, which is not implemented", name)
     preprocessor = Preprocessor(
-        vocab_size=spec.vocabulary,
+        vocab_size=spec.vocab_size,
         tokenizer=tokenizer,
         template=ChatTemplate(tokenizer.pretrained, config.chat_template),
         defaults=defaults,
@@ -101,7 +102,7 @@ async def _serve(
     grpc_port: asyncio.Future[int],
 ) -> None:
     """Wait for the workers, and then serve gRPC and HTTP until cancelled."""
-    credentials = front_credentials(config.ssl_certfile, config.ssl_keyfile)
+    credentials = gateway_credentials(config.ssl_certfile, config.ssl_keyfile)
     await pipeline.fleet.wait_for_workers(require_all=config.wait_for_workers)
     grpc_server, port = network.grpc_server(
         config.host,

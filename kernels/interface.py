@@ -86,7 +86,7 @@ class Sampling(NamedTuple):
     top_logprobs: NDArray[np.int32]
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[float]]) -> "Sampling":
+    def from_rows(cls, rows: Sequence[Sequence[float]]) -> "Sampling":
         """Gather rows into arrays. Each row has the fields of a `SamplingRow`, in that order."""
         columns = zip(*rows, strict=True)
         temperature, top_k, top_p, min_p, noise_keys, first_ids, end_ids, top_logprobs = columns
@@ -103,7 +103,9 @@ class Sampling(NamedTuple):
 
 
 # The name of each field's dtype, in the order of the fields.
-SAMPLING_TYPES = tuple(array.dtype.name for array in Sampling.of([[0] * len(Sampling._fields)]))
+SAMPLING_TYPES = tuple(
+    array.dtype.name for array in Sampling.from_rows([[0] * len(Sampling._fields)])
+)
 
 
 class LogitEdits(NamedTuple):
@@ -175,10 +177,10 @@ class PoolShape(NamedTuple):
     as it likes.
     """
 
-    pages: int
-    kv_heads: int
-    layers: int
-    sides: int  # Always 2: the keys and the values.
+    num_pages: int
+    num_kv_heads: int
+    num_layers: int
+    num_sides: int  # Always 2: the keys and the values.
     page_size: int
     head_dim: int
 
@@ -187,22 +189,22 @@ class PoolShape(NamedTuple):
 class Limits:
     """The largest batch that a program will be given."""
 
-    rows: int
-    sequences: int
-    context: int  # Every position is below this.
-    scored: int = 0  # The output rows besides one for each sequence.
+    max_rows: int
+    max_sequences: int
+    context_length: int  # Every position is below this.
+    max_scored_rows: int = 0  # The output rows besides one for each sequence.
 
     @property
-    def outputs(self) -> int:
+    def max_output_rows(self) -> int:
         """The largest number of output rows."""
-        return self.sequences + self.scored
+        return self.max_sequences + self.max_scored_rows
 
     def check(self, batch: Batch) -> None:
         """Raise `ValueError` if a batch is too large. The kernels themselves check no bounds."""
         if (
-            len(batch.tokens) > self.rows
-            or len(batch.output_rows) > self.outputs
-            or batch.positions.max() >= self.context
+            len(batch.tokens) > self.max_rows
+            or len(batch.output_rows) > self.max_output_rows
+            or batch.positions.max() >= self.context_length
         ):
             raise ValueError(f"the batch exceeds {self}")
 
@@ -220,7 +222,7 @@ class Attention:
     """The KV cache and the parameters of one layer's attention."""
 
     kv: torch.Tensor  # The pool at this layer: [page, kv_head, K/V, token, dim].
-    heads: int  # The number of query heads.
+    num_heads: int  # The number of query heads.
     rope: torch.Tensor  # [position, dim]: the cosines, and then the sines.
     window: int | None = None  # A query sees this many positions, including its own.
     query_norm: Norm | None = None
@@ -236,9 +238,11 @@ class Routing:
     largest logits, and of two equal ones the first is chosen.
     """
 
-    top: int
+    top_k: int
     normalize: bool  # Whether the chosen weights are scaled to add up to 1.
-    held: range  # The experts whose matrices this rank has. They are the groups, counted from 0.
+    local_experts: (
+        range  # The experts whose matrices this rank has. They are the groups, counted from 0.
+    )
 
 
 Forward: TypeAlias = Callable[[Inputs], Rows]

@@ -19,13 +19,13 @@ class Quantized:
     Each row has a zero point and a scale for each group of consecutive columns.
     """
 
-    code: QuantFormat
+    format: QuantFormat
     codes: Tensor  # uint8 [out, in]: one code in each byte. For fp8, the bits of an e4m3.
     zeros: Tensor  # uint8 [out, group]
     scales: Tensor  # float32 [out, group]
     # The number of columns in a group. The last group may have fewer. With int4, every group has a
     # multiple of 8.
-    group: int
+    group_size: int
     # int32 [in]: the input that each column multiplies, if they are permuted (GPTQ's desc_act).
     order: Tensor | None = None
 
@@ -34,10 +34,10 @@ class Quantized:
         """The matrix's `[out, in]`."""
         return self.codes.shape
 
-    def widened(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         """Dequantize the matrix to float32, with its columns in the order of the inputs."""
-        codes = self.codes.view(torch.float8_e4m3fn) if self.code == "fp8" else self.codes
-        column_groups = torch.arange(self.shape[1], device=codes.device) // self.group
+        codes = self.codes.view(torch.float8_e4m3fn) if self.format == "fp8" else self.codes
+        column_groups = torch.arange(self.shape[1], device=codes.device) // self.group_size
         weight = (codes.float() - self.zeros[:, column_groups]) * self.scales[:, column_groups]
         if self.order is None:
             return weight
@@ -57,22 +57,24 @@ class Quantized:
             raise ValueError("with desc_act its groups are scattered over all columns")
         starts_inside_word = columns.start % _COLUMNS_PER_WORD != 0
         ends_inside_word = columns.stop % _COLUMNS_PER_WORD != 0
-        if starts_inside_word or (self.code == "int4" and ends_inside_word):
+        if starts_inside_word or (self.format == "int4" and ends_inside_word):
             raise ValueError(f"columns {columns.start} to {columns.stop} are not whole words")
-        within_one_group = columns.start // self.group == (columns.stop - 1) // self.group
-        group_size = self.group if within_one_group else math.gcd(self.group, columns.start)
-        source_groups = torch.arange(columns.start, columns.stop, group_size) // self.group
+        within_one_group = columns.start // self.group_size == (columns.stop - 1) // self.group_size
+        group_size = (
+            self.group_size if within_one_group else math.gcd(self.group_size, columns.start)
+        )
+        source_groups = torch.arange(columns.start, columns.stop, group_size) // self.group_size
         return Quantized(
-            code=self.code,
+            format=self.format,
             codes=whole_rows.codes[:, columns],
             zeros=whole_rows.zeros[:, source_groups],
             scales=whole_rows.scales[:, source_groups],
-            group=group_size,
+            group_size=group_size,
         )
 
-    def stored(self) -> Tensor:
+    def packed_codes(self) -> Tensor:
         """Return the codes as back ends keep them. int4 has eight in an int32, lowest first."""
-        if self.code != "int4":
+        if self.format != "int4":
             return self.codes
         low_nibbles = self.codes[:, 0::2]
         high_nibbles = self.codes[:, 1::2]

@@ -62,7 +62,7 @@ class ReferenceKernels:
     variant = "reference"
 
     def matrix(self, weight: Tensor | Quantized) -> Tensor:
-        return weight.float() if isinstance(weight, Tensor) else weight.widened()
+        return weight.float() if isinstance(weight, Tensor) else weight.dequantize()
 
     def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> Tensor:
         return torch.stack([self.matrix(weight) for weight in weights])
@@ -95,7 +95,7 @@ class ReferenceKernels:
     def rope_and_store(self, qkv: Tensor, layer: Attention, inputs: Batch) -> Tensor:
         _, num_kv_heads, _, page_size, head_dim = layer.kv.shape
         heads = qkv.unflatten(1, (-1, head_dim))
-        queries, keys, values = heads.split([layer.heads, num_kv_heads, num_kv_heads], dim=1)
+        queries, keys, values = heads.split([layer.num_heads, num_kv_heads, num_kv_heads], dim=1)
         for rows, positions, pages in _sequences(inputs):
             rotated_keys = _rotate(_rms_norm(keys[rows], layer.key_norm), layer.rope[positions])
             kv = _saturate(torch.stack((rotated_keys, values[rows]), dim=2), layer.kv.dtype)
@@ -110,7 +110,7 @@ class ReferenceKernels:
             length = int(positions[-1]) + 1
             # From [page, kv_head, K/V, token, dim] to [K/V, kv_head, position, dim].
             kv = layer.kv[pages].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
-            keys, values = kv.float().repeat_interleave(layer.heads // num_kv_heads, dim=1)
+            keys, values = kv.float().repeat_interleave(layer.num_heads // num_kv_heads, dim=1)
             key_positions = torch.arange(length)
             distance = positions[:, None] - key_positions
             is_hidden = (distance < 0) | (distance >= (layer.window or length))
@@ -129,13 +129,15 @@ class ReferenceKernels:
         return x[torch.from_numpy(inputs.output_rows)]
 
     def top_groups(self, logits: Tensor, routing: Routing) -> _Groups:
-        top_experts = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.top]
+        top_experts = logits.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
         is_member = torch.zeros_like(logits, dtype=torch.bool)
         is_member.scatter_(dim=1, index=top_experts, value=True)
         weights = logits.softmax(dim=1) * is_member.float()
         if routing.normalize:
             weights /= weights.sum(dim=1, keepdim=True)
-        return _Groups(weights=weights[:, routing.held], is_member=is_member[:, routing.held])
+        return _Groups(
+            weights=weights[:, routing.local_experts], is_member=is_member[:, routing.local_experts]
+        )
 
     def adapter_groups(self, slots: int, inputs: Batch, *, outputs_only: bool) -> _Groups:
         is_member = torch.from_numpy(inputs.adapters)[:, None] == torch.arange(slots)

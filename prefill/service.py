@@ -6,7 +6,7 @@ from splitserve.observability.tracing import Context
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import Request
 from splitserve.rpc import wire
-from splitserve.transfer.server import lend_cached
+from splitserve.transfer.server import serve_cached
 
 
 def start_prompt(
@@ -14,7 +14,7 @@ def start_prompt(
 ) -> Sequence:
     """Submit the prompt that opens a lease, and return the sequence that will hold its pages."""
     if message.cached_only:
-        return lend_cached(engine, message, listener, context)
+        return serve_cached(engine, message, listener, context)
     request = Request(
         prompt=tuple(message.tokens),
         namespace=message.namespace,

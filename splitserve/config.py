@@ -16,7 +16,7 @@ GPU_DEFAULTS: dict[str, Any] = {"max_running_requests": 256, "chunked_prefill_si
 
 # The values that a role starts from where a field is None.
 DEFAULT_SCHEDULE_POLICIES = {"prefill": "lpm", "decode": "fcfs"}
-DEFAULT_CPU_POOL_TOKENS = 65536  # max_total_tokens
+DEFAULT_CPU_POOL_TOKENS = 65536  # max_total_tokens; bounded, since host memory is not ours alone
 DEFAULT_CPU_MEMORY_FRACTION = 0.85  # mem_fraction_static
 DEFAULT_GPU_MEMORY_FRACTION = 0.92
 DEFAULT_NGRAM_DRAFT_TOKENS = 15  # speculative_num_steps
@@ -122,14 +122,14 @@ class WorkerConfig(RoleConfig):
     hicache_storage_size: float = 10.0
 
     @property
-    def ranks(self) -> int:
+    def num_ranks(self) -> int:
         """The number of processes that make up the worker, on all machines."""
         return self.tp_size * self.pp_size
 
     @property
     def num_local_ranks(self) -> int:
         """The number of the worker's ranks on each machine."""
-        return self.ranks // self.nnodes
+        return self.num_ranks // self.nnodes
 
     @property
     def serves_adapters(self) -> bool:

@@ -95,7 +95,8 @@ class Source:
     address: str
     # If this is set, the worker computes nothing, and serves about this many tokens from its cache.
     cached_tokens: int | None = None
-    lenders: tuple["Source", ...] = ()  # the workers from which it may fetch the prompt's start
+    # The workers from which it may fetch the prompt's start.
+    prefix_sources: tuple["Source", ...] = ()
     context: Mapping[str, str] = field(default_factory=dict)  # the request's `tracing.Context`
 
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from hypothesis import settings
 
-from splitserve.pretrained import checkpoint
+from splitserve.models.fetch import fetch_model
 from tests.support.checkpoints import SMOL, real_ids, save_tiny
 from tests.support.programs import report_missing
 from tests.support.servers import Server
@@ -72,7 +72,7 @@ def pytest_terminal_summary(terminalreporter):
 @pytest.fixture(scope="session")
 def smol():
     """The folder of the default model, a real SmolLM2."""
-    return checkpoint.fetch(SMOL, weights=True)
+    return fetch_model(SMOL, weights=True)
 
 
 @pytest.fixture(scope="session")

@@ -140,7 +140,7 @@ class PageClient:
         # which knows better than the gateway how much it holds.
         prefix_sources = (
             replace(source, cached_tokens=max(source.cached_tokens or 0, fill.start))
-            for source in fill.source.lenders
+            for source in fill.source.prefix_sources
         )
         return pb.Open(
             tokens=fill.tokens,

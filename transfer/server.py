@@ -41,14 +41,14 @@ Starter: TypeAlias = Callable[[EngineCore, pb.Open, Listener, tracing.Context], 
 """A role's way to start the sequence that holds a lease's pages."""
 
 
-def lend_cached(
+def serve_cached(
     engine: EngineCore, order: pb.Open, listener: Listener, context: tracing.Context
 ) -> Sequence:
     """Start a sequence that holds the prompt's cached pages, and computes nothing."""
     if not order.cached_only:
         raise InvalidRequestError("this worker serves only pages that it has cached")
     request = Request(prompt=tuple(order.tokens), namespace=order.namespace, params=None)
-    return engine.lend(request, listener)
+    return engine.lease_cached(request, listener)
 
 
 class _Announcer:
@@ -91,7 +91,7 @@ class _Announcer:
         return pb.PrefillResponse(
             pages=new_pages,
             end_tokens=event.end,
-            cached_tokens=event.cached,
+            cached_tokens=event.num_cached_tokens,
             queue_seconds=event.queue_seconds,
             tier_tokens=event.tier_tokens,
             scores=wire.encode_scores(new_scores),

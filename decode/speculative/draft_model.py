@@ -41,7 +41,7 @@ class DraftPoolTracker:
             new_tokens = sequence.tokens[last_run.length :]
             num_tokens = last_run.length + _common_prefix_length(last_run.draft, new_tokens)
         else:
-            stored_hashes = [self._hash_by_page.get(page) for page in sequence.pages]
+            stored_hashes = [self._hash_by_page.get(page) for page in sequence.page_table]
             num_pages = _common_prefix_length(stored_hashes, sequence.page_hashes)
             num_tokens = num_pages * self._page_size
         return min(num_tokens, len(sequence.tokens) - 1)
@@ -52,11 +52,11 @@ class DraftPoolTracker:
             start = min(start, last_run.length)  # Accepted draft tokens may have filled a page.
         page_hashes = sequence.page_hashes
         first_page = start // self._page_size
-        for index, page in enumerate(sequence.pages[first_page:], start=first_page):
+        for index, page in enumerate(sequence.page_table[first_page:], start=first_page):
             self._hash_by_page[page] = page_hashes[index] if index < len(page_hashes) else b""
         self._last_runs[sequence] = _LastRun(
-            page_table=sequence.pages,
-            page_table_copy=list(sequence.pages),
+            page_table=sequence.page_table,
+            page_table_copy=list(sequence.page_table),
             length=len(sequence.tokens),
             draft=draft,
         )
@@ -64,9 +64,9 @@ class DraftPoolTracker:
 
 def _has_same_pages(sequence: Sequence, last_run: _LastRun) -> bool:
     """Return whether a sequence has kept, without a break, every page that it had at that run."""
-    if sequence.pages is not last_run.page_table:
+    if sequence.page_table is not last_run.page_table:
         return False
-    return sequence.pages[: len(last_run.page_table_copy)] == last_run.page_table_copy
+    return sequence.page_table[: len(last_run.page_table_copy)] == last_run.page_table_copy
 
 
 def _common_prefix_length(
@@ -108,7 +108,7 @@ class ModelDrafter:
         """Return a draft of the given length for each sequence, or a shorter one after a fault."""
         starts = {sequence: self._num_computed_tokens(sequence) for sequence in lengths}
         # The first step also computes what the model lacks, as far as each one's share of it goes.
-        rows_per_sequence = self.runners[0].limits.rows // len(lengths)
+        rows_per_sequence = self.runners[0].limits.max_rows // len(lengths)
         first_step_starts = {
             sequence: self._catch_up(sequence, starts[sequence], rows_per_sequence)
             for sequence in lengths
@@ -145,12 +145,12 @@ class ModelDrafter:
         """Compute tokens from `start` until at most `max_left` remain, and return the next one."""
         runner = self.runners[0]
         while len(sequence.tokens) - start > max_left:
-            end = min(start + runner.limits.rows, len(sequence.tokens) - 1)
+            end = min(start + runner.limits.max_rows, len(sequence.tokens) - 1)
             chunk = Slice(
                 tokens=self._clamp_to_vocabulary(sequence.tokens[start:end]),
                 start=start,
-                pages=sequence.pages_before(end),
-                sample=None,
+                page_table=sequence.pages_before(end),
+                sampling_params=None,
             )
             runner.launch([chunk]).wait()
             start = end
@@ -163,8 +163,8 @@ class ModelDrafter:
         return Slice(
             tokens=self._clamp_to_vocabulary(tokens),
             start=end - len(tokens),
-            pages=sequence.pages_before(end),
-            sample=sequence.params,
+            page_table=sequence.pages_before(end),
+            sampling_params=sequence.params,
             logits_processor=sequence.logits_processor,
         )
 

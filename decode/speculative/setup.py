@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from splitserve.config import DEFAULT_MODEL_DRAFT_TOKENS, DEFAULT_NGRAM_DRAFT_TOKENS
 from splitserve.decode.speculative.cost_model import StepCost
 from splitserve.decode.speculative.draft_model import DraftPoolTracker, ModelDrafter
 from splitserve.decode.speculative.lookups import ForcedTextLookup, Lookup, NgramLookup
@@ -21,6 +22,7 @@ from splitserve.errors import StartupError, first_line
 from splitserve.kernels.interface import Forward, Kernels
 from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.draft_heads import DraftHead
+from splitserve.models.fetch import fetch_model
 from splitserve.models.loading.loader import Loader
 from splitserve.models.spec import load_spec
 from splitserve.pretrained import checkpoint
@@ -29,8 +31,6 @@ from splitserve.request import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-_DEFAULT_NGRAM_DRAFT_TOKENS = 15
-_DEFAULT_MODEL_DRAFT_TOKENS = 5
 # A GPU's host cannot work ahead while there are drafts, so they must gain more than that loses.
 _MIN_GPU_SPEEDUP = 1.15
 
@@ -59,7 +59,7 @@ def load_speculator(model: LoadedModel, tokenizer: Tokenizer | None) -> Speculat
     if tokenizer and not config.disable_jump_forward and config.pp_size == 1:
         lookups.append(ForcedTextLookup(tokenizer))
     if config.speculative_algorithm == "NGRAM":
-        lookups.append(NgramLookup(config.speculative_num_steps or _DEFAULT_NGRAM_DRAFT_TOKENS))
+        lookups.append(NgramLookup(config.speculative_num_steps or DEFAULT_NGRAM_DRAFT_TOKENS))
     try:
         drafter = _load_model_drafter(model, tokenizer)
     except torch.OutOfMemoryError as error:
@@ -78,11 +78,11 @@ def load_speculator(model: LoadedModel, tokenizer: Tokenizer | None) -> Speculat
 
 
 def _load_model_drafter(target: LoadedModel, tokenizer: Tokenizer | None) -> ModelDrafter | None:
-    num_steps = target.config.speculative_num_steps or _DEFAULT_MODEL_DRAFT_TOKENS
-    if target.head:
-        return _head_drafter(target, target.head, num_steps)
+    num_steps = target.config.speculative_num_steps or DEFAULT_MODEL_DRAFT_TOKENS
+    if target.draft_head:
+        return _head_drafter(target, target.draft_head, num_steps)
     if path := target.config.speculative_draft_model_path:
-        folder = checkpoint.fetch(path, weights=target.config.load_format != "dummy")
+        folder = fetch_model(path, weights=target.config.load_format != "dummy")
         _check_tokenizer(folder, tokenizer)
         return _standalone_drafter(target, folder, num_steps)
     return None
@@ -94,13 +94,13 @@ def _head_drafter(target: LoadedModel, head: DraftHead, num_steps: int) -> Model
     # Several depths may have the same forward pass, which is compiled only once.
     runner_by_forward = {
         forward: _warm_runner(
-            target, target.runner.kernels, partial(forward, target.pool), column_ids=head.ids
+            target, target.runner.kernels, partial(forward, target.pool), column_ids=head.token_ids
         )
         for forward in dict.fromkeys(forwards)
     }
     runners = [runner_by_forward[forward] for forward in forwards]
     return ModelDrafter(
-        runners=runners, cost=_measure_cost(target, runners[0]), vocab_size=target.spec.vocabulary
+        runners=runners, cost=_measure_cost(target, runners[0]), vocab_size=target.spec.vocab_size
     )
 
 
@@ -111,7 +111,7 @@ def _standalone_drafter(target: LoadedModel, folder: Path, num_steps: int) -> Mo
     weights = open_weights(config, folder, spec)
     kernels = choose_kernels(config, spec, weights.dtype)
     loader = Loader(spec, weights, kernels, online_quant_format(config, spec))
-    decoder = Decoder(loader, target.context)
+    decoder = Decoder(loader, target.context_length)
 
     kv_dtype = target.pool.dtype
     if config.kv_cache_dtype == "auto" and uses_triton(config):
@@ -119,13 +119,13 @@ def _standalone_drafter(target: LoadedModel, folder: Path, num_steps: int) -> Mo
     pool = kernels.pool(pool_shape(spec, len(target.pool), config.page_size), kv_dtype)
 
     column_ids = None
-    if spec.vocabulary != target.spec.vocabulary:  # Their embeddings are padded differently.
-        column_ids = torch.arange(min(spec.vocabulary, target.spec.vocabulary))
+    if spec.vocab_size != target.spec.vocab_size:  # Their embeddings are padded differently.
+        column_ids = torch.arange(min(spec.vocab_size, target.spec.vocab_size))
     runner = _warm_runner(target, kernels, partial(decoder.forward, pool), column_ids=column_ids)
     return ModelDrafter(
         runners=[runner] * num_steps,
         cost=_measure_cost(target, runner),
-        vocab_size=spec.vocabulary,
+        vocab_size=spec.vocab_size,
         pool_tracker=DraftPoolTracker(config.page_size),
     )
 
@@ -161,14 +161,16 @@ def _measure_cost(target: LoadedModel, executor: Executor) -> StepCost:
     """Time steps of four shapes on the target or a drafter, and fit a `StepCost` to them."""
     limits = target.runner.limits
     # A GPU needs many rows to show what one costs.
-    wanted_rows = max(2, limits.sequences) if target.config.device == "cuda" else _CPU_TRIAL_ROWS
-    many_rows = min(wanted_rows, limits.outputs, limits.context)
+    wanted_rows = (
+        max(2, limits.max_sequences) if target.config.device == "cuda" else _CPU_TRIAL_ROWS
+    )
+    many_rows = min(wanted_rows, limits.max_output_rows, limits.context_length)
     few_rows = max(1, many_rows // 3)
-    long_context = min(_LONG_CONTEXT_TOKENS, limits.context - few_rows)
+    long_context = min(_LONG_CONTEXT_TOKENS, limits.context_length - few_rows)
 
     def time_draft(num_rows: int, start: int = 0) -> float:
         slice_ = trials.dummy_slice(num_rows, target.config.page_size, start=start, sample=_GREEDY)
-        return trials.time_step(executor, replace(slice_, drafted=num_rows - 1))
+        return trials.time_step(executor, replace(slice_, num_draft_tokens=num_rows - 1))
 
     rounds: list[list[float]] = []
     while len(rounds) < _MAX_TRIAL_ROUNDS and sum(map(sum, rounds)) < _MAX_TRIAL_SECONDS:

@@ -48,7 +48,7 @@ class _SequenceState:
 
 
 class Speculator:
-    """Implements the scheduler's `Drafting`, with lookups first and a draft model after them."""
+    """The scheduler's `DraftProposer`, with lookups first and a draft model after them."""
 
     def __init__(
         self,

@@ -131,16 +131,16 @@ class CpuKernels:
     def rope_and_store(self, qkv: Buffer, layer: Attention, inputs: None) -> Buffer:
         _, num_kv_heads, _, _, head_dim = layer.kv.shape
         scratch_size = attention_scratch_size(
-            queries_per_row=layer.heads // num_kv_heads,
+            queries_per_row=layer.num_heads // num_kv_heads,
             head_dim=head_dim,
-            context_length=self._recording.limits.context,
+            context_length=self._recording.limits.context_length,
         )
         self._recording.reserve_scratch(scratch_size)
         self._recording.kv_type = _stand_in(layer.kv)
         return self._add_op_on(
             qkv,
             Kind.ROPE_AND_STORE,
-            out_width=layer.heads * head_dim,
+            out_width=layer.num_heads * head_dim,
             attention=layer,
             query_norm=layer.query_norm,
             key_norm=layer.key_norm,
@@ -164,7 +164,7 @@ class CpuKernels:
         )
 
     def adapter_groups(self, slots: int, inputs: None, *, outputs_only: bool) -> Grouping:
-        routing = Routing(top=1, normalize=False, held=range(slots))
+        routing = Routing(top_k=1, normalize=False, local_experts=range(slots))
         return self._add_grouping_ops(Kind.CHOOSE_ADAPTER, routing, outputs_only=outputs_only)
 
     def spread(self, x: Buffer, groups: Grouping) -> Buffer:
@@ -260,11 +260,11 @@ class CpuKernels:
             panels=panels_for(words),
             width=width,
             depth=depth,
-            stand_in=np.dtype(STAND_INS[weight.code]),
-            group_size=weight.group,
+            stand_in=np.dtype(STAND_INS[weight.format]),
+            group_size=weight.group_size,
             scaling=Scaling(zeros=panels_for(weight.zeros), scales=panels_for(weight.scales)),
             order=weight.order,
-            run_length=0 if weight.code == "fp8" else choose_run_length(weight.group, depth),
+            run_length=0 if weight.format == "fp8" else choose_run_length(weight.group_size, depth),
         )
 
     def _add_grouping_ops(

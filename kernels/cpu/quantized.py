@@ -45,15 +45,15 @@ def codes_as_words(weight: Quantized) -> torch.Tensor:
 
     A word is one FP8 code, two int8 codes or eight int4 codes.
     """
-    if weight.code == "fp8":
+    if weight.format == "fp8":
         return weight.codes
     padding = -weight.shape[1] % STEPS_PER_ITERATION
     codes = torch.nn.functional.pad(weight.codes, (0, padding)).contiguous()
-    if weight.code == "int8":
+    if weight.format == "int8":
         return codes.view(torch.int16)
     codes_by_word = codes.view(len(codes), -1, STEPS_PER_ITERATION)
     reordered = codes_by_word[..., NIBBLE_ORDER].flatten(1)
-    return replace(weight, codes=reordered).stored()
+    return replace(weight, codes=reordered).packed_codes()
 
 
 def choose_run_length(group_size: int, depth: int) -> int:

@@ -134,8 +134,8 @@ class Recording:
 
     def new_grouping(self, routing: Routing, *, outputs_only: bool) -> Grouping:
         """Allocate the tables for grouping the rows of the largest batch."""
-        max_choices = self._max_rows(outputs_only) * routing.top
-        table_length = max(max_choices, len(routing.held) + 1)
+        max_choices = self._max_rows(outputs_only) * routing.top_k
+        table_length = max(max_choices, len(routing.local_experts) + 1)
         tables = self._arena.zeros((len(_GROUP_TABLES), table_length), torch.int32)
         return Grouping(routing=routing, outputs_only=outputs_only, tables=tables)
 
@@ -145,7 +145,7 @@ class Recording:
         """Return a buffer for the largest batch, in the memory of a dead buffer if one fits."""
         num_rows = self._max_rows(outputs_only)
         if members_of:
-            num_rows *= members_of.routing.top
+            num_rows *= members_of.routing.top_k
         shape = (num_rows, pad_to_tiles(width) + LANES)
         free_memory = self._free_memory[shape]
         memory = free_memory.pop() if free_memory else self._arena.zeros(shape)
@@ -157,7 +157,7 @@ class Recording:
         return buffer
 
     def _max_rows(self, outputs_only: bool) -> int:
-        return self.limits.outputs if outputs_only else self.limits.rows
+        return self.limits.max_output_rows if outputs_only else self.limits.max_rows
 
     def _set_operand(self, op: NDArray[Any], field: str, operand: Any) -> None:
         if isinstance(operand, int):
@@ -224,7 +224,7 @@ def _subfields(operand: object) -> dict[str, float]:
                 "page_stride": kv.stride(0),
                 "head_stride": kv.stride(1),
                 "page_size": page_size,
-                "num_heads": operand.heads,
+                "num_heads": operand.num_heads,
                 "num_kv_heads": num_kv_heads,
                 "head_dim": head_dim,
                 "window": operand.window or len(rope),
@@ -234,9 +234,9 @@ def _subfields(operand: object) -> dict[str, float]:
         case Grouping(routing=routing, tables=tables):
             named_tables = zip(_GROUP_TABLES, tables, strict=True)
             return {
-                "num_groups": len(routing.held),
-                "top_k": routing.top,
-                "first_expert": routing.held.start,
+                "num_groups": len(routing.local_experts),
+                "top_k": routing.top_k,
+                "first_expert": routing.local_experts.start,
                 "normalize": routing.normalize,
                 **{name: table.data_ptr() for name, table in named_tables},
             }

@@ -26,7 +26,7 @@ from splitserve.kernels.gpu.staging import StagedBatch
 from splitserve.kernels.interface import Attention
 
 MAX_HEAD_DIM = 256
-MAX_GROUP = 64  # query heads for each KV head, which must all fit in one tile
+MAX_GROUP_SIZE = 64  # query heads for each KV head, which must all fit in one tile
 _MAX_SPLITS = 32
 _SPLIT_TILE_QUERIES = 16
 _SPLIT_PROGRAMS_PER_MULTIPROCESSOR = 2
@@ -71,7 +71,7 @@ class TritonAttention:
         _, num_kv_heads, _, page_size, head_dim = kv.shape
         num_rows = len(queries)
         num_sequences = len(inputs.row_starts) - 1
-        group_size = layer.heads // num_kv_heads
+        group_size = layer.num_heads // num_kv_heads
         split = inputs.decode_only and group_size <= _SPLIT_TILE_QUERIES and not self._deterministic
         padded_head_dim = max(MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
         tiling = _choose_tiling(padded_head_dim, max(queries.itemsize, kv.itemsize), split=split)
@@ -81,7 +81,7 @@ class TritonAttention:
             # Few sequences would leave most of the GPU idle, so their contexts are cut up.
             wanted_programs = _SPLIT_PROGRAMS_PER_MULTIPROCESSOR * self._num_multiprocessors
             num_splits = min(_MAX_SPLITS, ceil_div(wanted_programs, num_rows * num_kv_heads))
-            shape = (num_rows, layer.heads, num_splits)
+            shape = (num_rows, layer.num_heads, num_splits)
             split_out = queries.new_empty(*shape, head_dim, dtype=torch.float32)
             log_sums = queries.new_empty(*shape, dtype=torch.float32)
             num_tiles = num_rows
@@ -115,7 +115,7 @@ class TritonAttention:
             **tiling._asdict(),
         )
         if split:
-            _merge_splits[(num_rows * layer.heads,)](
+            _merge_splits[(num_rows * layer.num_heads,)](
                 out_ptr=out,
                 split_out_ptr=split_out,
                 log_sums_ptr=log_sums,

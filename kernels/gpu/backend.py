@@ -70,7 +70,7 @@ class GpuKernels:
         self._dtype = dtype
         self._deterministic = deterministic
         self._attention = attention
-        self._triton = TritonAttention(device.multiprocessors, deterministic=deterministic)
+        self._triton = TritonAttention(device.num_multiprocessors, deterministic=deterministic)
         self._page_size = 1  # until there is a pool
 
     def matrix(self, weight: Tensor | Quantized) -> GpuMatrix:
@@ -105,12 +105,12 @@ class GpuKernels:
     def compile(self, forward: Forward, limits: Limits) -> GpuProgram:
         """Return the program for a forward pass, and allocate the buffers that sampling needs."""
         sampling_specs = {
-            name: ArraySpec(limits.outputs, getattr(torch, type_name))
+            name: ArraySpec(limits.max_output_rows, getattr(torch, type_name))
             for name, type_name in zip(Sampling._fields, SAMPLING_TYPES, strict=True)
         }
         self._sampling_stager = ArrayStager(self.device, sampling_specs)
         # Each step in flight copies its samples to pinned buffers of its own, one for each field.
-        capacity = limits.outputs * MAX_TOP_LOGPROBS
+        capacity = limits.max_output_rows * MAX_TOP_LOGPROBS
         self._sample_buffers = itertools.cycle(
             [self.device.pinned_zeros(capacity, field.dtype) for field in NO_SAMPLES]
             for _ in range(MAX_STEPS_IN_FLIGHT)

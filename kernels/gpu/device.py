@@ -20,12 +20,12 @@ class Event(Protocol):
 
 
 class Device:
-    """The CPU, standing in for a GPU under Triton's interpreter. `Cuda` is the real device."""
+    """The CPU, standing in for a GPU under Triton's interpreter. `CudaDevice` is the real one."""
 
     def __init__(self) -> None:
         self.torch_device = torch.device("cpu")
         self.name = "interpreter"
-        self.multiprocessors = 8
+        self.num_multiprocessors = 8
 
     def current(self) -> AbstractContextManager[object]:
         """Make this the calling thread's current device, which is where Triton launches."""
@@ -68,14 +68,14 @@ class _InterpreterEvent:
         pass
 
 
-class Cuda(Device):
+class CudaDevice(Device):
     """One NVIDIA GPU."""
 
     def __init__(self, index: int) -> None:
         properties = torch.cuda.get_device_properties(index)
         self.torch_device = torch.device("cuda", index)
         self.name = properties.name
-        self.multiprocessors = properties.multi_processor_count
+        self.num_multiprocessors = properties.multi_processor_count
         self._graph_memory = torch.cuda.graph_pool_handle()  # shared by all the graphs
 
     def current(self) -> AbstractContextManager[object]:

@@ -52,7 +52,7 @@ class FlashInferAttention:
         if layer.window not in self._layer_by_window:
             self._layer_by_window[layer.window] = layer
             self._plan_layer(layer, inputs)
-        query_heads = queries.view(len(queries), layer.heads, -1)
+        query_heads = queries.view(len(queries), layer.num_heads, -1)
         wrapper = self._wrapper(layer, inputs)
         keys = layer.kv[:, :, 0]
         values = layer.kv[:, :, 1]
@@ -64,7 +64,7 @@ class FlashInferAttention:
         # FlashInfer reads the offsets and lengths on the host, so it is given their host copies.
         # The prefill and decode wrappers name these arguments differently, but order them alike.
         page_tables = (inputs.host["page_starts"], inputs.pages, inputs.host["last_page_lengths"])
-        shape = (layer.heads, num_kv_heads, head_dim, page_size)
+        shape = (layer.num_heads, num_kv_heads, head_dim, page_size)
         settings = {
             # FlashInfer's window does not count the query's own position.
             "window_left": layer.window - 1 if layer.window else _NO_WINDOW,

@@ -74,7 +74,7 @@ class Members(NamedTuple):
 def top_groups(logits: Tensor, routing: Routing) -> Groups:
     """Route each row to the experts with the largest router logits."""
     num_rows, num_experts = logits.shape
-    group_ids = logits.new_empty(num_rows, routing.top, dtype=torch.int32)
+    group_ids = logits.new_empty(num_rows, routing.top_k, dtype=torch.int32)
     weights = torch.empty_like(group_ids, dtype=torch.float32)
     _choose_experts[(ceil_div(num_rows, _ROUTING_TILE_ROWS),)](
         group_ids_ptr=group_ids,
@@ -82,14 +82,14 @@ def top_groups(logits: Tensor, routing: Routing) -> Groups:
         logits_ptr=logits,
         num_rows=num_rows,
         num_experts=num_experts,
-        held_start=routing.held.start,
-        held_end=routing.held.stop,
-        NUM_CHOICES=routing.top,
+        held_start=routing.local_experts.start,
+        held_end=routing.local_experts.stop,
+        NUM_CHOICES=routing.top_k,
         NORMALIZE=routing.normalize,
         TILE_ROWS=_ROUTING_TILE_ROWS,
         PADDED_NUM_EXPERTS=triton.next_power_of_2(num_experts),
     )
-    return Groups.from_choices(group_ids, weights, num_groups=len(routing.held))
+    return Groups.from_choices(group_ids, weights, num_groups=len(routing.local_experts))
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -65,7 +65,7 @@ class GpuProgram:
 
         The largest comes first, so that the smaller ones fit in its memory.
         """
-        sizes = graph_sizes(self._limits.sequences)
+        sizes = graph_sizes(self._limits.max_sequences)
         batch = _one_token_batch()
         with self._device.current():
             for size in reversed(sizes):

@@ -35,13 +35,13 @@ class GpuQuantized(NamedTuple):
     @classmethod
     def upload(cls, weight: Quantized, device: torch.device) -> "GpuQuantized":
         """Copy a quantized matrix to the device."""
-        code_bytes = weight.stored().contiguous().view(torch.uint8)
+        code_bytes = weight.packed_codes().contiguous().view(torch.uint8)
         return cls(
-            format=weight.code,
+            format=weight.format,
             codes=code_bytes.to(device, copy=True).contiguous(),
             zeros=weight.zeros.to(device, copy=True).contiguous(),
             scales=weight.scales.to(device, copy=True).contiguous(),
-            quant_group_size=weight.group,
+            quant_group_size=weight.group_size,
             input_order=None if weight.order is None else weight.order.to(device),
             depth=weight.shape[1],
         )

@@ -113,8 +113,8 @@ def rope_and_store(qkv: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor
     """Norm and rotate queries and keys, write keys and values to the pool, and return queries."""
     kv = layer.kv
     _, num_kv_heads, _, page_size, head_dim = kv.shape
-    group_size = layer.heads // num_kv_heads
-    queries = qkv.new_empty(len(qkv), layer.heads * head_dim)
+    group_size = layer.num_heads // num_kv_heads
+    queries = qkv.new_empty(len(qkv), layer.num_heads * head_dim)
     query_norm = layer.query_norm
     key_norm = layer.key_norm
     _rope_and_store[len(qkv), num_kv_heads](

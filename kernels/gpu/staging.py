@@ -98,9 +98,9 @@ class BatchStager:
 
     def __init__(self, device: Device, limits: Limits, page_size: int) -> None:
         self.page_size = page_size
-        max_pages = limits.sequences * ceil_div(limits.context, page_size)
-        per_row = ArraySpec(max(limits.rows, limits.sequences), torch.int32)
-        per_sequence = ArraySpec(limits.sequences + 1, torch.int32)
+        max_pages = limits.max_sequences * ceil_div(limits.context_length, page_size)
+        per_row = ArraySpec(max(limits.max_rows, limits.max_sequences), torch.int32)
+        per_sequence = ArraySpec(limits.max_sequences + 1, torch.int32)
         specs = {
             "tokens": per_row,
             "positions": per_row,

@@ -140,7 +140,7 @@ def _describe_workers(workers: list[WorkerReport]) -> str:
 
 def _describe_ranks(config: WorkerConfig) -> str:
     """Return a remark such as " (4 ranks each: tp 2, pp 2)", or nothing for a single rank."""
-    if config.ranks == 1:
+    if config.num_ranks == 1:
         return ""
     sizes = {
         "tp": config.tp_size,
@@ -149,7 +149,7 @@ def _describe_ranks(config: WorkerConfig) -> str:
         "machines": config.nnodes,
     }
     listed = ", ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
-    return f" ({config.ranks} ranks each: {listed})"
+    return f" ({config.num_ranks} ranks each: {listed})"
 
 
 def _describe_types(config: WorkerConfig, info: pb.InfoResponse) -> str:

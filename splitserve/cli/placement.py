@@ -24,7 +24,7 @@ def place_workers(
     num_cores = core_count()
     core_table = resources.enter_context(cores.new_table(num_cores))
     core_table_path = f"/proc/{os.getpid()}/fd/{core_table.fileno()}"
-    core_shares = cores.share_out(num_cores, len(configs))
+    core_shares = cores.partition_cores(num_cores, len(configs))
     device_shares = _assign_devices(configs)
     num_workers_by_device = Counter(device for devices in device_shares for device in devices)
 

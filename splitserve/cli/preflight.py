@@ -3,7 +3,7 @@
 from splitserve.config import GatewayConfig, RoleConfig, WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.rpc import network
-from splitserve.rpc.security import Cluster, front_credentials
+from splitserve.rpc.security import Cluster, gateway_credentials
 from splitserve.transfer import net_device
 
 
@@ -14,7 +14,7 @@ def check_can_listen(config: GatewayConfig | WorkerConfig) -> None:
     """
     if isinstance(config, GatewayConfig):
         _check_ports(config, {"--port": config.port, "--grpc-port": config.grpc_port})
-        front_credentials(config.ssl_certfile, config.ssl_keyfile)
+        gateway_credentials(config.ssl_certfile, config.ssl_keyfile)
     else:
         _check_exposure(config)
         _check_ports(config, {"--port": config.port})

@@ -17,11 +17,11 @@ def start_ranks(role: str, config: WorkerConfig) -> WorkerConfig:
 
     A worker of one rank has none to start, and nor has a rank that was itself started here.
     """
-    if config.ranks == 1 or config.rank:
+    if config.num_ranks == 1 or config.rank:
         return config
     if not config.dist_init_addr:
         config = replace(config, dist_init_addr=_reserve_local_address())
-    core_shares = cores.share_out(config.threads or core_count(), config.num_local_ranks)
+    core_shares = cores.partition_cores(config.threads or core_count(), config.num_local_ranks)
     first_config, *other_configs = (
         _rank_config(config, local_rank, core_share)
         for local_rank, core_share in enumerate(core_shares)

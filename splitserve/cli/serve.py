@@ -12,7 +12,7 @@ from splitserve.cli.placement import place_workers, reserve_port
 from splitserve.cli.supervisor import ChildSpec, supervise
 from splitserve.client import local_server
 from splitserve.config import GatewayConfig, WorkerConfig
-from splitserve.pretrained import checkpoint
+from splitserve.models.fetch import fetch_model
 from splitserve.rpc import network
 
 
@@ -71,7 +71,7 @@ def _fetch_model(args: argparse.Namespace) -> str:
 
     Its progress bars have ended by then, so they cannot mix with a log line or the banner.
     """
-    folder = checkpoint.fetch(args.model, weights=args.load_format != "dummy")
+    folder = fetch_model(args.model, weights=args.load_format != "dummy")
     logging_setup.hide_download_bars()  # The children's bars would overwrite one another.
     return str(folder)
 

@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 
 from splitserve.cli import settings
-from splitserve.client import http as http_client
+from splitserve.client.http import fetch_json
 from splitserve.errors import AuthenticationError, SplitserveError, StartupError
 from splitserve.rpc import network
 
@@ -53,7 +53,7 @@ def _fetch_server_info(args: argparse.Namespace) -> _Json:
     url = f"{scheme}://{network.address(args.host, args.port)}/server_info"
     key = settings.secret(args, "admin_api_key") or settings.secret(args, "api_key")
     try:
-        return http_client.fetch(url, key, tls=args.tls, seconds=_TIMEOUT_SECONDS)
+        return fetch_json(url, key, tls=args.tls, seconds=_TIMEOUT_SECONDS)
     except AuthenticationError as error:
         raise StartupError(f"{url} answers 401: give --admin-api-key, or --api-key") from error
 

@@ -12,13 +12,12 @@ from google.protobuf.message import Message
 from splitserve.errors import InvalidRequestError, SplitserveError
 from splitserve.proto.v1 import inference_pb2_grpc as rpc
 from splitserve.rpc import network
+from splitserve.rpc.network import MAX_REQUEST_BYTES
 from splitserve.rpc.security import bearer
 from splitserve.rpc.status import from_rpc_error
 
 Tls: TypeAlias = bool | str | PathLike[str]
 """False for no TLS, True to trust the system's authorities, or the file of one to trust."""
-
-MAX_REQUEST_BYTES = 64 << 20  # The largest message that `network.grpc_server` accepts.
 
 
 class Connection:

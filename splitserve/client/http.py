@@ -22,7 +22,7 @@ def ssl_context(tls: Tls) -> ssl.SSLContext:
         raise SplitserveError(f"cannot use the authority in {tls}: {error.strerror}") from None
 
 
-def fetch(
+def fetch_json(
     url: str, key: str | None, tls: Tls = True, method: str = "GET", seconds: float = 90
 ) -> dict[str, Any]:
     """Send a request with no body, and return the JSON object that answers it within `seconds`.

@@ -48,7 +48,7 @@ def meta_info(
     return info
 
 
-def entry(token: ScoredToken | Candidate, with_text: bool = True) -> list[Any]:
+def logprob_entry(token: ScoredToken | Candidate, with_text: bool = True) -> list[Any]:
     """Return a token as SGLang lists it: [logprob, token id, text or None]."""
     logprob = None if token.logprob is None else max(_MIN_LOGPROB, token.logprob)
     text = token.data.decode(errors="replace") if with_text else None
@@ -59,12 +59,12 @@ def _logprob_fields(
     side: str, tokens: Sequence[ScoredToken], logprobs: LogprobsWanted
 ) -> dict[str, Any]:
     """Return the fields that list the logprobs of one side, "input" or "output"."""
-    entries = [entry(token, logprobs.with_text) for token in tokens]
+    entries = [logprob_entry(token, logprobs.with_text) for token in tokens]
     fields: dict[str, Any] = {f"{side}_token_logprobs": entries}
     if logprobs.top:
         top_lists = []
         for token in tokens:
-            candidates = [entry(candidate, logprobs.with_text) for candidate in token.top]
+            candidates = [logprob_entry(candidate, logprobs.with_text) for candidate in token.top]
             top_lists.append(candidates or None)
         fields[f"{side}_top_logprobs"] = top_lists
     return fields

@@ -37,7 +37,7 @@ def joined(prefix: Turns, rest: Turns) -> Turns:
     return with_text(prefix, rest[0].text) + rest[1:]
 
 
-def after(prefix: Turns, whole: Turns) -> Turns:
+def suffix_after(prefix: Turns, whole: Turns) -> Turns:
     """Return what follows `prefix` in `whole`. This is the inverse of `joined`."""
     continued = whole[len(prefix) - 1]
     added_text = continued.text[len(prefix[-1].text) :]
@@ -49,18 +49,18 @@ def messages(turns: Turns) -> list[dict[str, str]]:
     return [{"role": turn.role, "content": turn.text} for turn in turns if turn.role]
 
 
-def common(transcripts: Sequence[Turns]) -> Turns:
+def common_prefix(transcripts: Sequence[Turns]) -> Turns:
     """Return the longest prefix that the transcripts share, which may end within a turn.
 
     Every transcript begins with a turn outside the roles, so the result has at least one turn.
     """
     prefix = transcripts[0]
     for other in transcripts[1:]:
-        prefix = _common_prefix(prefix, other)
+        prefix = _common_prefix_of_two(prefix, other)
     return prefix
 
 
-def _common_prefix(first: Turns, second: Turns) -> Turns:
+def _common_prefix_of_two(first: Turns, second: Turns) -> Turns:
     num_equal = shared_length(first, second)
     equal_turns = first[:num_equal]
     if num_equal == min(len(first), len(second)):

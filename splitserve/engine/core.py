@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from splitserve.engine.executor import Executor, PendingStep
 from splitserve.engine.logits_processor import LogitsProcessor
-from splitserve.engine.scheduling.load import WorkerLoad, measure
+from splitserve.engine.scheduling.load import WorkerLoad, measure_load
 from splitserve.engine.scheduling.radix_cache import PageCounts
 from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
@@ -44,7 +44,7 @@ class EngineCore:
         self.draining = False  # While it is set, new requests are refused.
         self.stuck = False  # The worker's watchdog sets it while a step takes too long.
         # Replaced whole, so that probes read it without waiting for a step.
-        self.pages: PageCounts = scheduler.cache.counts()
+        self.page_counts: PageCounts = scheduler.cache.counts()
         self.first_sources: list[Source] = []  # tried for a fill before a request's own sources
         self.adapters: set[str] = set()  # the digests of those that a new request may use
         # Each is called with the results of `RadixCache.take_changes`.
@@ -107,7 +107,7 @@ class EngineCore:
         self.post(self.scheduler.add, sequence)
         return sequence
 
-    def lend(self, request: Request, listener: Listener) -> Sequence:
+    def lease_cached(self, request: Request, listener: Listener) -> Sequence:
         """Hold the cached pages of a prompt, for another worker to read, until `cancel`."""
         sequence = self._new_sequence(
             request, listener, sources=[], logits_processor=None, page_hashes=[]
@@ -121,7 +121,7 @@ class EngineCore:
         if sequence.status is not SequenceStatus.DONE:
             self.post(self.scheduler.cancel, sequence)
 
-    def turn_away_all(self) -> None:
+    def fail_all(self) -> None:
         """Fail every live sequence with an error that has it retried on another worker."""
         for sequence in self.live():
             self.post(self.scheduler.table.fail, sequence, UnavailableError(_DRAINING_MESSAGE))
@@ -139,7 +139,7 @@ class EngineCore:
 
     def load(self) -> WorkerLoad:
         """Return how much work the engine has, without waiting for a step."""
-        return measure(self.live(), self.scheduler.cache)
+        return measure_load(self.live(), self.scheduler.cache)
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Run a function on the engine's thread between two steps, in the order of posting."""
@@ -235,9 +235,9 @@ class EngineCore:
 
     def _report(self, event_loop: asyncio.AbstractEventLoop) -> None:
         """Hand a step's events and cache changes to the event loop, all in one call."""
-        self.pages = self.scheduler.cache.counts()
-        if self.pages.held and not self.scheduler.table.may_hold_pages:
-            logger.error("pages have leaked: %s with no request", self.pages)
+        self.page_counts = self.scheduler.cache.counts()
+        if self.page_counts.held and not self.scheduler.table.may_hold_pages:
+            logger.error("pages have leaked: %s with no request", self.page_counts)
         events = self.scheduler.take_events()
         cache_changes = self.scheduler.cache.take_changes()
         if events or cache_changes:

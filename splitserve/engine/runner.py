@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from splitserve.engine.logits_processor import RowEdits
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.errors import SplitserveError, first_line
-from splitserve.grammar.interface import mask_words
+from splitserve.grammar.interface import num_mask_words
 from splitserve.kernels.interface import (
     MAX_STEPS_IN_FLIGHT,
     NO_LOGIT_EDITS,
@@ -90,7 +90,7 @@ class ModelRunner:
         self.slots = slots
         self._last_samples = NO_SAMPLES
         self._last_fence: Fence | None = None
-        self._masks = np.zeros((limits.outputs, mask_words(vocabulary.size)), np.int32)
+        self._masks = np.zeros((limits.max_output_rows, num_mask_words(vocabulary.size)), np.int32)
         self.program = kernels.compile(forward, limits)
 
     def launch(self, slices: Collection[Slice]) -> LaunchedStep:
@@ -106,7 +106,7 @@ class ModelRunner:
         # This comes after the forward pass has started, so that a GPU works while masks are made.
         logit_edits, failures = self._run_logits_processors(slices)
         if rows:
-            self._last_samples = self.kernels.sample(logits, Sampling.of(rows), logit_edits)
+            self._last_samples = self.kernels.sample(logits, Sampling.from_rows(rows), logit_edits)
         else:
             self._last_samples = NO_SAMPLES
         self._last_fence = self.kernels.fence(self._last_samples)
@@ -145,7 +145,7 @@ class ModelRunner:
                     end_id=token + 1,
                     top_logprobs=scoring.top_logprobs,
                 )
-        if params := slice_.sample:
+        if params := slice_.sampling_params:
             for position in slice_.sampled_positions:
                 yield SamplingRow(
                     temperature=params.temperature,
@@ -204,9 +204,9 @@ class ModelRunner:
 
     def _tokens_before_samples(self, slice_: Slice) -> list[int]:
         """Return the token before each sampled position. A carried token has to be waited for."""
-        if slice_.drafted or slice_.carry is None or self._last_fence is None:
-            return slice_.tokens[-1 - slice_.drafted :]
-        return [int(self._last_fence.wait().tokens[slice_.carry])]
+        if slice_.num_draft_tokens or slice_.carried_from is None or self._last_fence is None:
+            return slice_.tokens[-1 - slice_.num_draft_tokens :]
+        return [int(self._last_fence.wait().tokens[slice_.carried_from])]
 
 
 def adapters_of(slices: Collection[Slice]) -> list[str]:
@@ -221,7 +221,7 @@ def to_batch(slices: Collection[Slice]) -> Batch:
     """
     adapter_indices = {digest: index for index, digest in enumerate(adapters_of(slices))}
     row_starts = [0, *accumulate(len(slice_.tokens) for slice_ in slices)]
-    page_starts = [0, *accumulate(len(slice_.pages) for slice_ in slices)]
+    page_starts = [0, *accumulate(len(slice_.page_table) for slice_ in slices)]
     row_sequences: list[int] = []
     row_adapters: list[int] = []
     output_rows: list[int] = []
@@ -234,12 +234,12 @@ def to_batch(slices: Collection[Slice]) -> Batch:
         row_adapters += [adapter_indices.get(slice_.adapter, _NO_ADAPTER)] * num_rows
         for position in slice_.output_positions:
             output_rows.append(first_row + position - slice_.start)
-        if slice_.carry is not None:
+        if slice_.carried_from is not None:
             carried_rows.append(first_row)
-            carried_from.append(slice_.carry)
+            carried_from.append(slice_.carried_from)
     tokens = chain.from_iterable(slice_.tokens for slice_ in slices)
     positions = chain.from_iterable(range(slice_.start, slice_.end) for slice_ in slices)
-    pages = chain.from_iterable(slice_.pages for slice_ in slices)
+    pages = chain.from_iterable(slice_.page_table for slice_ in slices)
     return Batch(
         tokens=_int32_array(tokens),
         positions=_int32_array(positions),

@@ -51,7 +51,7 @@ class Backend(Protocol):
         """Turn the result of `compile` into a grammar that this process can use."""
 
 
-def mask_words(vocab_size: int) -> int:
+def num_mask_words(vocab_size: int) -> int:
     """Return the number of 32-bit words in a mask, which has one more bit for the end token."""
     return vocab_size // 32 + 1
 

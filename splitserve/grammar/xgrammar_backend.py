@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from splitserve.errors import InvalidRequestError, SplitserveError, first_line
 from splitserve.grammar import schema, xgrammar_limits
-from splitserve.grammar.interface import Compiled, mask_words, take_bit
+from splitserve.grammar.interface import Compiled, num_mask_words, take_bit
 from splitserve.request import Grammar, GrammarPart
 
 _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")  # the time and a line of the library's source
@@ -89,7 +89,7 @@ class _Matcher:
         The library's own search has no bound, and some grammars force text for ever.
         """
         vocabulary = self._vocabulary
-        words = np.empty(mask_words(vocabulary.end_token), np.int32)
+        words = np.empty(num_mask_words(vocabulary.end_token), np.int32)
         text = b""
         while len(text) < _MAX_FORCED_BYTES:
             may_end = self.write_mask(words)

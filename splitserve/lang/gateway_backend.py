@@ -13,7 +13,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from splitserve.client.connection import Connection, Tls
-from splitserve.client.http import fetch
+from splitserve.client.http import fetch_json
 from splitserve.common.transcript import Turns
 from splitserve.errors import OverloadedError, SplitserveError, UnavailableError
 from splitserve.lang.backend import Backend, Call, Progress, Result, Session
@@ -51,7 +51,7 @@ class RuntimeEndpoint(Backend):
         self.url = base_url.rstrip("/")
         self._tls: Tls = (verify or True) if url.scheme == "https" else False
         self._admin_key = admin_api_key or api_key
-        info = fetch(f"{self.url}/model_info", api_key, self._tls)
+        info = fetch_json(f"{self.url}/model_info", api_key, self._tls)
         if "grpc_port" not in info:
             raise SplitserveError(f"{self.url} is not splitserve: use the OpenAI back end")
         address = grpc_address or network.address(url.hostname, info["grpc_port"])
@@ -91,10 +91,10 @@ class RuntimeEndpoint(Backend):
             self._program_ended.notify_all()
 
     def flush_cache(self) -> None:
-        fetch(f"{self.url}/flush_cache", self._admin_key, self._tls, "POST")
+        fetch_json(f"{self.url}/flush_cache", self._admin_key, self._tls, "POST")
 
     def get_server_info(self) -> dict[str, Any]:
-        return fetch(f"{self.url}/server_info", self._admin_key, self._tls)
+        return fetch_json(f"{self.url}/server_info", self._admin_key, self._tls)
 
     def close(self) -> None:
         """Close the connection. Programs that are still running fail."""

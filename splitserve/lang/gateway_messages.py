@@ -8,7 +8,7 @@ from typing import Any
 
 from splitserve.client.messages import read_chunk, write_request
 from splitserve.common import transcript
-from splitserve.common.meta_info import LogprobsWanted, entry, meta_info
+from splitserve.common.meta_info import LogprobsWanted, logprob_entry, meta_info
 from splitserve.common.transcript import Turns
 from splitserve.lang.backend import Call, Progress, Result, Session
 from splitserve.lang.expressions import Gen, Select
@@ -46,7 +46,7 @@ class ForkExchange:
     """
 
     def __init__(self, calls: Sequence[Call], session: Session) -> None:
-        prefix = transcript.common([call.turns for call in calls])
+        prefix = transcript.common_prefix([call.turns for call in calls])
         self.request = pb.ForkRequest(prefix=write_turns(prefix), known_token_ids=calls[0].memory)
         if session.retention_seconds:
             hint = pb.Retention(program=session.name, seconds=session.retention_seconds)
@@ -55,7 +55,7 @@ class ForkExchange:
         # For each branch of the request: its call's index, and its own index within that call.
         self._origins: list[tuple[int, int]] = []
         for call_index, call in enumerate(calls):
-            turns = write_turns(transcript.after(prefix, call.turns))
+            turns = write_turns(transcript.suffix_after(prefix, call.turns))
             for branch_index, branch in enumerate(_branches(call.step, session)):
                 branch.turns.extend(turns)
                 self.request.branches.append(branch)
@@ -167,7 +167,7 @@ def _select_result(
 ) -> Result:
     """Build a select's result. Its memory is the tokens of the prompt with the best choice."""
     echoes = [completion.echo for completion in completions if completion.echo]
-    scored = [[entry(token) for token in echo.tokens] for echo in echoes]
+    scored = [[logprob_entry(token) for token in echo.tokens] for echo in echoes]
     count = len(step.choices)
     best, info = step.method.decide(in_context=scored[:count], alone=scored[count:])
     finish = completions[best].finish

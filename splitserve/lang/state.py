@@ -57,7 +57,7 @@ class ProgramState:
         yield
 
         def capture(context: Context) -> Context:
-            added = transcript.after(start.context.turns, context.turns)
+            added = transcript.suffix_after(start.context.turns, context.turns)
             return context.with_values({name: "".join(turn.text for turn in added)}, {})
 
         self._add(Change(capture, sets=[name]))
@@ -320,7 +320,9 @@ def _concatenate(start: Mark, ends: list[Mark], context: Context) -> Context:
     """Add the text that each branch has added since the fork."""
     turns = context.turns
     for end in ends:
-        turns = transcript.joined(turns, transcript.after(start.context.turns, end.context.turns))
+        turns = transcript.joined(
+            turns, transcript.suffix_after(start.context.turns, end.context.turns)
+        )
     # The first branch's tokens begin the new text, and are in the cache.
     memory = ends[0].context.memory if ends else context.memory
     return replace(context, turns=turns, memory=memory)

@@ -24,15 +24,15 @@ class Observer(Protocol):
 
 
 def pool_shape(
-    spec: ModelSpec, pages: int, page_size: int, shard: Shard | None = None
+    spec: ModelSpec, num_pages: int, page_size: int, shard: Shard | None = None
 ) -> PoolShape:
     """Return the shape of the KV pool for one rank's shard, or by default for the whole model."""
     shard = shard or Shard()
     return PoolShape(
-        pages=pages,
-        kv_heads=len(shard.kv_heads(spec)),
-        layers=len(shard.layers(spec)),
-        sides=2,  # keys and values
+        num_pages=num_pages,
+        num_kv_heads=len(shard.kv_heads(spec)),
+        num_layers=len(shard.layers(spec)),
+        num_sides=2,  # keys and values
         page_size=page_size,
         head_dim=spec.head_dim,
     )
@@ -41,29 +41,31 @@ def pool_shape(
 class Decoder:
     """One rank's weights of a decoder-only transformer, and the forward pass over them."""
 
-    def __init__(self, loader: Loader, context: int, links: Collectives | None = None) -> None:
-        """Load the weights. `links` may be None only if the shard is the whole model."""
+    def __init__(
+        self, loader: Loader, context: int, collectives: Collectives | None = None
+    ) -> None:
+        """Load the weights. `collectives` may be None only if the shard is the whole model."""
         spec = loader.spec
         shard = loader.shard
         self.spec = spec
         self.kernels = loader.kernels
         self.context = context
-        self.quant_format = loader.code
+        self.quant_format = loader.quant_format
         self._shard = shard
-        self._adapter_slots = loader.slots
-        self._collectives = links
+        self._adapter_slots = loader.adapter_slots
+        self._collectives = collectives
         self._layers = {}
         for index in shard.layers(spec):
             name = f"model.layers.{index}"
             input_norm = loader.norm(f"{name}.input_layernorm")
             self._layers[index] = (input_norm, loader.layer(name, moe=spec.is_moe_layer(index)))
         self._is_first_stage = shard.stage == 0
-        self._is_last_stage = shard.stage == shard.pp - 1
-        if self._is_first_stage or (self._is_last_stage and spec.tied_embeddings):
+        self._is_last_stage = shard.stage == shard.pp_size - 1
+        if self._is_first_stage or (self._is_last_stage and spec.tie_word_embeddings):
             self.embedding = loader.table(EMBEDDING)
         if self._is_last_stage:
             self._final_norm = loader.norm("model.norm")
-            self.lm_head = self.embedding if spec.tied_embeddings else loader.table("lm_head")
+            self.lm_head = self.embedding if spec.tie_word_embeddings else loader.table("lm_head")
         self._rope = self.kernels.constant(rope_table(spec, context))
 
     def forward(self, pool: torch.Tensor, inputs: Inputs, observer: Observer | None = None) -> Rows:
@@ -74,7 +76,7 @@ class Decoder:
         kernels = self.kernels
         spec = self.spec
         tapped_layers = observer.tapped_layers if observer else ()
-        taps_final_states = spec.layers in tapped_layers
+        taps_final_states = spec.num_layers in tapped_layers
         tapped_states = None
         x, residual = self._stage_input(inputs)
         adapters = self._adapter_groups(inputs, outputs_only=False)
@@ -82,9 +84,9 @@ class Decoder:
         for pool_layer, (index, (input_norm, layer)) in enumerate(self._layers.items()):
             attention = Attention(
                 kv=pool[:, :, pool_layer],
-                heads=spec.heads // self._shard.tp,
+                num_heads=spec.num_heads // self._shard.tp_size,
                 rope=self._rope,
-                window=spec.windows[index],
+                window=spec.sliding_windows[index],
                 query_norm=layer.query_norm,
                 key_norm=layer.key_norm,
             )
@@ -93,7 +95,7 @@ class Decoder:
                 tapped_states = kernels.join(tapped_states, residual)
             x = kernels.rope_and_store(layer.qkv(kernels, x, adapters), attention, inputs)
             x = kernels.attend(x, attention, inputs)
-            if index == spec.layers - 1 and not taps_final_states:
+            if index == spec.num_layers - 1 and not taps_final_states:
                 # All keys and values are stored, so only the rows that need logits go on.
                 x = kernels.output_rows(x, inputs)
                 residual = kernels.output_rows(residual, inputs)
@@ -118,8 +120,8 @@ class Decoder:
         kernels = self.kernels
         if self._collectives and not self._is_first_stage:
             receive = self._collectives.receive
-            x = kernels.exchange(receive, None, self.spec.hidden, inputs)
-            residual = kernels.exchange(receive, None, self.spec.hidden, inputs)
+            x = kernels.exchange(receive, None, self.spec.hidden_size, inputs)
+            residual = kernels.exchange(receive, None, self.spec.hidden_size, inputs)
             return x, residual
         # A rank embeds the tokens of its part of the vocabulary, and gives zeros for the rest.
         first_token = self._shard.vocabulary(self.spec).start
@@ -135,13 +137,13 @@ class Decoder:
 
     def _all_reduce(self, x: Rows, inputs: Inputs) -> Rows:
         """Add up the partial results of the tensor-parallel ranks."""
-        if not self._collectives or self._shard.tp == 1:
+        if not self._collectives or self._shard.tp_size == 1:
             return x
-        return self.kernels.exchange(self._collectives.all_reduce, x, self.spec.hidden, inputs)
+        return self.kernels.exchange(self._collectives.all_reduce, x, self.spec.hidden_size, inputs)
 
     def _gather_logits(self, logits: Rows, inputs: Inputs) -> Rows:
         """Collect each tensor-parallel rank's columns of the logits on the first of them."""
-        if not self._collectives or self._shard.tp == 1:
+        if not self._collectives or self._shard.tp_size == 1:
             return logits
-        num_columns = self.spec.vocabulary if self._shard.index == 0 else 0
+        num_columns = self.spec.vocab_size if self._shard.tp_rank == 0 else 0
         return self.kernels.exchange(self._collectives.gather, logits, num_columns, inputs)

@@ -40,13 +40,13 @@ DraftForward: TypeAlias = Callable[[Tensor, Inputs], Rows]
 class DraftHead(Observer, Protocol):
     """A small model that drafts from the hidden states that it observes in the target."""
 
-    ids: Tensor | None  # the token of each logit, if the head has a reduced vocabulary
+    token_ids: Tensor | None  # the token of each logit, if the head has a reduced vocabulary
 
     def forwards(self, max_tokens: int, /) -> list[DraftForward]:
         """Return the forward pass for each token of a draft, for at most `max_tokens` tokens."""
 
 
-def extra_layers(algorithm: str | None, spec: ModelSpec, kv_dtype: torch.dtype) -> int:
+def num_extra_layers(algorithm: str | None, spec: ModelSpec, kv_dtype: torch.dtype) -> int:
     """Return how many layers a head adds to the pool, after those of the target.
 
     EAGLE's own keys and values take one. The hidden states, which are always float16, follow.
@@ -79,7 +79,7 @@ def load_head(algorithm: str, folder: Path, weights: StoredWeights, target: Deco
 
 def _state_columns_per_kv_head(spec: ModelSpec) -> int:
     """Return the width of a piece of a hidden state. The pool holds one piece under each head."""
-    return ceil_div(spec.hidden, spec.kv_heads)
+    return ceil_div(spec.hidden_size, spec.num_kv_heads)
 
 
 def _states_view(pool: Tensor, first_layer: int, spec: ModelSpec) -> Tensor:
@@ -92,7 +92,9 @@ def _states_view(pool: Tensor, first_layer: int, spec: ModelSpec) -> Tensor:
 
 
 def _head_loader(spec: ModelSpec, weights: StoredWeights, target: Decoder) -> Loader:
-    return Loader(spec=spec, weights=weights, kernels=target.kernels, code=target.quant_format)
+    return Loader(
+        spec=spec, weights=weights, kernels=target.kernels, quant_format=target.quant_format
+    )
 
 
 class _MedusaHead(NamedTuple):
@@ -105,12 +107,12 @@ class _MedusaHead(NamedTuple):
 class _Medusa:
     """Medusa, whose heads all read the same state. Each predicts one token further ahead."""
 
-    ids: Tensor | None = None
+    token_ids: Tensor | None = None
 
     def __init__(self, folder: Path, weights: StoredWeights, target: Decoder) -> None:
         self._spec = target.spec
         self._kernels = target.kernels
-        self.tapped_layers = (target.spec.layers,)
+        self.tapped_layers = (target.spec.num_layers,)
         loader = _head_loader(target.spec, weights, target)
         # Published configs understate the number of heads, so the tensors are counted.
         num_blocks = _count_tensors(weights, lambda block: f"0.{block}.linear.weight")
@@ -120,7 +122,9 @@ class _Medusa:
             blocks = [_silu_linear(loader, f"{head}.{block}.linear") for block in range(num_blocks)]
             self._heads.append(_MedusaHead(blocks, loader.table(f"{head}.{num_blocks}")))
         # The kernels add a residual only together with a norm. This norm's result is dropped.
-        self._dummy_norm = Norm(target.kernels.constant(torch.ones(target.spec.hidden)), eps=1.0)
+        self._dummy_norm = Norm(
+            target.kernels.constant(torch.ones(target.spec.hidden_size)), eps=1.0
+        )
 
     def observe(self, pool: Tensor, states: Rows, inputs: Inputs) -> None:
         self._kernels.store_states(states, self._states(pool), inputs)
@@ -130,12 +134,12 @@ class _Medusa:
         return [partial(self._forward, index) for index in range(num_tokens)]
 
     def _states(self, pool: Tensor) -> Tensor:
-        return _states_view(pool, self._spec.layers, self._spec)
+        return _states_view(pool, self._spec.num_layers, self._spec)
 
     def _forward(self, index: int, pool: Tensor, inputs: Inputs) -> Rows:
         kernels = self._kernels
         head = self._heads[index]
-        x = kernels.previous_states(self._states(pool), self._spec.hidden, inputs)
+        x = kernels.previous_states(self._states(pool), self._spec.hidden_size, inputs)
         self.observe(pool, x, inputs)  # This hands the same state on to the next head.
         for block in head.blocks:
             _, x = kernels.add_rms_norm(kernels.silu_mul(block(kernels, x)), x, self._dummy_norm)
@@ -152,7 +156,7 @@ def _count_tensors(weights: StoredWeights, name_of: Callable[[int], str]) -> int
 
 def _silu_linear(loader: Loader, module: str) -> Linear:
     """Load a linear layer with a second half of outputs that are 1, so `silu_mul` is plain SiLU."""
-    hidden_size = loader.spec.hidden
+    hidden_size = loader.spec.hidden_size
     weight = loader.weights.read(f"{module}.weight", hidden_size, hidden_size)
     bias = loader.weights.read(f"{module}.bias", hidden_size)
     return Linear(
@@ -187,18 +191,20 @@ class _EagleBase:
 
     def _states(self, pool: Tensor) -> Tensor:
         spec = self._target.spec
-        return _states_view(pool, spec.layers + 1, spec)
+        return _states_view(pool, spec.num_layers + 1, spec)
 
     def _embedding_and_state(self, pool: Tensor, inputs: Inputs) -> tuple[Rows, Rows]:
         """Return the embedding of each row's token, and the state of the token before it."""
-        state = self._kernels.previous_states(self._states(pool), self._target.spec.hidden, inputs)
+        state = self._kernels.previous_states(
+            self._states(pool), self._target.spec.hidden_size, inputs
+        )
         return self._kernels.embed(self._target.embedding, inputs), state
 
     def _store_kv(self, x: Rows, pool: Tensor, inputs: Inputs) -> tuple[Rows, Attention]:
         """Write the layer's keys and values to the pool. Return its queries and its attention."""
         attention = Attention(
-            kv=pool[:, :, self._target.spec.layers],
-            heads=self._loader.spec.heads,
+            kv=pool[:, :, self._target.spec.num_layers],
+            num_heads=self._loader.spec.num_heads,
             rope=self._rope,
             query_norm=self._layer.query_norm,
             key_norm=self._layer.key_norm,
@@ -223,10 +229,10 @@ class _EagleBase:
 
 def _check_same_sizes(head_spec: ModelSpec, target_spec: ModelSpec) -> None:
     sizes = [
-        ("hidden_size", head_spec.hidden, target_spec.hidden),
-        ("num_kv_heads", head_spec.kv_heads, target_spec.kv_heads),
+        ("hidden_size", head_spec.hidden_size, target_spec.hidden_size),
+        ("num_kv_heads", head_spec.num_kv_heads, target_spec.num_kv_heads),
         ("head_dim", head_spec.head_dim, target_spec.head_dim),
-        ("vocab_size", head_spec.vocabulary, target_spec.vocabulary),
+        ("vocab_size", head_spec.vocab_size, target_spec.vocab_size),
     ]
     for name, head_size, target_size in sizes:
         if head_size != target_size:
@@ -236,14 +242,14 @@ def _check_same_sizes(head_spec: ModelSpec, target_spec: ModelSpec) -> None:
 class _Eagle(_EagleBase):
     """EAGLE, which reads the target's final states and shares the target's LM head."""
 
-    ids: Tensor | None = None
+    token_ids: Tensor | None = None
 
     def __init__(self, folder: Path, weights: StoredWeights, target: Decoder) -> None:
         prefix = "model." if "model.fc.weight" in weights.names else ""
         super().__init__(folder, weights, target, layer_name=f"{prefix}layers.0", num_inputs=1)
-        fc = projections.whole(f"{prefix}fc", target.spec.hidden, 2 * target.spec.hidden)
+        fc = projections.whole(f"{prefix}fc", target.spec.hidden_size, 2 * target.spec.hidden_size)
         self._fc = self._loader.linear((fc,), has_bias=f"{prefix}fc.bias" in weights.names)
-        self.tapped_layers = (target.spec.layers,)
+        self.tapped_layers = (target.spec.num_layers,)
 
     def observe(self, pool: Tensor, states: Rows, inputs: Inputs) -> None:
         """Store the states, and the head's keys and values, which need only the layer's input."""
@@ -271,14 +277,16 @@ class _Eagle3(_EagleBase):
         super().__init__(folder, weights, target, layer_name="midlayer", num_inputs=2)
         spec = target.spec
         loader = self._loader
-        self.tapped_layers = _eagle3_tapped_layers(folder, spec.layers)
-        fc = projections.whole("fc", spec.hidden, len(self.tapped_layers) * spec.hidden)
+        self.tapped_layers = _eagle3_tapped_layers(folder, spec.num_layers)
+        fc = projections.whole("fc", spec.hidden_size, len(self.tapped_layers) * spec.hidden_size)
         self._fc = loader.linear((fc,), has_bias=False)
         self._embedding_norm = loader.norm("midlayer.input_layernorm")
         self._state_norm = loader.norm("midlayer.hidden_norm")
         self._final_norm = loader.norm("norm")
-        self.ids = _eagle3_token_ids(weights, spec.vocabulary)
-        self._lm_head = loader.table("lm_head", None if self.ids is None else len(self.ids))
+        self.token_ids = _eagle3_token_ids(weights, spec.vocab_size)
+        self._lm_head = loader.table(
+            "lm_head", None if self.token_ids is None else len(self.token_ids)
+        )
 
     def observe(self, pool: Tensor, states: Rows, inputs: Inputs) -> None:
         """Store the mixed states, and the head's keys and values."""

@@ -43,78 +43,80 @@ class Shard:
     """
 
     rank: int = 0
-    tp: int = 1
-    pp: int = 1
-    ep: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
+    ep_size: int = 1
 
     @property
-    def index(self) -> int:
+    def tp_rank(self) -> int:
         """Return this rank's index among the tensor-parallel ranks of its stage."""
-        return self.rank % self.tp
+        return self.rank % self.tp_size
 
     @property
     def stage(self) -> int:
         """Return this rank's pipeline stage. Stage 0 has the first layers."""
-        return self.pp - 1 - self.rank // self.tp
+        return self.pp_size - 1 - self.rank // self.tp_size
 
     @property
     def numerics(self) -> str:
         """Name the sizes that change the order of sums. Pipeline stages do not change it."""
-        return f"tp={self.tp} ep={self.ep}"
+        return f"tp={self.tp_size} ep={self.ep_size}"
 
     def layers(self, spec: ModelSpec) -> range:
         """Return the layers of this rank's stage."""
-        return _split(spec.layers, self.stage, self.pp)
+        return _split(spec.num_layers, self.stage, self.pp_size)
 
     def heads(self, spec: ModelSpec) -> range:
         """Return this rank's query heads."""
-        return _split(spec.heads, self.index, self.tp)
+        return _split(spec.num_heads, self.tp_rank, self.tp_size)
 
     def kv_heads(self, spec: ModelSpec) -> range:
         """Return this rank's KV heads. If ranks outnumber them, several ranks hold the same one."""
-        kv_heads = _split(spec.kv_heads, self.index, self.tp)
+        kv_heads = _split(spec.num_kv_heads, self.tp_rank, self.tp_size)
         if not kv_heads:
             return range(kv_heads.start, kv_heads.start + 1)
         return kv_heads
 
     def vocabulary(self, spec: ModelSpec) -> range:
         """Return this rank's tokens of the embedding and LM head. The last rank may have fewer."""
-        tokens_per_rank = ceil_div(spec.vocabulary, self.tp)
-        start = self.index * tokens_per_rank
-        return range(spec.vocabulary)[start : start + tokens_per_rank]
+        tokens_per_rank = ceil_div(spec.vocab_size, self.tp_size)
+        start = self.tp_rank * tokens_per_rank
+        return range(spec.vocab_size)[start : start + tokens_per_rank]
 
     def mlp_channels(self, intermediate_size: int) -> range:
         """Return this rank's intermediate channels of a dense MLP."""
-        return _split_aligned(intermediate_size, self.index, self.tp)
+        return _split_aligned(intermediate_size, self.tp_rank, self.tp_size)
 
     def experts(self, num_experts: int) -> range:
         """Return the experts of which this rank holds all or a part."""
-        return _split(num_experts, self.index // self._ranks_per_expert, self.ep)
+        return _split(num_experts, self.tp_rank // self._ranks_per_expert, self.ep_size)
 
     def expert_channels(self, intermediate_size: int) -> range:
         """Return this rank's intermediate channels of each of its experts."""
         num_ranks = self._ranks_per_expert
-        return _split_aligned(intermediate_size, self.index % num_ranks, num_ranks)
+        return _split_aligned(intermediate_size, self.tp_rank % num_ranks, num_ranks)
 
     def check(self, spec: ModelSpec) -> None:
         """Raise StartupError if the model cannot be split in this way."""
-        kv_heads_fit = spec.kv_heads % self.tp == 0 or self.tp % spec.kv_heads == 0
-        if spec.heads % self.tp != 0 or not kv_heads_fit:
+        kv_heads_fit = (
+            spec.num_kv_heads % self.tp_size == 0 or self.tp_size % spec.num_kv_heads == 0
+        )
+        if spec.num_heads % self.tp_size != 0 or not kv_heads_fit:
             raise StartupError(
-                f"--tp-size {self.tp} does not fit {spec.heads} attention heads over"
-                f" {spec.kv_heads} KV heads: it must divide the first, and divide the second or"
+                f"--tp-size {self.tp_size} does not fit {spec.num_heads} attention heads over"
+                f" {spec.num_kv_heads} KV heads: it must divide the first, and divide the second or"
                 " be a multiple of it"
             )
-        num_layers = spec.layers
-        if self.pp > num_layers:
-            raise StartupError(f"--pp-size {self.pp}: the model has only {num_layers} layers")
+        num_layers = spec.num_layers
+        if self.pp_size > num_layers:
+            raise StartupError(f"--pp-size {self.pp_size}: the model has only {num_layers} layers")
         num_experts = spec.experts.num_experts if spec.experts else 0
-        if self.ep > 1 and self.ep > num_experts:
-            raise StartupError(f"--ep-size {self.ep}: the model has {num_experts} experts")
+        if self.ep_size > 1 and self.ep_size > num_experts:
+            raise StartupError(f"--ep-size {self.ep_size}: the model has {num_experts} experts")
 
     @property
     def _ranks_per_expert(self) -> int:
-        return self.tp // self.ep
+        return self.tp_size // self.ep_size
 
 
 def scale_range(units: range, unit_size: int) -> range:

@@ -31,42 +31,42 @@ class ModelSpec:
     Every field, and every field of a nested class, must be listed in `models/digest.py`.
     """
 
-    vocabulary: int
-    hidden: int
-    intermediate: int  # of a dense MLP
-    heads: int
-    kv_heads: int
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int  # of a dense MLP
+    num_heads: int
+    num_kv_heads: int
     head_dim: int
-    context: int
-    norm_eps: float
+    max_position_embeddings: int
+    rms_norm_eps: float
     rope_theta: float
     rope_scaling: Llama3Scaling | None
-    windows: tuple[int | None, ...]  # for each layer; None means full attention
+    sliding_windows: tuple[int | None, ...]  # for each layer; None means full attention
     qkv_bias: bool
     output_bias: bool  # whether attention's output projection has a bias
     mlp_bias: bool
     qk_norm: bool  # whether each head's query and key go through an RMS norm
-    tied_embeddings: bool
-    packing: QuantConfig | None = None  # set if the checkpoint was published quantized
+    tie_word_embeddings: bool
+    quant_config: QuantConfig | None = None  # set if the checkpoint was published quantized
     experts: ExpertSpec | None = None
 
     @property
-    def layers(self) -> int:
-        return len(self.windows)
+    def num_layers(self) -> int:
+        return len(self.sliding_windows)
 
     @property
-    def parameters(self) -> int:
+    def num_parameters(self) -> int:
         """Count the parameters in matrices. Norms, biases and routers are too small to matter."""
-        num_tables = 1 if self.tied_embeddings else 2
+        num_tables = 1 if self.tie_word_embeddings else 2
         # One side of every matrix is the hidden size, so this adds up the other sides.
-        num_vectors = num_tables * self.vocabulary
-        for layer in range(self.layers):
-            num_vectors += 2 * (self.heads + self.kv_heads) * self.head_dim
+        num_vectors = num_tables * self.vocab_size
+        for layer in range(self.num_layers):
+            num_vectors += 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
             if self.experts and self.is_moe_layer(layer):
                 num_vectors += 3 * self.experts.num_experts * self.experts.intermediate_size
             else:
-                num_vectors += 3 * self.intermediate
-        return num_vectors * self.hidden
+                num_vectors += 3 * self.intermediate_size
+        return num_vectors * self.hidden_size
 
     def is_moe_layer(self, layer: int) -> bool:
         """Return whether a layer has experts in place of a dense MLP."""
@@ -85,23 +85,23 @@ def load_spec(folder: Path) -> ModelSpec:
     rope = config.rope_parameters
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     spec = ModelSpec(
-        vocabulary=config.vocab_size,
-        hidden=config.hidden_size,
-        intermediate=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
-        context=config.max_position_embeddings,
-        norm_eps=config.rms_norm_eps,
+        max_position_embeddings=config.max_position_embeddings,
+        rms_norm_eps=config.rms_norm_eps,
         rope_theta=float(rope["rope_theta"]),
         rope_scaling=_llama3_scaling(rope),
-        windows=traits.sliding_windows,
+        sliding_windows=traits.sliding_windows,
         qkv_bias=traits.qkv_bias,
         output_bias=traits.output_bias,
         mlp_bias=traits.mlp_bias,
         qk_norm=traits.qk_norm,
-        tied_embeddings=config.tie_word_embeddings,
-        packing=read_quant_config(config.to_dict().get("quantization_config")),
+        tie_word_embeddings=config.tie_word_embeddings,
+        quant_config=read_quant_config(config.to_dict().get("quantization_config")),
         experts=traits.experts,
     )
     if spec.experts:

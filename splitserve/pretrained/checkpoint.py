@@ -120,29 +120,3 @@ def _weight_file_names(folder: Path) -> list[str]:
         return ["model.safetensors"]
     file_by_tensor = read_json(index).get("weight_map", {})
     return sorted(set(file_by_tensor.values()))
-
-
-_ARCHITECTURES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
-
-
-def fetch(model: str, *, weights: bool) -> Path:
-    """Return the folder of a model, and download what is missing."""
-    folder = fetch_config_and_tokenizer(model)
-    if not (folder / "config.json").is_file():
-        raise StartupError(f"the model {model} has no config.json")
-    config = read_json(folder / "config.json")
-    family = str(config.get("model_type"))
-    declared = config.get("architectures") or [_ARCHITECTURES.get(family, family)]
-    if _ARCHITECTURES.get(family) not in declared:
-        raise StartupError(
-            f"the model {model} has the unsupported architecture {declared[0]} ({family});"
-            f" the supported ones are {', '.join(_ARCHITECTURES.values())}"
-        )
-    return fetch_weights(model, folder) if weights else folder

@@ -11,7 +11,7 @@ import psutil
 from splitserve.errors import StartupError
 
 _MAX_PORT = 65535
-_MAX_REQUEST_BYTES = 64 << 20
+MAX_REQUEST_BYTES = 64 << 20
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # A long prompt's scores come in one message.
     ("grpc.enable_http_proxy", 0),
@@ -101,7 +101,7 @@ def grpc_server(
     options = [
         # With gRPC's default, a second server on a busy port would silently take half its traffic.
         ("grpc.so_reuseport", 0),
-        ("grpc.max_receive_message_length", _MAX_REQUEST_BYTES),
+        ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
         *more_options,
     ]
     server = grpc.aio.server(interceptors=[guard], options=options)

@@ -122,7 +122,7 @@ class Cluster:
         )
 
 
-def front_credentials(certfile: str | None, keyfile: str | None) -> grpc.ServerCredentials | None:
+def gateway_credentials(certfile: str | None, keyfile: str | None) -> grpc.ServerCredentials | None:
     """Return the TLS credentials of a gateway's public gRPC port, or None if it has no TLS."""
     if not certfile and not keyfile:
         return None

@@ -75,7 +75,7 @@ def encode_sources(sources: Iterable[Source]) -> list[pb.Source]:
         pb.Source(
             address=source.address,
             cached_tokens=source.cached_tokens,
-            lenders=encode_sources(source.lenders),
+            lenders=encode_sources(source.prefix_sources),
         )
         for source in sources
     ]
@@ -87,7 +87,7 @@ def decode_sources(sources: Iterable[pb.Source], context: Mapping[str, str]) -> 
         Source(
             address=source.address,
             cached_tokens=source.cached_tokens if source.HasField("cached_tokens") else None,
-            lenders=tuple(decode_sources(source.lenders, context)),
+            prefix_sources=tuple(decode_sources(source.lenders, context)),
             context=context,
         )
         for source in sources

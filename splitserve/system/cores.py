@@ -34,7 +34,7 @@ def new_table(num_cores: int) -> BinaryIO:
     return open(descriptor, "r+b")
 
 
-def share_out(num_cores: int, num_workers: int) -> list[range]:
+def partition_cores(num_cores: int, num_workers: int) -> list[range]:
     """Return the cores that each worker owns. If there are too few, some own the same one."""
     starts = [num_cores * worker // num_workers for worker in range(num_workers + 1)]
     return [range(start, max(end, start + 1)) for start, end in pairwise(starts)]

@@ -5,7 +5,7 @@ import threading
 
 from prometheus_client import CollectorRegistry
 
-from splitserve.engine.parallel.steps import follow
+from splitserve.engine.parallel.executor import follow
 from splitserve.engine.startup.loading import LoadedModel
 from splitserve.observability import probes
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
@@ -21,11 +21,11 @@ async def serve_follower(model: LoadedModel, drain: asyncio.Event) -> None:
     config = model.config
     process_group = model.process_group
     rank = Rank(model)
-    assert process_group and process_group.reservation
+    assert process_group and process_group.port_reservation
     threading.Thread(
         target=follow, args=(model.runner, process_group), name="engine", daemon=True
     ).start()
-    reserved_port = process_group.reservation.getsockname()[1]
+    reserved_port = process_group.port_reservation.getsockname()[1]
     server, _ = Cluster(config).server(config.host, reserved_port)
     rpc.add_RankServiceServicer_to_server(rank, server)
     await server.start()
@@ -33,4 +33,4 @@ async def serve_follower(model: LoadedModel, drain: asyncio.Event) -> None:
         config, live=lambda: True, ready=lambda: True, registry=CollectorRegistry()
     ):
         await rank.leader_gone.wait()
-    process_group.leave("rank 0 has hung up")
+    process_group.exit_after_rank_loss("rank 0 has hung up")

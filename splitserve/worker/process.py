@@ -10,7 +10,7 @@ import grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from splitserve.engine.scheduling.policy import Policy
-from splitserve.engine.scheduling.scheduler import Drafting
+from splitserve.engine.scheduling.scheduler import DraftProposer
 from splitserve.engine.startup.loading import LoadedModel
 from splitserve.observability import probes
 from splitserve.observability.metrics import WorkerMetrics
@@ -25,7 +25,7 @@ from splitserve.transfer.server import PageServer, Starter
 from splitserve.transfer.tiers.manager import TierManager
 from splitserve.worker.lora import LoraManager
 from splitserve.worker.rank import Rank
-from splitserve.worker.status import WorkerService
+from splitserve.worker.service import WorkerService
 
 logger = logging.getLogger(__name__)
 # The engine's thread needs the GIL back after each kernel call. Python's default wait is 5 ms.
@@ -47,14 +47,14 @@ class Worker:
         model: LoadedModel,
         policy: Policy,
         start: Starter,
-        drafting: Drafting | None = None,
+        proposer: DraftProposer | None = None,
     ) -> None:
         config = model.config
         rank = Rank(model)
         self._model = model
         self._start = start
         self._cluster = Cluster(config)
-        followers = model.process_group.followers if model.process_group else ()
+        followers = model.process_group.follower_addresses if model.process_group else ()
         self._rank_group = RankGroup(rank, followers, self._cluster)
         page_client = PageClient(
             reader=PoolReader(self._rank_group),
@@ -69,7 +69,7 @@ class Worker:
                 peer_filler=page_client,
                 recompute_seconds=model.compute_seconds_per_page(),
             )
-        self.engine = model.engine(policy, self._tier_manager or page_client, drafting)
+        self.engine = model.create_engine(policy, self._tier_manager or page_client, proposer)
         page_client.engine = self.engine
         if self._tier_manager:
             self._tier_manager.attach(self.engine)
@@ -105,7 +105,7 @@ class Worker:
         try:
             async with probe_server, asyncio.TaskGroup() as task_group:
                 address = network.address(config.host, port)
-                num_pool_tokens = self.engine.pages.total * config.page_size
+                num_pool_tokens = self.engine.page_counts.total * config.page_size
                 logger.info("ready on %s, with a pool of %d tokens", address, num_pool_tokens)
                 tasks = self._start_tasks(task_group)
                 await drain.wait()
@@ -159,7 +159,7 @@ class Worker:
     async def _exit_if_a_rank_is_lost(self) -> None:
         if process_group := self._model.process_group:
             lost_rank = await self._rank_group.wait_for_lost_rank()
-            process_group.leave(f"rank {lost_rank} does not answer")
+            process_group.exit_after_rank_loss(f"rank {lost_rank} does not answer")
 
     async def _drain(self) -> None:
         """Refuse new work, and let the rest finish.
@@ -174,5 +174,5 @@ class Worker:
                     await asyncio.sleep(_DRAIN_POLL_SECONDS)
                 if self._tier_manager:
                     await self._tier_manager.finish_saving()
-        self.engine.turn_away_all()
+        self.engine.fail_all()
         await asyncio.sleep(_FLUSH_SECONDS)

@@ -39,7 +39,7 @@ class Rank:
 
     def __init__(self, model: LoadedModel) -> None:
         config = model.config
-        self._index = model.shard.index
+        self._index = model.shard.tp_rank
         self._lora_slots = model.runner.slots
         self._agent = NixlAgent(
             pool=model.pool,
@@ -151,11 +151,11 @@ def _num_host_pages(model: LoadedModel) -> int:
     config = model.config
     page_bytes = model.pool[0].nbytes  # of this rank's shard
     if config.hicache_size:
-        bytes_per_rank = config.hicache_size * 1e9 / config.ranks
+        bytes_per_rank = config.hicache_size * 1e9 / config.num_ranks
         num_pages = int(bytes_per_rank // page_bytes)
     else:
         num_pages = int(config.hicache_ratio * len(model.pool))
-    bytes_per_node = num_pages * page_bytes * config.ranks / config.nnodes
+    bytes_per_node = num_pages * page_bytes * config.num_ranks / config.nnodes
     if bytes_per_node > memory_bytes():
         raise StartupError(
             f"the host tier would take {bytes_per_node / 1e9:.0f} GB, which is more memory than"

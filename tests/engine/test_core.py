@@ -16,7 +16,7 @@ from tests.support.kernels import GREEDY
 
 def test_a_step_that_fails_ends_its_requests_and_the_next_is_served(tiny):
     model = load_model(WorkerConfig(str(tiny), max_running_requests=1))
-    engine = model.engine(decode_policy(model.config, arrival_order))
+    engine = model.create_engine(decode_policy(model.config, arrival_order))
 
     def fail_once(slices):
         del model.runner.launch
@@ -64,7 +64,13 @@ def test_a_grammar_that_breaks_or_crawls_fails_only_its_own_row(tiny):
         LogitsProcessor(request, Matcher(fault)) for fault in (lambda: 1 / 0, spin, lambda: None)
     ]
     slices = [
-        Slice(tokens=[1, 2], start=0, pages=[page], sample=GREEDY, logits_processor=processor)
+        Slice(
+            tokens=[1, 2],
+            start=0,
+            page_table=[page],
+            sampling_params=GREEDY,
+            logits_processor=processor,
+        )
         for page, processor in enumerate([*processors, None])
     ]
     broken, slow, masked, plain = load_model(WorkerConfig(str(tiny))).runner.launch(slices).wait()

@@ -37,14 +37,14 @@ def num_values_loaded(folder, shard):
 def shares(folder, shard):
     """Return the fraction of the model that each rank loads, with this shard's parallel sizes."""
     total = num_values_loaded(folder, Shard())
-    ranks = range(shard.tp * shard.pp)
+    ranks = range(shard.tp_size * shard.pp_size)
     return [num_values_loaded(folder, replace(shard, rank=rank)) / total for rank in ranks]
 
 
 def test_a_rank_holds_its_share_of_the_weights(smol, tmp_path):
-    assert shares(smol, Shard(tp=3)) == pytest.approx([1 / 3] * 3)
+    assert shares(smol, Shard(tp_size=3)) == pytest.approx([1 / 3] * 3)
     moe = save_tiny("mixtral", tmp_path, num_hidden_layers=4)
-    for shard in (Shard(pp=2), Shard(tp=2), Shard(tp=2, ep=2)):
+    for shard in (Shard(pp_size=2), Shard(tp_size=2), Shard(tp_size=2, ep_size=2)):
         assert shares(moe, shard) == pytest.approx([0.5] * 2, abs=0.01)
 
 
@@ -54,12 +54,14 @@ def test_a_rank_holds_its_share_of_the_weights(smol, tmp_path):
 )
 def test_a_block_of_a_quantized_matrix_has_its_values(quant_format, columns):
     whole = quantize(random(9, 400), quant_format)
-    assert torch.equal(whole.block(slice(2, 7), columns).widened(), whole.widened()[2:7, columns])
+    assert torch.equal(
+        whole.block(slice(2, 7), columns).dequantize(), whole.dequantize()[2:7, columns]
+    )
 
 
 class WideningKernels(ReferenceKernels):
     def matrix(self, weight):
-        return weight.widened()
+        return weight.dequantize()
 
 
 @pytest.mark.parametrize("quant_format", ["int8", "int4", "fp8"])
@@ -70,11 +72,11 @@ def test_ranks_quantize_to_the_weights_of_one_process(quant_format, tmp_path):
         spec=load_spec(folder),
         weights=StoredWeights(checkpoint.weight_files(folder)),
         kernels=WideningKernels(),
-        code=quant_format,
+        quant_format=quant_format,
     )
     whole = loader.layer("model.layers.0")
-    first = replace(loader, shard=Shard(rank=0, tp=2)).layer("model.layers.0")
-    second = replace(loader, shard=Shard(rank=1, tp=2)).layer("model.layers.0")
+    first = replace(loader, shard=Shard(rank=0, tp_size=2)).layer("model.layers.0")
+    second = replace(loader, shard=Shard(rank=1, tp_size=2)).layer("model.layers.0")
     output = torch.cat((first.output.weight, second.output.weight), dim=1)
     assert torch.equal(output, whole.output.weight)
     down = torch.cat((first.mlp.down.weight, second.mlp.down.weight), dim=1)
@@ -84,9 +86,9 @@ def test_ranks_quantize_to_the_weights_of_one_process(quant_format, tmp_path):
 def test_what_cannot_be_split_is_refused_by_name(smol):
     spec = load_spec(smol)
     shard_by_flag = {
-        "--tp-size": Shard(tp=2),
-        "--pp-size": Shard(pp=31),
-        "--ep-size": Shard(tp=3, ep=3),
+        "--tp-size": Shard(tp_size=2),
+        "--pp-size": Shard(pp_size=31),
+        "--ep-size": Shard(tp_size=3, ep_size=3),
     }
     for flag, shard in shard_by_flag.items():
         with pytest.raises(StartupError, match=flag):

@@ -53,7 +53,7 @@ def test_a_nested_field_without_a_hashed_name_is_an_error(spec):
     specs = {
         "ExpertSpec": replace(spec, experts=with_new_field(spec.experts)),
         "Llama3Scaling": replace(spec, rope_scaling=with_new_field(spec.rope_scaling)),
-        "QuantConfig": replace(spec, packing=with_new_field(spec.packing)),
+        "QuantConfig": replace(spec, quant_config=with_new_field(spec.quant_config)),
     }
     for class_name, changed in specs.items():
         with pytest.raises(LookupError, match=rf"{class_name}\.novelty"):

@@ -102,14 +102,14 @@ def logprobs_with(kernels, folder, tokens, kv_dtype=torch.float32):
     """Return our decoder's logprobs on these kernels, for every position and every token."""
     spec = load_spec(folder)
     length = len(tokens)
-    weights = StoredWeights(checkpoint.weight_files(folder), packing=spec.packing)
+    weights = StoredWeights(checkpoint.weight_files(folder), quant_config=spec.quant_config)
     decoder = Decoder(Loader(spec=spec, weights=weights, kernels=kernels), context=length)
     num_pages = length // _PAGE_SIZE + 1
     pool = kernels.pool(pool_shape(spec, num_pages, _PAGE_SIZE), kv_dtype)
-    limits = Limits(rows=length, sequences=length, context=length)
+    limits = Limits(max_rows=length, max_sequences=length, context_length=length)
     program = kernels.compile(partial(decoder.forward, pool), limits)
     pages = list(reversed(range(num_pages)))
-    batch = to_batch([Slice(tokens=tokens, start=0, pages=pages, sample=None)])
+    batch = to_batch([Slice(tokens=tokens, start=0, page_table=pages, sampling_params=None)])
     return program(batch._replace(output_rows=batch.positions)).log_softmax(dim=-1)
 
 

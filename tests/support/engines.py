@@ -16,8 +16,8 @@ def generate(config, requests):
     tokenizer = Tokenizer(config.model)
     model = load_model(config, tokenizer.size)
     policy = decode_policy(model.config, arrival_order)
-    grammar_backends = backends(tokenizer, model.spec.vocabulary)
-    engine = model.engine(policy, drafting=load_speculator(model, tokenizer))
+    grammar_backends = backends(tokenizer, model.spec.vocab_size)
+    engine = model.create_engine(policy, proposer=load_speculator(model, tokenizer))
 
     async def reply(request):
         matcher = None

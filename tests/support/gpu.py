@@ -9,7 +9,7 @@ import torch
 
 from splitserve.kernels.gpu.attention import TritonAttention
 from splitserve.kernels.gpu.backend import GpuKernels
-from splitserve.kernels.gpu.device import Cuda, Device
+from splitserve.kernels.gpu.device import CudaDevice, Device
 from splitserve.kernels.gpu.flashinfer_attention import FlashInferAttention
 
 ON_GPU = torch.cuda.is_available()
@@ -24,9 +24,9 @@ def assert_close(actual, expected, dtype):
 
 
 def gpu_kernels(attention="triton", dtype=torch.float16, deterministic=False):
-    device = Cuda(0) if ON_GPU else Device()
+    device = CudaDevice(0) if ON_GPU else Device()
     if attention == "triton":
-        backend = TritonAttention(device.multiprocessors, deterministic=deterministic)
+        backend = TritonAttention(device.num_multiprocessors, deterministic=deterministic)
     else:
         import flashinfer
 

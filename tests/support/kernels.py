@@ -24,7 +24,7 @@ from splitserve.models.quantization.quantize import quantize
 from splitserve.request import SamplingParams
 from splitserve.system.cores import Cores
 
-LIMITS = Limits(rows=256, sequences=4, context=256)
+LIMITS = Limits(max_rows=256, max_sequences=4, context_length=256)
 ROWS = 256
 GREEDY = SamplingParams(
     max_tokens=1, temperature=0.0, top_p=1.0, top_k=0, seed=0, end_tokens=frozenset()
@@ -50,7 +50,7 @@ def on_rows(kernels, table, function, rows):
     """Embed these rows of `table`, and return what the kernels in `function` make of them."""
     packed = kernels.matrix(table)
     program = kernels.compile(lambda inputs: function(kernels.embed(packed, inputs)), LIMITS)
-    return _run(program, [Slice(tokens=list(rows), start=0, pages=[], sample=None)])
+    return _run(program, [Slice(tokens=list(rows), start=0, page_table=[], sampling_params=None)])
 
 
 def quantized_products(kernels, rows):
@@ -66,7 +66,7 @@ def quantized_products(kernels, rows):
         source_groups = torch.arange(ceil_div(depth, group_size)) // 2
         zeros = matrix.zeros[:, source_groups]
         scales = matrix.scales[:, source_groups]
-        return replace(matrix, group=group_size, zeros=zeros, scales=scales)
+        return replace(matrix, group_size=group_size, zeros=zeros, scales=scales)
 
     kinds = [
         int8,
@@ -99,10 +99,13 @@ def expert_outputs(kernels, rows, routing, code=None, dtype=torch.bfloat16):
     gate[5, -1] = -30
 
     def stack(width, depth):
-        weights = [(random(width, depth, seed=expert + 2) / 8).to(dtype) for expert in routing.held]
+        weights = [
+            (random(width, depth, seed=expert + 2) / 8).to(dtype)
+            for expert in routing.local_experts
+        ]
         if code:
             weights = [quantize(weight, code) for weight in weights]
-        return kernels.stack(iter(weights), len(routing.held))
+        return kernels.stack(iter(weights), len(routing.local_experts))
 
     router = kernels.matrix(gate.to(dtype))
     gate_up = stack(2 * 40, 72)
@@ -138,7 +141,7 @@ def adapted_outputs(kernels, adapters, outputs_only, dtype=torch.bfloat16):
     for slot in (0, 1):
         kernels.replace(stack, slot, (random(24, 24, seed=slot + 1) / 5).to(dtype))
     slices = [
-        Slice(tokens=[1, 2, 5, 4, 3], start=0, pages=[], sample=GREEDY, adapter=name)
+        Slice(tokens=[1, 2, 5, 4, 3], start=0, page_table=[], sampling_params=GREEDY, adapter=name)
         for name in adapters
     ]
     return _run(program, slices)
@@ -152,19 +155,24 @@ def attention(
     There are two KV heads, each with `group` query heads, and pages for three sequences.
     """
     shape = PoolShape(
-        pages=768 // page_size + 3,
-        kv_heads=2,
-        layers=2,
-        sides=2,
+        num_pages=768 // page_size + 3,
+        num_kv_heads=2,
+        num_layers=2,
+        num_sides=2,
         page_size=page_size,
         head_dim=head_dim,
     )
     pool = kernels.pool(shape, kv_dtype)
-    angles = random(LIMITS.context, head_dim // 2, seed=1) * 10
+    angles = random(LIMITS.context_length, head_dim // 2, seed=1) * 10
     rope = kernels.constant(torch.cat((angles.cos(), angles.sin()), dim=1))
     norm = Norm(kernels.constant(random(head_dim, seed=2)), eps=1e-6) if window else None
     layer = Attention(
-        kv=pool[:, :, 1], heads=2 * group, rope=rope, window=window, query_norm=norm, key_norm=norm
+        kv=pool[:, :, 1],
+        num_heads=2 * group,
+        rope=rope,
+        window=window,
+        query_norm=norm,
+        key_norm=norm,
     )
     qkv_table = kernels.matrix(random(ROWS, (2 * group + 4) * head_dim).to(dtype))
 
@@ -176,7 +184,7 @@ def attention(
     if graphs:
         program.capture_graphs()
     pool.fill_(math.nan)
-    shuffled = torch.randperm(shape.pages, generator=torch.Generator().manual_seed(0)).tolist()
+    shuffled = torch.randperm(shape.num_pages, generator=torch.Generator().manual_seed(0)).tolist()
     private_pages = [shuffled[sequence::3] for sequence in range(3)]
 
     def run(*chunks, shared=(0, 0, 0)):
@@ -190,7 +198,9 @@ def attention(
             pages = private_pages[0][:num_shared] + private_pages[sequence][num_shared:]
             pages = pages[: ceil_div(end, page_size)]
             tokens = list(range(sequence + start, sequence + end))
-            slices.append(Slice(tokens=tokens, start=start, pages=pages, sample=GREEDY))
+            slices.append(
+                Slice(tokens=tokens, start=start, page_table=pages, sampling_params=GREEDY)
+            )
         return _run(program, slices)
 
     return run
@@ -212,7 +222,9 @@ def draw(kernels, logits, temperature, top_k=0, top_p=1.0, min_p=0.0, ids=None, 
         )
         for row in range(len(logits))
     ]
-    return kernels.sample(logits.contiguous(), Sampling.of(rows), logit_edits or NO_LOGIT_EDITS)
+    return kernels.sample(
+        logits.contiguous(), Sampling.from_rows(rows), logit_edits or NO_LOGIT_EDITS
+    )
 
 
 def random_logit_edits(num_rows, vocab_size):

@@ -53,7 +53,7 @@ def expected_output(prompt, num_tokens):
 class Simulation:
     """Stands in for the engine's loop, the model runner and the `Filler`. Tests set the time."""
 
-    def __init__(self, num_pages, *, reuse=True, drafting=None, **policy):
+    def __init__(self, num_pages, *, reuse=True, proposer=None, **policy):
         self.now = 0.0
         self.pool = [[None] * PAGE_SIZE for _ in range(num_pages)]
         self.cache = RadixCache(num_pages, PAGE_SIZE, reuse=reuse, on_discard=self._poison)
@@ -62,7 +62,7 @@ class Simulation:
             policy=Policy(**DEFAULT_POLICY | policy),
             filler=self,
             clock=lambda: self.now,
-            drafting=drafting,
+            proposer=proposer,
         )
         self.table = self.scheduler.table
         self.events = {}  # by sequence
@@ -184,17 +184,17 @@ class Simulation:
         if sequence in self.failed_sequences:
             return [Score(0, -1.0)] * len(slice_.output_positions)
         new_tokens = slice_.tokens
-        if slice_.carry is not None:
-            new_tokens = [self._last_outputs[slice_.carry].token]
+        if slice_.carried_from is not None:
+            new_tokens = [self._last_outputs[slice_.carried_from].token]
         if sequence.is_cancelled:  # It is not given its token, but the device still computes it.
             sequence.tokens[slice_.start : slice_.end] = new_tokens
-        draft_start = slice_.end - slice_.drafted
+        draft_start = slice_.end - slice_.num_draft_tokens
         assert (
             new_tokens[: draft_start - slice_.start] == sequence.tokens[slice_.start : draft_start]
         )
         tokens = sequence.tokens[: slice_.start] + new_tokens
-        self._write(sequence, slice_.pages, range(slice_.start, slice_.end), tokens)
-        self.check(sequence, slice_.pages, slice_.end, tokens)
+        self._write(sequence, slice_.page_table, range(slice_.start, slice_.end), tokens)
+        self.check(sequence, slice_.page_table, slice_.end, tokens)
         self.num_computed_tokens += len(slice_.tokens)
 
         outputs = list(expected_scores(sequence.tokens, slice_.scoring)) if slice_.scoring else []

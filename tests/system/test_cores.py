@@ -11,14 +11,14 @@ from splitserve.system import cores
 def neighbours():
     with cores.new_table(3) as table:
         path = f"/proc/self/fd/{table.fileno()}"
-        pair = [cores.Cores(owned, path) for owned in cores.share_out(3, 2)]
+        pair = [cores.Cores(owned, path) for owned in cores.partition_cores(3, 2)]
     pair[1].user += 1
     return pair
 
 
 def test_cores_are_shared_out():
-    assert cores.share_out(5, 2) == [range(2), range(2, 5)]
-    assert cores.share_out(2, 3) == [range(1), range(1), range(1, 2)]
+    assert cores.partition_cores(5, 2) == [range(2), range(2, 5)]
+    assert cores.partition_cores(2, 3) == [range(1), range(1), range(1, 2)]
 
 
 def test_idle_cores_are_borrowed_and_taken_back(neighbours):

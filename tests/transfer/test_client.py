@@ -61,7 +61,7 @@ class Decode:
             timeout=timeout,
             cluster=self.cluster,
         )
-        self.engine = self.model.engine(decode_policy(config, arrival_order), page_client)
+        self.engine = self.model.create_engine(decode_policy(config, arrival_order), page_client)
         page_client.engine = self.engine
 
     def before_next_read(self, fault):
@@ -86,7 +86,7 @@ class Decode:
 
     async def until(self, condition):
         async with asyncio.timeout(20):
-            while not condition(self.engine.pages):
+            while not condition(self.engine.page_counts):
                 await asyncio.sleep(0.01)
 
 
@@ -117,7 +117,7 @@ def test_a_stalled_read_is_quarantined_until_it_ends(tiny, prefill, ending):
             decode.before_next_read(freeze)
             assert await decode.generate(b"stalled") == (decode.expected, 0)
             await asyncio.sleep(2)  # No timer frees the pages.
-            assert decode.engine.pages.quarantined == 7
+            assert decode.engine.page_counts.quarantined == 7
             getattr(source, ending)()
             await decode.until(lambda pages: not pages.quarantined)
             assert await decode.generate(b"stalled") == (decode.expected, 0)
@@ -142,7 +142,7 @@ def test_a_cancelled_fill_keeps_its_pages_until_its_read_ends(tiny, prefill):
             await reading.wait()
             decode.engine.cancel(sequence)
             await asyncio.sleep(0.3)
-            assert (sequence.pages, decode.engine.pages.held) == ([], 7)
+            assert (sequence.page_table, decode.engine.page_counts.held) == ([], 7)
             may_go_on.set()
 
     asyncio.run(scenario())

@@ -16,7 +16,7 @@ from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc import network
 from splitserve.transfer.nixl_agent import TransferError
 from splitserve.transfer.peer import DeclinedError, Lease
-from splitserve.transfer.server import PageServer, lend_cached
+from splitserve.transfer.server import PageServer, serve_cached
 from tests.support.release import export_release
 
 RELEASE_CLIENT = """
@@ -43,11 +43,11 @@ def model(tiny):
 
 @pytest.fixture
 def engine(model):
-    return model.engine(decode_policy(model.config, arrival_order))  # It never runs.
+    return model.create_engine(decode_policy(model.config, arrival_order))  # It never runs.
 
 
 @asynccontextmanager
-async def serving(engine, start=lend_cached):
+async def serving(engine, start=serve_cached):
     """Run a page server, and yield its address."""
     server = grpc.aio.server()
     page_server = PageServer(engine, pool=pb.Pool(), fingerprint={}, lease_seconds=30, start=start)

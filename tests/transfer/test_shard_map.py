@@ -7,7 +7,7 @@ from splitserve.models.shard import Shard
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.transfer.shard_map import shard_reads
 
-SPEC = SimpleNamespace(layers=7, kv_heads=6)
+SPEC = SimpleNamespace(num_layers=7, num_kv_heads=6)
 
 
 def worker_shards(tp, pp):

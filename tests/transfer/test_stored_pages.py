@@ -25,7 +25,9 @@ def test_a_stored_sample_holds_what_is_computed_today(version, tmp_path):
     tiers = {"enable_hierarchical_cache": True, "hicache_storage": str(store)}
     model = load_model(WorkerConfig(str(SAMPLE / "model"), max_total_tokens=64, **tiers))
     # The tokens are computed into pages 0 and 1, and loaded from the sample into pages 2 and 3.
-    model.runner.launch([Slice(tokens=TOKENS, start=0, pages=[0, 1], sample=None)]).wait()
+    model.runner.launch(
+        [Slice(tokens=TOKENS, start=0, page_table=[0, 1], sampling_params=None)]
+    ).wait()
     host_cache = Rank(model).host_cache
     namespace = page_hash.namespace("a salt")
 

@@ -14,14 +14,14 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.transfer.nixl_agent import TransferError
 from splitserve.transfer.peer import Lease
-from splitserve.transfer.server import PageServer, lend_cached
-from splitserve.worker.status import WorkerService
+from splitserve.transfer.server import PageServer, serve_cached
+from splitserve.worker.service import WorkerService
 from tests.support.servers import until
 
 
 def test_a_stuck_engine_is_reported_and_then_ends_its_process(tiny, monkeypatch):
     model = load_model(WorkerConfig(str(tiny), watchdog_timeout=0.2))
-    engine = model.engine(decode_policy(model.config, arrival_order))
+    engine = model.create_engine(decode_policy(model.config, arrival_order))
     service = WorkerService(
         role="decode",
         model=model,
@@ -32,8 +32,8 @@ def test_a_stuck_engine_is_reported_and_then_ends_its_process(tiny, monkeypatch)
     )
     go_on = threading.Event()
     exits = []
-    monkeypatch.setattr("splitserve.worker.status._TICK_SECONDS", 0.02)
-    monkeypatch.setattr("splitserve.worker.status.os._exit", exits.append)
+    monkeypatch.setattr("splitserve.worker.service._TICK_SECONDS", 0.02)
+    monkeypatch.setattr("splitserve.worker.service.os._exit", exits.append)
 
     async def scenario():
         tasks = [asyncio.create_task(engine.run()), asyncio.create_task(service.run_watchdog())]
@@ -53,12 +53,12 @@ def test_a_stuck_engine_is_reported_and_then_ends_its_process(tiny, monkeypatch)
 
 def test_a_stuck_engine_ends_its_leases(tiny):
     model = load_model(WorkerConfig(str(tiny)))
-    engine = model.engine(decode_policy(model.config, arrival_order))  # It never runs.
+    engine = model.create_engine(decode_policy(model.config, arrival_order))  # It never runs.
 
     async def scenario():
         server = grpc.aio.server()
         page_server = PageServer(
-            engine, pool=pb.Pool(), fingerprint={}, lease_seconds=30, start=lend_cached
+            engine, pool=pb.Pool(), fingerprint={}, lease_seconds=30, start=serve_cached
         )
         rpc.add_PrefillServiceServicer_to_server(page_server, server)
         port = server.add_insecure_port("127.0.0.1:0")

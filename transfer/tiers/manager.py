@@ -42,7 +42,7 @@ class TierManager:
         """
         self._engine = engine
         engine.first_sources = [TIERS]
-        engine.scheduler.table.note_pages = self._note_pages
+        engine.scheduler.table.on_pages_used = self._note_pages
 
     def start(self, fill: Fill) -> None:
         if fill.source is TIERS:

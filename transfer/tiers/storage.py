@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import os
 import queue
 import threading
 import time
@@ -13,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from splitserve.config import default_storage_folder
 from splitserve.errors import StartupError, first_line
 from splitserve.transfer.tiers.folder import FolderStore
 from splitserve.transfer.tiers.record import DamagedError, RecordFormat
@@ -60,14 +60,13 @@ def open_store(location: str | None, max_bytes: int) -> Store | None:
     """
     if location == "none":
         return None
-    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     try:
         if location and "://" in location:
             from splitserve.transfer.tiers.valkey import ValkeyStore
 
             return ValkeyStore(location, max_bytes)
-        folder = Path(location or f"{cache_home}/splitserve/pages")
-        return FolderStore(folder.expanduser(), max_bytes)
+        folder = Path(location).expanduser() if location else default_storage_folder()
+        return FolderStore(folder, max_bytes)
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot use --hicache-storage: {first_line(error)}") from error
 

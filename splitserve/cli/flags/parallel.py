@@ -118,7 +118,7 @@ def check(config: WorkerConfig) -> None:
     """Refuse sizes and machine counts that do not fit together."""
     if config.tp_size % config.ep_size:
         raise StartupError("--ep-size must divide --tp-size")
-    if config.ranks % config.nnodes:
+    if config.num_ranks % config.nnodes:
         raise StartupError("--nnodes must divide --tp-size times --pp-size")
     if config.node_rank >= config.nnodes:
         raise StartupError("--node-rank must be less than --nnodes")

@@ -1,6 +1,6 @@
 """Tensor, pipeline and expert parallelism: a worker of several ranks, each a process.
 
 Rank 0, the leader, schedules and samples. The other ranks, its followers, only run their shards
-of each forward pass. steps.py hands each step to them, and process_group.py has all their
+of each forward pass. executor.py hands each step to them, and process_group.py has all their
 communication through torch.distributed.
 """

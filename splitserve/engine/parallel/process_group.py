@@ -45,26 +45,28 @@ class ProcessGroup:
     def __init__(self, config: WorkerConfig, shard: Shard, vocab_size: int) -> None:
         """Meet the other ranks, and wait until all have come."""
         self.shard = shard
-        self.world_size = shard.tp * shard.pp
+        self.world_size = shard.tp_size * shard.pp_size
         self._sums_in_rank_order = config.device != "cuda" or config.deterministic
-        self._vocab_shard_size = ceil_div(vocab_size, shard.tp)
+        self._vocab_shard_size = ceil_div(vocab_size, shard.tp_size)
         self._unfinished_sends: deque[list[Any]] = deque()  # torch's handles, for each step
 
         host = _rendezvous(config, self.world_size)
         # A follower's port is reserved until its Rank service takes the port over.
-        self.reservation = network.bind(config.host, config.port, "--port") if shard.rank else None
-        port = self.reservation.getsockname()[1] if self.reservation else 0
+        self.port_reservation = (
+            network.bind(config.host, config.port, "--port") if shard.rank else None
+        )
+        port = self.port_reservation.getsockname()[1] if self.port_reservation else 0
         # The addresses of the Rank services, from rank 1 on.
-        self.followers: list[str] = self.all_gather_json(network.address(host, port))[1:]
+        self.follower_addresses: list[str] = self.all_gather_json(network.address(host, port))[1:]
 
         backend = "nccl" if config.device == "cuda" else "gloo"
         with self.fatal_on_error(), _communicating():
             # Every rank must take part in making every group, even one that it is not in.
             tp_groups = []
-            for first_rank in range(0, self.world_size, shard.tp):
-                ranks = list(range(first_rank, first_rank + shard.tp))
+            for first_rank in range(0, self.world_size, shard.tp_size):
+                ranks = list(range(first_rank, first_rank + shard.tp_size))
                 tp_groups.append(dist.new_group(ranks, timeout=_NO_TIMEOUT, backend=backend))
-            self._tp_group = tp_groups[shard.rank // shard.tp]
+            self._tp_group = tp_groups[shard.rank // shard.tp_size]
             self._pp_group = dist.new_group(timeout=_NO_TIMEOUT, backend=backend)
 
     def all_gather_json(self, value: Any) -> list[Any]:
@@ -97,7 +99,7 @@ class ProcessGroup:
                 sends.append(dist.isend(lengths, rank))
                 sends.append(dist.isend(values, rank))
             self._unfinished_sends.append(sends)
-            while len(self._unfinished_sends) > self.shard.pp + 1:
+            while len(self._unfinished_sends) > self.shard.pp_size + 1:
                 for send in self._unfinished_sends.popleft():
                     send.wait()
 
@@ -134,11 +136,11 @@ class ProcessGroup:
         shard_size = self._vocab_shard_size
         padding = (0, shard_size - logits_shard.shape[1])  # The last shard may be narrower.
         padded = torch.nn.functional.pad(logits_shard, padding).contiguous()
-        is_first = self.shard.index == 0
-        shards = list(padded.new_empty(self.shard.tp, *padded.shape)) if is_first else None
+        is_first = self.shard.tp_rank == 0
+        shards = list(padded.new_empty(self.shard.tp_size, *padded.shape)) if is_first else None
         with _communicating():
             dist.gather(
-                padded, shards, dst=self.shard.rank - self.shard.index, group=self._tp_group
+                padded, shards, dst=self.shard.rank - self.shard.tp_rank, group=self._tp_group
             )
         if shards:
             for columns, shard in zip(logits.split(shard_size, dim=1), shards, strict=False):
@@ -148,13 +150,13 @@ class ProcessGroup:
         """Send hidden states to the next pipeline stage, whose ranks have lower numbers."""
         dense = hidden_states.contiguous()
         with _communicating():
-            dist.send(dense, dst=self.shard.rank - self.shard.tp, group=self._pp_group)
+            dist.send(dense, dst=self.shard.rank - self.shard.tp_size, group=self._pp_group)
 
     def receive(self, unused: Tensor, hidden_states: Tensor) -> None:
         """Fill `hidden_states` with those that the previous pipeline stage sends."""
         dense = hidden_states.new_empty(hidden_states.shape)
         with _communicating():
-            dist.recv(dense, src=self.shard.rank + self.shard.tp, group=self._pp_group)
+            dist.recv(dense, src=self.shard.rank + self.shard.tp_size, group=self._pp_group)
         hidden_states.copy_(dense)
 
     @contextlib.contextmanager
@@ -168,12 +170,12 @@ class ProcessGroup:
         except StartupError:
             raise
         except dist.DistError as error:
-            self.leave(first_line(error))
+            self.exit_after_rank_loss(first_line(error))
         except Exception:
             logger.exception("rank %d failed", self.shard.rank)
             os._exit(1)
 
-    def leave(self, reason: str) -> NoReturn:
+    def exit_after_rank_loss(self, reason: str) -> NoReturn:
         """End this process because another rank has gone. Only rank 0 exits with a failure."""
         # Whoever started the lost rank knows the cause, and gets a moment to log it first.
         time.sleep(_EXIT_DELAY_SECONDS)
@@ -188,10 +190,10 @@ class ProcessGroup:
         values.
         """
         flat = tensor.flatten().contiguous() if len(tensor) else tensor.new_zeros(1)
-        gathered = flat.new_empty(self.shard.tp * len(flat))
+        gathered = flat.new_empty(self.shard.tp_size * len(flat))
         with _communicating():
             _all_gather_into_tensor(gathered, flat, self._tp_group)
-        chunks = gathered.chunk(self.shard.tp)
+        chunks = gathered.chunk(self.shard.tp_size)
         return [chunk[: tensor.numel()].view(tensor.shape) for chunk in chunks]
 
 

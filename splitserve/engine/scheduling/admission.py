@@ -69,7 +69,7 @@ class AdmissionController:
 
         It had them at admission, but the running sequences may have grown into them since.
         """
-        return self._fits(sequence, sequence.pages, self._table.running)
+        return self._fits(sequence, sequence.page_table, self._table.running)
 
     def _preempt_newest(self) -> None:
         """Send the admitted sequence that arrived last back to the queue, to free its pages."""

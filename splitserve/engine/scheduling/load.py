@@ -35,7 +35,7 @@ class WorkerTotals:
     storage_tokens: int = 0  # prompt tokens loaded from the storage tier
 
 
-def measure(live: Collection[Sequence], cache: RadixCache) -> WorkerLoad:
+def measure_load(live: Collection[Sequence], cache: RadixCache) -> WorkerLoad:
     """Return the load that the live sequences make. It only reads, so any thread may call it."""
     # Sequences whose first missing page is the same will share the work, so they count once.
     backlogs: dict[bytes | Sequence, int] = {}

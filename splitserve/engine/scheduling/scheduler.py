@@ -23,7 +23,7 @@ from splitserve.errors import SplitserveError
 from splitserve.request import Score, Token
 
 
-class Drafting(Protocol):
+class DraftProposer(Protocol):
     """The scheduler's source of draft tokens, for speculative decoding."""
 
     def wants_to_wait(self, sequences: list[Sequence]) -> bool:
@@ -48,11 +48,11 @@ class Scheduler:
         policy: Policy,
         filler: Filler | None,
         clock: Callable[[], float],
-        drafting: Drafting | None = None,
+        proposer: DraftProposer | None = None,
     ) -> None:
         self.cache = cache
         self._policy = policy
-        self._drafting = drafting
+        self._proposer = proposer
         self.table = SequenceTable(cache, filler, clock)
         self._admission = AdmissionController(self.table, policy)
         self.fills = FillHandler(self.table, self._admission)
@@ -94,8 +94,8 @@ class Scheduler:
         slices = self._take_slices()
         if not slices:
             return None
-        if self._drafting and not table.in_flight and _is_decode_only(slices):
-            drafts = self._drafting.draft(list(slices), table.allocate_for_draft)
+        if self._proposer and not table.in_flight and _is_decode_only(slices):
+            drafts = self._proposer.draft(list(slices), table.allocate_for_draft)
             for sequence, draft in drafts.items():
                 slices[sequence] = sequence.with_draft(slices[sequence], draft)
         step = Step(slices)
@@ -127,13 +127,13 @@ class Scheduler:
 
     def _should_wait_for_drafts(self) -> bool:
         """Return whether speculation needs the step in flight to end before the next begins."""
-        if not self._drafting:
+        if not self._proposer:
             return False
-        if any(slice_.drafted for slice_ in self.table.in_flight[-1].slices.values()):
+        if any(slice_.num_draft_tokens for slice_ in self.table.in_flight[-1].slices.values()):
             return True  # Where a sequence goes on depends on how much of its draft is accepted.
         running = self.table.running
         all_decoding = all(sequence.is_decoding for sequence in running)
-        return all_decoding and self._drafting.wants_to_wait(running)
+        return all_decoding and self._proposer.wants_to_wait(running)
 
     def _take_slices(self) -> dict[Sequence, Slice]:
         """Schedule one token of each decoding sequence, then prompts as far as the budgets go."""
@@ -189,14 +189,16 @@ class Scheduler:
         if not all(self._check_output(sequence, output) for output in outputs[: num_scores + 1]):
             return
         sequence.scores += cast(list[Score], outputs[:num_scores])
-        table.totals.computed_tokens += table.mark_computed(sequence, slice_.end - slice_.drafted)
-        if not slice_.sample:
+        table.totals.computed_tokens += table.mark_computed(
+            sequence, slice_.end - slice_.num_draft_tokens
+        )
+        if not slice_.sampling_params:
             return
-        sequence.stats.num_draft_tokens += slice_.drafted
-        table.totals.drafted_tokens += slice_.drafted
+        sequence.stats.num_draft_tokens += slice_.num_draft_tokens
+        table.totals.drafted_tokens += slice_.num_draft_tokens
         self._append_token(sequence, cast(Score, outputs[num_scores]))
-        if slice_.drafted:
-            draft = slice_.tokens[-slice_.drafted :]
+        if slice_.num_draft_tokens:
+            draft = slice_.tokens[-slice_.num_draft_tokens :]
             self._verify_draft(sequence, draft, outputs[num_scores + 1 :])
 
     def _verify_draft(
@@ -251,4 +253,4 @@ def _is_decode_only(slices: dict[Sequence, Slice]) -> bool:
     Only such a step gets drafts. One with a prompt is already full, so a draft would cost as much
     as it saves.
     """
-    return all(slice_.sample and len(slice_.tokens) == 1 for slice_ in slices.values())
+    return all(slice_.sampling_params and len(slice_.tokens) == 1 for slice_ in slices.values())

@@ -41,16 +41,16 @@ class Slice:
 
     tokens: list[int]
     start: int  # the position of the first token
-    pages: list[int]  # the sequence's page table, from position 0 to the slice's last token
+    page_table: list[int]  # from position 0 to the slice's last token
     # How to sample the next token. It is None if the slice stops short of the sequence's end.
-    sample: SamplingParams | None
+    sampling_params: SamplingParams | None
     # Set if the step in flight is still sampling this slice's only token. It is the index of that
     # token among that step's outputs, and `tokens` holds a placeholder.
-    carry: int | None = None
-    logits_processor: "LogitsProcessor | None" = None  # only with `sample`
+    carried_from: int | None = None
+    logits_processor: "LogitsProcessor | None" = None  # only with `sampling_params`
     scoring: Scoring | None = None  # the prompt logprobs that this slice computes
     # How many of the last tokens are a draft. The step checks each by sampling at its position.
-    drafted: int = 0
+    num_draft_tokens: int = 0
     adapter: str = ""  # the digest of a LoRA adapter
 
     @property
@@ -61,7 +61,11 @@ class Slice:
     @property
     def sampled_positions(self) -> range:
         """The positions of the tokens that are sampled: each of the draft's, and the next one."""
-        return range(self.end - self.drafted, self.end + 1) if self.sample else range(0)
+        return (
+            range(self.end - self.num_draft_tokens, self.end + 1)
+            if self.sampling_params
+            else range(0)
+        )
 
     @property
     def output_positions(self) -> list[int]:
@@ -80,7 +84,7 @@ class Progress:
 
     end: int  # The tokens before this position are ready to be read.
     pages: tuple[int, ...]  # the pages that hold those tokens, none of which will change
-    cached: int  # how many prompt tokens came from a cache
+    num_cached_tokens: int  # how many prompt tokens came from a cache
     queue_seconds: float
     scores: tuple[Score, ...]  # the prompt logprobs that it asked for, at positions before `end`
     tier_tokens: dict[str, int]  # how many tokens were loaded from each tier
@@ -126,7 +130,7 @@ class Sequence:
         self.scores: list[Score] = []  # the prompt logprobs so far
 
         self.page_hashes = list(page_hashes)  # one for each full page of `tokens`
-        self.pages: list[int] = []  # the page table, which vLLM calls the block table
+        self.page_table: list[int] = []  # vLLM calls it the block table
         self.num_matched_tokens = 0  # in the prefix cache, when admission last looked
         self.num_scheduled_tokens = 0  # computed, or given to a step in flight
         self.num_computed_tokens = 0  # with their keys and values in the pool
@@ -214,8 +218,8 @@ class Sequence:
             return scoring.start + score_budget - start
         return num_tokens
 
-    def take_slice(self, num_tokens: int, now: float, carry: int | None = None) -> Slice:
-        """Mark the next `num_tokens` as scheduled, and return them. See `Slice` for `carry`."""
+    def take_slice(self, num_tokens: int, now: float, carried_from: int | None = None) -> Slice:
+        """Mark the next `num_tokens` as scheduled, and return them as a `Slice`."""
         start = self.num_scheduled_tokens
         end = start + num_tokens
         is_generating = self.is_decoding and start >= self.prompt_length
@@ -223,11 +227,11 @@ class Sequence:
         self.num_scheduled_tokens = end
         reaches_end = end >= len(self.tokens)
         return Slice(
-            tokens=self.tokens[start:end] if carry is None else [_PLACEHOLDER_TOKEN],
+            tokens=self.tokens[start:end] if carried_from is None else [_PLACEHOLDER_TOKEN],
             start=start,
-            pages=self.pages_before(end),
-            sample=self.params if reaches_end else None,
-            carry=carry,
+            page_table=self.pages_before(end),
+            sampling_params=self.params if reaches_end else None,
+            carried_from=carried_from,
             logits_processor=self.logits_processor if reaches_end else None,
             scoring=self.scoring_left(start, end),
             adapter=self.adapter,
@@ -239,7 +243,9 @@ class Sequence:
         They do not count as scheduled, since only the commit shows how many are accepted.
         """
         pages = self.pages_before(slice_.end + len(draft))
-        return replace(slice_, tokens=slice_.tokens + draft, pages=pages, drafted=len(draft))
+        return replace(
+            slice_, tokens=slice_.tokens + draft, page_table=pages, num_draft_tokens=len(draft)
+        )
 
     def append(self, token: int) -> Literal["stop", "length"] | None:
         """Add an output token, and return the finish reason if it is the last."""
@@ -251,7 +257,7 @@ class Sequence:
 
     def pages_before(self, end: int) -> list[int]:
         """Return the pages that hold the tokens before position `end`."""
-        return self.pages[: ceil_div(end, self._page_size)]
+        return self.page_table[: ceil_div(end, self._page_size)]
 
     def progress(self) -> Progress:
         """Return what another worker may read of it now."""
@@ -263,7 +269,7 @@ class Sequence:
         return Progress(
             end=end,
             pages=tuple(self.pages_before(end)),
-            cached=self.stats.num_cached_tokens,
+            num_cached_tokens=self.stats.num_cached_tokens,
             queue_seconds=self.stats.trace().queue_ms / 1e3,
             scores=tuple(self.scores[:num_scores]),
             tier_tokens=dict(self.stats.tier_tokens),

@@ -36,7 +36,7 @@ class SequenceTable:
         self.retention = RetentionTracker(cache)
         # Called with a namespace and page hashes when those pages are published, and again when
         # a sequence that used them finishes. The tiers save pages through it.
-        self.note_pages: Callable[[bytes, list[bytes]], None] | None = None
+        self.on_pages_used: Callable[[bytes, list[bytes]], None] | None = None
 
     # Queries.
 
@@ -65,7 +65,7 @@ class SequenceTable:
 
     def num_missing_pages(self, sequence: Sequence) -> int:
         """Return how many more pages a sequence needs to hold all its tokens."""
-        return max(0, self.cache.num_pages_for(sequence.expected_length) - len(sequence.pages))
+        return max(0, self.cache.num_pages_for(sequence.expected_length) - len(sequence.page_table))
 
     def awaited_producer(self, sequence: Sequence) -> object | None:
         """Return whoever is computing or filling the first page that a waiting sequence lacks."""
@@ -86,7 +86,7 @@ class SequenceTable:
         self.admitted.append(sequence)
         self.cache.hold(prefix_pages)
         self.cache.mark_pending(sequence.prefix_hashes[len(prefix_pages) :], sequence)
-        sequence.pages = prefix_pages
+        sequence.page_table = prefix_pages
         sequence.num_published_pages = len(prefix_pages)
         prefix_end = len(prefix_pages) * self.cache.page_size
         self.totals.cache_tokens += self.mark_computed(sequence, prefix_end, cached_end=prefix_end)
@@ -143,7 +143,7 @@ class SequenceTable:
 
     def allocate_missing_pages(self, sequence: Sequence) -> None:
         """Give a sequence pages for all its tokens. The caller has checked that they exist."""
-        sequence.pages += self.cache.allocate(self.num_missing_pages(sequence))
+        sequence.page_table += self.cache.allocate(self.num_missing_pages(sequence))
 
     def allocate_for_draft(self, sequence: Sequence, num_draft_tokens: int) -> int:
         """Try to give a sequence pages for a draft, and return how many draft tokens fit.
@@ -151,10 +151,10 @@ class SequenceTable:
         It gets new pages only if that leaves one available for every admitted sequence.
         """
         length = len(sequence.tokens)
-        num_missing = self.cache.num_pages_for(length + num_draft_tokens) - len(sequence.pages)
+        num_missing = self.cache.num_pages_for(length + num_draft_tokens) - len(sequence.page_table)
         if 0 < num_missing <= self.cache.num_available_pages() - len(self.admitted):
-            sequence.pages += self.cache.allocate(num_missing)
-        return min(num_draft_tokens, len(sequence.pages) * self.cache.page_size - length)
+            sequence.page_table += self.cache.allocate(num_missing)
+        return min(num_draft_tokens, len(sequence.page_table) * self.cache.page_size - length)
 
     def mark_computed(self, sequence: Sequence, end: int, cached_end: int = 0) -> int:
         """Record that the tokens before `end` are in the pool, and publish the pages now full.
@@ -167,9 +167,9 @@ class SequenceTable:
         num_new_tokens = sequence.stats.count_prompt_tokens(end, cached_end)
         num_full_pages = end // self.cache.page_size
         for index in range(sequence.num_published_pages, num_full_pages):
-            page = sequence.pages[index]
+            page = sequence.page_table[index]
             published_page = self.cache.publish(page, sequence.page_hashes[index])
-            sequence.pages[index] = published_page
+            sequence.page_table[index] = published_page
             if published_page != page:  # Another sequence computed the same page first.
                 self._release([page])
         self._report_pages(sequence, sequence.num_published_pages, num_full_pages)
@@ -208,8 +208,8 @@ class SequenceTable:
         return fill
 
     def _report_pages(self, sequence: Sequence, first_page: int, end_page: int) -> None:
-        if self.note_pages and first_page < end_page:
-            self.note_pages(sequence.namespace, sequence.page_hashes[first_page:end_page])
+        if self.on_pages_used and first_page < end_page:
+            self.on_pages_used(sequence.namespace, sequence.page_hashes[first_page:end_page])
 
     def _emit_progress(self, sequence: Sequence) -> None:
         """Tell a lease's reader which pages are ready.
@@ -226,8 +226,8 @@ class SequenceTable:
         if self._filler and fill:
             self._filler.cancel(fill)
         self.cache.unmark_pending(sequence.page_hashes[sequence.num_published_pages :], sequence)
-        self._release(sequence.pages)
-        sequence.pages = []
+        self._release(sequence.page_table)
+        sequence.page_table = []
         sequence.num_scheduled_tokens = 0
         sequence.num_computed_tokens = 0
         sequence.num_published_pages = 0

@@ -20,6 +20,6 @@ class Step:
         num_outputs = 0
         for sequence, slice_ in self.slices.items():
             num_outputs += len(slice_.output_positions)
-            if slice_.sample:
+            if slice_.sampling_params:
                 indices[sequence] = num_outputs - 1
         return indices

@@ -56,22 +56,25 @@ def _gpu_kernels(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> K
     _check_triton(config, dtype)
     from splitserve.kernels.gpu import attention, flashinfer_attention
     from splitserve.kernels.gpu.backend import AttentionBackend, GpuKernels
-    from splitserve.kernels.gpu.device import Cuda, Device
+    from splitserve.kernels.gpu.device import CudaDevice, Device
 
-    if spec.head_dim > attention.MAX_HEAD_DIM or spec.heads > attention.MAX_GROUP * spec.kv_heads:
+    if (
+        spec.head_dim > attention.MAX_HEAD_DIM
+        or spec.num_heads > attention.MAX_GROUP_SIZE * spec.num_kv_heads
+    ):
         raise StartupError(
             f"the GPU kernels take a head_dim up to {attention.MAX_HEAD_DIM}, and up to"
-            f" {attention.MAX_GROUP} attention heads for each KV head"
+            f" {attention.MAX_GROUP_SIZE} attention heads for each KV head"
         )
     obstacle = _flashinfer_obstacle(config, spec, dtype)
     if obstacle and config.attention_backend == "flashinfer":
         raise StartupError(f"--attention-backend flashinfer does not work with {obstacle}")
 
-    device = Cuda(config.base_gpu_id) if config.device == "cuda" else Device()
+    device = CudaDevice(config.base_gpu_id) if config.device == "cuda" else Device()
     backend: AttentionBackend
     if obstacle or config.attention_backend == "triton":
         backend = attention.TritonAttention(
-            device.multiprocessors, deterministic=config.deterministic
+            device.num_multiprocessors, deterministic=config.deterministic
         )
     else:
         with device.current():

@@ -38,14 +38,13 @@ def base_fingerprint(
     fields = {
         **fingerprint.of_model(folder, spec.digest()),
         "dtype": str(weights.dtype),
-        "quantization": str(None if spec.packing else config.quantization),
+        "quantization": str(None if spec.quant_config else config.quantization),
         "kv_cache_dtype": str(choose_kv_dtype(config, weights.dtype)),
         "page_size": str(config.page_size),
         "kernels": loader.kernels.variant,
     }
     # A digest has to read the weights, so only the first rank of each machine takes one.
-    ranks_per_node = config.ranks // config.nnodes
-    if config.rank % ranks_per_node == 0:
+    if config.rank % config.num_local_ranks == 0:
         fields["weights"] = weights.digest()
     if process_group:
         leader_fields = _compare_ranks(config, fields, process_group)

@@ -11,13 +11,13 @@ import torch
 from splitserve.config import WorkerConfig
 from splitserve.engine.core import EngineCore
 from splitserve.engine.executor import Executor
+from splitserve.engine.parallel.executor import DistributedExecutor
 from splitserve.engine.parallel.process_group import ProcessGroup
-from splitserve.engine.parallel.steps import DistributedExecutor
 from splitserve.engine.runner import ModelRunner, Vocabulary
 from splitserve.engine.scheduling.fill import Filler
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.radix_cache import RadixCache
-from splitserve.engine.scheduling.scheduler import Drafting, Scheduler
+from splitserve.engine.scheduling.scheduler import DraftProposer, Scheduler
 from splitserve.engine.startup import identity, sizing, trials
 from splitserve.engine.startup.backends import choose_kernels, choose_kv_dtype
 from splitserve.engine.startup.weights import check_quantization, online_quant_format, open_weights
@@ -25,6 +25,7 @@ from splitserve.errors import StartupError, first_line
 from splitserve.kernels.interface import Limits, PoolShape
 from splitserve.models import draft_heads
 from splitserve.models.decoder import Decoder, pool_shape
+from splitserve.models.fetch import fetch_model
 from splitserve.models.loading.loader import Loader
 from splitserve.models.loading.weights import StoredWeights
 from splitserve.models.lora.slots import AdapterSlots
@@ -41,11 +42,11 @@ class LoadedModel:
 
     config: WorkerConfig  # with a `chunked_prefill_size` of -1 replaced by the context length
     spec: ModelSpec
-    context: int  # the context length that is served
+    context_length: int  # the context length that is served
     runner: ModelRunner  # runs a step on this rank
     executor: Executor  # runs a step on all ranks
     pool: torch.Tensor  # the keys and values, indexed by page
-    head: draft_heads.DraftHead | None
+    draft_head: draft_heads.DraftHead | None
     fingerprint: dict[str, str]
     shard: Shard
     process_group: ProcessGroup | None  # None if the worker has one rank
@@ -56,16 +57,16 @@ class LoadedModel:
         This writes to page 0, so call it before the engine starts.
         """
         page_size = self.config.page_size
-        num_tokens = min(self.config.chunked_prefill_size, self.context)
+        num_tokens = min(self.config.chunked_prefill_size, self.context_length)
         if self.config.device != "cuda":
             num_tokens = min(num_tokens, _MAX_CPU_TRIAL_TOKENS)
         chunk = trials.dummy_slice(num_tokens, page_size)
         seconds = min(trials.time_step(self.executor, chunk) for _ in range(2))
         # The stages of a pipeline work on several chunks at once.
-        return seconds / num_tokens * page_size / self.shard.pp
+        return seconds / num_tokens * page_size / self.shard.pp_size
 
-    def engine(
-        self, policy: Policy, filler: Filler | None = None, drafting: Drafting | None = None
+    def create_engine(
+        self, policy: Policy, filler: Filler | None = None, proposer: DraftProposer | None = None
     ) -> EngineCore:
         """Return an engine for this model, with an empty cache. It has yet to be run."""
         page_size = self.config.page_size
@@ -74,13 +75,13 @@ class LoadedModel:
             num_pages, page_size, reuse=self.config.radix_cache, on_discard=self._on_discard
         )
         scheduler = Scheduler(
-            cache=cache, policy=policy, filler=filler, clock=time.monotonic, drafting=drafting
+            cache=cache, policy=policy, filler=filler, clock=time.monotonic, proposer=proposer
         )
         return EngineCore(
             scheduler=scheduler,
             executor=self.executor,
-            max_length=min(self.context, num_pages * page_size),
-            vocab_size=self.spec.vocabulary,
+            max_length=min(self.context_length, num_pages * page_size),
+            vocab_size=self.spec.vocab_size,
         )
 
     def _on_discard(self, page: int) -> None:
@@ -98,20 +99,24 @@ def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> Loade
     at the same time, because they meet here and run the trial steps together.
     """
     torch.set_num_threads(1)  # The kernels' own threads have the cores.
-    folder = checkpoint.fetch(config.model, weights=config.load_format != "dummy")
+    folder = fetch_model(config.model, weights=config.load_format != "dummy")
     spec = load_spec(folder)
     check_quantization(config, spec)
-    context = config.context_length or spec.context
-    if context > spec.context:
-        raise StartupError(f"--context-length {context} exceeds the model's {spec.context} tokens")
+    context = config.context_length or spec.max_position_embeddings
+    if context > spec.max_position_embeddings:
+        raise StartupError(
+            f"--context-length {context} exceeds the model's {spec.max_position_embeddings} tokens"
+        )
     if config.chunked_prefill_size == -1:
         config = replace(config, chunked_prefill_size=context)
 
-    shard = Shard(rank=config.rank, tp=config.tp_size, pp=config.pp_size, ep=config.ep_size)
+    shard = Shard(
+        rank=config.rank, tp_size=config.tp_size, pp_size=config.pp_size, ep_size=config.ep_size
+    )
     shard.check(spec)
-    process_group = ProcessGroup(config, shard, spec.vocabulary) if config.ranks > 1 else None
+    process_group = ProcessGroup(config, shard, spec.vocab_size) if config.num_ranks > 1 else None
     weights = open_weights(config, folder, spec)
-    num_real_ids = min(spec.vocabulary, tokenizer_size or spec.vocabulary)
+    num_real_ids = min(spec.vocab_size, tokenizer_size or spec.vocab_size)
     with process_group.fatal_on_error() if process_group else contextlib.nullcontext():
         try:
             kernels = choose_kernels(config, spec, weights.dtype)
@@ -120,7 +125,7 @@ def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> Loade
                 config,
                 loader,
                 context=context,
-                vocabulary=Vocabulary(spec.vocabulary, num_real_ids),
+                vocabulary=Vocabulary(spec.vocab_size, num_real_ids),
                 base_fingerprint=identity.base_fingerprint(config, folder, loader, process_group),
                 process_group=process_group,
             )
@@ -144,10 +149,10 @@ def _build_model(
     dtype = loader.weights.dtype
     kv_dtype = choose_kv_dtype(config, dtype)
     limits = Limits(
-        rows=config.chunked_prefill_size + config.max_running_requests,
-        sequences=config.max_running_requests,
-        context=context,
-        scored=config.score_budget,
+        max_rows=config.chunked_prefill_size + config.max_running_requests,
+        max_sequences=config.max_running_requests,
+        context_length=context,
+        max_scored_rows=config.score_budget,
     )
     one_page = _one_page_shape(config, loader, kv_dtype)
     drafter = sizing.drafter_bytes(config, dtype, kv_dtype)
@@ -157,13 +162,15 @@ def _build_model(
     if config.device != "cuda":
         model_bytes = sizing.weight_bytes(config, spec, dtype)
         model_bytes += sizing.adapter_bytes(config, spec, dtype)
-        budget = sizing.host_budget(config, drafter.weights + model_bytes // config.ranks, context)
+        budget = sizing.host_budget(
+            config, drafter.weights + model_bytes // config.num_ranks, context
+        )
         num_pages = sizing.num_pool_pages(config, budget, page_bytes)
 
     slots = None
     if config.serves_adapters:
         slots = AdapterSlots(spec, kernels, dtype, config.max_loras_per_batch, config.max_lora_rank)
-    decoder = Decoder(replace(loader, slots=slots), context, process_group)
+    decoder = Decoder(replace(loader, adapter_slots=slots), context, process_group)
     head, head_name = _load_draft_head(config, decoder, dtype)
 
     def new_runner(pool: torch.Tensor) -> ModelRunner:
@@ -180,17 +187,17 @@ def _build_model(
     if process_group:  # One page table serves all ranks, so their pools must be equally long.
         num_pages = min(process_group.all_gather_json(num_pages))
 
-    pool = kernels.pool(one_page._replace(pages=num_pages), kv_dtype)
+    pool = kernels.pool(one_page._replace(num_pages=num_pages), kv_dtype)
     runner = new_runner(pool)
     trials.warm_up(config, runner)
     return LoadedModel(
         config=config,
         spec=spec,
-        context=context,
+        context_length=context,
         runner=runner,
         executor=DistributedExecutor(runner, process_group) if process_group else runner,
         pool=pool,
-        head=head,
+        draft_head=head,
         fingerprint=identity.with_draft_head(base_fingerprint, head_name),
         shard=loader.shard,
         process_group=process_group,
@@ -200,8 +207,10 @@ def _build_model(
 def _one_page_shape(config: WorkerConfig, loader: Loader, kv_dtype: torch.dtype) -> PoolShape:
     """Return the shape of a pool of one page, with the extra layers that a draft head stores."""
     shape = pool_shape(loader.spec, 1, config.page_size, loader.shard)
-    num_extra_layers = draft_heads.extra_layers(config.speculative_algorithm, loader.spec, kv_dtype)
-    return shape._replace(layers=shape.layers + num_extra_layers)
+    num_extra_layers = draft_heads.num_extra_layers(
+        config.speculative_algorithm, loader.spec, kv_dtype
+    )
+    return shape._replace(num_layers=shape.num_layers + num_extra_layers)
 
 
 def _load_draft_head(

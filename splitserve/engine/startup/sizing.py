@@ -7,21 +7,23 @@ from typing import NamedTuple
 import torch
 
 from splitserve.common.arithmetic import ceil_div
-from splitserve.config import WorkerConfig
+from splitserve.config import (
+    DEFAULT_CPU_MEMORY_FRACTION,
+    DEFAULT_CPU_POOL_TOKENS,
+    DEFAULT_GPU_MEMORY_FRACTION,
+    WorkerConfig,
+)
 from splitserve.errors import StartupError
 from splitserve.models import draft_heads
 from splitserve.models.decoder import pool_shape
-from splitserve.models.lora.slots import adaptable
+from splitserve.models.fetch import fetch_model
+from splitserve.models.lora.slots import adaptable_projections
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.pretrained import checkpoint
 from splitserve.system.host import memory_bytes
 
 _HOST_RUNTIME_BYTES = 1 << 30  # Python, libraries and activations
 _GPU_RUNTIME_BYTES = 2 << 30  # the CUDA context, loaded kernels and graphs
-_DEFAULT_HOST_FRACTION = 0.85
-_DEFAULT_GPU_FRACTION = 0.92
-# Host memory is not ours alone, so by default the pool does not take all that it could.
-_DEFAULT_HOST_POOL_TOKENS = 65536
 _SCALE_BITS = 1  # what scales add to each quantized weight, as an estimate
 _MAX_FUSED_PROJECTIONS = 3  # queries, keys and values
 
@@ -44,13 +46,13 @@ class DrafterBytes(NamedTuple):
 
 def weight_bytes(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> int:
     """Estimate the memory that a model's weights will take, without loading them."""
-    num_tables = 1 if spec.tied_embeddings else 2  # the embedding and the output projection
-    num_table_parameters = spec.hidden * spec.vocabulary * num_tables
-    num_layer_parameters = spec.parameters - num_table_parameters
+    num_tables = 1 if spec.tie_word_embeddings else 2  # the embedding and the output projection
+    num_table_parameters = spec.hidden_size * spec.vocab_size * num_tables
+    num_layer_parameters = spec.num_parameters - num_table_parameters
     layer_bits = 8 * dtype.itemsize
     table_bits = 8 * dtype.itemsize
-    if spec.packing:
-        layer_bits = spec.packing.bits + _SCALE_BITS
+    if spec.quant_config:
+        layer_bits = spec.quant_config.bits + _SCALE_BITS
     elif config.quantization:
         layer_bits = (4 if config.quantization == "int4" else 8) + _SCALE_BITS
         table_bits = 8 + _SCALE_BITS
@@ -63,8 +65,8 @@ def adapter_bytes(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> 
         return 0
     # Fused projections are adapted as one, whose rank is the sum of theirs.
     num_parameters_per_rank = sum(
-        projection.depth + _MAX_FUSED_PROJECTIONS * projection.width
-        for projection in adaptable(spec)
+        projection.in_features + _MAX_FUSED_PROJECTIONS * projection.out_features
+        for projection in adaptable_projections(spec)
     )
     slot_bytes = num_parameters_per_rank * config.max_lora_rank * dtype.itemsize
     return slot_bytes * config.max_loras_per_batch
@@ -80,7 +82,7 @@ def drafter_bytes(config: WorkerConfig, dtype: torch.dtype, kv_dtype: torch.dtyp
         return DrafterBytes(weights=checkpoint.fetch_head(path).stat().st_size)
     if config.speculative_algorithm != "STANDALONE":
         return DrafterBytes()
-    spec = load_spec(checkpoint.fetch(path, weights=False))
+    spec = load_spec(fetch_model(path, weights=False))
     page_bytes = math.prod(pool_shape(spec, 1, config.page_size)) * kv_dtype.itemsize
     return DrafterBytes(weights=weight_bytes(config, spec, dtype), per_page=page_bytes)
 
@@ -91,9 +93,11 @@ def host_budget(config: WorkerConfig, model_bytes: int, context: int) -> MemoryB
     if config.mem_fraction_static:
         return MemoryBudget(share_bytes * config.mem_fraction_static, model_bytes)
     return MemoryBudget(
-        allowed_bytes=min(share_bytes * _DEFAULT_HOST_FRACTION, share_bytes - _HOST_RUNTIME_BYTES),
+        allowed_bytes=min(
+            share_bytes * DEFAULT_CPU_MEMORY_FRACTION, share_bytes - _HOST_RUNTIME_BYTES
+        ),
         model_bytes=model_bytes,
-        default_pool_tokens=max(_DEFAULT_HOST_POOL_TOKENS, context),
+        default_pool_tokens=max(DEFAULT_CPU_POOL_TOKENS, context),
     )
 
 
@@ -105,7 +109,7 @@ def gpu_budget(config: WorkerConfig, drafter_weight_bytes: int = 0) -> MemoryBud
     free_bytes, total_bytes = torch.cuda.mem_get_info(config.base_gpu_id)
     used_bytes = torch.cuda.memory_reserved(config.base_gpu_id)
     # A share of the total, so that two workers on one GPU get the same whichever starts first.
-    fraction = config.mem_fraction_static or _DEFAULT_GPU_FRACTION
+    fraction = config.mem_fraction_static or DEFAULT_GPU_MEMORY_FRACTION
     share_bytes = total_bytes * config.memory_share * fraction
     return MemoryBudget(
         allowed_bytes=min(share_bytes, used_bytes + free_bytes) - _GPU_RUNTIME_BYTES,
@@ -119,7 +123,7 @@ def num_pool_pages(config: WorkerConfig, budget: MemoryBudget, page_bytes: int) 
     if config.enable_hierarchical_cache and config.device != "cuda":
         # On a CPU the host tier comes out of the same memory as the pool.
         if config.hicache_size:
-            used_bytes += int(config.hicache_size * 1e9) // config.ranks
+            used_bytes += int(config.hicache_size * 1e9) // config.num_ranks
         else:
             page_bytes = int(page_bytes * (1 + config.hicache_ratio))
     max_pages = int(budget.allowed_bytes - used_bytes) // page_bytes

@@ -37,7 +37,9 @@ def dummy_slice(
 ) -> Slice:
     """Return a slice in which every token is token 0 and every page is page 0."""
     num_pages = ceil_div(start + num_tokens, page_size)
-    return Slice(tokens=[0] * num_tokens, start=start, pages=[0] * num_pages, sample=sample)
+    return Slice(
+        tokens=[0] * num_tokens, start=start, page_table=[0] * num_pages, sampling_params=sample
+    )
 
 
 def time_step(executor: Executor, slice_: Slice) -> float:
@@ -60,12 +62,12 @@ def warm_up(config: WorkerConfig, runner: ModelRunner) -> None:
 def run_largest_step(runner: ModelRunner, page_size: int) -> None:
     """Run the largest step that a runner's limits allow, so that its memory can be measured."""
     limits = runner.limits
-    length = min(limits.context, limits.rows // limits.sequences)
+    length = min(limits.context_length, limits.max_rows // limits.max_sequences)
     slice_ = dummy_slice(length, page_size, sample=_TRIAL_SAMPLING)
     slice_ = replace(slice_, logits_processor=_trial_logits_processor(length))
     slices = []
-    score_budget = limits.scored
-    for _ in range(limits.sequences):
+    score_budget = limits.max_scored_rows
+    for _ in range(limits.max_sequences):
         scoring = Scoring(start=0, targets=(0,) * score_budget, top_logprobs=1)
         slice_scoring = scoring.between(0, length - 1)
         slices.append(replace(slice_, scoring=slice_scoring))

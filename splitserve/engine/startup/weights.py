@@ -17,10 +17,10 @@ def open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights
     """Return the weights of the checkpoint in a folder, or random ones for a dummy model."""
     dtype = None if config.dtype == "auto" else getattr(torch, config.dtype)
     if config.load_format != "dummy":
-        return StoredWeights(checkpoint.weight_files(folder), dtype, spec.packing)
-    if spec.packing:
+        return StoredWeights(checkpoint.weight_files(folder), dtype, spec.quant_config)
+    if spec.quant_config:
         raise StartupError(
-            f"--load-format dummy cannot make {spec.packing.method} weights:"
+            f"--load-format dummy cannot make {spec.quant_config.method} weights:"
             " give it the unquantized model, with --quantization int8, int4 or fp8"
         )
     device = f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu"
@@ -29,7 +29,7 @@ def open_weights(config: WorkerConfig, folder: Path, spec: ModelSpec) -> Weights
 
 def online_quant_format(config: WorkerConfig, spec: ModelSpec) -> QuantFormat | None:
     """Return the format that the weights are quantized to as they load, or None if they are not."""
-    if spec.packing or config.quantization not in get_args(QuantFormat):
+    if spec.quant_config or config.quantization not in get_args(QuantFormat):
         return None
     return cast(QuantFormat, config.quantization)
 
@@ -37,7 +37,7 @@ def online_quant_format(config: WorkerConfig, spec: ModelSpec) -> QuantFormat | 
 def check_quantization(config: WorkerConfig, spec: ModelSpec) -> None:
     """Refuse a `--quantization` that is neither the checkpoint's nor one that loading can apply."""
     requested = config.quantization
-    stored = spec.packing.method if spec.packing else None
+    stored = spec.quant_config.method if spec.quant_config else None
     if requested and requested != stored and not online_quant_format(config, spec):
         problem = f"is already quantized, with {stored}" if stored else "was not published so"
         raise StartupError(f"--quantization {requested}: the checkpoint {problem}")

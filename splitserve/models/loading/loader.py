@@ -28,9 +28,9 @@ class Loader:
     spec: ModelSpec
     weights: Weights
     kernels: Kernels
-    code: QuantFormat | None = None  # what matrices of floats are quantized to as they load
+    quant_format: QuantFormat | None = None  # what matrices of floats are quantized to as they load
     shard: Shard = field(default_factory=Shard)
-    slots: AdapterSlots | None = None  # set if the worker serves LoRA adapters
+    adapter_slots: AdapterSlots | None = None  # set if the worker serves LoRA adapters
 
     def layer(self, name: str, *, num_inputs: int = 1, moe: bool = False) -> Layer:
         """Load a transformer layer, whose attention reads `num_inputs` states side by side."""
@@ -53,7 +53,7 @@ class Loader:
         # Where ranks split the columns and add up their products, only the first adds the bias.
         if has_bias and fused[0].columns.start == 0:
             bias = self._fused_bias(fused)
-        low_rank = self.slots.allocate(fused) if self.slots else None
+        low_rank = self.adapter_slots.allocate(fused) if self.adapter_slots else None
         return Linear(weight=weight, bias=bias, low_rank=low_rank)
 
     def table(self, module: str, num_rows: int | None = None) -> Matrix:
@@ -62,30 +62,30 @@ class Loader:
         Any quantization gives it int8, since four bits would cost it far more than they save.
         """
         spec = self.spec
-        projection = projections.whole(module, num_rows or spec.vocabulary, spec.hidden)
+        projection = projections.whole(module, num_rows or spec.vocab_size, spec.hidden_size)
         if not num_rows:
             projection = projection._replace(rows=self.shard.vocabulary(spec))
         weight = self.weights.matrix(projection)
         if module == EMBEDDING and isinstance(weight, Quantized):
-            weight = weight.widened().to(self.weights.dtype)
-        return self.kernels.matrix(_quantize_floats(weight, "int8" if self.code else None))
+            weight = weight.dequantize().to(self.weights.dtype)
+        return self.kernels.matrix(_quantize_floats(weight, "int8" if self.quant_format else None))
 
     def matrix(self, weight: Tensor) -> Matrix:
         """Give the kernels a matrix that the caller has built, quantized like the others."""
-        return self.kernels.matrix(_quantize_floats(weight, self.code))
+        return self.kernels.matrix(_quantize_floats(weight, self.quant_format))
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         """Load an RMS norm over `size` channels, which defaults to the hidden size."""
-        weight = self.weights.read(f"{module}.weight", size or self.spec.hidden)
-        return Norm(weight=self.kernels.constant(weight), eps=self.spec.norm_eps)
+        weight = self.weights.read(f"{module}.weight", size or self.spec.hidden_size)
+        return Norm(weight=self.kernels.constant(weight), eps=self.spec.rms_norm_eps)
 
     def _mlp(self, layer_name: str) -> Mlp:
         spec = self.spec
         gate_up, down = projections.of_mlp(
             f"{layer_name}.mlp",
-            hidden_size=spec.hidden,
-            intermediate_size=spec.intermediate,
-            channels=self.shard.mlp_channels(spec.intermediate),
+            hidden_size=spec.hidden_size,
+            intermediate_size=spec.intermediate_size,
+            channels=self.shard.mlp_channels(spec.intermediate_size),
         )
         return Mlp(
             gate_up=self.linear(gate_up, has_bias=spec.mlp_bias),
@@ -100,7 +100,7 @@ class Loader:
         for expert in local_experts:
             gate_up, down = projections.of_mlp(
                 f"{name}.experts.{expert}",
-                hidden_size=self.spec.hidden,
+                hidden_size=self.spec.hidden_size,
                 intermediate_size=experts.intermediate_size,
                 channels=self.shard.expert_channels(experts.intermediate_size),
                 projection_names=experts.projection_names,
@@ -108,13 +108,13 @@ class Loader:
             gate_ups.append(gate_up)
             downs.append(down)
         # We never quantize the router: it is small, and rounding would change the chosen experts.
-        router = projections.whole(f"{name}.gate", experts.num_experts, self.spec.hidden)
+        router = projections.whole(f"{name}.gate", experts.num_experts, self.spec.hidden_size)
         return Experts(
             router=self.kernels.matrix(self.weights.matrix(router)),
             routing=Routing(
-                top=experts.num_experts_per_token,
+                top_k=experts.num_experts_per_token,
                 normalize=experts.norm_topk_prob,
-                held=local_experts,
+                local_experts=local_experts,
             ),
             gate_up=self._stack(gate_ups),
             down=self._stack(downs),
@@ -139,7 +139,7 @@ class Loader:
     def _fused_bias(self, fused: FusedProjections) -> Tensor:
         blocks = []
         for projection in fused:
-            bias = self.weights.read(f"{projection.module}.bias", projection.width)
+            bias = self.weights.read(f"{projection.module}.bias", projection.out_features)
             blocks.append(bias[projection.rows])
         return self.kernels.constant(torch.cat(blocks))
 
@@ -164,14 +164,14 @@ class Loader:
         The block is widened to whole groups, quantized, and cut back. That way a weight gets the
         same value at any --tp-size.
         """
-        if not self.code:
+        if not self.quant_format:
             return self.weights.matrix(projection)
         columns = projection.columns
-        group_size = GROUP_SIZES[self.code]
+        group_size = GROUP_SIZES[self.quant_format]
         start = columns.start // group_size * group_size
-        stop = min(ceil_div(columns.stop, group_size) * group_size, projection.depth)
+        stop = min(ceil_div(columns.stop, group_size) * group_size, projection.in_features)
         whole_groups = self.weights.matrix(projection._replace(columns=range(start, stop)))
-        weight = _quantize_floats(whole_groups, self.code)
+        weight = _quantize_floats(whole_groups, self.quant_format)
         assert isinstance(weight, Quantized)
         within_groups = projection._replace(
             rows=range(len(projection.rows)),
@@ -194,4 +194,4 @@ def _quant_scheme(weight: Tensor | Quantized) -> Hashable:
     if isinstance(weight, Tensor):
         return None
     column_order = None if weight.order is None else tuple(weight.order.tolist())
-    return weight.code, weight.group, column_order
+    return weight.format, weight.group_size, column_order

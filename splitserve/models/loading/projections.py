@@ -10,8 +10,8 @@ class Projection(NamedTuple):
     """A weight matrix of the checkpoint, and the block of it that one rank holds."""
 
     module: str  # such as model.layers.0.self_attn.q_proj
-    width: int  # the rows of the whole matrix
-    depth: int  # the columns of the whole matrix
+    out_features: int  # the rows of the whole matrix
+    in_features: int  # the columns of the whole matrix
     rows: range
     columns: range
 
@@ -24,8 +24,8 @@ def whole(module: str, out_features: int, in_features: int) -> Projection:
     """Return a projection whose block is the whole matrix."""
     return Projection(
         module=module,
-        width=out_features,
-        depth=in_features,
+        out_features=out_features,
+        in_features=in_features,
         rows=range(out_features),
         columns=range(in_features),
     )
@@ -38,15 +38,15 @@ def of_attention(
 
     Q, K and V read `num_inputs` hidden states that lie side by side.
     """
-    input_size = num_inputs * spec.hidden
-    query_size = spec.heads * spec.head_dim
-    kv_size = spec.kv_heads * spec.head_dim
+    input_size = num_inputs * spec.hidden_size
+    query_size = spec.num_heads * spec.head_dim
+    kv_size = spec.num_kv_heads * spec.head_dim
     query_channels = scale_range(shard.heads(spec), spec.head_dim)
     kv_channels = scale_range(shard.kv_heads(spec), spec.head_dim)
     query = whole(f"{name}.q_proj", query_size, input_size)._replace(rows=query_channels)
     key = whole(f"{name}.k_proj", kv_size, input_size)._replace(rows=kv_channels)
     value = whole(f"{name}.v_proj", kv_size, input_size)._replace(rows=kv_channels)
-    output = whole(f"{name}.o_proj", spec.hidden, query_size)._replace(columns=query_channels)
+    output = whole(f"{name}.o_proj", spec.hidden_size, query_size)._replace(columns=query_channels)
     return (query, key, value), (output,)
 
 

@@ -60,7 +60,7 @@ class RandomWeights:
 
     def matrix(self, projection: Projection) -> Tensor:
         name = f"{projection.module}.weight"
-        return self.read(name, projection.width, projection.depth)[_slices(projection)]
+        return self.read(name, projection.out_features, projection.in_features)[_slices(projection)]
 
 
 class StoredWeights:
@@ -70,11 +70,11 @@ class StoredWeights:
         self,
         files: list[Path],
         dtype: torch.dtype | None = None,
-        packing: QuantConfig | None = None,
+        quant_config: QuantConfig | None = None,
     ) -> None:
         """Index the files. Matrices will be converted to `dtype`, by default the embedding's."""
         self._files = files
-        self._quant_config = packing
+        self._quant_config = quant_config
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for path in files:
             try:
@@ -104,7 +104,7 @@ class StoredWeights:
 
     def matrix(self, projection: Projection) -> Tensor | Quantized:
         """Return a projection's block. Of a matrix of floats, only the block is read from disk."""
-        shape = (projection.width, projection.depth)
+        shape = (projection.out_features, projection.in_features)
         quantized = self._read_quantized(projection)
         if quantized:
             _check_shape(projection.module, quantized.shape, shape)
@@ -123,8 +123,8 @@ class StoredWeights:
             return unpack(
                 self._quant_config,
                 read_tensor=lambda name: self.stored(f"{module}.{name}"),
-                out_features=projection.width,
-                in_features=projection.depth,
+                out_features=projection.out_features,
+                in_features=projection.in_features,
             )
         except (ValueError, RuntimeError, IndexError, ZeroDivisionError) as error:
             raise StartupError(f"cannot unpack {module}: {first_line(error)}") from error

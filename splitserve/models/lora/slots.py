@@ -24,15 +24,17 @@ class AdapterSlots:
     """A fixed number of places for adapters beside each linear layer, reused in LRU order."""
 
     def __init__(
-        self, spec: ModelSpec, kernels: Kernels, dtype: torch.dtype, count: int, rank: int
+        self, spec: ModelSpec, kernels: Kernels, dtype: torch.dtype, num_slots: int, max_rank: int
     ) -> None:
-        self.num_slots = count
+        self.num_slots = num_slots
         # This rank's blocks of every loaded adapter, by the adapter's digest and then by module.
         self.loaded: dict[str, dict[str, LoraWeights]] = {}
         self._kernels = kernels
         self._dtype = dtype
-        self._max_rank = rank
-        self._targets = {projection.module: projection for projection in adaptable(spec)}
+        self._max_rank = max_rank
+        self._targets = {
+            projection.module: projection for projection in adaptable_projections(spec)
+        }
         self._stacks: dict[FusedProjections, LowRank] = {}
         self._slot_by_digest: OrderedDict[str, int] = OrderedDict()  # least recently used first
 
@@ -90,7 +92,7 @@ class AdapterSlots:
                 " and dense MLPs can be adapted"
             )
         shape = (len(weights.lora_b), weights.lora_a.shape[1])
-        model_shape = (target.width, target.depth)
+        model_shape = (target.out_features, target.in_features)
         if shape != model_shape:
             raise StartupError(f"its {module} is {shape}, and the model's {model_shape}")
         lora_rank = len(weights.lora_a)
@@ -121,19 +123,19 @@ class AdapterSlots:
         return shrink, expand
 
 
-def adaptable(spec: ModelSpec) -> list[Projection]:
+def adaptable_projections(spec: ModelSpec) -> list[Projection]:
     """List the whole matrices that an adapter may change: those of attention and dense MLPs."""
     targets: list[Projection] = []
-    for index in range(spec.layers):
+    for index in range(spec.num_layers):
         name = f"model.layers.{index}"
         qkv, output = projections.of_attention(f"{name}.self_attn", spec, Shard())
         targets += qkv + output
         if not spec.is_moe_layer(index):
             gate_up, down = projections.of_mlp(
                 f"{name}.mlp",
-                hidden_size=spec.hidden,
-                intermediate_size=spec.intermediate,
-                channels=range(spec.intermediate),
+                hidden_size=spec.hidden_size,
+                intermediate_size=spec.intermediate_size,
+                channels=range(spec.intermediate_size),
             )
             targets += gate_up + down
     return targets

@@ -28,11 +28,11 @@ def quantize(weight: Tensor, quant_format: QuantFormat) -> Quantized:
     chunks = [_quantize_rows(rows, quant_format) for rows in weight.split(rows_per_chunk)]
     codes, zeros, scales = zip(*chunks, strict=True)
     return Quantized(
-        code=quant_format,
+        format=quant_format,
         codes=torch.cat(codes),
         zeros=torch.cat(zeros),
         scales=torch.cat(scales),
-        group=GROUP_SIZES[quant_format],
+        group_size=GROUP_SIZES[quant_format],
     )
 
 

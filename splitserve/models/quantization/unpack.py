@@ -56,11 +56,11 @@ def unpack(
     if ceil_div(in_features, group_size) != num_groups or group_size % _INT4_PER_WORD != 0:
         raise ValueError(f"it has {num_groups} scales for groups of {group_size}")
     return Quantized(
-        code="int4" if config.bits == 4 else "int8",
+        format="int4" if config.bits == 4 else "int8",
         codes=codes,
         zeros=zeros.T,
         scales=scales.T.float(),
-        group=group_size,
+        group_size=group_size,
         order=column_order,
     )
 
@@ -122,9 +122,9 @@ def _unpack_fp8(read_tensor: TensorReader, block_size: tuple[int, ...]) -> Quant
         raise ValueError(f"its scales are {tuple(scales.shape)}")
     scales = scales.repeat_interleave(rows_per_scale, dim=0)[:num_rows]
     return Quantized(
-        code="fp8",
+        format="fp8",
         codes=weight.view(torch.uint8),
         zeros=torch.zeros_like(scales, dtype=torch.uint8),
         scales=scales,
-        group=group_size,
+        group_size=group_size,
     )

@@ -141,9 +141,15 @@ def test_eagle_sees_each_token_with_the_state_before_it_and_no_other(deep, heads
     text = heads.texts[0]
     pages = [3, 1, 2]
     tokens = text.tokens[:length].tolist()
-    runner.launch([Slice(tokens=tokens[:-1], start=0, pages=pages, sample=None)]).wait()
-    program = runner.kernels.compile(partial(model.head.forwards(1)[0], model.pool), runner.limits)
-    last_token = Slice(tokens=tokens[-1:], start=length - 1, pages=pages, sample=PLAIN)
+    runner.launch(
+        [Slice(tokens=tokens[:-1], start=0, page_table=pages, sampling_params=None)]
+    ).wait()
+    program = runner.kernels.compile(
+        partial(model.draft_head.forwards(1)[0], model.pool), runner.limits
+    )
+    last_token = Slice(
+        tokens=tokens[-1:], start=length - 1, page_table=pages, sampling_params=PLAIN
+    )
     logits = program(to_batch([last_token]))[0]
     expected = head.output @ head(head.embedding[tokens[1:]], text.final[: length - 1])[-1]
     torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)

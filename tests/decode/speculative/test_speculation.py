@@ -70,7 +70,7 @@ def speed_up(chance, drafter_cost, num_sequences, num_tokens=150):
     else:
         oracle = OracleLookup(chance)
         speculator = Speculator([oracle], model_drafter=None, max_rows=64, target_cost=CPU)
-    sim = Simulation(2000, drafting=speculator, max_running=num_sequences)
+    sim = Simulation(2000, proposer=speculator, max_running=num_sequences)
     sim.check = lambda *args: None
     sequences = [sim.submit([token], num_tokens) for token in range(num_sequences)]
     target_seconds = 0

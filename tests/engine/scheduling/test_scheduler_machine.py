@@ -31,15 +31,15 @@ class Machine(RuleBasedStateMachine):
         num_stages=st.sampled_from([1, 1, 3]),
     )
     def start(self, num_pages, reuse, order, headroom, drafts, num_stages):
-        drafting = None
+        proposer = None
         if drafts and num_stages == 1:
-            drafting = Speculator(
+            proposer = Speculator(
                 [NgramLookup(5)], model_drafter=None, max_rows=8, target_cost=None
             )
         self.sim = Simulation(
             num_pages,
             reuse=reuse,
-            drafting=drafting,
+            proposer=proposer,
             order=order,
             headroom_tokens=headroom,
             max_running=4,
@@ -154,7 +154,7 @@ class Machine(RuleBasedStateMachine):
         for sequence in admitted:
             assert sequence.num_computed_tokens <= sequence.num_scheduled_tokens
             assert sequence.num_scheduled_tokens <= sequence.expected_length
-            self.sim.check(sequence, sequence.pages, sequence.num_computed_tokens)
+            self.sim.check(sequence, sequence.page_table, sequence.num_computed_tokens)
 
     @invariant()
     def announced_pages_stay_valid(self):

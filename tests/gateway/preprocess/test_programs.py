@@ -70,6 +70,6 @@ _TRANSCRIPTS = st.builds(lambda text, rest: (Turn("", text), *rest), st.text("ab
 
 @given(st.lists(_TRANSCRIPTS, min_size=1))
 def test_a_prefix_and_each_rest_join_to_the_whole(transcripts):
-    prefix = transcript.common(transcripts)
+    prefix = transcript.common_prefix(transcripts)
     for whole in transcripts:
-        assert transcript.joined(prefix, transcript.after(prefix, whole)) == whole
+        assert transcript.joined(prefix, transcript.suffix_after(prefix, whole)) == whole

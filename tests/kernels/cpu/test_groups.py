@@ -11,9 +11,9 @@ from tests.support.kernels import ROWS, adapted_outputs, cpu, expert_outputs
 @pytest.mark.parametrize(
     ("routing", "code"),
     [
-        (Routing(top=2, normalize=True, held=range(7)), None),
-        (Routing(top=4, normalize=False, held=range(3, 6)), None),
-        (Routing(top=2, normalize=True, held=range(7)), "int4"),
+        (Routing(top_k=2, normalize=True, local_experts=range(7)), None),
+        (Routing(top_k=4, normalize=False, local_experts=range(3, 6)), None),
+        (Routing(top_k=2, normalize=True, local_experts=range(7)), "int4"),
     ],
 )
 def test_experts_match_the_reference_in_any_batch(routing, code):

@@ -117,7 +117,7 @@ def test_rows_are_bundled_with_those_that_share_most_of_their_context():
         [*other_document, 45],
     )
     slices = [
-        Slice(tokens=[0] * 2, start=16 * len(pages) - 5, pages=pages, sample=None)
+        Slice(tokens=[0] * 2, start=16 * len(pages) - 5, page_table=pages, sampling_params=None)
         for pages in page_tables
     ]
     batch = to_batch(slices)
@@ -143,15 +143,19 @@ def test_values_are_rounded_as_torch_rounds_them(kv_dtype):
     table = (random(ROWS, 192) * torch.logspace(-9, 6, ROWS)[:, None]).bfloat16()
     table[:, :128] = 0
     packed = kernels.matrix(table)
-    shape = PoolShape(pages=ROWS, kv_heads=1, layers=1, sides=2, page_size=1, head_dim=64)
+    shape = PoolShape(
+        num_pages=ROWS, num_kv_heads=1, num_layers=1, num_sides=2, page_size=1, head_dim=64
+    )
     pool = kernels.pool(shape, kv_dtype)
-    layer = Attention(kv=pool[:, :, 0], heads=1, rope=kernels.constant(torch.ones(1, 64)))
+    layer = Attention(kv=pool[:, :, 0], num_heads=1, rope=kernels.constant(torch.ones(1, 64)))
 
     def forward(inputs):
         qkv = kernels.linear(kernels.embed(packed, inputs), scale)
         return kernels.attend(kernels.rope_and_store(qkv, layer, inputs), layer, inputs)
 
-    slices = [Slice(tokens=[row], start=0, pages=[row], sample=None) for row in range(ROWS)]
+    slices = [
+        Slice(tokens=[row], start=0, page_table=[row], sampling_params=None) for row in range(ROWS)
+    ]
     largest = torch.finfo(kv_dtype).max
     expected = (table[:, 128:].float() * 1.3359375).clamp(-largest, largest).to(kv_dtype)
     assert torch.equal(kernels.compile(forward, LIMITS)(to_batch(slices)), expected.float())
@@ -159,7 +163,7 @@ def test_values_are_rounded_as_torch_rounds_them(kv_dtype):
 
 def test_a_batch_over_the_limits_never_reaches_the_kernels():
     with pytest.raises(ValueError, match="exceeds"):
-        on_rows(cpu(1), random(4, 4).bfloat16(), lambda x: x, [0] * (LIMITS.rows + 1))
+        on_rows(cpu(1), random(4, 4).bfloat16(), lambda x: x, [0] * (LIMITS.max_rows + 1))
 
 
 def test_helper_threads_may_lose_their_cores_at_any_moment():

@@ -114,14 +114,16 @@ def launch_states(kernels):
         return kernels.previous_states(pool, 128, inputs)
 
     program = kernels.compile(forward, kernel_cases.LIMITS)
-    program(to_batch([Slice([0], start=0, pages=[0], sample=None)]))
+    program(to_batch([Slice([0], start=0, page_table=[0], sampling_params=None)]))
 
 
 def launch_grouped(kernels):
     x = torch.zeros(2, 256, dtype=DTYPE)
     weights = [x[:1].expand(width, -1) for width in (16, 256)]  # one for each tiling
     weights += [quantize(weights[1], quant_format) for quant_format in ("int8", "int4", "fp8")]
-    groups = kernels.top_groups(x[:, :128], Routing(top=8, normalize=True, held=range(128)))
+    groups = kernels.top_groups(
+        x[:, :128], Routing(top_k=8, normalize=True, local_experts=range(128))
+    )
     for weight in weights:
         stack = kernels.stack([weight] * 128, 128)
         members = kernels.grouped_linear(kernels.spread(x, groups), stack, groups)
@@ -131,7 +133,7 @@ def launch_grouped(kernels):
 
 def launch_sampling(kernels, logits):
     num_rows, vocab_size = logits.shape
-    kernels.compile(None, Limits(rows=num_rows, sequences=num_rows, context=2))
+    kernels.compile(None, Limits(max_rows=num_rows, max_sequences=num_rows, context_length=2))
     row_settings = Sampling(
         temperature=1,
         top_k=0,
@@ -143,7 +145,7 @@ def launch_sampling(kernels, logits):
         top_logprobs=0,
     )
     for logit_edits in (NO_LOGIT_EDITS, kernel_cases.random_logit_edits(num_rows, vocab_size)):
-        kernels.sample(logits, Sampling.of([row_settings] * num_rows), logit_edits)
+        kernels.sample(logits, Sampling.from_rows([row_settings] * num_rows), logit_edits)
 
 
 def assert_no_kernel_was_missed():

@@ -30,7 +30,7 @@ def poison_new_tensors(monkeypatch):
 
 def run_on_tokens(kernels, forward, tokens):
     """Run a forward pass that needs no pages on one sequence."""
-    batch = to_batch([Slice(list(tokens), start=0, pages=[], sample=None)])
+    batch = to_batch([Slice(list(tokens), start=0, page_table=[], sampling_params=None)])
     return kernels.compile(forward, LIMITS)(batch).cpu()
 
 
@@ -38,10 +38,14 @@ def run_on_tokens(kernels, forward, tokens):
 @pytest.mark.parametrize(
     ("num_rows", "routing", "quant_format"),
     [
-        (90, Routing(top=4, normalize=False, held=range(3, 6)), None),  # A group has two tiles.
-        (9, Routing(top=2, normalize=True, held=range(7)), "int8"),
-        (9, Routing(top=2, normalize=True, held=range(7)), "int4"),
-        (9, Routing(top=2, normalize=True, held=range(7)), "fp8"),
+        (
+            90,
+            Routing(top_k=4, normalize=False, local_experts=range(3, 6)),
+            None,
+        ),  # A group has two tiles.
+        (9, Routing(top_k=2, normalize=True, local_experts=range(7)), "int8"),
+        (9, Routing(top_k=2, normalize=True, local_experts=range(7)), "int4"),
+        (9, Routing(top_k=2, normalize=True, local_experts=range(7)), "fp8"),
     ],
 )
 @pytest.mark.usefixtures("ordered_products")
@@ -57,12 +61,14 @@ def test_experts_match_the_reference_in_any_batch(num_rows, routing, quant_forma
 
 
 def test_many_experts_with_equal_logits():
-    routing = Routing(top=8, normalize=True, held=range(120, 126))
+    routing = Routing(top_k=8, normalize=True, local_experts=range(120, 126))
     logits = (random(140, 128) * 2).round()
     logits[3, 2:] = -math.inf
 
     def outputs(kernels):
-        stack = kernels.stack((random(8, 128, seed=expert) / 11 for expert in routing.held), 6)
+        stack = kernels.stack(
+            (random(8, 128, seed=expert) / 11 for expert in routing.local_experts), 6
+        )
         table = kernels.matrix(logits)
 
         def forward(inputs):
@@ -83,7 +89,7 @@ def test_broken_logits_choose_real_experts_and_spoil_only_their_row():
     logits[1, 3] = math.inf
     logits[2] = math.nan
     logits[3] = -math.inf
-    routing = Routing(top=3, normalize=True, held=range(7))
+    routing = Routing(top_k=3, normalize=True, local_experts=range(7))
     groups = kernels.top_groups(kernels.matrix(logits), routing)
     assert all(
         0 <= first < second < third < 7 for first, second, third in groups.group_ids.tolist()
@@ -127,7 +133,7 @@ def test_graphs_follow_the_batch_and_replaced_adapters_and_a_step_may_have_no_ou
         linear = Linear(kernels.matrix(random(136, 136) / 12), low_rank=low_rank)
         experts = Experts(
             router=kernels.matrix(random(4, 136) / 12),
-            routing=Routing(top=2, normalize=True, held=range(1, 4)),
+            routing=Routing(top_k=2, normalize=True, local_experts=range(1, 4)),
             gate_up=stack(32, 136),
             down=stack(136, 16),
         )
@@ -143,11 +149,13 @@ def test_graphs_follow_the_batch_and_replaced_adapters_and_a_step_may_have_no_ou
         for step, adapters in enumerate((["a", "b", "", "a"], ["", "a", "b"], [""])):
             kernels.replace(low_rank.expand, step % 2, random(136, 8, seed=step + 5) / 8)
             slices = [
-                Slice([step + index], start=0, pages=[0], sample=GREEDY, adapter=adapter)
+                Slice(
+                    [step + index], start=0, page_table=[0], sampling_params=GREEDY, adapter=adapter
+                )
                 for index, adapter in enumerate(adapters)
             ]
             yield program(to_batch(slices)).to("cpu", copy=True)
-        no_outputs = Slice([1, 2], start=0, pages=[0], sample=None, adapter="a")
+        no_outputs = Slice([1, 2], start=0, page_table=[0], sampling_params=None, adapter="a")
         yield program(to_batch([no_outputs])).cpu()
 
     actual = list(run_steps(gpu_kernels(), graphs=True))
@@ -183,7 +191,7 @@ def test_a_stack_beyond_32_bit_offsets():
     blank = torch.zeros_like(weight, device=kernels.device.torch_device)
     stack = kernels.stack([*[blank] * 129, weight], 130)
     logits = torch.arange(130.0)[None]
-    routing = Routing(top=1, normalize=True, held=range(130))
+    routing = Routing(top_k=1, normalize=True, local_experts=range(130))
     groups = kernels.top_groups(kernels.matrix(logits), routing)
 
     def last_expert(x):

@@ -136,7 +136,7 @@ def test_the_invariant_product(dtype):
 
 def sample_on_gpu(logits, **settings):
     kernels = gpu_kernels()
-    kernels.compile(None, Limits(rows=1, sequences=len(logits), context=1))
+    kernels.compile(None, Limits(max_rows=1, max_sequences=len(logits), context_length=1))
     samples = draw(kernels, logits.to(kernels.device.torch_device), **settings)
     return kernels.fence(samples).wait()
 

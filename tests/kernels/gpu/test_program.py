@@ -18,32 +18,32 @@ from tests.support.gpu import gpu_kernels, needs_gpu
 from tests.support.kernels import GREEDY
 
 SPEC = ModelSpec(
-    vocabulary=300,
-    hidden=128,
-    intermediate=96,
-    heads=4,
-    kv_heads=2,
+    vocab_size=300,
+    hidden_size=128,
+    intermediate_size=96,
+    num_heads=4,
+    num_kv_heads=2,
     head_dim=64,
-    context=64,
-    norm_eps=1e-5,
+    max_position_embeddings=64,
+    rms_norm_eps=1e-5,
     rope_theta=1e4,
     rope_scaling=None,
-    windows=(None, 5),
+    sliding_windows=(None, 5),
     qkv_bias=False,
     output_bias=False,
     mlp_bias=False,
     qk_norm=False,
-    tied_embeddings=False,
+    tie_word_embeddings=False,
 )
 PAGE_SIZE = 16
-LIMITS = Limits(rows=64, sequences=4, context=64)
+LIMITS = Limits(max_rows=64, max_sequences=4, context_length=64)
 
 
 def build(backend, graphs, num_pages=8):
     """Return a function from slices to logits, and its pool, which starts out as NaN."""
     kernels = gpu_kernels(backend)
     weights = RandomWeights(torch.float16, torch.device("cpu"))
-    decoder = Decoder(Loader(SPEC, weights, kernels), LIMITS.context)
+    decoder = Decoder(Loader(SPEC, weights, kernels), LIMITS.context_length)
     pool = kernels.pool(pool_shape(SPEC, num_pages, PAGE_SIZE), torch.float16)
     program = kernels.compile(partial(decoder.forward, pool), LIMITS)
     if graphs:
@@ -62,13 +62,18 @@ def prefill_and_decode(run, pages):
     """Run prompts, and then decode batches that shrink and grow through the same buffers."""
     lengths = [3, 5, 7, 2]
     prompts = [
-        Slice([9] * length, start=0, pages=[page], sample=GREEDY)
+        Slice([9] * length, start=0, page_table=[page], sampling_params=GREEDY)
         for length, page in zip(lengths, pages, strict=True)
     ]
     logits = [run(prompts)]
     for sequences in ([0, 1, 2, 3], [2, 0, 3], [1], [3, 1, 0]):
         slices = [
-            Slice([sequence], start=lengths[sequence], pages=[pages[sequence]], sample=GREEDY)
+            Slice(
+                [sequence],
+                start=lengths[sequence],
+                page_table=[pages[sequence]],
+                sampling_params=GREEDY,
+            )
             for sequence in sequences
         ]
         logits.append(run(slices))
@@ -79,9 +84,11 @@ def prefill_and_decode(run, pages):
 
 def verify_drafts(run):
     """Run two draft tokens that cross a page boundary, beside a plain decode row."""
-    run([Slice([9] * 15, start=0, pages=[1], sample=None)])
-    with_drafts = Slice([4, 5, 6], start=15, pages=[1, 2], sample=GREEDY, drafted=2)
-    plain = Slice([7], start=0, pages=[3], sample=GREEDY)
+    run([Slice([9] * 15, start=0, page_table=[1], sampling_params=None)])
+    with_drafts = Slice(
+        [4, 5, 6], start=15, page_table=[1, 2], sampling_params=GREEDY, num_draft_tokens=2
+    )
+    plain = Slice([7], start=0, page_table=[3], sampling_params=GREEDY)
     return run([with_drafts, plain])
 
 
@@ -113,9 +120,11 @@ def test_drafts_are_verified_by_a_graph(backend):
 
 def test_a_carried_token_is_taken_from_the_step_before():
     run, _ = build("triton", graphs=True)
-    expected = run([Slice([token], start=0, pages=[token], sample=GREEDY) for token in (5, 6)])
-    carried = Slice([0], start=0, pages=[1], sample=GREEDY, carry=2)
-    known = Slice([6], start=0, pages=[2], sample=GREEDY)
+    expected = run(
+        [Slice([token], start=0, page_table=[token], sampling_params=GREEDY) for token in (5, 6)]
+    )
+    carried = Slice([0], start=0, page_table=[1], sampling_params=GREEDY, carried_from=2)
+    known = Slice([6], start=0, page_table=[2], sampling_params=GREEDY)
     assert torch.equal(run([carried, known], previous=[1, 3, 5]), expected)
 
 

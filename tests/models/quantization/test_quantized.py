@@ -32,7 +32,7 @@ def test_a_layer_is_read_as_the_library_that_packed_it_reads_it(module, method, 
     quant_config = read_quant_config({"quant_method": method, "bits": bits})
     weights = StoredWeights([PACKED], torch.float16, quant_config)
     matrix = weights.matrix(whole(module, 32, 64))
-    assert torch.equal(matrix.widened().half(), weights.stored(f"{module}.widened"))
+    assert torch.equal(matrix.dequantize().half(), weights.stored(f"{module}.widened"))
     with pytest.raises(StartupError, match=module):
         weights.matrix(whole(module, 32, 128))
 
@@ -144,7 +144,7 @@ def test_other_formats_are_refused_by_name(setting):
 def test_quantizing_loses_no_more_than_its_bits_imply(quant_format, bound):
     weight = random(70, 200) * torch.logspace(-4, 3, 70)[:, None]
     weight[3] = 0
-    widened = quantize(weight, quant_format).widened()
+    widened = quantize(weight, quant_format).dequantize()
     errors = (widened - weight).norm(dim=1) / weight.norm(dim=1).clamp(min=1e-20)
     assert errors.mean() < bound
     assert not widened[3].any()

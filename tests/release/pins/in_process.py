@@ -40,7 +40,7 @@ async def _store_prompt(model, adapter_path):
     if adapter_path:
         adapter = (await rank.LoadAdapter(pb.LoadAdapterRequest(path=str(adapter_path)))).digest
     pages = list(range(len(model.pool)))
-    prompt = Slice(tokens=PROMPT, start=0, pages=pages, sample=None, adapter=adapter)
+    prompt = Slice(tokens=PROMPT, start=0, page_table=pages, sampling_params=None, adapter=adapter)
     model.runner.launch([prompt]).wait()
 
     namespace = page_hash.namespace(None, adapter)

@@ -36,7 +36,7 @@ class DistributedExecutor:
         self._runner = runner
         self._process_group = process_group
         self._last_step: LaunchedStep | None = None
-        num_stages = process_group.shard.pp
+        num_stages = process_group.shard.pp_size
         self._is_pipelined = num_stages > 1
         self.max_steps_in_flight = num_stages if self._is_pipelined else runner.max_steps_in_flight
 

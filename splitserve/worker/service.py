@@ -78,7 +78,7 @@ class WorkerService:
             page_size_tokens=self._config.page_size,
             draining=engine.draining,
             stuck=engine.stuck,
-            pages=vars(engine.pages),
+            pages=vars(engine.page_counts),
             load=vars(engine.load()),
             totals=vars(engine.scheduler.table.totals),
             transfers=vars(self._transfers),
@@ -105,7 +105,7 @@ class WorkerService:
         return pb.SetAdapterResponse(adapter=entry)
 
     async def Watch(self, request: object, context: object) -> AsyncIterator[pb.WatchResponse]:
-        unsent = _UnsentChanges(max_changes=2 * self._engine.pages.total)
+        unsent = _UnsentChanges(max_changes=2 * self._engine.page_counts.total)
         self._engine.cache_listeners.append(unsent.add)
         try:
             for number in itertools.count():
