@@ -229,7 +229,9 @@ def test_a_request_is_followed_through_all_three_roles_and_its_prompt_is_not(fle
 
 
 def test_metrics_and_top(fleet):
-    fleet.client.generate(range(100, 160), max_tokens=9, ignore_eos=True)
+    metrics_before = probe(fleet.roles["gateway"], "/metrics").text
+    chunks = fleet.client.stream(range(100, 160), max_tokens=9, ignore_eos=True)
+    chunk_sizes = [len(chunk.tokens) for chunk in chunks if chunk.tokens]
     whole_fleet = fleet.http.get("/metrics", headers=bearer("admin-key")).text
     by_role = {role: probe(process, "/metrics").text for role, process in fleet.roles.items()}
 
@@ -239,7 +241,10 @@ def test_metrics_and_top(fleet):
         return float(sample.split()[-1])
 
     assert value(by_role["gateway"], "splitserve_time_to_first_token_seconds_count") >= 1
-    assert value(by_role["gateway"], "splitserve_inter_token_seconds_count") >= 8
+    # On a busy machine the first chunk has several tokens, and no gap comes before any of them.
+    gaps = "splitserve_inter_token_seconds_count"
+    assert sum(chunk_sizes) == 9
+    assert value(by_role["gateway"], gaps) - value(metrics_before, gaps) == 9 - chunk_sizes[0]
     # If probe ports repeated the workers' metrics, scraping every pod would count them many times.
     assert "splitserve_worker_pages" not in by_role["gateway"]
     for name in (
