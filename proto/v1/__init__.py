@@ -1,0 +1,1 @@
+"""The public gRPC API, and the stubs that `make stubs` generates from it."""

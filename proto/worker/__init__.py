@@ -1,0 +1,1 @@
+"""The protocol between gateways and workers, with one folder for each version."""

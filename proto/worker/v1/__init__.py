@@ -1,0 +1,1 @@
+"""Version 1 of the worker protocol, and the stubs that `make stubs` generates from it."""
