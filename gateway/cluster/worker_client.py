@@ -269,5 +269,6 @@ def _describe_rejection(error: grpc.aio.AioRpcError) -> str:
     cause = str(from_rpc_error(error))
     if error.code() == grpc.StatusCode.UNAVAILABLE:
         # If it is the worker that rejects the handshake, gRPC reports only a closed socket.
-        return f"its port is open, but gRPC cannot connect (check --cluster-tls on both): {cause}"
+        hint = "--cluster-tls may differ, or a proxy may be answering for a worker that is down"
+        return f"its port is open, but gRPC cannot connect ({hint}): {cause}"
     return cause

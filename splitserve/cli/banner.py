@@ -48,8 +48,11 @@ def show(model: str, gateway: GatewayConfig, workers: list[WorkerConfig]) -> Non
         # A worker has just died or frozen. It will be restarted, so the server carries on.
         logger.warning("a worker did not report its settings: %s", error.code().name)
         reports = []
+    # A name that the locale cannot encode must not stop a server that is ready.
+    encoding = sys.stdout.encoding
+    block = render(model, gateway, reports).encode(encoding, "backslashreplace").decode(encoding)
     # One write, so that no log line of a child can land inside the block.
-    sys.stdout.write(render(model, gateway, reports))
+    sys.stdout.write(block)
     sys.stdout.flush()
 
 

@@ -4,6 +4,7 @@ The child gets two pipes. It writes its addresses to one when it is ready, as JS
 its failure to the other.
 """
 
+import fcntl
 import json
 import os
 import secrets
@@ -47,6 +48,7 @@ class LocalServer:
             if flag.startswith(_RESERVED_FLAGS):
                 raise StartupError(f"{flag.partition('=')[0]} is only for splitserve serve")
         self.api_key = secrets.token_urlsafe()
+        self._owner_pid = os.getpid()
         self._process: Future[subprocess.Popen[bytes]] = Future()
         ready: Future[Addresses] = Future()
         # The kernel kills the child when the thread that started it ends. The caller's thread may
@@ -60,6 +62,8 @@ class LocalServer:
 
     def stop(self) -> None:
         """Stop the server as Ctrl-C would, and kill it if that takes too long."""
+        if os.getpid() != self._owner_pid:  # A fork of the owner is exiting.
+            return
         if self._process.exception():
             return
         process = self._process.result()
@@ -72,8 +76,8 @@ class LocalServer:
 
     def _run(self, flags: Sequence[str], ready: Future[Addresses]) -> None:
         """Start the child, give `ready` its addresses or its failure, and wait until it ends."""
-        ready_read_fd, ready_write_fd = os.pipe()
-        failure_read_fd, failure_write_fd = os.pipe()
+        ready_read_fd, ready_write_fd = _pipe_for_child()
+        failure_read_fd, failure_write_fd = _pipe_for_child()
         with open(ready_read_fd, "rb") as ready_pipe, open(failure_read_fd, "rb") as failure_pipe:
             try:
                 process = self._start(flags, ready_fd=ready_write_fd, failure_fd=failure_write_fd)
@@ -114,6 +118,17 @@ class LocalServer:
             pass_fds=[ready_fd, failure_fd],
             start_new_session=True,  # Interrupting a notebook's cell must not end it.
         )
+
+
+def _pipe_for_child() -> tuple[int, int]:
+    """Return a pipe whose writing end the child's standard streams will not replace.
+
+    A plain pipe gets the descriptors 0 and 1 if this process has closed its own streams.
+    """
+    read_fd, write_fd = os.pipe()
+    moved_fd = fcntl.fcntl(write_fd, fcntl.F_DUPFD_CLOEXEC, 3)
+    os.close(write_fd)
+    return read_fd, moved_fd
 
 
 def report_ready(addresses: Addresses) -> bool:

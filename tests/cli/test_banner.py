@@ -1,7 +1,9 @@
 """The start-up block in cases that are costly to start for real, or that need a GPU."""
 
+import io
 import json
 import socket
+import sys
 from dataclasses import replace
 
 import pytest
@@ -96,3 +98,10 @@ def test_a_worker_that_has_just_died_does_not_hold_back_the_ready_line(capsys, c
         banner.show("m", GATEWAY, [WorkerConfig(model="folder", port=closed.getsockname()[1])])
     assert list(block_rows(capsys.readouterr().out)) == ["Model", "HTTP", "gRPC"]
     assert "did not report" in caplog.text
+
+
+def test_a_name_that_the_locale_cannot_encode_is_escaped(monkeypatch):
+    stdout = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+    monkeypatch.setattr(sys, "stdout", stdout)
+    banner.show("caf\xe9", GATEWAY, workers=[])
+    assert b"caf\\xe9" in stdout.buffer.getvalue()
