@@ -59,15 +59,16 @@ class ProcessGroup:
         # The addresses of the Rank services, from rank 1 on.
         self.follower_addresses: list[str] = self.all_gather_json(network.address(host, port))[1:]
 
-        backend = "nccl" if config.device == "cuda" else "gloo"
+        # Activations use this back end. Steps and settings always go over gloo.
+        self._backend = "nccl" if config.device == "cuda" else "gloo"
         with self.fatal_on_error(), _communicating():
             # Every rank must take part in making every group, even one that it is not in.
             tp_groups = []
             for first_rank in range(0, self.world_size, shard.tp_size):
                 ranks = list(range(first_rank, first_rank + shard.tp_size))
-                tp_groups.append(dist.new_group(ranks, timeout=_NO_TIMEOUT, backend=backend))
+                tp_groups.append(dist.new_group(ranks, timeout=_NO_TIMEOUT, backend=self._backend))
             self._tp_group = tp_groups[shard.rank // shard.tp_size]
-            self._pp_group = dist.new_group(timeout=_NO_TIMEOUT, backend=backend)
+            self._pp_group = dist.new_group(timeout=_NO_TIMEOUT, backend=self._backend)
 
     def all_gather_json(self, value: Any) -> list[Any]:
         """Return every rank's value, in order of rank. The values travel as JSON."""
@@ -123,7 +124,7 @@ class ProcessGroup:
         """
         if not self._sums_in_rank_order and len(partial_sum):
             total.copy_(partial_sum)
-            with _communicating():
+            with _communicating(self._backend):
                 dist.all_reduce(total, group=self._tp_group)
             return
         first, *others = self._all_gather(partial_sum)
@@ -138,7 +139,7 @@ class ProcessGroup:
         padded = torch.nn.functional.pad(logits_shard, padding).contiguous()
         is_first = self.shard.tp_rank == 0
         shards = list(padded.new_empty(self.shard.tp_size, *padded.shape)) if is_first else None
-        with _communicating():
+        with _communicating(self._backend):
             dist.gather(
                 padded, shards, dst=self.shard.rank - self.shard.tp_rank, group=self._tp_group
             )
@@ -149,13 +150,13 @@ class ProcessGroup:
     def send(self, hidden_states: Tensor, unused: Tensor) -> None:
         """Send hidden states to the next pipeline stage, whose ranks have lower numbers."""
         dense = hidden_states.contiguous()
-        with _communicating():
+        with _communicating(self._backend):
             dist.send(dense, dst=self.shard.rank - self.shard.tp_size, group=self._pp_group)
 
     def receive(self, unused: Tensor, hidden_states: Tensor) -> None:
         """Fill `hidden_states` with those that the previous pipeline stage sends."""
         dense = hidden_states.new_empty(hidden_states.shape)
-        with _communicating():
+        with _communicating(self._backend):
             dist.recv(dense, src=self.shard.rank + self.shard.tp_size, group=self._pp_group)
         hidden_states.copy_(dense)
 
@@ -191,14 +192,14 @@ class ProcessGroup:
         """
         flat = tensor.flatten().contiguous() if len(tensor) else tensor.new_zeros(1)
         gathered = flat.new_empty(self.shard.tp_size * len(flat))
-        with _communicating():
+        with _communicating(self._backend):
             _all_gather_into_tensor(gathered, flat, self._tp_group)
         chunks = gathered.chunk(self.shard.tp_size)
         return [chunk[: tensor.numel()].view(tensor.shape) for chunk in chunks]
 
 
 @contextlib.contextmanager
-def _communicating() -> Iterator[None]:
+def _communicating(backend: str = "gloo") -> Iterator[None]:
     """Make a lost connection raise `DistError`. The block should only call torch.distributed.
 
     NCCL raises that already, but gloo raises a plain `RuntimeError`. Its subclasses, such as a
@@ -207,7 +208,7 @@ def _communicating() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if type(error) is RuntimeError:
+        if backend == "gloo" and type(error) is RuntimeError:
             raise dist.DistError(str(error)) from error
         raise
 
