@@ -42,7 +42,7 @@ class ForkExchange:
     """One Fork request, and the readers of its responses.
 
     A `gen` is one branch of the request, and a `select` has a branch for each choice. The calls
-    come from one fork, so they have the same memory: the tokens of the call before it.
+    come from one fork, so they share `Call.memory`: the tokens of the last call before the fork.
     """
 
     def __init__(self, calls: Sequence[Call], session: Session) -> None:

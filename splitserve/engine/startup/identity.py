@@ -1,4 +1,4 @@
-"""Makes a worker's fingerprint, which names everything that decides the bytes of its pages.
+"""Makes a worker's fingerprint, which lists the settings that must agree for pages to be shared.
 
 Workers exchange pages only if their fingerprints are equal, and stored pages are filed under it.
 So a released key or value must never change.

@@ -10,7 +10,7 @@ To add a family:
    `ModelSpec`, list the field in `models/digest.py`, and act on it in `models/loading/loader.py`
    or `models/decoder.py`.
 4. Add a tiny config to `FAMILIES` in `tests/support/checkpoints.py`, so that the family's logits
-   are compared with transformers', and a row to the table of models in `docs/serving.md`.
+   are compared with transformers', and add it to the lists in `docs/serving.md` and the README.
 """
 
 from splitserve.models.families import llama, mistral, qwen2, qwen3
