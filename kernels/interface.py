@@ -27,7 +27,10 @@ Matrix: TypeAlias = Any
 Stack: TypeAlias = Any
 """Matrices of one shape and type, one for each group: a layer's experts, or slots for adapters."""
 Groups: TypeAlias = Any
-"""The groups that each row belongs to, and its weight in each. A row in a group is a member."""
+"""The groups (experts or adapter slots) that each row belongs to, and its weight in each.
+
+One row in one of its groups is called a member.
+"""
 Inputs: TypeAlias = Any
 """A `Batch` in the back end's own form."""
 
@@ -49,9 +52,10 @@ class Batch(NamedTuple):
     adapters: NDArray[np.int32]  # [row]: the slot of its LoRA adapter, or -1.
 
     def with_carried(self, previous: torch.Tensor | None) -> "Batch":
-        """Return the batch with its carried rows' tokens filled in.
+        """Return the batch with the tokens filled in that were not yet sampled when it was built.
 
-        `previous` has the tokens that the step before sampled, and must be on the host.
+        Those are the tokens of `carried_rows`. `previous` has the tokens that the step before
+        sampled, and must be on the host.
         """
         if previous is None or len(self.carried_rows) == 0:
             return self
@@ -111,9 +115,9 @@ SAMPLING_TYPES = tuple(
 class LogitEdits(NamedTuple):
     """Changes to the logits, which affect the token that is drawn but not the logprobs.
 
-    An edit divides a positive logit by its scale, or multiplies a negative one, and then adds its
-    offset. A logit has at most one edit. A mask removes the tokens whose bits are clear. Edits and
-    masks are both sorted by row.
+    An edit has a scale and an offset. It divides a positive logit by the scale, or multiplies a
+    negative logit by it, and then adds the offset. A logit has at most one edit. A mask removes the
+    tokens whose bits are clear. Edits and masks are both sorted by row.
     """
 
     edit_rows: NDArray[np.int32]  # [edit]
@@ -192,11 +196,11 @@ class Limits:
     max_rows: int
     max_sequences: int
     context_length: int  # Every position is below this.
-    max_scored_rows: int = 0  # The output rows besides one for each sequence.
+    max_scored_rows: int = 0  # How many more rows may ask for logits, beyond one per sequence.
 
     @property
     def max_output_rows(self) -> int:
-        """The largest number of output rows."""
+        """The largest number of rows whose logits a batch may ask for."""
         return self.max_sequences + self.max_scored_rows
 
     def check(self, batch: Batch) -> None:
@@ -227,22 +231,21 @@ class Attention:
     window: int | None = None  # A query sees this many positions, including its own.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
-    first_key: int = 0  # An earlier position is seen only by its own query.
+    first_key: int = 0  # A key before this position is hidden from every query but its own.
 
 
 @dataclass(frozen=True)
 class Routing:
     """How a mixture of experts routes its rows.
 
-    A row's weights are the softmax of its router logits. It goes to the `top` experts with the
-    largest logits, and of two equal ones the first is chosen.
+    A row's weights are the softmax of its router logits. The row goes to the `top_k` experts with
+    the largest logits, and the lower index wins a tie.
     """
 
     top_k: int
     normalize: bool  # Whether the chosen weights are scaled to add up to 1.
-    local_experts: (
-        range  # The experts whose matrices this rank has. They are the groups, counted from 0.
-    )
+    # The experts whose matrices this rank has. They are the groups, counted from 0.
+    local_experts: range
 
 
 Forward: TypeAlias = Callable[[Inputs], Rows]
@@ -250,7 +253,7 @@ Forward: TypeAlias = Callable[[Inputs], Rows]
 Exchange: TypeAlias = Callable[[torch.Tensor, torch.Tensor], None]
 """A function that talks to other ranks. It reads the first tensor and fills the second.
 
-Either tensor may have gaps between its rows.
+Either tensor may be non-contiguous, with a row stride that is larger than its width.
 """
 
 
@@ -265,11 +268,15 @@ class Program(Protocol):
 
 
 class Kernels(Protocol):
-    """A back end. Its methods load weights, make up a forward pass, and end a step."""
+    """A back end. Its methods load weights, make up a forward pass, and sample from its logits."""
 
     @property
     def variant(self) -> str:
-        """The name of its numerics. Equal variants give the same bits and lay pages out alike."""
+        """The kernel variant: the fingerprint's name for how this back end rounds.
+
+        Equal variants lay pages out alike. They also give the same bits, except on a GPU without
+        `--deterministic`.
+        """
 
     # Loading.
 
@@ -277,16 +284,22 @@ class Kernels(Protocol):
         """Convert an `[out, in]` weight to the back end's layout."""
 
     def stack(self, weights: Iterable[torch.Tensor | Quantized], count: int) -> Stack:
-        """Convert `count` weights to a stack, one at a time. None of them may have an `order`."""
+        """Convert `count` weight matrices to a stack, reading them one at a time.
+
+        None of them may have permuted columns (`Quantized.order`).
+        """
 
     def replace(self, stack: Stack, index: int, weight: torch.Tensor) -> None:
-        """Overwrite one matrix of floats, in place, for the steps that are started after this."""
+        """Overwrite matrix `index` of an unquantized stack, in place.
+
+        Only the steps that are started after this call see the new weights.
+        """
 
     def constant(self, values: torch.Tensor) -> torch.Tensor:
         """Convert a norm's weight, a bias or a rope table to the back end's type and device."""
 
     def pool(self, shape: PoolShape, dtype: torch.dtype) -> torch.Tensor:
-        """Allocate the KV pool. Kernels must ignore whatever its unwritten slots hold."""
+        """Allocate the KV pool. No result may depend on a part of it that was never written."""
 
     def compile(self, forward: Forward, limits: Limits) -> Program:
         """Turn a forward pass into a program that runs any batch within the limits."""
@@ -318,22 +331,25 @@ class Kernels(Protocol):
         """Return only the rows whose logits are wanted."""
 
     def top_groups(self, logits: Rows, routing: Routing) -> Groups:
-        """Put each row in the groups of the experts that its router logits choose."""
+        """Route each row to its experts, given the router's logits. Each expert is a group."""
 
     def adapter_groups(self, slots: int, inputs: Inputs, *, outputs_only: bool) -> Groups:
-        """Put each row, or each output row, in the group of its adapter's slot, with weight 1."""
+        """Group the rows by the slot of their LoRA adapter, each with a weight of 1.
+
+        With `outputs_only`, only the rows whose logits are wanted are grouped.
+        """
 
     def spread(self, x: Rows, groups: Groups) -> Rows:
-        """Return a row for each member of the groups.
+        """Repeat each row of `x` once for each group that it is in. The copies are the members.
 
         Only `grouped_linear`, `silu_mul` and `combine` accept such rows.
         """
 
     def grouped_linear(self, members: Rows, stack: Stack, groups: Groups) -> Rows:
-        """Multiply each member by its group's matrix."""
+        """Multiply each member, which is a row from `spread`, by its group's matrix in `stack`."""
 
     def combine(self, members: Rows, groups: Groups, onto: Rows | None = None) -> Rows:
-        """Add up each row's members by weight, in the order of their groups.
+        """Undo `spread`: return the weighted sum of each row's members, in the order of groups.
 
         The sums start from `onto` if it is given, and may overwrite it.
         """
@@ -341,28 +357,38 @@ class Kernels(Protocol):
     def exchange(self, function: Exchange, x: Rows | None, width: int, inputs: Inputs) -> Rows:
         """Call `function(x, out)` at this point of every step, and return `out`.
 
-        `out` has `width` columns, and as many rows as `x`. If `x` is None, the function is given
-        the batch's number of rows, with no columns.
+        `out` has `width` columns, and as many rows as `x`. If `x` is None, the function is given a
+        tensor with a row for each token of the batch and no columns.
         """
 
     def join(self, left: Rows | None, right: Rows) -> Rows:
         """Return a copy of `left` and `right`, with their columns side by side."""
 
     def store_states(self, x: Rows, states: torch.Tensor, inputs: Inputs) -> None:
-        """Store each row at its token's place in a float16 `[page, kv_head, token, column]`.
+        """Store each row of `x` in `states`, as the hidden state of its token for a draft head.
 
-        A row is cut into consecutive pieces, one for each KV head.
+        `states` is float16 `[page, kv_head, token, column]`. A row is cut into consecutive pieces,
+        one for each KV head.
         """
 
     def previous_states(self, states: torch.Tensor, width: int, inputs: Inputs) -> Rows:
-        """Return the stored state of the token before each row's, or zeros at position 0."""
+        """Return, for each row, the stored hidden state of the preceding token.
+
+        A row at position 0 gets zeros.
+        """
 
     # The end of a step.
 
     def sample(
         self, logits: torch.Tensor, sampling: Sampling, logit_edits: LogitEdits, /
     ) -> Samples:
-        """Draw each row's token with the largest `probability / noise`, as the reference does."""
+        """Draw a token from each row of logits, and return the tokens with their logprobs.
+
+        The token with the largest `probability / noise` is drawn. `reference.py` defines the noise.
+        """
 
     def fence(self, samples: Samples) -> Fence:
-        """Mark the end of the work that has been started, and fetch its samples."""
+        """Return a fence that passes once the work started so far has finished.
+
+        By then `samples` have been copied to the host.
+        """

@@ -1,4 +1,4 @@
-"""A quantized weight matrix, in the one form that every method and back end shares."""
+"""A quantized weight matrix, in the one form that all quantization methods and back ends share."""
 
 import math
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ class Quantized:
         return self.codes.shape
 
     def dequantize(self) -> Tensor:
-        """Dequantize the matrix to float32, with its columns in the order of the inputs."""
+        """Dequantize the matrix to float32, and undo any permutation of its columns."""
         codes = self.codes.view(torch.float8_e4m3fn) if self.format == "fp8" else self.codes
         column_groups = torch.arange(self.shape[1], device=codes.device) // self.group_size
         weight = (codes.float() - self.zeros[:, column_groups]) * self.scales[:, column_groups]
@@ -44,9 +44,10 @@ class Quantized:
         return weight[:, self.order.argsort()]
 
     def block(self, rows: slice, columns: slice) -> "Quantized":
-        """Return `matrix[rows, columns]`, such as one rank's shard, with the same weights.
+        """Return `matrix[rows, columns]`, such as one rank's shard, without rounding again.
 
-        If the columns begin inside a group, the block gets smaller groups, which repeat the scales.
+        If the columns begin inside a quantization group, the result has smaller groups, each with
+        the zero point and scale of the group that it was cut from.
         """
         whole_rows = replace(
             self, codes=self.codes[rows], zeros=self.zeros[rows], scales=self.scales[rows]
@@ -73,7 +74,10 @@ class Quantized:
         )
 
     def packed_codes(self) -> Tensor:
-        """Return the codes as back ends keep them. int4 has eight in an int32, lowest first."""
+        """Return the codes as back ends store them.
+
+        int4 codes are packed eight to an int32, with the first in the lowest bits.
+        """
         if self.format != "int4":
             return self.codes
         low_nibbles = self.codes[:, 0::2]

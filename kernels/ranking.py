@@ -7,14 +7,14 @@ from splitserve.request import MAX_TOP_LOGPROBS
 
 
 def with_top_logprobs(samples: Samples, logits: Tensor, rows: Tensor) -> Samples:
-    """Return the samples with the likeliest tokens of these rows, and their logprobs, added.
+    """Return `samples` with `top_tokens` and `top_logprobs` filled in for the given rows.
 
-    Every row gets `MAX_TOP_LOGPROBS` tokens, however few it wants, so that ties fall alike whatever
-    else is in the batch.
+    Each of those rows gets `MAX_TOP_LOGPROBS` tokens, however few it asked for, so that ties are
+    broken the same way whatever else is in the batch.
     """
     row_logits = logits.index_select(0, rows)
     top = row_logits.topk(min(MAX_TOP_LOGPROBS, row_logits.shape[1]))
     sampled_logits = row_logits.gather(1, samples.tokens[rows, None].long())
-    # Measuring from the sampled token makes its entry equal its logprob to the bit.
+    # These are offsets from the sampled token's logprob, so its own entry equals that exactly.
     logprobs = samples.logprobs[rows, None] + (top.values.float() - sampled_logits.float())
     return samples._replace(top_tokens=top.indices.int(), top_logprobs=logprobs.clamp(max=0))

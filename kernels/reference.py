@@ -34,7 +34,10 @@ _LOW_32_BITS = 0xFFFFFFFF
 
 
 class _Groups(NamedTuple):
-    """The groups of each row. Members are numbered row after row."""
+    """The experts or adapter slots that each row belongs to.
+
+    A member is one row in one of its groups. Members are numbered in the order of their rows.
+    """
 
     weights: Tensor  # [row, group]
     is_member: Tensor  # [row, group]: whether the row is in the group.
@@ -251,8 +254,9 @@ def _sampling_row(sampling: Sampling, row: int) -> SamplingRow:
 def _draw(logits: Tensor, params: SamplingRow) -> Tensor:
     """Draw a token from one row of logits.
 
-    Each weight is divided by exponentially distributed noise, and the largest result wins. This
-    picks each token with a probability in proportion to its weight.
+    A token's weight is its unnormalized probability. Each weight is divided by exponentially
+    distributed noise, and the largest result wins. This picks each token with a probability in
+    proportion to its weight.
     """
     ids = torch.arange(len(logits))
     logits = logits.masked_fill((ids < params.first_id) | (ids >= params.end_id), -torch.inf)

@@ -17,7 +17,7 @@ _SLACK_BYTES = 1024
 
 
 class Arena:
-    """An allocator of zeroed, aligned tensors. Memory is used only once it is written."""
+    """An allocator of zeroed, aligned tensors, which take up no RAM until they are written."""
 
     def __init__(self) -> None:
         self._free_bytes = torch.empty(0, dtype=torch.uint8)  # The rest of the latest block.

@@ -40,7 +40,10 @@ _PREFETCH_PAGES = 2  # How far ahead values are prefetched.
 
 
 def attention_scratch_size(*, queries_per_row: int, head_dim: int, context_length: int) -> int:
-    """Return how many float32 values a task needs for its queries, their sums and their scores."""
+    """Return how many float32 values of scratch memory one task of attention needs.
+
+    They hold the task's queries, their weighted sums of values, and their scores.
+    """
     max_queries = max(queries_per_row, MAX_BUNDLE_QUERIES)
     return max_queries * (2 * head_dim + context_length + _SCRATCH_PADDING)
 
@@ -59,7 +62,10 @@ class _Span(NamedTuple):
 
 @kernel
 def _norm_and_rotate(out: Pointer, head: Pointer, head_dim: int, norm: Any, rope: Pointer) -> None:
-    """Apply a norm, if there is one, and rope to one head. Dim i pairs with i + head_dim / 2."""
+    """Apply a norm, if there is one, and then rope to one head.
+
+    Rope rotates dimension `i` together with dimension `i + head_dim / 2`.
+    """
     if norm.weight:
         rms_norm(out, head, head_dim, norm)
         head = out
@@ -75,7 +81,7 @@ def _norm_and_rotate(out: Pointer, head: Pointer, head_dim: int, norm: Any, rope
 
 @kernel
 def rope_and_store(op: Op, kv: Pointer, batch: Batch, row: int, scratch: Pointer) -> None:
-    """Rotate a row's queries into the output, and put its rotated keys and values in the pool."""
+    """Apply rope to one row. Write its queries to `op.out`, and its keys and values to the pool."""
     layer = op.attention
     qkv = row_of(op.x, row)
     head_dim = layer.head_dim
@@ -179,7 +185,7 @@ def attend(
 
 @kernel
 def _span(layer: Any, kv: Pointer, batch: Batch, row: int, start: int, end: int) -> _Span:
-    """Return a span of the sequence that `row` belongs to."""
+    """Return the keys and values from position `start` to `end` in the sequence of `row`."""
     return _Span(
         kv=kv,
         pages=batch.pages[batch.page_starts[batch.sequences[row]] :],
@@ -197,8 +203,8 @@ def _unshared_spans(
 ) -> Iterator[tuple[int, int, _Span]]:
     """Yield `(first query, end of queries, span)` for each sequence of a bundle.
 
-    The span is what those queries attend to beyond the shared positions. It starts at a whole
-    vector, so it may include positions that have left the window.
+    The span is what those queries attend to after the prefix that the bundle shares. Its start is
+    rounded down to a multiple of 16, so it may include positions outside the sliding window.
     """
     queries_per_row = layer.num_heads // layer.num_kv_heads
     first = 0  # The sequence has `rows[first:end]`.
@@ -213,7 +219,10 @@ def _unshared_spans(
 
 @kernel
 def _key_panel(span: _Span, position: int) -> Pointer:
-    """Return the panel of keys that starts at a position. Past the span, return its last key."""
+    """Return a pointer to the panel of keys that starts at `position`.
+
+    A position beyond the span is treated as the span's last position.
+    """
     position = min(position, span.end - 1)
     # Unsigned 32-bit division is the cheapest kind.
     page_index, slot = divmod(np.uint32(position), np.uint32(span.page_size))
@@ -282,7 +291,10 @@ def _exponentiate(
 
 @kernel
 def _add_weighted_values(sums: Strided, weights: Strided, num_queries: int, span: _Span) -> None:
-    """Add the span's values to each query's sums by `weights[query, position]`, page by page."""
+    """Add the span's values, each times `weights[query, position]`, to each query's sums.
+
+    The values are read one page at a time.
+    """
     page_size = span.page_size
     head_dim = span.head_dim
     last_page_index = (span.end - 1) // page_size

@@ -54,7 +54,11 @@ from splitserve.system.cores import Cores
 
 
 class CpuKernels:
-    """The CPU back end. Its `Inputs` are None, because the batch is known only at replay."""
+    """The CPU back end.
+
+    Its methods are given None for `inputs`, because they record a forward pass before any batch is
+    known.
+    """
 
     variant = "cpu-fma" if HAS_FMA else "cpu"
 
@@ -173,7 +177,7 @@ class CpuKernels:
         )
 
     def grouped_linear(self, members: Buffer, stack: PackedMatrix, groups: Grouping) -> Buffer:
-        return self.linear(members, stack)  # The buffer of members knows its groups.
+        return self.linear(members, stack)  # `members.members_of` already names the groups.
 
     def combine(self, members: Buffer, groups: Grouping, onto: Buffer | None = None) -> Buffer:
         out = self._recording.add_op(
@@ -238,7 +242,10 @@ class CpuKernels:
     def _allocate_stack(
         self, weight: Tensor | Quantized, words: Tensor, count: int
     ) -> PackedMatrix:
-        """Allocate zeroed panels for `count` matrices like `weight`, whose items are `words`."""
+        """Allocate zeroed panels for `count` matrices with the shape and type of `weight`.
+
+        `words` is what the panels will hold: `weight` itself, or its codes from `codes_as_words`.
+        """
         width, depth = weight.shape
         padded_width = pad_to_tiles(width)
         if padded_width > len(self._zeros):

@@ -30,7 +30,7 @@ class Bundles(NamedTuple):
 
     @classmethod
     def allocate(cls, batch: Batch) -> "Bundles":
-        """Allocate the arrays that `make_bundles` fills, since compiled code cannot."""
+        """Allocate the arrays that `make_bundles` fills, since compiled code cannot allocate."""
         rows, starts, shared_lengths = np.zeros((3, len(batch.tokens) + 1), np.int32)
         next_rows = batch.row_starts.copy()
         return cls(rows=rows, starts=starts, shared_lengths=shared_lengths, next_rows=next_rows)
@@ -41,7 +41,8 @@ def make_bundles(bundles: Bundles, batch: Batch, layer: Any, num_threads: int) -
     """Put every row of the batch in a bundle, and return the number of bundles.
 
     A bundle starts with rows of one sequence, its leader. A later sequence joins it if all its
-    remaining rows fit, and if it shares more than half of what comes before the leader's rows.
+    remaining rows fit, and if their common prefix covers more than half of the positions before the
+    leader's rows.
     """
     queries_per_row = layer.num_heads // layer.num_kv_heads
     max_rows = max(1, MAX_BUNDLE_QUERIES // queries_per_row)
@@ -90,7 +91,10 @@ def _append_rows(bundles: Bundles, end: int, sequence: int, num_rows: int) -> in
 
 @kernel
 def _common_length(batch: Batch, leader: int, other: int, page_size: int, max_length: int) -> int:
-    """Return how many positions two sequences have in the same pages, in whole vectors."""
+    """Return the length of the prefix whose pages two sequences share, up to `max_length`.
+
+    It is rounded down to a multiple of 16, the length of a vector.
+    """
     leader_pages = batch.pages[batch.page_starts[leader] :]
     other_pages = batch.pages[batch.page_starts[other] :]
     num_pages = 0

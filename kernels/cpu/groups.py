@@ -20,7 +20,10 @@ _NO_GROUP = -1
 
 
 def routing_scratch_size(num_experts: int) -> int:
-    """Return how many float32 values `choose_top` needs: two tables, and a vector between."""
+    """Return how many float32 values of scratch memory `choose_top` needs.
+
+    It keeps two arrays with an entry for each expert, and one vector of padding between them.
+    """
     return 2 * num_experts + LANES
 
 
@@ -28,7 +31,7 @@ def routing_scratch_size(num_experts: int) -> int:
 def choose_top(op: Op, row: int, scratch: Pointer) -> None:
     """Choose a row's `top_k` experts from the router's logits, and weigh them by softmax.
 
-    The choices are listed in the order of their experts, which is the order of `combine`'s sum.
+    The chosen experts are listed by rising index, which is the order in which `combine` adds them.
     """
     groups = op.groups
     logits = row_of(op.x, row)
@@ -67,7 +70,7 @@ def choose_top(op: Op, row: int, scratch: Pointer) -> None:
 
 @kernel
 def choose_adapter(op: Op, batch: Batch, row: int) -> None:
-    """Make a row's one choice the slot of its adapter, if it has one, with a weight of 1."""
+    """Put a row in the group of its adapter's slot, if it has an adapter, with a weight of 1."""
     batch_row = batch.output_rows[row] if op.outputs_only else row
     integers(op.groups.choice_groups)[row] = batch.adapters[batch_row]
     floats(op.groups.choice_weights)[row] = 1
@@ -75,7 +78,10 @@ def choose_adapter(op: Op, batch: Batch, row: int) -> None:
 
 @kernel
 def sort_members(op: Op, num_rows: int) -> None:
-    """Number the members group after group, with a counting sort of the choices."""
+    """Give each member its index, so that the members of a group are consecutive.
+
+    This is a counting sort of the rows' choices by their group.
+    """
     groups = op.groups
     num_choices = num_rows * groups.top_k
     choice_groups = integers(groups.choice_groups)
@@ -99,13 +105,13 @@ def sort_members(op: Op, num_rows: int) -> None:
 
 @kernel
 def count_members(op: Op) -> int:
-    """Return the number of members of all groups. They must have been sorted."""
+    """Return the number of members of all groups. `sort_members` must have run first."""
     return integers(op.groups.group_starts)[op.groups.num_groups]
 
 
 @kernel
 def spread(op: Op, member: int) -> None:
-    """Copy to a member the row that it came from."""
+    """Copy the input row that a member stands for to the member's own row of the output."""
     out = row_of(op.out, member)
     row = integers(op.groups.member_rows)[member]
     copy(out, row_of(op.x, row), op.x.width)
@@ -113,7 +119,10 @@ def spread(op: Op, member: int) -> None:
 
 @kernel
 def combine(op: Op, row: int) -> None:
-    """Add a row's members by weight onto its residual, or without one, into the output."""
+    """Add the weighted sum of a row's members to the row's residual, in place.
+
+    If the op has no residual, the sum is written to its output instead.
+    """
     groups = op.groups
     width = op.x.width
     total = row_of(op.residual, row) if op.residual.address else row_of(op.out, row)

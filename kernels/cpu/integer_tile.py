@@ -46,7 +46,10 @@ _INT32_PAIRS = ir.VectorType(ir.IntType(32), 2 * LANES)
 
 
 class Run(NamedTuple):
-    """A stretch of the depth with one scale for each column, and one for each row."""
+    """The operands for one run: a range of inputs over which no scale changes.
+
+    Within a run, each column of weights has one scale, and so has each row of activations.
+    """
 
     activations: Strided  # Each float32 item holds the bits of a pair of int16 values.
     # The first row's scale, followed by the sum of its activations. Other rows' are at the stride
@@ -63,7 +66,10 @@ class Run(NamedTuple):
 
 @intrinsic
 def integer_tile(typing_context: Any, out: Any, addend: Any, run: Any, num_rows: Any) -> Any:
-    """Compute `out[num_rows, 64] = addend + the run's product`, for at most `TILE_ROWS` rows."""
+    """Compute `out[num_rows, 64] = addend + activations @ weights` over one run of the inputs.
+
+    `num_rows` is at most `TILE_ROWS`.
+    """
     is_int4 = run[Run._fields.index("codes")].dtype == STORED_INT4
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -80,7 +86,7 @@ def integer_tile(typing_context: Any, out: Any, addend: Any, run: Any, num_rows:
 
 
 class _IntegerTileEmitter:
-    """A writer of the tile's LLVM code, which is unrolled over rows, panels and pairs."""
+    """A writer of the tile's LLVM code, which is unrolled over rows, panels and pairs of inputs."""
 
     def __init__(self, builder: Any, args: Any, *, is_int4: bool) -> None:
         out, addend, run, num_rows = args
@@ -129,13 +135,16 @@ class _IntegerTileEmitter:
         return self.builder.gep(base, [self.builder.add(offset, self.constant(plus))])
 
     def _prefetch_iteration(self, codes: Any) -> None:
-        """Emit prefetches of the codes that one iteration reads from one panel."""
+        """Emit prefetches of the codes that one iteration of the loop reads from one panel."""
         num_cache_lines = 1 if self.is_int4 else 2
         for line in range(num_cache_lines):
             emit_prefetch(self.builder, self._advance(codes, self.constant(line), CACHE_LINE_BYTES))
 
     def _load_pair(self, codes: Any, pair: int) -> Any:
-        """Emit a panel's codes for one of an iteration's pairs of steps, as int16 values."""
+        """Emit a load of one panel's codes for two consecutive inputs, as int16 values.
+
+        An iteration of the loop covers four such pairs of inputs, and `pair` says which to load.
+        """
         builder = self.builder
         if self.is_int4:
             words = builder.load(builder.bitcast(codes, INT32_VECTOR.as_pointer()), align=1)
@@ -157,7 +166,10 @@ class _IntegerTileEmitter:
         return builder.add(even_products, odd_products)
 
     def _scale_and_store(self, row: int, panel: int, total: Any) -> None:
-        """Emit the formula at the top of this file, where `total` is `sum(x * code)`."""
+        """Emit the code that turns one row's sums for one panel into outputs, and stores them.
+
+        It applies the formula at the top of this file, where `total` is `sum(x * code)`.
+        """
         builder = self.builder
         run = self.run
         row_scale_address = self._advance(run.scale_and_sum, run.activations.stride, row)

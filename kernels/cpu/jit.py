@@ -83,9 +83,10 @@ class _LinkOnlyLibrary(JITCodeLibrary):
 
     @property
     def codegen(self) -> Any:
-        """Return a code generator that does not write to the machine code, since there is none.
+        """Return a copy of numba's code generator whose `set_env` does nothing.
 
-        numba would store there the address of a function's Python objects, which no kernel uses.
+        `set_env` writes the address of a function's Python objects into its machine code. A kernel
+        has no machine code of its own, and uses no such objects.
         """
         codegen = copy.copy(self._codegen)
         codegen.set_env = lambda *_: None
@@ -116,7 +117,8 @@ def entry_point(function: Callable[..., Any]) -> Any:
 def _compile_lock(path: Path) -> Iterator[None]:
     """Hold a lock on a file, or go on without it if it cannot be had in time.
 
-    The lock only saves work, so a frozen holder or a disk without locks must stop nobody.
+    The lock only avoids compiling twice. So neither a hung process that holds it nor a file system
+    without locks may keep a worker from starting.
     """
     deadline = time.monotonic() + _MAX_LOCK_WAIT_SECONDS
     with contextlib.ExitStack() as open_files:
@@ -136,7 +138,10 @@ def _try_to_lock(file: IO[str]) -> bool:
 
 
 class _Locator(caching.InTreeCacheLocator):
-    """A locator that finds cached code by the sources' content, and not their path or age."""
+    """Tells numba where compiled code is cached, by a hash of the sources.
+
+    The sources' paths and modification times play no part.
+    """
 
     def get_cache_path(self) -> str:
         return str(_cache_folder())
@@ -159,7 +164,10 @@ class _Cache(caching.FunctionCache):
 
 @functools.cache
 def _cache_folder() -> Path:
-    """Make and return the folder for these sources' compiled code, or else a temporary one."""
+    """Create and return the cache folder for this version of the kernels' sources.
+
+    If it cannot be created, return a temporary folder.
+    """
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     folder = cache_home / "splitserve" / "kernels" / _hash_sources()
     try:

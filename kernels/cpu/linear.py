@@ -30,7 +30,7 @@ from splitserve.kernels.cpu.tile import (
 )
 
 _MAX_BLOCK_ROWS = 96  # A block of activations stays in the second-level cache.
-_MAX_TASK_STRIPS = 64  # A task starts with nothing prefetched, so tasks are few and long.
+_MAX_TASK_STRIPS = 64  # A task starts with nothing prefetched, so we keep tasks few and long.
 # An FP8 product needs a row of zeros and a block of unscaled sums.
 LINEAR_SCRATCH_SIZE = (_MAX_BLOCK_ROWS + 1) * TILE_COLUMNS
 
@@ -46,7 +46,7 @@ def pack(weight: torch.Tensor, panels: torch.Tensor) -> None:
 
 @kernel
 def count_linear_tasks(op: Op, num_rows: int, num_threads: int) -> int:
-    """Return how many tasks a product is cut into."""
+    """Return how many tasks a matrix product is cut into, for the threads to share."""
     num_strips = ceil_div(op.out.width, TILE_COLUMNS)
     shares_per_thread = ceil_div(num_strips, num_threads * _MAX_TASK_STRIPS)
     num_shares = min(num_strips, num_threads * shares_per_thread)
@@ -61,7 +61,10 @@ def count_linear_tasks(op: Op, num_rows: int, num_threads: int) -> int:
 def linear(
     op: Op, weights: Pointer, num_rows: int, task: int, num_tasks: int, scratch: Pointer
 ) -> None:
-    """Run one task of a product. Its range of rows is a block, or the members of a group."""
+    """Run one task of a matrix product, which computes part of the output for a range of rows.
+
+    The range is a block of the batch's rows. With a stack of matrices, it is the rows of one group.
+    """
     if op.rows_are_members:
         num_row_ranges = op.groups.num_groups
     else:
@@ -100,10 +103,11 @@ def _multiply_block(
     num_shares: int,
     scratch: Pointer,
 ) -> None:
-    """Compute one share of a block of rows, with the matrix that begins at `matrix_strip`.
+    """Compute part `share`, out of `num_shares`, of the output for a block of rows.
 
     The block's tiles are numbered strip after strip, and divided evenly among the shares. So two
-    shares may each take some rows of the same strip.
+    shares may each take some rows of the same strip. `matrix_strip` is the strip at which the
+    matrix begins in its stack.
     """
     num_strips = ceil_div(op.out.width, TILE_COLUMNS)
     tiles_per_strip = ceil_div(block_height, TILE_ROWS)
@@ -136,7 +140,7 @@ def embed(op: Op, weights: Pointer, row: int, token: int) -> None:
 
 
 def _multiply_strip(*args: Any) -> None:
-    """Compute `out = bias + left @ panels` for one strip, which begins at `first_panel`."""
+    """Compute `out = bias + left @ panels` for one strip of 64 columns, from `first_panel` on."""
     raise NotImplementedError("only compiled code can call this")
 
 

@@ -15,7 +15,7 @@ from splitserve.kernels.cpu.simd import advance, pointer
 
 
 class Kind(IntEnum):
-    """What an op does. The names in backquotes are the fields that it uses."""
+    """What an op does. The comment on each kind names, in backquotes, the fields that it uses."""
 
     # `out` = the row of `matrix` for each token, or zeros for a token outside `vocabulary`.
     EMBED = 0
@@ -106,7 +106,7 @@ _ATTENTION = _record(
     num_kv_heads=_INT,
     head_dim=_INT,
     window=_INT,  # The whole context, for a layer without a sliding window.
-    first_key=_INT,  # An earlier position is seen only by its own query.
+    first_key=_INT,  # A key before this position is hidden from every query but its own.
     rope=_ADDRESS,  # float32 [position, dim]: the cosines, and then the sines.
 )
 OP = _record(

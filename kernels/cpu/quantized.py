@@ -41,9 +41,10 @@ _MIN_PEAK_BITS = 1 << 28  # The bits of 2 ** -95, so that a run of zeros has a f
 
 
 def codes_as_words(weight: Quantized) -> torch.Tensor:
-    """Return the codes as `[out, word]`, where a word has the inputs that share a lane.
+    """Pack a quantized matrix's codes into words, and return them as `[out, word]`.
 
-    A word is one FP8 code, two int8 codes or eight int4 codes.
+    A word is what one lane of a vector loads: one FP8 code, or the codes of two consecutive inputs
+    with int8, or of eight with int4.
     """
     if weight.format == "fp8":
         return weight.codes
@@ -57,7 +58,10 @@ def codes_as_words(weight: Quantized) -> torch.Tensor:
 
 
 def choose_run_length(group_size: int, depth: int) -> int:
-    """Return how many activations share a scale, so that no run crosses a group's end."""
+    """Return how many consecutive activations are rounded with one scale.
+
+    Such a run never crosses the end of a quantization group of the weights.
+    """
     if group_size >= depth:
         return _MAX_RUN_LENGTH
     if group_size <= _MAX_RUN_LENGTH:
@@ -66,7 +70,7 @@ def choose_run_length(group_size: int, depth: int) -> int:
 
 
 def rounded_width(depth: int, run_length: int) -> int:
-    """Return how many float32 columns a row of `depth` activations takes once it is rounded."""
+    """Return how many float32 columns `round_row` writes for a row of `depth` activations."""
     # This runs in Python, which cannot call the compiled `ceil_div`.
     padded_depth = arithmetic.ceil_div(depth, STEPS_PER_ITERATION) * STEPS_PER_ITERATION
     num_runs = arithmetic.ceil_div(depth, run_length)
@@ -92,7 +96,7 @@ def round_row(op: Op, row: int) -> None:
             peak_bits = np.int32(max(peak_bits, magnitude_bits))
         peak = np.int32(np.maximum(peak_bits, _MIN_PEAK_BITS)).view(np.float32)
         inverse_scale = np.float32(_MAX_INT16) / peak
-        # A run with NaN or inf cannot be rounded. Its scale carries the fault into the product.
+        # A run with NaN or inf cannot be rounded. Its scale passes that on to the product.
         rounding_end = end if np.isfinite(peak) else start
         total = np.int32(0)
         for column in range(start, rounding_end):
@@ -107,7 +111,7 @@ def round_row(op: Op, row: int) -> None:
 
 @kernel
 def _scales_offset(matrix: Any, panel: int, step: int) -> int:
-    """Return where a panel's 16 zero points or scales are, for a step of the depth."""
+    """Return the offset of the 16 zero points or scales that a panel uses for input `step`."""
     num_groups = ceil_div(matrix.depth, matrix.group_size)
     return (panel * num_groups + step // matrix.group_size) * LANES
 
@@ -138,7 +142,10 @@ def multiply_integers(
     num_rows: int,
     scratch: Pointer,
 ) -> None:
-    """Multiply rounded rows by one strip of int8 or int4 codes, adding the runs in order."""
+    """Multiply rows from `round_row` by 64 columns of int8 or int4 weights, and add the bias.
+
+    The partial products of the runs are added from first to last.
+    """
     matrix = op.matrix
     num_iterations = ceil_div(matrix.depth, STEPS_PER_ITERATION)
     num_tiles = ceil_div(num_rows, TILE_ROWS)
@@ -186,7 +193,10 @@ def multiply_fp8(
     num_rows: int,
     scratch: Pointer,
 ) -> None:
-    """Multiply rows by one strip of FP8 codes, adding the groups in order."""
+    """Multiply rows by 64 columns of FP8 weights, and add the bias.
+
+    The partial products of the quantization groups are scaled and added from first to last.
+    """
     matrix = op.matrix
     zeros = Strided(scratch, 0)
     unscaled = Strided(advance(scratch, TILE_COLUMNS), TILE_COLUMNS)

@@ -52,7 +52,7 @@ class PackedMatrix:
 
 @dataclass(frozen=True)
 class States:
-    """The region of the pool that holds hidden states."""
+    """The region of the KV pool that holds the hidden states for a draft head."""
 
     slots: Tensor  # float16 [page, kv_head, token, column]
 
@@ -68,7 +68,7 @@ class Grouping:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Buffer:
-    """The memory in which an op will leave its rows."""
+    """The float32 memory to which an op writes its output rows at each step."""
 
     memory: Tensor  # float32 [row, padded width]
     width: int
@@ -110,7 +110,7 @@ class Recording:
         """Append an op to the tape, and return the buffer that is its `out`.
 
         `operands` are named after the fields of `OP`, and None leaves a field zero. With
-        `members_of`, the op runs over the members of those groups.
+        `members_of`, the op has a row for each member of those groups, and not for each token.
         """
         out = self.new_buffer(out_width, outputs_only=outputs_only, members_of=members_of)
         op = np.zeros((), OP)
@@ -124,7 +124,7 @@ class Recording:
         return out
 
     def end_segment(self, callback: Callable[[Batch], None] = lambda batch: None) -> None:
-        """End the present tape. At each step, `callback` runs once that tape has."""
+        """End the current tape. At each step, `callback` is called once that tape has run."""
         self.segments.append(Segment(tape=np.array(self._ops, OP), callback=callback))
         self._ops = []
 
@@ -142,7 +142,11 @@ class Recording:
     def new_buffer(
         self, width: int, *, outputs_only: bool, members_of: Grouping | None = None
     ) -> Buffer:
-        """Return a buffer for the largest batch, in the memory of a dead buffer if one fits."""
+        """Return a buffer for the largest batch.
+
+        It reuses the memory of a buffer of the same shape that is no longer referenced, if there is
+        one.
+        """
         num_rows = self._max_rows(outputs_only)
         if members_of:
             num_rows *= members_of.routing.top_k
@@ -174,9 +178,9 @@ class Recording:
 
 
 def row_viewer(buffer: Buffer) -> Callable[[Batch], Tensor]:
-    """Return a function that gives a batch's rows of the buffer, as a tensor.
+    """Return a function that takes a batch, and returns the buffer's rows that the batch uses.
 
-    The function does not refer to the buffer, so later ops may still reuse its memory.
+    The function refers to the memory and not to the `Buffer`, so later ops may still reuse it.
     """
     rows = buffer.memory[:, : buffer.width]
     if buffer.outputs_only:
@@ -190,7 +194,7 @@ def pad_to_tiles(width: int) -> int:
 
 
 def _subfields(operand: object) -> dict[str, float]:
-    """Describe an operand as the numbers in its field of `OP`."""
+    """Return the addresses, sizes and strides that stand for an operand in an `OP` record."""
     match operand:
         case Buffer(memory=memory, width=width):
             return {"address": memory.data_ptr(), "width": width, "stride": memory.stride(0)}

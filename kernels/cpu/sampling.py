@@ -148,7 +148,7 @@ def _draw(logits: Pointer, padded_size: int, sampling: Sampling, row: int) -> in
 def _exponentiate(
     logits: Pointer, padded_size: int, peak: Float32, temperature: Float32
 ) -> Float32:
-    """Turn logits into weights in place, and return their sum."""
+    """Replace each logit by `exp((logit - peak) / temperature)`, its weight, and return the sum."""
     total = splat(0.0)
     for token in range(0, padded_size, LANES):
         weights = exp((load(logits, token) - peak) / temperature)
@@ -159,7 +159,7 @@ def _exponentiate(
 
 @kernel
 def _first_equal(logits: Pointer, end_id: int, wanted: Float32) -> int:
-    """Return the first token whose logit is `wanted`, or 0 if there is none, as with NaN."""
+    """Return the first token whose logit is `wanted`, or 0 if none is, which happens with NaN."""
     for token in range(end_id):
         if logits[token] == wanted:
             return token
@@ -184,9 +184,10 @@ def _measure_kept(
 def _highest_threshold(
     weights: Pointer, padded_size: int, min_tokens: int, min_mass: Float32
 ) -> Float32:
-    """Return the highest threshold that keeps this many tokens and this much weight.
+    """Return the highest threshold that keeps `min_tokens` tokens and a weight of `min_mass`.
 
-    Between 0 and 1, floats are ordered like their bits, so this bisects the bits.
+    A token is kept if its weight is at or above the threshold. Floats between 0 and 1 are ordered
+    like their bits, so this bisects the bits.
     """
     low = 0
     high = _FLOAT32_ONE_BITS
@@ -220,7 +221,7 @@ def _top_threshold(weights: Pointer, padded_size: int, top_k: int, top_p: Float3
 
 @kernel
 def _scramble(bits: int) -> int:
-    """Hash a 32-bit integer, as the reference does."""
+    """Hash a 32-bit integer, exactly as `reference.py` does."""
     bits = ((bits ^ (bits >> 16)) * 0x85EBCA6B) & _LOW_32_BITS
     bits = ((bits ^ (bits >> 13)) * 0xC2B2AE35) & _LOW_32_BITS
     return bits ^ (bits >> 16)
@@ -228,7 +229,11 @@ def _scramble(bits: int) -> int:
 
 @kernel
 def _race(weights: Pointer, end_id: int, threshold: Float32, noise_key: int) -> int:
-    """Return the token with the largest `weight / noise` among those that reach the threshold."""
+    """Draw a token: return the one with the largest `weight / noise`.
+
+    Only tokens whose weight reaches `threshold` take part. The noise is exponentially distributed,
+    so each wins with a probability in proportion to its weight.
+    """
     winner = 0
     best_score = 0.0
     for token in range(end_id):

@@ -83,7 +83,8 @@ def emit_store(builder: Any, address: Any, vector: Any) -> None:
 def _lanewise(emit: Callable[..., Any], *arg_types: Any) -> Any:
     """Return the signature and generator of an intrinsic that maps vectors to a vector.
 
-    `emit` takes the builder and the arguments. An argument that is a number is splatted first.
+    `emit` takes the LLVM builder and the arguments. An argument that is a plain number is first
+    copied into every lane of a vector.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -199,7 +200,10 @@ def if_less(typing_context: Any, left: Any, right: Any, then: Any, otherwise: An
 
 @intrinsic
 def if_bits(typing_context: Any, bits: Any, then: Any, otherwise: Any) -> Any:
-    """Return the vector `then`, with the number `otherwise` in each lane i whose bit i is clear."""
+    """Return a vector whose lane i is `then[i]` if bit i of `bits` is set, or else `otherwise`.
+
+    `then` is a vector, and `otherwise` is a number.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits_value, then_vector, otherwise_value = args
@@ -214,7 +218,10 @@ def if_bits(typing_context: Any, bits: Any, then: Any, otherwise: Any) -> Any:
 
 @intrinsic
 def _low_bits_as_exponent(typing_context: Any, vector: Any) -> Any:
-    """Return the powers of two whose biased exponents are the low bits of each lane."""
+    """Shift each lane's low bits into the exponent of a float32, which gives a power of two.
+
+    The low bits must hold the exponent with its bias already added.
+    """
 
     def emit(builder: Any, vector: Any) -> Any:
         bits = builder.bitcast(vector, INT32_VECTOR)
@@ -235,7 +242,7 @@ def sum_lanes(vector: Vector) -> Float32:
 
 @kernel
 def largest(values: Pointer, start: int, end: int) -> Float32:
-    """Return the maximum of `values[start:end]`, which must be a whole number of vectors."""
+    """Return the maximum of `values[start:end]`, whose length must be a multiple of 16."""
     lane_maxima = splat(-np.inf)
     for offset in range(start, end, LANES):
         vector = load(values, offset)

@@ -19,7 +19,10 @@ from splitserve.kernels.interface import Batch
 
 @kernel
 def _first_piece(states: Any, batch: Batch, row: int, position: int) -> Pointer:
-    """Return the start of the state at a position of the row's sequence."""
+    """Return a pointer to the hidden state at `position` in the sequence of `row`.
+
+    A state is stored in one piece for each KV head, and this points to the first piece.
+    """
     page_index, slot = divmod(position, states.page_size)
     page = batch.pages[batch.page_starts[batch.sequences[row]] + page_index]
     float16s = pointer(states.address, np.int16)
@@ -28,7 +31,7 @@ def _first_piece(states: Any, batch: Batch, row: int, position: int) -> Pointer:
 
 @kernel
 def store_states(op: Op, batch: Batch, row: int) -> None:
-    """Write a row to its token's place in the pool."""
+    """Write a row to the pool, as the hidden state of its token."""
     states = op.states
     x = row_of(op.x, row)
     first_piece = _first_piece(states, batch, row, batch.positions[row])
@@ -41,7 +44,10 @@ def store_states(op: Op, batch: Batch, row: int) -> None:
 
 @kernel
 def previous_states(op: Op, batch: Batch, row: int) -> None:
-    """Read the state of the token before a row's, or zeros if the row is at position 0."""
+    """Copy the stored hidden state of the preceding token to a row of the output.
+
+    A row at position 0 has no preceding token, and gets zeros.
+    """
     states = op.states
     out = row_of(op.out, row)
     position = batch.positions[row]

@@ -101,7 +101,10 @@ def _to_bfloat16(value: Float32) -> int:
 
 
 def _small_float_rounder(*, exponent_bits: int, fraction_bits: int, max_value: float) -> Any:
-    """Make a kernel that returns the bits of the nearest float of this format, ties to even."""
+    """Make a kernel that rounds a float32 to a smaller float format, and returns its bits.
+
+    It rounds to the nearest value, and a tie goes to the even one.
+    """
     sign_position = exponent_bits + fraction_bits
     nan_bits = (1 << sign_position) - 1
     bias = (1 << (exponent_bits - 1)) - 1

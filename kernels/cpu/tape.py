@@ -36,7 +36,7 @@ _ROWS_PER_TASK = 8
 def count_tasks(
     board: Array, tape: Array, batch: Batch, bundles: Bundles, num_threads: int
 ) -> None:
-    """Write each op's number of tasks on the board, and fill in attention's `bundles`."""
+    """Prepare a replay: count each op's tasks into `board`, and fill in attention's `bundles`."""
     num_attention_tasks = 0
     for stage, op in enumerate(tape):
         num_rows = _count_rows(op, batch)
@@ -69,8 +69,8 @@ def replay(
 ) -> None:
     """Do one thread's share of a tape's tasks.
 
-    `matrix_types` has an empty array of each type of the tape's matrices, and `kv_type` is one of
-    the pool's type. They let numba compile the kernels for just those types.
+    `matrix_types` has an empty array for each type of weights on the tape, and `kv_type` is an
+    empty array of the KV pool's type. They let numba compile the kernels for just those types.
     """
     scratch = floats(thread_scratch.ctypes.data)
     for stage, op in enumerate(tape):

@@ -38,9 +38,10 @@ _SPINS_BEFORE_YIELD = 4000
 _current_core = ctypes.PyDLL(None).sched_getcpu
 
 CorePermit: TypeAlias = tuple[int, int]
-"""The address of a core's entry in the table of `Cores`, and our process id.
+"""A thread's permission to use a core, which another worker may take back.
 
-A thread may work for as long as that entry holds the id. With address 0 it works to the end.
+It is the address of the core's entry in the table of `Cores`, and our process id. The thread may
+work for as long as that entry holds the id. With address 0 it works to the end of the job.
 """
 Job: TypeAlias = Callable[[int, CorePermit], None]
 """The function that every thread of a job calls, with its index in the pool and its permit."""
@@ -51,7 +52,7 @@ _UNCONDITIONAL_PERMIT: CorePermit = (0, 0)
 
 
 def new_board(num_stages: int) -> Array:
-    """Return an empty board for one job.
+    """Return an empty board: the counters through which threads share one job's tasks.
 
     A board is never reused, so a thread that starts after its job has ended finds no task.
     """
@@ -106,7 +107,7 @@ class ThreadPool:
 
 
 def _run_jobs(jobs: _JobQueue, cores: Cores, thread_index: int) -> None:
-    """Run a helper thread's jobs until its pool is collected."""
+    """Run jobs from the queue on a helper thread, until its `ThreadPool` is garbage-collected."""
     # A late helper can outlive its pool, so it holds the table that its permit points into.
     table = np.frombuffer(cores.users, np.int64)
     while assignment := jobs.get():
@@ -158,7 +159,8 @@ def _may_work(permit: CorePermit) -> bool:
 def claim_task(board: Array, stage: int, permit: CorePermit) -> int:
     """Claim the stage's next task, and return its number.
 
-    The number is beyond the stage's tasks if none is left, or if this thread has lost its core.
+    The number is at least the stage's number of tasks if none is left, or if another worker has
+    taken this thread's core back.
     """
     if _may_work(permit):
         return _atomic_add(_counter(board, stage, _NUM_CLAIMED), 1)
@@ -169,7 +171,8 @@ def claim_task(board: Array, stage: int, permit: CorePermit) -> int:
 def finish_stage(board: Array, stage: int, num_done: int, permit: CorePermit) -> bool:
     """Report the tasks that this thread has done, and wait until the rest are done too.
 
-    Return False if the thread loses its core meanwhile. It must then leave the job.
+    Return False if another worker takes this thread's core back meanwhile. The thread must then
+    leave the job.
     """
     num_finished = _counter(board, stage, _NUM_FINISHED)
     _atomic_add(num_finished, num_done)

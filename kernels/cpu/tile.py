@@ -96,7 +96,7 @@ def multiply(
 def emit_for_each_height(
     builder: Any, num_rows: Any, *, fits: Callable[[int, int], bool], emit_pass: Callable[..., None]
 ) -> None:
-    """Emit a tile's code once for each height, and a choice among them by `num_rows`.
+    """Emit a tile's code once for each height (number of rows), and a branch on `num_rows`.
 
     `fits(height, num_panels)` says whether the registers can hold that much. If they cannot hold
     all four panels, the tile makes several passes. `emit_pass(rows, panels)` emits one pass.
@@ -178,7 +178,7 @@ class _TileEmitter:
             emit_store(builder, self._panel_address(self.out, row, panel), builder.load(slot))
 
     def _load_step(self, step: Any, panels: range) -> dict[int, Any]:
-        """Emit the load of each panel's vector at a step, and the prefetch that goes with it."""
+        """Emit the load of each panel's 16 values at one index of the depth, with a prefetch."""
         builder = self.builder
         offset = builder.mul(step, self.right.step_stride)
         vectors = {}

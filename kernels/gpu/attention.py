@@ -34,7 +34,10 @@ _LARGE_HEAD_BYTES = 256  # Larger heads need smaller tiles to fit in shared memo
 
 
 class _Tiling(NamedTuple):
-    """The launch settings that size a program's work. A query is one head of one row."""
+    """The launch settings that decide how many queries and keys a program takes at a time.
+
+    A query is one head of one row.
+    """
 
     TILE_QUERIES: int
     BLOCK_KEYS: int
@@ -170,7 +173,10 @@ def _attend(
     TILE_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ):
-    """Attend from one tile's queries to one split of the keys of one KV head."""
+    """Compute one tile of queries' attention over one KV head.
+
+    With `SPLIT`, a program covers only its share of the context, which is called a split.
+    """
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
     num_splits = tl.num_programs(2)
@@ -259,7 +265,10 @@ def _merge_splits(
     HEAD_DIM: tl.constexpr,
     PADDED_HEAD_DIM: tl.constexpr,
 ):
-    """Average one query's splits, each weighted by its softmax's denominator."""
+    """Merge one query's partial results, one for each split of its context.
+
+    The result is their average, with each weighted by its softmax's denominator.
+    """
     query_id = tl.program_id(0).to(tl.int64)
     splits = tl.arange(0, MAX_SPLITS)
     dims = tl.arange(0, PADDED_HEAD_DIM)

@@ -65,7 +65,7 @@ class GpuKernels:
         deterministic: bool,
     ) -> None:
         self.device = device
-        # Only a deterministic worker promises its bits, and so only it needs an equal GPU.
+        # Only a deterministic worker promises exact bits, so only its peers need the same GPU.
         self.variant = f"gpu-deterministic on {device.name}" if deterministic else "gpu"
         self._dtype = dtype
         self._deterministic = deterministic
@@ -79,7 +79,7 @@ class GpuKernels:
         return weight.to(self.device.torch_device, copy=True).contiguous()
 
     def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> GpuMatrix:
-        """Upload the weights into one matrix, whose tensors gain a first axis for the group."""
+        """Upload the weights as one stack, whose tensors have the expert or slot as first axis."""
         for index, matrix in enumerate(map(self.matrix, weights)):
             tensors = matrix.tensors if isinstance(matrix, GpuQuantized) else (matrix,)
             if index == 0:
@@ -172,7 +172,10 @@ class GpuKernels:
     def exchange(
         self, function: Exchange, x: Tensor | None, width: int, inputs: StagedBatch
     ) -> Tensor:
-        """Return the rows that `function` fills. A graph replays only what it queues on the GPU."""
+        """Call `function(x, out)`, and return `out`.
+
+        A CUDA graph replays only the GPU work that `function` queues, and none of its Python code.
+        """
         if x is None:
             x = inputs.tokens.new_empty(len(inputs.tokens), 0, dtype=self._dtype)
         out = x.new_empty(len(x), width)

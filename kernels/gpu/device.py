@@ -1,4 +1,4 @@
-"""Every call that needs a real GPU, and the stand-in under which Triton's interpreter runs."""
+"""Every call that needs a real GPU, and a stand-in device for Triton's CPU interpreter."""
 
 import contextlib
 from collections.abc import Callable
@@ -40,11 +40,14 @@ class Device:
         return self.pinned_zeros(values.numel(), values.dtype).view(values.shape).copy_(values)
 
     def upload(self, array: np.ndarray) -> torch.Tensor:
-        """Queue a copy to a new tensor on the device. This is for data of no fixed size."""
+        """Queue a copy of an array to a new tensor on the device, and return that tensor.
+
+        This is for data whose size varies too much for a fixed staging buffer.
+        """
         return self.pin(torch.from_numpy(array)).to(self.torch_device, non_blocking=True)
 
     def record_event(self) -> Event:
-        """Return an event behind all the work that has been queued."""
+        """Return an event that completes once all the work queued so far has finished."""
         return _InterpreterEvent()
 
     def capture(self, work: Callable[[], None]) -> Callable[[], None]:

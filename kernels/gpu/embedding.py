@@ -17,7 +17,7 @@ _TILE_COLUMNS = 256
 
 
 def embed(table: GpuMatrix, tokens: Tensor, first_token: int, dtype: torch.dtype) -> Tensor:
-    """Return each token's row of a table that begins at `first_token`.
+    """Return each token's embedding, from a table whose first row is token `first_token`.
 
     A quantized table gives rows of type `dtype`, and a table of floats gives its own type.
     """

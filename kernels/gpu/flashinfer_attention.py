@@ -41,14 +41,17 @@ class FlashInferAttention:
         self._plan_copied = device.record_event()
 
     def plan(self, inputs: StagedBatch) -> None:
-        """Plan a batch for each window that has been seen."""
+        """Run FlashInfer's `plan` on a batch, once for each size of sliding window seen so far."""
         # A wrapper sends its plan from one pinned buffer, and the last copy may still be queued.
         self._plan_copied.synchronize()
         for layer in self._layer_by_window.values():
             self._plan_layer(layer, inputs)
 
     def attend(self, queries: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor:
-        """Return causal attention over the pool. A window that is new is planned first."""
+        """Return causal attention over the keys and values in the pool.
+
+        If no layer has had this size of sliding window before, the batch is planned for it first.
+        """
         if layer.window not in self._layer_by_window:
             self._layer_by_window[layer.window] = layer
             self._plan_layer(layer, inputs)
@@ -79,7 +82,7 @@ class FlashInferAttention:
         self._plan_copied = self._device.record_event()
 
     def _wrapper(self, layer: Attention, inputs: StagedBatch) -> Any:
-        """Return the wrapper for this layer and batch, which is made at its first use."""
+        """Return the FlashInfer wrapper for this layer and batch, creating it at its first use."""
         graph_size = len(inputs.tokens) if inputs.decode_only else None
         key = (layer.window, graph_size)
         if key not in self._wrappers:

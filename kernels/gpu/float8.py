@@ -29,7 +29,7 @@ def widen(stored):
 
 @triton.jit
 def narrow(x, target_ptr):
-    """Convert float32 to the bytes of e4m3 floats if the target holds bytes, or else return it.
+    """Convert float32 `x` to e4m3 bytes if `target_ptr` points to bytes. Otherwise return `x`.
 
     `x` must be within e4m3's range. Ties round to the even neighbour.
     """
@@ -49,5 +49,5 @@ def narrow(x, target_ptr):
 
 @triton.jit
 def saturate(x, max_value):
-    """Clamp to the range of a narrower type. Unlike a minimum and a maximum, this keeps NaN."""
+    """Clamp `x` to within `max_value` of zero. Unlike `tl.minimum` and `tl.maximum`, keep NaN."""
     return tl.where(x > max_value, max_value, tl.where(x < -max_value, -max_value, x))

@@ -64,7 +64,10 @@ class Groups(NamedTuple):
 
 
 class Members(NamedTuple):
-    """The activations of all members. Member `i` has row `i // members_per_row` of `values`."""
+    """The activations of all members, where a member is one row in one of its groups.
+
+    Member `i` has row `i // members_per_row` of `values`.
+    """
 
     values: Tensor
     members_per_row: int  # At first a row's members share its values, so spreading copies nothing.
@@ -223,9 +226,10 @@ def _grouped_linear(
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
 ):
-    """Compute one tile of one group's product, or nothing if the groups need fewer programs.
+    """Compute one tile of one group's matrix product.
 
-    Programs take the groups in turn, so that a matrix stays in the cache while it is used.
+    The grid is sized for the worst case, so a program that is left over does nothing. Consecutive
+    programs work on the same group, so that its matrix stays in the cache while it is used.
     """
     # Find this program's group, by counting the groups whose programs all come before it.
     groups = tl.arange(0, PADDED_NUM_GROUPS)
@@ -276,7 +280,7 @@ def _grouped_linear(
 
 
 def combine(members: Members, groups: Groups, onto: Tensor | None) -> Tensor:
-    """Return the weighted sum of each row's members. If given, `onto` is added to, in place."""
+    """Return the weighted sum of each row's members, added in place to `onto` if that is given."""
     num_rows, num_choices = groups.group_ids.shape
     width = members.values.shape[1]
     out = members.values.new_empty(num_rows, width) if onto is None else onto
@@ -306,7 +310,10 @@ def _combine(
     NUM_CHOICES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ):
-    """Add up one block of columns of one row's members, in float32 and in the order of choices."""
+    """Compute the weighted sum of one row's members, for one block of columns.
+
+    The sum is in float32, and follows the order in which the row's groups are listed.
+    """
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     mask = columns < width

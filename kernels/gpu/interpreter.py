@@ -13,15 +13,15 @@ def speed_up() -> None:
 
 
 def _skip_overflow_checks() -> None:
-    """Stop testing each sum and product for overflow, whose answer only debug mode uses."""
+    """Stop testing each sum and product for overflow, since only debug mode uses the result."""
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def _patch_language_once_per_launch() -> None:
-    """Swap in the interpreter's `triton.language` once for each module in a launch.
+    """Make the interpreter patch `triton.language` only once for each module in a launch.
 
-    Left alone, the interpreter does that again whenever a kernel calls another Triton function.
+    By default it patches it again whenever a kernel calls another Triton function.
     """
     original_launch = interpreter.GridExecutor.__call__
     original_patch = interpreter._patch_lang

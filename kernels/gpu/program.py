@@ -12,7 +12,10 @@ from splitserve.kernels.interface import Batch, Forward, Limits
 
 
 def graph_sizes(max_size: int) -> list[int]:
-    """Return the numbers of rows that get a graph. A batch is padded to the next of these."""
+    """Return the batch sizes, in rows, for which a CUDA graph is captured.
+
+    A batch is padded up to the nearest of these sizes.
+    """
     candidates = [1, 2, 4, 8, 16, 24, 32, 48, *range(64, max_size, 32)]
     smaller_sizes = [size for size in candidates if size < max_size]
     return [*smaller_sizes, max_size]
@@ -21,7 +24,8 @@ def graph_sizes(max_size: int) -> list[int]:
 class GpuProgram:
     """A forward pass on the GPU. Until `capture_graphs` is called, every batch runs eagerly.
 
-    `plan_attention` is the host's work for a batch, which a graph cannot replay.
+    `plan_attention` prepares attention on the host before each pass, since a CUDA graph cannot
+    replay work on the host.
     """
 
     def __init__(
@@ -42,7 +46,10 @@ class GpuProgram:
         self._graph_logits: torch.Tensor  # Every graph writes its logits to the start of this.
 
     def __call__(self, batch: Batch, previous: torch.Tensor | None = None) -> torch.Tensor:
-        """Queue the pass and return its logits. `previous` is the tokens of the step before."""
+        """Queue the forward pass and return its logits.
+
+        `previous` has the tokens that the step before sampled.
+        """
         self._limits.check(batch)
         num_rows = len(batch.tokens)
         graph_size = self._choose_graph_size(batch)
@@ -61,9 +68,9 @@ class GpuProgram:
             return self._graph_logits[:num_rows]
 
     def capture_graphs(self) -> None:
-        """Capture a graph of each size. This writes to page 0 of the pool.
+        """Capture a CUDA graph for each batch size. This writes to page 0 of the pool.
 
-        The largest comes first, so that the smaller ones fit in its memory.
+        The largest graph is captured first, so that the smaller ones can reuse its memory.
         """
         sizes = graph_sizes(self._limits.max_sequences)
         batch = _one_token_batch()
@@ -88,7 +95,10 @@ class GpuProgram:
         return self._graph_sizes[bisect_left(self._graph_sizes, num_rows)]
 
     def _graph_body(self, staged: StagedBatch, size: int) -> Callable[[], None]:
-        """Return the work to capture. It sees later batches through the buffers of `staged`."""
+        """Return the function to capture in the CUDA graph for `size` rows.
+
+        The graph reads the buffers of `staged`, into which every later batch is copied.
+        """
 
         def run_forward() -> None:
             self._graph_logits[:size] = self._forward(staged)
@@ -97,7 +107,7 @@ class GpuProgram:
 
 
 def _one_token_batch() -> Batch:
-    """Return a batch of token 0, at the start of page 0 and with no adapter."""
+    """Return the dummy batch for capturing graphs: token 0 at the start of page 0, no adapter."""
     return Batch(
         tokens=np.array([0], np.int32),
         positions=np.array([0], np.int32),

@@ -52,7 +52,7 @@ class GpuQuantized(NamedTuple):
         return self.codes, self.zeros, self.scales
 
     def has_one_scale_per_step(self, tile_depth: int) -> bool:
-        """Return whether each step along the depth stays within one quantization group."""
+        """Return whether every block of `tile_depth` inputs lies within one quantization group."""
         return self.quant_group_size % tile_depth == 0 or self.quant_group_size >= self.depth
 
 
@@ -60,7 +60,7 @@ GpuMatrix: TypeAlias = Tensor | GpuQuantized
 
 
 class Tiling(NamedTuple):
-    """The launch settings that size a program's work in a matrix product."""
+    """The launch settings of a matrix product: the size of a tile, and how Triton runs it."""
 
     TILE_ROWS: int
     TILE_COLUMNS: int
@@ -69,7 +69,10 @@ class Tiling(NamedTuple):
     num_stages: int = 3
 
     def fitted_to(self, quant_group_size: int) -> "Tiling":
-        """Return a tiling whose steps divide a quantization group, if a dot can be that short."""
+        """Return this tiling with `TILE_DEPTH` lowered until it divides the quantization group.
+
+        It is never lowered below the shortest length that `tl.dot` takes.
+        """
         power_of_two_factor = quant_group_size & -quant_group_size  # the lowest set bit
         max_depth = max(MIN_DOT_SIZE, power_of_two_factor)
         return self._replace(TILE_DEPTH=min(self.TILE_DEPTH, max_depth))

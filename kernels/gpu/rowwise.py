@@ -97,7 +97,7 @@ def _silu_mul(
     HAS_GROUP_IDS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ):
-    """Compute one block of columns of one row."""
+    """Compute `silu(gate) * up` for one block of columns of one row."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
     mask = columns < width
@@ -196,7 +196,10 @@ def _rope_and_store(
     PADDED_HALF_DIM: tl.constexpr,
     PADDED_GROUP_SIZE: tl.constexpr,
 ):
-    """Process one KV head of one row, and the query heads that share it."""
+    """Apply the norms and RoPE to one KV head of one row, and store its key and value.
+
+    The query heads that share this KV head are rotated too, and written to `queries_ptr`.
+    """
     HALF_DIM: tl.constexpr = HEAD_DIM // 2
     row = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)

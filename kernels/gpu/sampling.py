@@ -1,4 +1,4 @@
-"""Logit edits, grammar masks and sampling on the device. The reference back end defines results.
+"""Logit edits, grammar masks and sampling on the device. `reference.py` defines the results.
 
 Logits are [row, token]. The sampling kernel's grid is [row], and a program makes several passes
 over its row, a block of tokens at a time. Nothing is sorted:
@@ -114,9 +114,10 @@ def _load_weights(row_ptr, start, num_tokens, max_logit, temperature, BLOCK_SIZE
 
 @triton.jit
 def _best_of_lanes(best_scores, best_starts, BLOCK_SIZE: tl.constexpr):
-    """Return the largest score, and the first token that has it.
+    """Finish a blockwise argmax: return the best score, and the first token that has it.
 
-    A lane is one offset within the blocks. It has its best score, and the start of that block.
+    For each offset within a block, called a lane, `best_scores` has the best score of any block,
+    and `best_starts` has the first token of that block.
     """
     NO_TOKEN: tl.constexpr = 2**31 - 1
     max_score = tl.max(best_scores)
@@ -142,10 +143,11 @@ def _count_and_sum(
 def _find_threshold(
     row_ptr, num_tokens, max_logit, temperature, min_count, min_sum, BLOCK_SIZE: tl.constexpr
 ):
-    """Return the highest threshold that keeps `min_count` weights, and a sum of `min_sum`.
+    """Return the highest threshold that keeps `min_count` tokens and a weight of `min_sum`.
 
-    Weights lie between 0 and 1, where floats are ordered like their bits and use only the low 30.
-    So the search tries to set each of those bits, from the highest down.
+    A token is kept if its weight is at or above the threshold. Floats between 0 and 1 are ordered
+    like their bits, and use only the low 30 bits. So the search tries to set each of those bits,
+    from the highest down.
     """
     bits = tl.zeros([], tl.int32)
     for step in range(30):
@@ -202,7 +204,10 @@ def _draw(
     first_id,  # the id of the token at `row_ptr`
     BLOCK_SIZE: tl.constexpr,
 ):
-    """Return the offset of the largest `weight / noise`, among weights that reach `threshold`."""
+    """Draw a token: return the offset from `row_ptr` of the largest `weight / noise`.
+
+    Only tokens whose weight reaches `threshold` take part.
+    """
     best_scores = tl.zeros([BLOCK_SIZE], tl.float32)
     best_starts = tl.zeros([BLOCK_SIZE], tl.int32)
     for start in range(0, num_tokens, BLOCK_SIZE):
@@ -233,7 +238,7 @@ def _sample(
     end_ids_ptr,
     BLOCK_SIZE: tl.constexpr,
 ):
-    """Draw one row's token from its range of ids, and store it with its logprob."""
+    """Draw one row's token from the ids that it allows, and store the token and its logprob."""
     row = tl.program_id(0).to(tl.int64)
     first_id = tl.load(first_ids_ptr + row)
     temperature = tl.load(temperature_ptr + row)

@@ -24,7 +24,7 @@ _Tensors: TypeAlias = dict[str, torch.Tensor]
 
 
 class ArraySpec(NamedTuple):
-    """The greatest length of a staged array, and its type on the device."""
+    """The greatest length of an array that is copied to the device, and its type there."""
 
     capacity: int
     dtype: torch.dtype
@@ -33,7 +33,8 @@ class ArraySpec(NamedTuple):
 class ArrayStager:
     """A buffer on the device for a fixed set of named arrays.
 
-    A copy stops where the data of the last array ends, so the largest array should come last.
+    Each copy covers the buffer from its start to the end of the last array's data. So the largest
+    array should come last, where its unused capacity is not copied.
     """
 
     def __init__(self, device: Device, specs: Mapping[str, ArraySpec]) -> None:
@@ -51,7 +52,10 @@ class ArrayStager:
         self._host_buffers = itertools.cycle([(buffer, self._views(buffer)) for buffer in buffers])
 
     def stage(self, arrays: Mapping[str, NDArray[Any]]) -> tuple[_Tensors, _Tensors]:
-        """Queue the copy. Return the arrays by name: those on the device, and those on the host."""
+        """Queue a copy of the arrays to the device.
+
+        Return two dictionaries of them by name: the tensors on the device, and those on the host.
+        """
         host_buffer, host_views = next(self._host_buffers)
         used_bytes = 0
         for name, array in arrays.items():
@@ -75,7 +79,7 @@ class ArrayStager:
 
 @dataclass(frozen=True)
 class StagedBatch:
-    """A `Batch` on the device. The fields without a comment are described there."""
+    """A `Batch` on the device. The fields without a comment are described in `Batch`."""
 
     tokens: torch.Tensor
     positions: torch.Tensor
@@ -118,7 +122,7 @@ class BatchStager:
         self._stager = ArrayStager(device, specs)
 
     def stage(self, batch: Batch, graph_size: int | None = None) -> StagedBatch:
-        """Queue the copy of a batch. For a graph, first pad it to `graph_size` rows."""
+        """Queue a copy of a batch to the device, padded to `graph_size` rows if that is given."""
         num_real_rows = np.array([len(batch.tokens)])
         if graph_size:
             batch = _pad(batch, graph_size)
@@ -133,9 +137,10 @@ class BatchStager:
 
 
 def one_sequence_per_row(batch: Batch, page_size: int) -> Batch:
-    """Make each row a sequence, so that the decode graphs can also verify draft tokens.
+    """Make each row a sequence, so that the CUDA graphs for decode can also verify draft tokens.
 
-    A row still sees the rows before it, because all store their keys before any attends.
+    A row still sees the earlier rows of its real sequence, because every row's keys and values are
+    stored before attention runs.
     """
     num_rows = len(batch.tokens)
     if num_rows == len(batch.row_starts) - 1:
@@ -156,7 +161,10 @@ def one_sequence_per_row(batch: Batch, page_size: int) -> Batch:
 
 
 def _pad(batch: Batch, num_rows: int) -> Batch:
-    """Add sequences of one token that read page 0, whatever it holds. Their logits are dropped."""
+    """Pad a batch to `num_rows` rows with dummy sequences of one token.
+
+    They attend to page 0, whatever it holds, and their logits are dropped.
+    """
     num_padding_rows = num_rows - len(batch.tokens)
     zeros = np.zeros(num_padding_rows, np.int32)
     row_starts = np.arange(num_rows + 1, dtype=np.int32)

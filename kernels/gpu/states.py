@@ -18,9 +18,10 @@ _BLOCK_SIZE = 1024
 
 
 def move_states(x: Tensor, states: Tensor, inputs: StagedBatch, *, store: bool) -> None:
-    """Store each row of `x` at its position, or else fill it from the position before.
+    """Copy hidden states between `x` and the pool.
 
-    A row at position 0 has nothing before it, and is filled with zeros.
+    With `store`, each row of `x` is written as the state of its token. Without it, each row is
+    filled with the state of the preceding token, or with zeros at position 0.
     """
     num_rows, width = x.shape
     _, _, page_size, segment_width = states.shape

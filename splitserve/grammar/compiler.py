@@ -28,9 +28,10 @@ def backends(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Backend]:
 
 
 def compile_with_best_backend(libraries: dict[str, Backend], grammar: Grammar) -> tuple[str, str]:
-    """Compile with the first library that can enforce the grammar. Return its name and its result.
+    """Compile a grammar with the first library that can enforce it.
 
-    The choice depends on the grammar alone, so a request gets the same masks on any worker.
+    Return the library's name and the serialized grammar. The choice depends on the grammar alone,
+    so a request gets the same masks on any worker.
     """
     names = [name for name in libraries if grammar.backend in ("auto", name)]
     reported_name = names[-1]  # llguidance enforces more, so its refusal names the real obstacle.
@@ -50,7 +51,8 @@ def compile_with_best_backend(libraries: dict[str, Backend], grammar: Grammar) -
 def _may_nest_repetitions(part: GrammarPart) -> bool:
     """Return whether a part is an EBNF grammar with several repetitions and no recursion.
 
-    xgrammar parses nested repetitions in every possible way, and llguidance needs only one.
+    Such a grammar goes to llguidance first. xgrammar tracks every possible parse of nested
+    repetitions, while llguidance needs only one.
     """
     if part.kind != "ebnf":
         return False
@@ -78,7 +80,10 @@ class GrammarCompiler:
         self._compile_slots = asyncio.Semaphore(_MAX_CONCURRENT_COMPILES)
 
     async def get(self, grammar: Grammar) -> Compiled:
-        """Return a grammar compiled. Callers that want the same one share a single compilation."""
+        """Return the compiled form of a grammar, from the cache if it is there.
+
+        Callers that want the same grammar at the same time share one compilation.
+        """
         if grammar in self._cache:
             self._cache.move_to_end(grammar)
             return self._cache[grammar]
@@ -121,7 +126,7 @@ def _entry_bytes(grammar: Grammar, compiled: Compiled) -> int:
 
 
 def _refusal(grammar: Grammar, reason: str) -> InvalidRequestError:
-    """Make an error about a whole grammar, which names the request field that it came from."""
+    """Make an error about a whole grammar, naming the request field that the grammar came from."""
     if not grammar.parts:
         field = "choices"
     elif len(grammar.parts) == 1:

@@ -1,7 +1,7 @@
 """What the engine needs from a grammar library.
 
-A library is given one id beyond the model's vocabulary, as its only end token. Whether that id is
-allowed says whether the text may end, and the engine decides which real tokens end it.
+A library is told that its only end token is an extra id, just beyond the model's vocabulary. When a
+mask allows that id, the text may end there. The engine decides which real tokens end it.
 """
 
 from collections.abc import Callable

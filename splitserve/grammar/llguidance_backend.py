@@ -1,4 +1,7 @@
-"""The backend for llguidance, which enforces more than xgrammar and refuses what it cannot."""
+"""Wraps llguidance as a grammar `Backend`.
+
+It enforces more schema keywords than xgrammar, and refuses those that it cannot enforce.
+"""
 
 import json
 import re
@@ -138,8 +141,8 @@ class LLGuidance:
 class _Matcher:
     """llguidance's matcher as a `Matcher`.
 
-    An error ends the library's matcher for good, but one that a draft token causes must not end
-    the sequence. So after an error, a new matcher is taken through the accepted tokens.
+    After an error, the library's matcher cannot be used again. But an error that a draft token
+    causes must not end the sequence. So we then make a new matcher, and replay the accepted tokens.
     """
 
     def __init__(self, initial: llguidance.LLMatcher, end_token: int) -> None:
@@ -201,7 +204,8 @@ def _to_lark(part: GrammarPart) -> str:
     lark = str(gbnf_to_lark(part.source))
     if not is_regular(part):
         return lark
-    # One terminal is matched exactly, while the lexer would match each of several greedily.
+    # Make the whole grammar one terminal. The lexer would match several terminals each greedily,
+    # while a single one is matched exactly.
     return lark.replace("start:", "start: WHOLE_TEXT\nWHOLE_TEXT:", 1)
 
 
@@ -212,9 +216,10 @@ def _schema_to_grammar(root: schema.Schema) -> dict[str, Any]:
 
 
 def _constraints(root: schema.Schema) -> list[_Constraint]:
-    """List a schema's constraining keywords, the outermost first, since those hold the others.
+    """List the keywords in a schema and its subschemas that can make a value invalid.
 
-    Every `oneOf` comes last, so that it is blamed only if nothing else is at fault.
+    Outer keywords come first, since removing one also removes those inside it. Every `oneOf` comes
+    last, so that `_refusal_naming_keyword` blames it only if nothing else is at fault.
     """
     constraints = []
     for path, owner in reversed(schema.subschemas(root)):

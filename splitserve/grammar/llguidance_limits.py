@@ -73,7 +73,8 @@ def _has_inexact_integer(value: object) -> bool:
 def _make_inclusive(schema: Schema, *, exclusive: str, inclusive: str) -> None:
     """Replace an exclusive bound by an inclusive one just inside it.
 
-    The library lets some exclusive bounds through, and a reader rounds 0.999... to 1 anyway.
+    llguidance sometimes allows a value that equals an exclusive bound. And even a value such as
+    0.999... may be rounded to the bound by whatever parses the JSON.
     """
     bound: Any = schema.get(exclusive)
     if bound is True:  # In draft 4, the keyword is a flag that makes the other one exclusive.

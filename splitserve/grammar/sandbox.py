@@ -28,7 +28,7 @@ Argument = TypeVar("Argument")
 Result = TypeVar("Result")
 
 _STDERR = 2
-# A call that blocks uses no CPU time, so it is also ended by the clock, this many times later.
+# A blocked call uses no CPU time, so it also has a wall-clock limit, this many times as long.
 _WALL_SECONDS_PER_CPU_SECOND = 10
 
 
@@ -77,7 +77,10 @@ class Sandbox(Generic[Argument, Result]):
         return outcome
 
     async def watch(self) -> None:
-        """Wait until the fork server dies, and then raise. Only a new worker can start another."""
+        """Wait until the fork server dies, and then raise.
+
+        The worker has threads by then, so it cannot fork another server and must be restarted.
+        """
         await asyncio.get_running_loop().sock_recv(self._control, 1)
         raise SplitserveError("the process that compiles grammars has died")
 

@@ -1,4 +1,4 @@
-"""The backend for xgrammar, whose masks are the fastest."""
+"""Wraps xgrammar as a grammar `Backend`. It computes masks faster than llguidance."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class _Vocabulary(NamedTuple):
 
 
 class XGrammar:
-    """xgrammar as a `Backend`. It refuses all that `xgrammar_limits` does not vouch for."""
+    """xgrammar as a `Backend`. It refuses any schema or regex that `xgrammar_limits` rules out."""
 
     def __init__(self, token_bytes: Sequence[bytes]) -> None:
         end_token = len(token_bytes)
@@ -84,9 +84,10 @@ class _Matcher:
         self._matcher.rollback(num_tokens)
 
     def forced(self) -> bytes:
-        """Advance for as long as the mask allows exactly one byte, and then go back.
+        """Return the text that must come next, up to `_MAX_FORCED_BYTES`.
 
-        The library's own search has no bound, and some grammars force text for ever.
+        This advances for as long as the mask allows exactly one byte, and then rolls back. The
+        library's own search has no bound, and some grammars force text for ever.
         """
         vocabulary = self._vocabulary
         words = np.empty(num_mask_words(vocabulary.end_token), np.int32)

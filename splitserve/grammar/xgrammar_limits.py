@@ -1,7 +1,7 @@
-"""What xgrammar can be trusted with.
+"""The schema keywords and regex syntax that xgrammar is known to enforce correctly.
 
-It compiles much that it does not enforce. So this file lists what it does enforce, and everything
-else is refused, or goes to llguidance.
+xgrammar accepts much that it does not enforce. So whatever this file does not list is refused, or
+goes to llguidance.
 """
 
 import re
@@ -113,7 +113,11 @@ def _declared_types(schema: Schema) -> list[str]:
 
 
 def _enforces_enum(values: object, siblings: set[str], types: list[str]) -> bool:
-    """Return whether the values are plain, and no keyword beside them rules one of them out."""
+    """Return whether xgrammar enforces an `enum` or a `const` with these values.
+
+    Every value must pass `_is_plain`. The only constraint allowed beside them is a `type` that they
+    all have.
+    """
     if not isinstance(values, list) or not values or not all(map(_is_plain, values)):
         return False
     if not siblings:

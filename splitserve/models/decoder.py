@@ -17,10 +17,13 @@ class Observer(Protocol):
 
     @property
     def tapped_layers(self) -> tuple[int, ...]:
-        """List the layers whose inputs it wants. The number of layers means the LM head."""
+        """List the layers whose inputs the observer wants.
+
+        The index `num_layers` stands for the input of the LM head.
+        """
 
     def observe(self, pool: torch.Tensor, states: Rows, inputs: Inputs) -> None:
-        """Take the inputs of the tapped layers, side by side, for every row of the batch."""
+        """Receive `states`: for every row, the inputs of `tapped_layers`, concatenated."""
 
 
 def pool_shape(
@@ -69,7 +72,7 @@ class Decoder:
         self._rope = self.kernels.constant(rope_table(spec, context))
 
     def forward(self, pool: torch.Tensor, inputs: Inputs, observer: Observer | None = None) -> Rows:
-        """Write the batch's keys and values to the pool, and return its output rows' logits.
+        """Write the batch's keys and values to the pool, and return the logits that it asks for.
 
         Only rank 0 gets the logits. On other ranks the result has no columns.
         """
@@ -142,7 +145,7 @@ class Decoder:
         return self.kernels.exchange(self._collectives.all_reduce, x, self.spec.hidden_size, inputs)
 
     def _gather_logits(self, logits: Rows, inputs: Inputs) -> Rows:
-        """Collect each tensor-parallel rank's columns of the logits on the first of them."""
+        """Gather the logits, which the tensor-parallel ranks split by vocabulary, on rank 0."""
         if not self._collectives or self._shard.tp_size == 1:
             return logits
         num_columns = self.spec.vocab_size if self._shard.tp_rank == 0 else 0

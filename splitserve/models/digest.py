@@ -1,4 +1,4 @@
-"""Hashes a `ModelSpec` for the fingerprint, under names that never change.
+"""Hashes a `ModelSpec` for the fingerprint, with a fixed name for each of its fields.
 
 Stored KV pages are filed under the digest, and only processes with equal digests work together.
 So a released model must keep its digest, whatever we call the fields in Python.
@@ -62,14 +62,14 @@ _HASHED_NAMES = {
 
 
 def spec_digest(spec: Any) -> str:
-    """Return the digest of a `ModelSpec`. Raise LookupError if a field has no hashed name."""
+    """Return the digest of a `ModelSpec`. Raise LookupError if `_HASHED_NAMES` lacks a field."""
     values = {name: value for name, value in _by_hashed_name(spec).items() if value}
     text = json.dumps(values, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:_NUM_HEX_DIGITS]
 
 
 def _by_hashed_name(record: Any) -> dict[str, object]:
-    """Turn a dataclass, and those nested in it, into dictionaries whose keys are hashed names."""
+    """Turn a dataclass, and those nested in it, into dictionaries with `_HASHED_NAMES` as keys."""
     class_name = type(record).__name__
     hashed_names = _HASHED_NAMES.get(class_name, {})
     values = {}

@@ -47,13 +47,14 @@ class DraftHead(Observer, Protocol):
 
 
 def num_extra_layers(algorithm: str | None, spec: ModelSpec, kv_dtype: torch.dtype) -> int:
-    """Return how many layers a head adds to the pool, after those of the target.
+    """Return how many layers a draft head adds to the KV pool, after those of the target model.
 
-    EAGLE's own keys and values take one. The hidden states, which are always float16, follow.
+    EAGLE's own keys and values take one layer. The layers after that hold the hidden states, which
+    are always float16.
     """
     if algorithm not in ALGORITHMS:
         return 0
-    # A layer holds a key and a value for each token, so it has twice `head_dim` elements for it.
+    # For each token and KV head, a layer has `2 * head_dim` elements. A float16 takes two bytes.
     float16s_per_layer = spec.head_dim * kv_dtype.itemsize
     num_state_layers = ceil_div(_state_columns_per_kv_head(spec), float16s_per_layer)
     num_kv_layers = 0 if algorithm == "MEDUSA" else 1
@@ -78,12 +79,15 @@ def load_head(algorithm: str, folder: Path, weights: StoredWeights, target: Deco
 
 
 def _state_columns_per_kv_head(spec: ModelSpec) -> int:
-    """Return the width of a piece of a hidden state. The pool holds one piece under each head."""
+    """Return how many columns of a hidden state the pool stores under each KV head."""
     return ceil_div(spec.hidden_size, spec.num_kv_heads)
 
 
 def _states_view(pool: Tensor, first_layer: int, spec: ModelSpec) -> Tensor:
-    """View the pool's layers from `first_layer` on as float16 `[page, kv_head, token, column]`."""
+    """Return the part of the pool that holds hidden states: its layers from `first_layer` on.
+
+    The view is float16 `[page, kv_head, token, column]`.
+    """
     num_pages, num_kv_heads, _, _, page_size, _ = pool.shape
     num_columns = _state_columns_per_kv_head(spec)
     float16s = pool[:, :, first_layer:].flatten(2).view(torch.float16)
@@ -155,7 +159,11 @@ def _count_tensors(weights: StoredWeights, name_of: Callable[[int], str]) -> int
 
 
 def _silu_linear(loader: Loader, module: str) -> Linear:
-    """Load a linear layer with a second half of outputs that are 1, so `silu_mul` is plain SiLU."""
+    """Load a linear layer so that `silu_mul` of its output is a plain SiLU.
+
+    `silu_mul` multiplies by the second half of its input, so the layer is given a second half of
+    outputs that are always 1.
+    """
     hidden_size = loader.spec.hidden_size
     weight = loader.weights.read(f"{module}.weight", hidden_size, hidden_size)
     bias = loader.weights.read(f"{module}.bias", hidden_size)
@@ -166,9 +174,10 @@ def _silu_linear(loader: Loader, module: str) -> Linear:
 
 
 class _EagleBase:
-    """What EAGLE and EAGLE-3 share: one transformer layer over a token and the state before it.
+    """What EAGLE and EAGLE-3 share: one transformer layer.
 
-    A sequence's first token has no state before it, so attention does not see that position.
+    Its input is a token's embedding and the hidden state of the preceding token. A sequence's first
+    token has no such state, so later tokens do not attend to it.
     """
 
     def __init__(
@@ -201,7 +210,7 @@ class _EagleBase:
         return self._kernels.embed(self._target.embedding, inputs), state
 
     def _store_kv(self, x: Rows, pool: Tensor, inputs: Inputs) -> tuple[Rows, Attention]:
-        """Write the layer's keys and values to the pool. Return its queries and its attention."""
+        """Write the layer's keys and values to the pool. Return the arguments for `attend`."""
         attention = Attention(
             kv=pool[:, :, self._target.spec.num_layers],
             num_heads=self._loader.spec.num_heads,
@@ -216,7 +225,10 @@ class _EagleBase:
     def _run_layer(
         self, x: Rows, pool: Tensor, inputs: Inputs, *, residual: Rows, final_norm: Norm
     ) -> tuple[Rows, Rows]:
-        """Run the layer and store its output state. Return that state normalized, and as it is."""
+        """Run the layer, and store the hidden state that it outputs.
+
+        Return that state twice: after `final_norm`, and before it.
+        """
         kernels = self._kernels
         layer = self._layer
         queries, attention = self._store_kv(x, pool, inputs)
@@ -252,7 +264,10 @@ class _Eagle(_EagleBase):
         self.tapped_layers = (target.spec.num_layers,)
 
     def observe(self, pool: Tensor, states: Rows, inputs: Inputs) -> None:
-        """Store the states, and the head's keys and values, which need only the layer's input."""
+        """Store the target's hidden states, and the draft head's own keys and values.
+
+        Those depend only on the input of the head's layer, so the rest of the layer is not run.
+        """
         self._kernels.store_states(states, self._states(pool), inputs)
         self._store_kv(self._layer_input(pool, inputs), pool, inputs)
 
@@ -289,7 +304,7 @@ class _Eagle3(_EagleBase):
         )
 
     def observe(self, pool: Tensor, states: Rows, inputs: Inputs) -> None:
-        """Store the mixed states, and the head's keys and values."""
+        """Store the target's states, merged into one by `fc`, and the head's keys and values."""
         self._kernels.store_states(self._fc(self._kernels, states), self._states(pool), inputs)
         x, _ = self._layer_input(pool, inputs)
         self._store_kv(x, pool, inputs)
@@ -298,7 +313,7 @@ class _Eagle3(_EagleBase):
         return [self._forward] * max_tokens
 
     def _layer_input(self, pool: Tensor, inputs: Inputs) -> tuple[Rows, Rows]:
-        """Return the layer's input, and the previous state, which is its residual."""
+        """Return the layer's input and its residual, which is the preceding token's state."""
         kernels = self._kernels
         embedding, state = self._embedding_and_state(pool, inputs)
         normalized_embedding, _ = kernels.add_rms_norm(embedding, None, self._embedding_norm)
@@ -326,7 +341,10 @@ def _eagle3_tapped_layers(folder: Path, num_layers: int) -> tuple[int, ...]:
 
 
 def _eagle3_token_ids(weights: StoredWeights, vocab_size: int) -> Tensor | None:
-    """Return the target's token for each logit, or None if the head has the whole vocabulary."""
+    """Return the target's token id for each of the head's logits.
+
+    Return None if the head has the whole vocabulary, and so needs no such map.
+    """
     offsets = weights.stored("d2t")  # "draft to target": what to add to the index of a logit
     if offsets is None:
         return None

@@ -9,7 +9,7 @@ from splitserve.kernels.interface import Groups, Kernels, Matrix, Norm, Routing,
 
 
 class LowRank(NamedTuple):
-    """The LoRA matrices of one linear layer, with a slot in each stack for each active adapter.
+    """The LoRA matrices of one linear layer. Each stack has one matrix for each adapter slot.
 
     An adapter adds `x @ shrink.T @ expand.T` to the layer's output.
     """
@@ -67,7 +67,11 @@ class Experts:
 
 @dataclass(frozen=True)
 class Layer:
-    """The weights of a transformer layer, without its input norm, in which draft heads differ."""
+    """The weights of a transformer layer, except for its input norm.
+
+    That norm is kept apart because draft heads use this class too, and normalize their input in
+    other ways.
+    """
 
     qkv: Linear
     query_norm: Norm | None

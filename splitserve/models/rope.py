@@ -20,7 +20,10 @@ def rope_table(spec: ModelSpec, num_positions: int) -> torch.Tensor:
 
 
 def _scale_as_llama3(frequencies: torch.Tensor, scaling: Llama3Scaling) -> torch.Tensor:
-    """Slow the dimensions that turn few times within the original context, and keep fast ones."""
+    """Apply Llama 3.1's rope scaling, which lowers the low frequencies and keeps the high ones.
+
+    A frequency counts as low if it makes few full turns within the original context length.
+    """
     num_turns = scaling.original_max_position_embeddings * frequencies / (2 * math.pi)
     ramp_length = scaling.high_freq_factor - scaling.low_freq_factor
     unscaled_share = ((num_turns - scaling.low_freq_factor) / ramp_length).clamp(0, 1)

@@ -26,7 +26,10 @@ class Collectives(Protocol):
         """Add up the tensors of all ranks of a pipeline stage."""
 
     def gather(self, local: Tensor, gathered: Tensor, /) -> None:
-        """Collect the columns of a stage's ranks on its first. The others get no columns."""
+        """Concatenate the columns of a stage's tensor-parallel ranks on the first of those ranks.
+
+        On the other ranks, `gathered` has no columns.
+        """
 
     def send(self, local: Tensor, unused: Tensor, /) -> None:
         """Send a tensor to the next pipeline stage."""
@@ -59,7 +62,10 @@ class Shard:
 
     @property
     def numerics(self) -> str:
-        """Name the sizes that change the order of sums. Pipeline stages do not change it."""
+        """Return the parallel sizes that change the order of sums, such as `tp=2 ep=1`.
+
+        The number of pipeline stages is left out, since it does not change that order.
+        """
         return f"tp={self.tp_size} ep={self.ep_size}"
 
     def layers(self, spec: ModelSpec) -> range:
@@ -78,7 +84,10 @@ class Shard:
         return kv_heads
 
     def vocabulary(self, spec: ModelSpec) -> range:
-        """Return this rank's tokens of the embedding and LM head. The last rank may have fewer."""
+        """Return the token ids whose rows of the embedding and LM head this rank holds.
+
+        The last tensor-parallel rank may have fewer than the others.
+        """
         tokens_per_rank = ceil_div(spec.vocab_size, self.tp_size)
         start = self.tp_rank * tokens_per_rank
         return range(spec.vocab_size)[start : start + tokens_per_rank]
@@ -130,7 +139,11 @@ def _split(total: int, index: int, num_pieces: int) -> range:
 
 
 def _split_aligned(total: int, index: int, num_pieces: int) -> range:
-    """Split at multiples of the largest alignment that leaves the pieces equal within an eighth."""
+    """Cut `range(total)` into pieces with aligned ends, and return the piece at `index`.
+
+    It uses the largest of `_ALIGNMENTS` that divides `total` and leaves no piece more than an
+    eighth larger than another. If there is none, the ends are not aligned.
+    """
     for alignment in _ALIGNMENTS:
         num_units, remainder = divmod(total, alignment)
         balanced = num_units % num_pieces == 0 or num_units >= _MIN_UNITS_IF_UNEVEN * num_pieces

@@ -78,7 +78,10 @@ class ModelSpec:
 
 
 def load_spec(folder: Path) -> ModelSpec:
-    """Read the config.json in a folder. Refuse, by name, any setting that is not implemented."""
+    """Read the config.json in a folder.
+
+    If it has a setting that is not implemented, raise a StartupError that names it.
+    """
     config = _read_config(folder)
     _refuse_unimplemented(config)
     traits = FAMILIES[config.model_type].read_traits(config)
@@ -139,7 +142,7 @@ def _refuse_unimplemented(config: Any) -> None:
 
 
 def _restricted_settings(config: Any) -> Iterator[tuple[str, object, tuple[object, ...]]]:
-    """Yield the name, the value and the implemented values of each setting that has only some."""
+    """Yield `(name, value, implemented values)` for each setting that we implement only in part."""
     # This comes first, since the config of another family may lack the attributes below.
     yield "model_type", config.model_type, tuple(FAMILIES)
     rope = config.rope_parameters

@@ -27,12 +27,15 @@ _HASH_BLOCK_BYTES = 1 << 20
 
 
 def fetch_config_and_tokenizer(model: str) -> Path:
-    """Return a model's folder, in which at least its config and its tokenizer's files lie."""
+    """Return a model's folder, after downloading its config and tokenizer if it is on the hub."""
     return _fetch(model, _CONFIG_AND_TOKENIZER_FILES, label="config and tokenizer")
 
 
 def fetch_weights(model: str, config_folder: Path) -> Path:
-    """Return a model's folder, with the weights that the index in `config_folder` lists."""
+    """Return a model's folder, after downloading its weights if it is on the hub.
+
+    The safetensors index in `config_folder` says which files to download.
+    """
     if folder := _local_folder(model):
         return folder
     patterns = [*_CONFIG_AND_TOKENIZER_FILES, *_weight_file_names(config_folder)]
@@ -75,7 +78,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def vocabulary_files(folder: Path) -> list[Path]:
-    """Return a list of the one file that defines a model's tokens, or of none if it has none."""
+    """Return the file that defines a model's tokens, as a list that is empty if there is none."""
     for name in _VOCABULARY_FILES:
         if (folder / name).is_file():
             return [folder / name]
@@ -105,7 +108,10 @@ def _fetch(
 
 
 def _local_folder(name: str) -> Path | None:
-    """Return the folder of this name, or None if the name can only be meant for the hub."""
+    """Return the local folder that `name` refers to, or None if it should be sought on the hub.
+
+    Raise StartupError if `name` looks like a path but is not a folder.
+    """
     path = Path(os.path.expanduser(name))
     if path.is_dir():
         return path

@@ -65,7 +65,7 @@ class Tokenizer:
         return tokens
 
     def encode_fragment(self, text: str) -> list[int]:
-        """Return tokens whose bytes are exactly the text, as in the middle of a reply."""
+        """Tokenize text from the middle of a reply, adding no special token or leading space."""
         # A tokenizer may put a space before its input. So the text is tokenized behind a sentinel,
         # whose tokens are then dropped.
         tokens: list[int] = self._backend.encode(_SENTINEL + text, add_special_tokens=False).ids
@@ -113,7 +113,7 @@ class Tokenizer:
 
 
 class IdsOnly:
-    """A stand-in for the tokenizer of a model that is only a config. Its text is the token ids."""
+    """A stand-in tokenizer for a model that has none. It decodes a token as its id in digits."""
 
     pretrained = None
     end_token = None

@@ -32,7 +32,7 @@ class Traits:
 
 @dataclass(frozen=True)
 class Family:
-    """The checkpoints that have one `model_type`."""
+    """A model family: the checkpoints whose config.json has the same `model_type`."""
 
     architecture: str  # the class that config.json must name in `architectures`
     read_traits: Callable[[Any], Traits]  # takes the config as transformers has parsed it

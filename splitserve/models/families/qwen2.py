@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5, which have biases on queries, keys and values, and windows by layer."""
+"""Qwen2 and Qwen2.5, which have biases on Q, K and V, and a sliding window in chosen layers."""
 
 from typing import Any
 

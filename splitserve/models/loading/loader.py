@@ -23,7 +23,7 @@ from splitserve.models.spec import ModelSpec
 
 @dataclass(frozen=True)
 class Loader:
-    """Reads a rank's blocks of the weights, quantizes them if asked, and gives them to kernels."""
+    """Reads a rank's part of each weight, quantizes it if asked, and hands it to the kernels."""
 
     spec: ModelSpec
     weights: Weights
@@ -33,7 +33,10 @@ class Loader:
     adapter_slots: AdapterSlots | None = None  # set if the worker serves LoRA adapters
 
     def layer(self, name: str, *, num_inputs: int = 1, moe: bool = False) -> Layer:
-        """Load a transformer layer, whose attention reads `num_inputs` states side by side."""
+        """Load a transformer layer.
+
+        The input of its attention is `num_inputs` hidden states, concatenated. EAGLE-3 has two.
+        """
         spec = self.spec
         attention = f"{name}.self_attn"
         qkv, output = projections.of_attention(attention, spec, self.shard, num_inputs=num_inputs)
@@ -47,7 +50,7 @@ class Loader:
         )
 
     def linear(self, fused: FusedProjections, *, has_bias: bool) -> Linear:
-        """Load projections of one input as a single linear layer."""
+        """Load projections that share an input, such as Q, K and V, as a single linear layer."""
         weight = self.kernels.matrix(self._fused_weight(fused))
         bias = None
         # Where ranks split the columns and add up their products, only the first adds the bias.
@@ -57,9 +60,11 @@ class Loader:
         return Linear(weight=weight, bias=bias, low_rank=low_rank)
 
     def table(self, module: str, num_rows: int | None = None) -> Matrix:
-        """Load an embedding or an LM head: this rank's part of the vocabulary, or all `num_rows`.
+        """Load this rank's part of the vocabulary of an embedding or an LM head.
 
-        Any quantization gives it int8, since four bits would cost it far more than they save.
+        If `num_rows` is given, the matrix has that many rows and is loaded whole. Whichever
+        quantization is asked for, it gets int8, since four bits would lose far more accuracy than
+        the memory is worth.
         """
         spec = self.spec
         projection = projections.whole(module, num_rows or spec.vocab_size, spec.hidden_size)
@@ -71,7 +76,7 @@ class Loader:
         return self.kernels.matrix(_quantize_floats(weight, "int8" if self.quant_format else None))
 
     def matrix(self, weight: Tensor) -> Matrix:
-        """Give the kernels a matrix that the caller has built, quantized like the others."""
+        """Convert a matrix that the caller has built for the kernels, quantizing it if asked."""
         return self.kernels.matrix(_quantize_floats(weight, self.quant_format))
 
     def norm(self, module: str, size: int | None = None) -> Norm:
@@ -124,7 +129,7 @@ class Loader:
         return self.kernels.stack(self._expert_weights(experts), len(experts))
 
     def _expert_weights(self, experts: list[FusedProjections]) -> Iterator[Tensor | Quantized]:
-        """Read one expert's matrix at a time, and check that they can share a stack."""
+        """Yield each expert's matrix in turn, and check that they are all quantized alike."""
         schemes = set()
         for fused in experts:
             weight = self._fused_weight(fused)
@@ -159,10 +164,10 @@ class Loader:
         )
 
     def _block(self, projection: Projection) -> Tensor | Quantized:
-        """Read this rank's block of a matrix, and quantize it if asked.
+        """Read this rank's rows and columns of a matrix, and quantize them if asked.
 
-        The block is widened to whole groups, quantized, and cut back. That way a weight gets the
-        same value at any --tp-size.
+        The columns are widened to whole quantization groups, quantized, and cut back. That way a
+        weight gets the same value at any --tp-size.
         """
         if not self.quant_format:
             return self.weights.matrix(projection)

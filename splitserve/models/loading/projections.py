@@ -1,4 +1,4 @@
-"""A layer's matrices under transformers' names, and the block of each that a rank holds."""
+"""A layer's matrices under transformers' names, and the rows and columns that a rank holds."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -7,7 +7,7 @@ from splitserve.models.spec import ModelSpec
 
 
 class Projection(NamedTuple):
-    """A weight matrix of the checkpoint, and the block of it that one rank holds."""
+    """A checkpoint's weight matrix, and its block: the rows and columns that one rank holds."""
 
     module: str  # such as model.layers.0.self_attn.q_proj
     out_features: int  # the rows of the whole matrix
@@ -17,11 +17,11 @@ class Projection(NamedTuple):
 
 
 FusedProjections: TypeAlias = tuple[Projection, ...]
-"""Projections of one input, such as Q, K and V, that are stacked and multiplied as one matrix."""
+"""Projections that share an input, such as Q, K and V, and are multiplied as one matrix."""
 
 
 def whole(module: str, out_features: int, in_features: int) -> Projection:
-    """Return a projection whose block is the whole matrix."""
+    """Return a `Projection` that covers all rows and columns of its matrix."""
     return Projection(
         module=module,
         out_features=out_features,
@@ -34,9 +34,9 @@ def whole(module: str, out_features: int, in_features: int) -> Projection:
 def of_attention(
     name: str, spec: ModelSpec, shard: Shard, num_inputs: int = 1
 ) -> tuple[FusedProjections, FusedProjections]:
-    """Return a rank's blocks of an attention module: first Q, K and V, and then the output.
+    """Return a rank's parts of an attention module: the fused Q, K and V, and then the output.
 
-    Q, K and V read `num_inputs` hidden states that lie side by side.
+    The input of Q, K and V is `num_inputs` hidden states, concatenated.
     """
     input_size = num_inputs * spec.hidden_size
     query_size = spec.num_heads * spec.head_dim
@@ -58,7 +58,10 @@ def of_mlp(
     channels: range,
     projection_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
 ) -> tuple[FusedProjections, FusedProjections]:
-    """Return the blocks of an MLP for some intermediate channels: gate and up, and then down."""
+    """Return the parts of an MLP that compute the intermediate channels in `channels`.
+
+    The fused gate and up projections come first, and then the down projection.
+    """
     gate_name, up_name, down_name = projection_names
     gate = whole(f"{name}.{gate_name}", intermediate_size, hidden_size)._replace(rows=channels)
     up = whole(f"{name}.{up_name}", intermediate_size, hidden_size)._replace(rows=channels)

@@ -34,7 +34,10 @@ class Weights(Protocol):
         """Return a whole tensor of floats, which must have this shape."""
 
     def matrix(self, projection: Projection) -> Tensor | Quantized:
-        """Return a projection's block of its matrix, quantized if it is stored so."""
+        """Return this rank's rows and columns of a weight matrix.
+
+        The result is quantized if the checkpoint stores the matrix quantized.
+        """
 
 
 class RandomWeights:
@@ -72,7 +75,10 @@ class StoredWeights:
         dtype: torch.dtype | None = None,
         quant_config: QuantConfig | None = None,
     ) -> None:
-        """Index the files. Matrices will be converted to `dtype`, by default the embedding's."""
+        """List the tensors in the files.
+
+        Matrices will be converted to `dtype`, which defaults to the type of the stored embedding.
+        """
         self._files = files
         self._quant_config = quant_config
         self._readers: dict[str, Callable[[], Tensor]] = {}
@@ -103,7 +109,10 @@ class StoredWeights:
         return tensor.to(self.dtype) if len(shape) == 2 else tensor
 
     def matrix(self, projection: Projection) -> Tensor | Quantized:
-        """Return a projection's block. Of a matrix of floats, only the block is read from disk."""
+        """Return this rank's rows and columns of a weight matrix.
+
+        If the matrix is not quantized, only that part is read from disk.
+        """
         shape = (projection.out_features, projection.in_features)
         quantized = self._read_quantized(projection)
         if quantized:
@@ -139,7 +148,10 @@ class StoredWeights:
 
 
 def quantized_block(matrix: Quantized, projection: Projection) -> Quantized:
-    """Cut a projection's block out of a quantized matrix, or say why it cannot be cut there."""
+    """Cut a rank's rows and columns out of a quantized matrix.
+
+    Raise StartupError, with the reason, if the matrix cannot be cut there.
+    """
     rows, columns = _slices(projection)
     try:
         return matrix.block(rows, columns)

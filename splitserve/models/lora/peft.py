@@ -54,7 +54,10 @@ class Adapter:
 
 
 def read_adapter(folder: Path) -> Adapter:
-    """Read the adapter in a folder. Refuse by name an option or tensor that is not implemented."""
+    """Read the adapter in a folder.
+
+    If it has an option or a tensor that is not implemented, raise a StartupError that names it.
+    """
     config = checkpoint.read_json(folder / "adapter_config.json")
     _refuse_unimplemented(config)
     try:

@@ -48,7 +48,10 @@ class AdapterSlots:
         return self._stacks[fused]
 
     def load(self, adapter: Adapter) -> None:
-        """Check an adapter, and keep this rank's blocks of it. Any thread may call this."""
+        """Check that an adapter fits the model, and keep this rank's part of it in host memory.
+
+        Any thread may call this.
+        """
         for module, weights in adapter.modules.items():
             self._check(module, weights)
         blocks = {}
@@ -102,10 +105,10 @@ class AdapterSlots:
     def _slot_matrices(
         self, fused: FusedProjections, blocks: dict[str, LoraWeights]
     ) -> tuple[Tensor, Tensor]:
-        """Build the shrink and expand matrices of one adapter for one linear layer.
+        """Build one adapter's shrink (lora_A) and expand (lora_B) matrices for one linear layer.
 
-        Each projection has its own `max_rank` channels between the two matrices. Whatever the
-        adapter does not fill is zero, which changes no bit of a sum.
+        Each of the fused projections has its own `max_rank` rows of `shrink` and columns of
+        `expand`. Whatever the adapter does not fill is zero, which changes no bit of a sum.
         """
         num_channels = len(fused) * self._max_rank
         num_rows = sum(len(projection.rows) for projection in fused)
@@ -142,7 +145,7 @@ def adaptable_projections(spec: ModelSpec) -> list[Projection]:
 
 
 def _block(weights: LoraWeights, projection: Projection) -> LoraWeights:
-    """Cut an adapter's matrices down to a rank's block of the projection."""
+    """Cut an adapter's matrices down to this rank's rows and columns of the projection."""
     return LoraWeights(
         lora_a=weights.lora_a[:, projection.columns],
         lora_b=weights.lora_b[projection.rows, :],

@@ -11,7 +11,7 @@ _QUANT_METHODS = ("awq", "gptq", "fp8", "fbgemm_fp8", "compressed-tensors")
 
 @dataclass(frozen=True)
 class QuantConfig:
-    """How a checkpoint is quantized, as far as its tensors do not show that themselves."""
+    """The settings of a quantized checkpoint that cannot be inferred from its tensors."""
 
     method: Literal["awq", "gptq", "fp8"]
     bits: int
@@ -20,7 +20,10 @@ class QuantConfig:
 
 
 def read_quant_config(config: Mapping[str, Any] | None) -> QuantConfig | None:
-    """Parse a `quantization_config`, if there is one. Refuse by name what is not implemented."""
+    """Parse a `quantization_config`, if there is one.
+
+    If it has a setting that is not implemented, raise a StartupError that names it.
+    """
     if not config:
         return None
     method = config.get("quant_method")

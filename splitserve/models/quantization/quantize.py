@@ -17,7 +17,10 @@ _NUM_GPU_CHUNKS = 16
 
 
 def quantize(weight: Tensor, quant_format: QuantFormat) -> Quantized:
-    """Quantize a matrix. If its rows do not fill whole words of int4, it gets int8 instead."""
+    """Quantize a matrix.
+
+    int4 packs eight columns to a word, so a matrix whose width is not a multiple of 8 gets int8.
+    """
     num_rows, num_columns = weight.shape
     if quant_format == "int4" and num_columns % _INT4_PER_WORD != 0:
         quant_format = "int8"
@@ -60,7 +63,11 @@ def _round_to_fp8(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _round_to_integers(
     groups: Tensor, *, max_code: int, num_refits: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Spread the codes over each group's range, which includes 0, and then refit the scales."""
+    """Round each group of weights to integers. Return the codes, zero points and scales.
+
+    The codes are spread evenly over the group's range, which is widened to include 0. The scales
+    are then refitted, and the weights rounded again, `num_refits` times.
+    """
     low = groups.amin(dim=2, keepdim=True).clamp(max=0)
     high = groups.amax(dim=2, keepdim=True).clamp(min=0)
     scales = ((high - low) / max_code).clamp(min=_MIN_SCALE)
@@ -73,9 +80,10 @@ def _round_to_integers(
 
 
 def _refit_scales(groups: Tensor, steps: Tensor, old_scales: Tensor) -> Tensor:
-    """Return the scales with the least squared error. Keep an old one where none is positive.
+    """Return each group's scale that minimizes the squared error of `steps * scale`.
 
-    The sums are exact in float64, so every machine gets the same weights.
+    A group keeps its old scale if the fitted one is not positive. The sums are exact in float64, so
+    every machine gets the same weights.
     """
     correlation = (groups.double() * steps).sum(dim=2, keepdim=True)
     fitted = correlation / steps.square().sum(dim=2, keepdim=True)

@@ -11,7 +11,10 @@ from splitserve.kernels.quantized import Quantized
 from splitserve.models.quantization.config import QuantConfig
 
 TensorReader: TypeAlias = Callable[[str], Tensor | None]
-"""Reads one of a module's tensors by its last name, such as `qweight`, or returns None."""
+"""Reads a module's tensor by the last part of its name, such as `qweight`.
+
+It returns None if the module has no such tensor.
+"""
 
 _INT4_PER_WORD = 8
 # The nibble of an AWQ word that holds each of eight neighbouring columns.
@@ -102,7 +105,7 @@ def _gather_groups(
 
 
 def _unpack_fp8(read_tensor: TensorReader, block_size: tuple[int, ...]) -> Quantized | None:
-    """Read an FP8 matrix, which has one scale in all, or one for each row, group or block."""
+    """Read an FP8 matrix, which has a single scale, or one for each row, group or block."""
     scales = read_tensor("weight_scale_inv")
     if scales is None:
         scales = read_tensor("weight_scale")
