@@ -21,7 +21,7 @@ from splitserve.worker.process import Worker
 
 
 def load(config: WorkerConfig, order: Order) -> Callable[[asyncio.Event], Awaitable[None]]:
-    """Load the model, and return a function that serves until its event asks for a drain."""
+    """Load the model, and return a function that serves until its `drain` event is set."""
     folder = fetch_model(config.model, weights=False)
     tokenizer = Tokenizer(folder) if checkpoint.vocabulary_files(folder) else None
     vocab_size = load_spec(folder).vocab_size

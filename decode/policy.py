@@ -14,8 +14,8 @@ _CHUNK_DIVISOR = 4
 def decode_policy(config: WorkerConfig, order: Order) -> Policy:
     """Return the policy of a decode worker.
 
-    It computes a prompt itself when there is no prefill worker or a fill has failed. It then uses
-    small chunks, so that the other sequences' tokens are not held up.
+    The worker computes a prompt itself when there is no prefill worker or a fill has failed. It
+    then uses small chunks, so that the other sequences' tokens are not held up.
     """
     return Policy(
         order=order,

@@ -55,7 +55,10 @@ class DecodeService:
 
 
 class _GatewayStream:
-    """One gateway's requests. If it reads slowly, their tokens queue up here and no step waits."""
+    """One gateway's `Generate` stream, with all the requests that it has open.
+
+    If the gateway reads slowly, their tokens queue up here, and no step waits.
+    """
 
     def __init__(self, engine: EngineCore, grammars: GrammarCompiler | None) -> None:
         self._engine = engine
@@ -82,7 +85,7 @@ class _GatewayStream:
             self._has_outputs.set()
 
     async def take_outputs(self) -> list[pb.Output]:
-        """Wait for outputs and return them all. There are none once the gateway has closed."""
+        """Wait for outputs and return them all. An empty list means that the stream has closed."""
         if self._is_open:
             await self._has_outputs.wait()
         self._has_outputs.clear()
@@ -111,7 +114,8 @@ class _GatewayStream:
 class _Submission:
     """The branches of one `Submit` message.
 
-    Its task starts them, and then holds their deadline and their span until all have closed.
+    A task starts them. It then enforces their deadline, and keeps their tracing span open, until
+    all have closed.
     """
 
     def __init__(
@@ -125,7 +129,7 @@ class _Submission:
         self._task = asyncio.create_task(self._run(submit))
 
     def close_branch(self, branch_id: int) -> None:
-        """Cancel a branch's sequence if it is still live, and end the task after the last one."""
+        """Cancel a branch's sequence if it is live. After the last branch, end `_run`'s task."""
         if sequence := self._branches.pop(branch_id, None):
             self._engine.cancel(sequence)
         if not self._branches:

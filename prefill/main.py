@@ -12,7 +12,7 @@ from splitserve.worker.process import Worker
 
 
 def load(config: WorkerConfig, order: Order) -> Callable[[asyncio.Event], Awaitable[None]]:
-    """Load the model, and return a function that serves until its event asks for a drain."""
+    """Load the model, and return a function that serves until its `drain` event is set."""
     model = load_model(config)
     policy = prefill_policy(model.config, order)
 

@@ -13,7 +13,8 @@ _NOT_OVERDUE = 1
 def longest_prefix_first(sequence: Sequence, now: float) -> tuple[float, ...]:
     """Return a sort key that puts the longest cached prefix first, to use it before it is evicted.
 
-    A sequence that has waited for `MAX_OVERTAKE_SECONDS` goes ahead of those, so none starves.
+    A sequence that has waited for `MAX_OVERTAKE_SECONDS` goes ahead of all newer ones, so none
+    starves.
     """
     if now - sequence.arrival_time >= MAX_OVERTAKE_SECONDS:
         return _OVERDUE, sequence.arrival_time

@@ -6,6 +6,7 @@ that fails is only a cache miss.
 - `server` grants leases on this worker's pages.
 - `client` carries out this worker's fills. `peer` is its connection to one other worker.
 - `pool_reader` has every rank read its shard of the pages, through `rank_group`.
-- `nixl_agent` does one rank's reads. `shard_map` says which bytes, and `net_device` over what.
+- `nixl_agent` does one rank's reads. `shard_map` works out which bytes to read, and `net_device`
+  chooses the network interface.
 - `tiers/` keeps pages in host memory and in storage.
 """

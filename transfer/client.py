@@ -99,7 +99,11 @@ class PageClient:
                 closing.add_done_callback(self._closing.discard)
 
     async def _fetch(self, peer: Peer, fill: Fill) -> None:
-        """Lease the fill's pages. Read, confirm and deliver each chunk as the peer announces it."""
+        """Carry out a fill: open a lease, and fetch each chunk as the peer announces it.
+
+        A chunk is read, then confirmed by the peer as unchanged, and then delivered to the
+        scheduler.
+        """
         fills = self.engine.scheduler.fills
         opening = self._opening_for(fill)
         async with peer.lease(opening) as lease:
@@ -159,8 +163,8 @@ class PageClient:
     ) -> None:
         """Read pages from a peer.
 
-        However this ends, even by cancellation, the local pages are by then either no longer
-        written or in quarantine.
+        However this ends, even by cancellation, either NIXL has stopped writing to the local pages
+        or they are in quarantine.
         """
         reading = asyncio.create_task(
             self._read_or_quarantine(

@@ -15,8 +15,9 @@ from splitserve.rpc import network
 def choose(host: str, requested: str | None) -> str:
     """Return the value for UCX_NET_DEVICES.
 
-    `requested` is --transfer-interface, and comes first. Next comes the variable's present value,
-    and last the interface of `host`, the address that the worker listens on.
+    It is `requested`, which is --transfer-interface, if that is given. Otherwise it is the
+    variable's present value, or else the interface of `host`, the address that the worker listens
+    on.
     """
     if devices := requested or os.environ.get("UCX_NET_DEVICES"):
         _check_devices(devices)

@@ -1,7 +1,7 @@
 """Reads one rank's shard of a peer's pages over NIXL.
 
-NIXL has no cancel and no fence: a read that has been posted may write its pages until its handle
-reports an end. So `read` returns, or raises, only once that has happened.
+NIXL cannot cancel a read or cut it off from memory: once posted, a read may write its pages until
+its handle reports an end. So `read` returns, or raises, only once that has happened.
 """
 
 import asyncio
@@ -88,7 +88,10 @@ class NixlAgent:
         )
 
     async def connect(self, peer: pb.Pool, rank: int) -> None:
-        """Load the metadata of those ranks of a peer that this one, number `rank`, reads from."""
+        """Load the NIXL metadata of each rank of a peer that this rank will read from.
+
+        `rank` is this rank's number, which decides among peer ranks that hold the same heads.
+        """
         shard_reads = shard_map.shard_reads(self.shard, peer.shards, rank)
         for remote, _ in shard_reads:
             await self._call(self._agent.loadRemoteMD, remote.agent_metadata)
@@ -106,7 +109,7 @@ class NixlAgent:
     async def read(
         self, boot_id: str, remote_pages: Sequence[int], local_pages: Sequence[int]
     ) -> int:
-        """Copy this rank's shard of a peer's pages into its pool. Return the number of bytes."""
+        """Copy this rank's shard of a peer's pages into the local pool. Return the bytes read."""
         return await self._read_into(
             self._pool, boot_id, remote_pages=remote_pages, local_pages=local_pages
         )
@@ -124,7 +127,8 @@ class NixlAgent:
     def _start_agent(self, name: str) -> Any:
         """Create the NIXL agent, and register the pool and the scratch pages with it."""
         nixl = self._nixl
-        # nixl's Python wrapper fixes the delay at 0, and its progress thread then spins a core.
+        # The bindings are called directly because nixl's Python wrapper sets `pthrDelay` to 0,
+        # which makes its progress thread spin a core.
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = _PROGRESS_DELAY_MICROSECONDS
@@ -153,7 +157,10 @@ class NixlAgent:
         remote_pages: Sequence[int],
         local_pages: Sequence[int],
     ) -> int:
-        """Read from all the peer's ranks at once. Raise only when every read has ended."""
+        """Read pages into `target` from all the needed ranks of a peer at once.
+
+        Return the number of bytes. An error is raised only when every read has ended.
+        """
         local = pb.Shard()
         local.CopyFrom(self.shard)
         local.address = target.data_ptr()
@@ -191,7 +198,8 @@ class NixlAgent:
     ) -> Any:
         """Return NIXL's list of (address, bytes, device), with an entry for each run of each page.
 
-        `starts` and `lengths` describe the runs, in the units of `shard_map.Run`.
+        A run is a contiguous stretch of a page (`shard_map.Run`). `starts` and `lengths` describe
+        the runs, in units of one KV head at one layer.
         """
         page_starts = np.array(pages, np.int64) * shard.heads * shard.layers
         run_starts = page_starts[:, None] + starts

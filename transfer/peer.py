@@ -27,7 +27,10 @@ class DeclinedError(TransferError):
 
 
 class Lease:
-    """The client's side of one Prefill stream. The peer holds the announced pages until it ends."""
+    """The reader's side of a lease, which is one `Prefill` gRPC stream.
+
+    The peer holds the pages that it has announced until the stream ends.
+    """
 
     pool: pb.Pool  # The peer's pool. `Peer.lease` sets it after the first response.
 
@@ -49,7 +52,8 @@ class Lease:
     async def send(self, request: pb.PrefillRequest) -> pb.PrefillResponse:
         """Send one request, and return its response.
 
-        The timeout applies to each response, so it bounds the peer's silence and not its work.
+        The timeout applies to each response. It limits how long the peer may be silent, and not how
+        long it may take to compute the pages.
         """
         try:
             async with asyncio.timeout(self._timeout):
@@ -116,14 +120,14 @@ class Peer:
             await self._reader.disconnect(self._paired_pool)
 
     def unpair(self, pool: pb.Pool) -> None:
-        """Make the next lease pair again. After a failed read, NIXL may have dropped the peer."""
+        """Make the next lease reconnect over NIXL, which may drop a peer after a failed read."""
         if self._paired_pool == pool:
             self._paired_pool = None
 
     async def _pair(self, pool: pb.Pool) -> TransferError | None:
-        """Connect to `pool`, in place of any earlier process at this address.
+        """Connect to a peer's pool over NIXL, in place of any earlier process at this address.
 
-        An error is returned and not raised, because this goes on after its caller has given up.
+        An error is returned and not raised, because this task may outlive a caller that timed out.
         """
         async with self._pairing_lock:
             if self._paired_pool == pool:
@@ -150,8 +154,8 @@ class Peer:
 def _is_declined(error: grpc.aio.AioRpcError) -> bool:
     """Return whether the peer ended a lease because it lacks the pages or is draining.
 
-    An older worker does not mark its draining. Its refusal then counts as a failed fill, which
-    changes only the log and the metric.
+    A worker of an older version does not send `DRAINING_METADATUM`. Its refusal then counts as a
+    failed fill, which changes only the log and the metric.
     """
     if error.code() is grpc.StatusCode.NOT_FOUND:
         return True

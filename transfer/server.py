@@ -38,7 +38,7 @@ Older callers look for "is draining" at the end of the error's message, so that 
 """
 
 Starter: TypeAlias = Callable[[EngineCore, pb.Open, Listener, tracing.Context], Sequence]
-"""A role's way to start the sequence that holds a lease's pages."""
+"""Starts the sequence that holds a lease's pages. Prefill and decode workers each supply one."""
 
 
 def serve_cached(
@@ -52,7 +52,7 @@ def serve_cached(
 
 
 class _Announcer:
-    """Turns a sequence's progress into announcements of the pages that the caller lacks."""
+    """Turns a lease's `Progress` events into responses that list the pages the caller lacks."""
 
     def __init__(self, num_known_pages: int, cached_only: bool) -> None:
         self._cached_only = cached_only

@@ -1,6 +1,7 @@
 """Maps one rank's shard of a page onto the shards of a peer, whose parallel sizes may differ.
 
-A shard of a page is laid out as [kv_head, layer], and one head at one layer is the unit here.
+A shard of a page is laid out as [kv_head, layer]. Offsets and lengths here are in units of one KV
+head at one layer.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,11 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 
 
 class Run(NamedTuple):
-    """A stretch of units that is contiguous in both shards. Starts count from the page's start."""
+    """A stretch of a page that is contiguous both in this rank's shard and in a peer's.
+
+    Its starts are offsets within the page. All three fields are in units of one KV head at one
+    layer.
+    """
 
     local_start: int
     remote_start: int
@@ -25,10 +30,10 @@ class ShardRead(NamedTuple):
 
 
 def shard_reads(local: pb.Shard, peer_shards: Sequence[pb.Shard], rank: int) -> list[ShardRead]:
-    """Return the reads that together fill the local shard of a page, each unit once.
+    """Return the reads that fill this rank's part of a page, reading each head of each layer once.
 
-    Several of the peer's ranks may hold the same heads. The reader's `rank` then picks one of
-    them, so that readers are spread over the replicas.
+    Several of the peer's ranks may hold the same heads. The reader's `rank` then picks one of them,
+    so that readers are spread over the replicas.
     """
     replicas_by_start: dict[tuple[int, int], list[pb.Shard]] = {}
     for shard in peer_shards:

@@ -1,4 +1,4 @@
-"""Estimates how likely a draft token is to be accepted, and whether it is worth its row."""
+"""Estimates how likely a draft token is to be accepted, and whether verifying it saves time."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _MEMORY_BOUND_DIVISOR = 3
 
 
 class StepCost(NamedTuple):
-    """A model of how many seconds one step of a model takes. A row is one token of the step."""
+    """Predicts how many seconds a model's step takes. A row is one token of the step."""
 
     fixed: float = 0
     per_row: float = 0
@@ -23,7 +23,7 @@ class StepCost(NamedTuple):
     single_row: float = 0  # the whole of a step that has only one row
 
     def step_seconds(self, num_rows: int, num_keys: int = 0) -> float:
-        """Return the time of a step whose rows attend to `num_keys` keys between them."""
+        """Return the time of a step. `num_keys` sums the context lengths of all its rows."""
         memory_bound = self.single_row + self.per_row * (num_rows - 1) / _MEMORY_BOUND_DIVISOR
         compute_bound = self.fixed + self.per_row * num_rows
         return max(memory_bound, compute_bound) + self.per_key * num_keys
@@ -34,7 +34,7 @@ class StepCost(NamedTuple):
 
 
 class DraftKind(NamedTuple):
-    """Why a token was drafted. Tokens of one kind are accepted about equally often."""
+    """A class of draft tokens that are accepted about equally often, such as forced text."""
 
     name: str
     prior: float  # the acceptance rate to assume until it has been measured
@@ -44,8 +44,8 @@ class DraftKind(NamedTuple):
 class Draft:
     """The tokens that a drafter proposes for one sequence.
 
-    Each token of a draft model takes a step of that model. So its `tokens` stay empty until the
-    draft has been chosen, and `cost` says what they would take.
+    A draft model needs a step of its own for each token. So in its drafts, `tokens` stays empty
+    until the draft has been chosen, and `cost` predicts the time of those steps.
     """
 
     kinds: list[DraftKind] = field(default_factory=list)  # one for each token
@@ -65,7 +65,10 @@ class AcceptanceRate:
     """Tracks how often draft tokens of each kind are right, over about the last `window` trials."""
 
     def __init__(self, window: int, parent: "AcceptanceRate | None" = None) -> None:
-        """Start with no trials. A parent sees these trials too, and its rates are the priors."""
+        """Start with no trials. A trial is one draft token, compared with the real token.
+
+        Each trial is also passed on to `parent`, whose rates serve as this object's priors.
+        """
         self._decay = 1 - 1 / window
         self._parent = parent
         self._hits_and_trials: dict[DraftKind, tuple[float, float]] = {}
@@ -77,12 +80,12 @@ class AcceptanceRate:
         return (hits + _PRIOR_TRIALS * prior) / (trials + _PRIOR_TRIALS)
 
     def acceptance_probs(self, kinds: list[DraftKind]) -> list[float]:
-        """Return each draft token's chance of acceptance, which needs all before it to be right."""
+        """Return, for each token of a draft, the chance that it and all before it are accepted."""
         rates = {kind: self.rate(kind) for kind in set(kinds)}
         return list(accumulate([rates[kind] for kind in kinds], mul))
 
     def update(self, draft: Draft, actual_tokens: list[int]) -> None:
-        """Compare a draft with the tokens that really followed, up to the first difference."""
+        """Update the rates from a draft and the tokens that really followed, until they differ."""
         for kind, drafted, actual in zip(draft.kinds, draft.tokens, actual_tokens, strict=False):
             hits, trials = self._hits_and_trials.get(kind, (0, 0))
             hit = 1 if drafted == actual else 0
@@ -99,10 +102,12 @@ def choose_draft_lengths(
     target_cost: StepCost,
     max_rows: int,
 ) -> tuple[Counter[T], float]:
-    """Return the length of each draft that gives the most tokens a second, and the speed-up.
+    """Choose how many tokens of each draft to verify, to generate the most tokens a second.
 
-    `context_lengths` are those of all the step's sequences, with a draft or without. Draft tokens
-    are added in order of expected tokens per second, and the best point along the way is chosen.
+    Return those lengths, and the expected speed-up over a step without drafts. `context_lengths`
+    are those of all the step's sequences, with a draft or without. Draft tokens are added one by
+    one, from the most expected tokens per second to the least, and the best total along the way is
+    chosen.
     """
     # Each draft token as (expected tokens per second, depth in its draft, probability, sequence).
     rows = []

@@ -1,4 +1,4 @@
-"""Drafts from a model: a small one of its own, or a head on the target's hidden states."""
+"""Drafts with a small separate model, or with a head on the target model's hidden states."""
 
 import math
 from collections.abc import Mapping
@@ -26,7 +26,8 @@ class _LastRun(NamedTuple):
 class DraftPoolTracker:
     """Tracks what is in a draft model's pool, whose pages have the same numbers as the target's.
 
-    That pool is computed only for sequences that get drafts, so the others pay nothing.
+    The draft model's keys and values are computed only for sequences that get drafts, so the other
+    sequences pay nothing.
     """
 
     def __init__(self, page_size: int) -> None:
@@ -35,7 +36,10 @@ class DraftPoolTracker:
         self._last_runs = WeakKeyDictionary[Sequence, _LastRun]()
 
     def num_computed_tokens(self, sequence: Sequence) -> int:
-        """Return how many of a sequence's tokens need not be computed. The last always must be."""
+        """Return how many of a sequence's first tokens are already in the draft model's pool.
+
+        The last token never counts, because it must be computed to sample from.
+        """
         last_run = self._last_runs.get(sequence)
         if last_run and _has_same_pages(sequence, last_run):
             new_tokens = sequence.tokens[last_run.length :]
@@ -47,7 +51,7 @@ class DraftPoolTracker:
         return min(num_tokens, len(sequence.tokens) - 1)
 
     def record(self, sequence: Sequence, start: int, draft: list[int]) -> None:
-        """Record that a sequence's tokens from `start` on have been computed, and then `draft`."""
+        """Record that the draft model computed a sequence's tokens from `start`, then `draft`."""
         if last_run := self._last_runs.get(sequence):
             start = min(start, last_run.length)  # Accepted draft tokens may have filled a page.
         page_hashes = sequence.page_hashes
@@ -63,7 +67,7 @@ class DraftPoolTracker:
 
 
 def _has_same_pages(sequence: Sequence, last_run: _LastRun) -> bool:
-    """Return whether a sequence has kept, without a break, every page that it had at that run."""
+    """Return whether a sequence has held the same pages ever since the draft model's last run."""
     if sequence.page_table is not last_run.page_table:
         return False
     return sequence.page_table[: len(last_run.page_table_copy)] == last_run.page_table_copy
@@ -82,8 +86,8 @@ def _common_prefix_length(
 class ModelDrafter:
     """Drafts with a model, one step of that model for each token.
 
-    It samples with the request's own noise, penalties and grammar, so that it tends to draw the
-    token that the target will.
+    It samples with the request's own seed, penalties and grammar, so that it tends to draw the
+    token that the target model will.
     """
 
     runners: list[ModelRunner]  # one for each token of a draft
@@ -92,7 +96,7 @@ class ModelDrafter:
     pool_tracker: DraftPoolTracker | None = None  # None for a head, which uses the target's pages
 
     def empty_draft(self) -> Draft:
-        """Return the kinds and the cost of the longest draft, without making its tokens."""
+        """Return a draft of the greatest length, with its `kinds` and `cost` but no tokens yet."""
         # Each depth is a kind of its own, since a head's later tokens are worse than its first.
         depths = range(len(self.runners))
         kinds = [DraftKind(f"depth {depth}", _PRIOR_ACCEPTANCE_RATE) for depth in depths]
@@ -142,7 +146,10 @@ class ModelDrafter:
         return len(sequence.tokens) - 1
 
     def _catch_up(self, sequence: Sequence, start: int, max_left: int) -> int:
-        """Compute tokens from `start` until at most `max_left` remain, and return the next one."""
+        """Run the draft model on a sequence's tokens from `start` until at most `max_left` remain.
+
+        Return the position of the first token that remains.
+        """
         runner = self.runners[0]
         while len(sequence.tokens) - start > max_left:
             end = min(start + runner.limits.max_rows, len(sequence.tokens) - 1)
@@ -169,5 +176,8 @@ class ModelDrafter:
         )
 
     def _clamp_to_vocabulary(self, tokens: list[int]) -> list[int]:
-        """Replace the padding ids that only the target has, which a prompt may contain."""
+        """Replace each id beyond the draft model's vocabulary with its last id.
+
+        The target's vocabulary may have more padding ids, and a prompt may contain them.
+        """
         return [min(token, self.vocab_size - 1) for token in tokens]

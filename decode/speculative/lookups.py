@@ -29,7 +29,7 @@ _NGRAM_KINDS = [  # by the length of the match
 
 
 class Lookup(Protocol):
-    """A drafter whose tokens cost next to nothing."""
+    """A source of drafts that runs no model, so that its tokens cost next to nothing."""
 
     def applies_to(self, sequence: Sequence) -> bool:
         """Return whether it can ever have a draft for this sequence."""
@@ -41,8 +41,9 @@ class Lookup(Protocol):
 class ForcedTextLookup:
     """Drafts the text that a grammar leaves no choice about, which SGLang calls jump-forward.
 
-    The text is certain, but its tokens are not: a model often splits it unlike its tokenizer. The
-    same schemas come again and again, so the model's latest choice for each text is remembered.
+    The text is certain, but its tokens are not: a model often splits it differently from its
+    tokenizer. The same schemas come again and again, so the way in which the model last split each
+    text is remembered.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -89,7 +90,7 @@ class ForcedTextLookup:
         return draft
 
     def _learn_choices(self, sequence: Sequence) -> bytes:
-        """Remember how the model split the latest forced text, and return what is left of it."""
+        """Remember how the model split the latest forced text, and return the part yet to come."""
         position, text = self._latest_texts.get(sequence, (0, b""))
         while text and position < len(sequence.tokens):
             token = sequence.tokens[position]
@@ -132,7 +133,11 @@ class NgramLookup:
 
 
 def _longest_earlier_match(text: str) -> tuple[int, int]:
-    """Return the length of the longest suffix that also occurs earlier, and where it last ends."""
+    """Find the longest suffix of `text` that also occurs earlier in it.
+
+    Return its length, which is at most `_MAX_NGRAM_LENGTH`, and the end of its latest earlier
+    occurrence.
+    """
     length = 0
     end = len(text) - 1
     # A longer match ends no later than a shorter one, so this reads the text about once.

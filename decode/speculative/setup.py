@@ -31,7 +31,7 @@ from splitserve.request import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-# A GPU's host cannot work ahead while there are drafts, so they must gain more than that loses.
+# With drafts, the host cannot prepare the next step while the GPU runs, so they must gain more.
 _MIN_GPU_SPEEDUP = 1.15
 
 # Two tokenizers are compared at every 16th token. Models of one family may differ in a few special
@@ -133,7 +133,7 @@ def _standalone_drafter(target: LoadedModel, folder: Path, num_steps: int) -> Mo
 def _warm_runner(
     target: LoadedModel, kernels: Kernels, forward: Forward, *, column_ids: torch.Tensor | None
 ) -> ModelRunner:
-    """Return a warm runner for a drafter's forward pass, which samples the target's token ids."""
+    """Return a warmed-up runner for a drafter's forward pass. It samples the target's token ids."""
     runner = ModelRunner(
         kernels=kernels,
         forward=forward,

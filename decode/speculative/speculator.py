@@ -29,7 +29,7 @@ _BUDGET_SHARE_OF_STEP = 0.015
 _INITIAL_BUDGET_STEPS = 4
 _MAX_BUDGET_STEPS = 50
 
-# After this many steps without a draft, the scheduler waits for drafts only at the interval.
+# After this many steps without a draft, the scheduler waits for drafts only once in each interval.
 _MAX_STEPS_WITHOUT_DRAFTS = 8
 _RETRY_INTERVAL_STEPS = 16
 
@@ -40,7 +40,7 @@ _SEQUENCE_WINDOW = 16
 
 @dataclass
 class _SequenceState:
-    """A sequence's own acceptance rates, and its latest draft, from which they will learn."""
+    """A sequence's own acceptance rates, and its latest draft, which will update those rates."""
 
     acceptance: AcceptanceRate
     last_draft: Draft = field(default_factory=Draft)
@@ -48,7 +48,7 @@ class _SequenceState:
 
 
 class Speculator:
-    """The scheduler's `DraftProposer`, with lookups first and a draft model after them."""
+    """The scheduler's `DraftProposer`. It tries each `Lookup` first, and then a draft model."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Speculator:
         target_cost: StepCost | None,
         min_speedup: float = 1.0,
     ) -> None:
-        """Draft at most `max_rows` tokens in a step, and only for an expected `min_speedup`.
+        """Draft up to `max_rows` tokens a step, if the expected speed-up reaches `min_speedup`.
 
         Without a `target_cost`, speculation is not adaptive: every draft is verified in full.
         """
@@ -75,9 +75,10 @@ class Speculator:
             self._budget_seconds = _INITIAL_BUDGET_STEPS * target_cost.step_seconds(1)
 
     def wants_to_wait(self, sequences: list[Sequence]) -> bool:
-        """Return whether to wait for the step in flight, whose tokens a draft must follow.
+        """Return whether to delay the next step until the one in flight ends, to allow drafts.
 
-        Waiting stops steps from overlapping, so while no draft pays off it is asked for seldom.
+        A draft must follow the tokens that the step in flight samples. But waiting stops steps from
+        overlapping, so while no draft pays off, this seldom returns True.
         """
         can_draft = self._model_drafter or any(
             lookup.applies_to(sequence) for lookup in self._lookups for sequence in sequences
@@ -114,7 +115,7 @@ class Speculator:
         }
 
     def _propose(self, sequence: Sequence) -> Draft | None:
-        """Learn from a sequence's last draft, and return its next one at full length, if any."""
+        """Update a sequence's acceptance rates, and return its longest next draft, or None."""
         lookups = [lookup for lookup in self._lookups if lookup.applies_to(sequence)]
         if not lookups and not self._model_drafter:
             return None
@@ -131,7 +132,7 @@ class Speculator:
         draft = self._first_draft(sequence, lookups)
         state.last_draft = draft
         state.last_draft_start = len(sequence.tokens)
-        del draft.kinds[sequence.num_tokens_left - 1 :]  # The step samples one more than a draft.
+        del draft.kinds[sequence.num_tokens_left - 1 :]  # A step yields a draft plus one token.
         return draft if draft.kinds else None
 
     def _first_draft(self, sequence: Sequence, lookups: list[Lookup]) -> Draft:
@@ -145,7 +146,7 @@ class Speculator:
     def _choose_lengths(
         self, drafts: dict[Sequence, Draft], sequences: list[Sequence]
     ) -> Counter[Sequence]:
-        """Return how many tokens of each draft to verify. `sequences` are all the step's."""
+        """Return how many tokens of each draft to verify. `sequences` lists the whole step."""
         if not drafts and not self._model_drafter:
             return Counter()
         if self._target_cost:
@@ -162,7 +163,10 @@ class Speculator:
     def _adaptive_lengths(
         self, drafts: dict[Sequence, Draft], sequences: list[Sequence], target_cost: StepCost
     ) -> Counter[Sequence]:
-        """Return the lengths that the cost model expects to be fastest, and update the budget."""
+        """Return the draft lengths that the cost model expects to be fastest.
+
+        This also updates the time budget for the draft model's catching up and probing.
+        """
         need_model = [sequence for sequence, draft in drafts.items() if not draft.tokens]
         catch_up_seconds = self._catch_ups_within_budget(need_model)
         candidates = {}
@@ -195,7 +199,10 @@ class Speculator:
         return lengths
 
     def _catch_ups_within_budget(self, sequences: list[Sequence]) -> dict[Sequence, float]:
-        """Return the sequences that the draft model can afford to catch up on, with their times."""
+        """Choose the sequences whose missing tokens the draft model can compute within its budget.
+
+        Return the seconds that each of them would take.
+        """
         catch_up_seconds = {}
         seconds_left = self._budget_seconds
         for sequence in sequences:
@@ -207,7 +214,7 @@ class Speculator:
         return catch_up_seconds
 
     def _run_draft_model(self, drafts: dict[Sequence, Draft], lengths: dict[Sequence, int]) -> None:
-        """Make the tokens of the chosen drafts that have none yet."""
+        """Run the draft model to generate the tokens of the chosen drafts that have none yet."""
         model_lengths = {
             sequence: length for sequence, length in lengths.items() if not drafts[sequence].tokens
         }
@@ -217,6 +224,6 @@ class Speculator:
 
 
 def _before_end_token(sequence: Sequence, tokens: list[int]) -> list[int]:
-    """Cut a draft before its first end token. Nothing follows that token, so it needs no row."""
+    """Cut a draft before its first end token, since no token needs to be sampled after that."""
     end_tokens = sequence.params.end_tokens if sequence.params else ()
     return list(takewhile(lambda token: token not in end_tokens, tokens))

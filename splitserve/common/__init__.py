@@ -2,6 +2,6 @@
 
 - `page_hash` identifies a KV page by its content, for workers, tiers and the router.
 - `transcript` is a program's text, for the program frontend and the gateway.
-- `meta_info` describes a reply as SGLang does, for the same two.
+- `meta_info` describes a reply as SGLang does, also for the frontend and the gateway.
 - `arithmetic` has ceiling division.
 """

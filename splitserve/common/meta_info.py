@@ -58,7 +58,7 @@ def logprob_entry(token: ScoredToken | Candidate, with_text: bool = True) -> lis
 def _logprob_fields(
     side: str, tokens: Sequence[ScoredToken], logprobs: LogprobsWanted
 ) -> dict[str, Any]:
-    """Return the fields that list the logprobs of one side, "input" or "output"."""
+    """Return the logprob fields of the prompt (`side` is "input") or of the reply ("output")."""
     entries = [logprob_entry(token, logprobs.with_text) for token in tokens]
     fields: dict[str, Any] = {f"{side}_token_logprobs": entries}
     if logprobs.top:

@@ -10,9 +10,10 @@ from collections.abc import Sequence
 
 
 def namespace(cache_salt: str | None, adapter: str = "") -> bytes:
-    """Return the hash that starts a request's chain. Only requests with the same one share pages.
+    """Return a request's namespace, the hash that its chain of page hashes starts from.
 
-    `adapter` is the digest of the LoRA adapter's content, or empty for the base model.
+    Requests share pages only if their namespaces are equal. `adapter` is the digest of the LoRA
+    adapter's content, or empty for the base model.
     """
     fields = {"salt": cache_salt}
     if adapter:

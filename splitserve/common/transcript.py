@@ -1,4 +1,7 @@
-"""A program's text so far, as turns. Roles become text only through a model's chat template."""
+"""The text of an SGLang-style program so far, as a list of turns, each with a chat role.
+
+No markers for the roles are stored, because only a model's chat template can write those.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -18,20 +21,20 @@ class Turn(NamedTuple):
 Turns: TypeAlias = tuple[Turn, ...]
 """A transcript. Its last turn is open: new text joins it.
 
-A role ends when a turn without a role follows it.
+To close a role's turn, a turn without a role is added after it.
 """
 
 EMPTY: Turns = (Turn("", ""),)
 
 
 def with_text(turns: Turns, text: str) -> Turns:
-    """Return the transcript with `text` added to its open turn."""
+    """Return the transcript with `text` added to its last turn."""
     open_turn = turns[-1]
     return (*turns[:-1], Turn(open_turn.role, open_turn.text + text))
 
 
 def joined(prefix: Turns, rest: Turns) -> Turns:
-    """Return `prefix` followed by `rest`, whose first turn continues the prefix's open turn."""
+    """Return `prefix` followed by `rest`, whose first turn continues the prefix's last turn."""
     if not rest:
         return prefix
     return with_text(prefix, rest[0].text) + rest[1:]
@@ -52,7 +55,7 @@ def messages(turns: Turns) -> list[dict[str, str]]:
 def common_prefix(transcripts: Sequence[Turns]) -> Turns:
     """Return the longest prefix that the transcripts share, which may end within a turn.
 
-    Every transcript begins with a turn outside the roles, so the result has at least one turn.
+    Every transcript begins with a turn that has no role, so the result has at least one turn.
     """
     prefix = transcripts[0]
     for other in transcripts[1:]:

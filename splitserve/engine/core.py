@@ -46,7 +46,7 @@ class EngineCore:
         # Replaced whole, so that probes read it without waiting for a step.
         self.page_counts: PageCounts = scheduler.cache.counts()
         self.first_sources: list[Source] = []  # tried for a fill before a request's own sources
-        self.adapters: set[str] = set()  # the digests of those that a new request may use
+        self.adapters: set[str] = set()  # digests of the LoRA adapters that new requests may use
         # Each is called with the results of `RadixCache.take_changes`.
         self.cache_listeners: list[Callable[[dict[bytes, bool]], None]] = []
 
@@ -58,7 +58,10 @@ class EngineCore:
         self._stopping = False
 
     def check(self, request: Request) -> None:
-        """Refuse a request that would stall the queue or read out of bounds, whoever sent it."""
+        """Raise if a request would stall the queue or make a kernel read out of bounds.
+
+        A worker checks this itself, because it cannot rely on the sender to have done so.
+        """
         params = request.params
         # The last token that is sampled is never computed, so it takes no place in the pool.
         num_uncomputed = 0 if params is None else 1
@@ -91,8 +94,9 @@ class EngineCore:
     ) -> Sequence:
         """Queue a request that has passed `check`, and return its sequence.
 
-        `sources` are the workers that its pages may be fetched from. `page_hashes` are those of
-        its first pages, so that requests with one prefix need to hash it only once.
+        `sources` are the workers that its pages may be fetched from. `page_hashes` are any hashes
+        of its first pages that the caller has, so that a prefix that several requests share is
+        hashed only once.
         """
         if request.adapter and request.adapter not in self.adapters:
             raise UnavailableError("the worker does not have the request's adapter")
@@ -122,7 +126,7 @@ class EngineCore:
             self.post(self.scheduler.cancel, sequence)
 
     def fail_all(self) -> None:
-        """Fail every live sequence with an error that has it retried on another worker."""
+        """Fail every live sequence as unavailable, so that it is retried on another worker."""
         for sequence in self.live():
             self.post(self.scheduler.table.fail, sequence, UnavailableError(_DRAINING_MESSAGE))
 
@@ -146,7 +150,10 @@ class EngineCore:
         self._inbox.put(partial(function, *args))
 
     async def call(self, function: Callable[..., T], *args: object) -> T:
-        """Post a function, and return its result. Cancelling the wait does not cancel the call."""
+        """Run a function on the engine's thread, as `post` does, and return its result.
+
+        Cancelling the wait does not cancel the call.
+        """
         result: Future[T] = Future()
         result.set_running_or_notify_cancel()
         self.post(lambda: result.set_result(function(*args)))
@@ -210,7 +217,7 @@ class EngineCore:
         function()
 
     def _should_commit_now(self) -> bool:
-        """Return whether no more steps may be in flight, or the oldest is already done."""
+        """Return whether the limit on steps in flight is reached, or the oldest is already done."""
         is_full = len(self._pending_steps) == self._executor.max_steps_in_flight
         return is_full or self._pending_steps[0].is_done()
 
@@ -229,7 +236,7 @@ class EngineCore:
     def _commit_oldest(self) -> None:
         """Wait for the oldest step in flight, and commit it.
 
-        An error that the device reports here has ruined its context, so it ends the worker.
+        An error that the device reports here leaves the device unusable, so it ends the worker.
         """
         self.scheduler.commit(self._pending_steps.popleft().wait())
 

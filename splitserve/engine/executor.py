@@ -15,7 +15,10 @@ class PendingStep(Protocol):
         """Return whether `wait` would return at once."""
 
     def wait(self) -> list[Score | SplitserveError]:
-        """Wait for the step, and return an output for each of its slices' output positions."""
+        """Wait for the step, and return its outputs in the order of its slices.
+
+        There is one for each of `Slice.output_positions`: a token with its logprob, or an error.
+        """
 
 
 class Executor(Protocol):

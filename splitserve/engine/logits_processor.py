@@ -19,7 +19,7 @@ from splitserve.request import Request, SamplingParams
 # The limits of `MaskTimeBudget`.
 _SECONDS_PER_MASK = 0.01
 _MAX_OVERRUN_SECONDS = 1.0
-# A grammar is too slow for drafts once its masks' overruns of 2 ms each add up to 20 ms.
+# A grammar is too slow for drafts once the time that its masks take beyond 2 ms adds up to 20 ms.
 _FAST_MASK_SECONDS = 0.002
 _MAX_LAG_SECONDS = 0.02
 
@@ -28,7 +28,10 @@ _ALL_BITS = -1  # a word of a mask that allows all its 32 tokens
 
 @dataclass
 class RowEdits:
-    """The edits to one row of logits, as the columns of `kernels.interface.LogitEdits`."""
+    """The tokens whose logits are changed in one row, with a scale and an offset for each.
+
+    The three arrays go into the matching fields of `kernels.interface.LogitEdits`.
+    """
 
     tokens: "array[int]" = field(default_factory=lambda: array("i"))
     scales: "array[float]" = field(default_factory=lambda: array("f"))
@@ -41,11 +44,11 @@ class RowEdits:
 
 @dataclass
 class MaskTimeBudget:
-    """Limits the CPU time that a request's grammar masks take. All its branches share one.
+    """Limits the CPU time that a request's grammar masks take. Its choices share one budget.
 
-    Each mask may take 10 ms. A request fails once its overruns add up to 1 s, and faster masks
-    earn that time back. The limit exists because under an ambiguous grammar each mask takes longer
-    than the last, while the whole batch waits.
+    Each mask may take 10 ms. A request fails once the time beyond that adds up to 1 s, and faster
+    masks earn that time back. The limit exists because under an ambiguous grammar each mask takes
+    longer than the last, while the whole batch waits.
     """
 
     seconds_left: float = _MAX_OVERRUN_SECONDS
@@ -139,10 +142,11 @@ class LogitsProcessor:
             self._lag_seconds += time.thread_time() - start_time
 
     def write_mask(self, mask: NDArray[np.int32]) -> None:
-        """Write which tokens may come next, and raise if none may.
+        """Set the bits in `mask` of the tokens that may come next, and raise if there are none.
 
-        The grammar says only whether the output may end here. The bits of the request's end tokens
-        are set from that, so that the grammar and the engine cannot disagree on which they are.
+        The grammar does not choose the end tokens. It says only whether the output may end here,
+        and the bits of the request's end tokens are set from that. So the grammar and the engine
+        cannot disagree on which tokens end the output.
         """
         may_end = False
         if self._matcher:
@@ -169,8 +173,8 @@ class LogitsProcessor:
     def _advance(self, length: int, last_token: int) -> None:
         """Bring the state to that of a sequence of `length` tokens that ends in `last_token`.
 
-        Every earlier token has been seen already. Any tokens that were seen beyond them were a
-        draft that was not accepted, and are undone.
+        The tokens before `last_token` have been processed already. Any others that were processed
+        were draft tokens that were not accepted, and they are undone.
         """
         output_length = length - self._prompt_length
         seen_last_token = self._output[output_length - 1 : output_length]
@@ -197,7 +201,7 @@ class LogitsProcessor:
                 self._update_edit(token, count_change=-1)
 
     def _update_edit(self, token: int, count_change: int) -> None:
-        """Change how often a token is in the output, and work out its edit again."""
+        """Add `count_change` to a token's count in the output, and redo its entry in `edits`."""
         params = self._params
         count = self._output_counts[token] + count_change
         self._output_counts[token] = count

@@ -46,7 +46,7 @@ class Vocabulary(NamedTuple):
 
 @dataclass(frozen=True)
 class LaunchedStep:
-    """The `PendingStep` of a `ModelRunner`."""
+    """A step that a `ModelRunner` has started, and whose outputs may not be ready."""
 
     fence: Fence
     num_top_logprobs: list[int]  # how many each output asked for
@@ -119,7 +119,11 @@ class ModelRunner:
     def forward(
         self, batch: Batch, adapters: list[str], previous_tokens: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Start the forward pass, and return its logits. `batch.adapters` index `adapters`."""
+        """Start the forward pass, and return its logits.
+
+        Each entry of `batch.adapters` is an index into `adapters`, which lists the digests of LoRA
+        adapters.
+        """
         if adapters:
             assert self.slots
             slot_of_adapter = self.slots.place(adapters)
@@ -131,10 +135,10 @@ class ModelRunner:
         self.kernels.fence(NO_SAMPLES).wait()
 
     def _sampling_rows(self, slice_: Slice) -> Iterator[SamplingRow]:
-        """Yield a row for each of a slice's output positions."""
+        """Yield the sampling settings for each position of a slice whose logits are needed."""
         if scoring := slice_.scoring:
             for token in scoring.targets:
-                # A draw that is limited to one token gives that token's logprob.
+                # Sampling is limited to the token to score, so it returns that token's logprob.
                 yield SamplingRow(
                     temperature=0,
                     top_k=0,
@@ -159,7 +163,10 @@ class ModelRunner:
                 )
 
     def _index_by_token_id(self, logits: torch.Tensor) -> torch.Tensor:
-        """Return logits with a column for each token id. Those that the model lacks get -inf."""
+        """Return the logits with a column for each token id, if a draft model's columns differ.
+
+        Tokens that the draft model lacks get -inf.
+        """
         if self.vocabulary.column_ids is None:
             return logits
         column_ids = self.vocabulary.column_ids.to(logits.device)
@@ -172,8 +179,8 @@ class ModelRunner:
     ) -> tuple[LogitEdits, dict[int, SplitserveError]]:
         """Return the edits and masks for a step's rows of logits, and the rows that failed.
 
-        A failure becomes its row's output. So it ends only its own request, and a failure within
-        a draft counts only if the draft is accepted that far.
+        An error is not raised, but becomes its row's output. So it ends only its own request, and
+        an error within a draft counts only if the draft is accepted that far.
         """
         failures: dict[int, SplitserveError] = {}
         if not any(slice_.logits_processor for slice_ in slices):
@@ -203,7 +210,10 @@ class ModelRunner:
         return _to_logit_edits(edits_by_row, mask_rows, self._masks[: len(mask_rows)]), failures
 
     def _tokens_before_samples(self, slice_: Slice) -> list[int]:
-        """Return the token before each sampled position. A carried token has to be waited for."""
+        """Return the token before each position that a slice samples.
+
+        If the previous step is still sampling that token, this waits for it.
+        """
         if slice_.num_draft_tokens or slice_.carried_from is None or self._last_fence is None:
             return slice_.tokens[-1 - slice_.num_draft_tokens :]
         return [int(self._last_fence.wait().tokens[slice_.carried_from])]
@@ -217,7 +227,8 @@ def adapters_of(slices: Collection[Slice]) -> list[str]:
 def to_batch(slices: Collection[Slice]) -> Batch:
     """Lay out slices as a batch, with a row for each token.
 
-    Its `adapters` are indices into `adapters_of(slices)`. `ModelRunner.forward` maps them to slots.
+    Each entry of the batch's `adapters` is an index into `adapters_of(slices)`.
+    `ModelRunner.forward` maps those indices to LoRA slots.
     """
     adapter_indices = {digest: index for index, digest in enumerate(adapters_of(slices))}
     row_starts = [0, *accumulate(len(slice_.tokens) for slice_ in slices)]
@@ -255,9 +266,10 @@ def to_batch(slices: Collection[Slice]) -> Batch:
 
 
 def noise_key(seed: int, position: int) -> int:
-    """Return the 63-bit key of the sampling noise for the token at a position.
+    """Return the 63-bit key that seeds the random draw of the token at a position.
 
-    It depends on the seed and the position alone, so no schedule can change a token.
+    It depends on the request's seed and the position alone, so batching and preemption cannot
+    change a token.
     """
     return xxhash.xxh3_64_intdigest(seed.to_bytes(8) + position.to_bytes(8)) >> 1
 

@@ -1,7 +1,7 @@
 """Formats log lines as text or JSON, each with the id of the request that it is about.
 
-No line may hold a prompt or a reply. To add named values to a line, log it with
-`extra={"facts": {...}}`.
+No line may hold a prompt or a reply. To add named values to a line, which are called facts here,
+log it with `extra={"facts": {...}}`.
 """
 
 import json
@@ -28,7 +28,7 @@ def set_up(role: str, layout: str, level: str) -> None:
 
 
 class _TextFormatter(logging.Formatter):
-    """Writes the time, the role, the level and the message, and then the facts as name=value."""
+    """Writes the time, the role, the level and the message, then any named values as name=value."""
 
     def __init__(self, role: str) -> None:
         super().__init__(fmt=f"%(asctime)s {role} %(levelname)s %(message)s", datefmt="%H:%M:%S")
@@ -39,7 +39,7 @@ class _TextFormatter(logging.Formatter):
 
 
 class _JsonFormatter(logging.Formatter):
-    """Writes one JSON object for each line, with the facts as further keys."""
+    """Writes one JSON object for each line, with the line's named values as further keys."""
 
     def __init__(self, role: str) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def _facts_of(record: logging.LogRecord) -> dict[str, Any]:
-    """Return the current request's id, if there is one, and the record's own facts."""
+    """Return a line's named values: the current request's id, if any, and its `facts` extra."""
     facts: dict[str, Any] = {}
     if current_id := request_id.get():
         facts["request_id"] = current_id

@@ -14,7 +14,7 @@ _MAX_CONNECTION_SECONDS = 10
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """Return False for a malformed request, which aiohttp would log with a traceback."""
+    """Filter aiohttp's log: drop the tracebacks of malformed requests and lost connections."""
     error = record.exc_info[1] if record.exc_info else None
     return not isinstance(error, HttpProcessingError | ConnectionError)
 
@@ -28,7 +28,7 @@ logger.addFilter(_is_our_fault)
 async def serving(
     listener: socket.socket, answer: Callable[[str], tuple[HTTPStatus, bytes]], content_type: str
 ) -> AsyncIterator[None]:
-    """Serve a bound socket while the block runs. `answer` returns a path's status and body.
+    """Serve HTTP on a socket while the block runs. `answer` returns a path's status and body.
 
     At the end of the block, open connections are closed without waiting for their clients.
     """

@@ -1,4 +1,4 @@
-"""Opens --probe-port: liveness, readiness and metrics, on a port where no request is in the way."""
+"""Serves liveness, readiness and metrics on --probe-port, apart from the traffic of requests."""
 
 import contextlib
 import logging

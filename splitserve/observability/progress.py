@@ -31,7 +31,7 @@ def bar(*, transient: bool = False) -> progress.Progress:
 def counting(
     what: str, total: int, done: int = 0, *, shown: bool = True
 ) -> Iterator[Callable[[], None]]:
-    """Show a bar that counts items, and yield the function that adds one. Any thread may call it.
+    """Show a progress bar, and yield a function that advances it by one, from any thread.
 
     `what` is the bar's label, and the count goes from `done` to `total`.
     """

@@ -48,7 +48,8 @@ def exporting(role: str, endpoint: str | None) -> Iterator[None]:
 def span(name: str, parent: Context) -> Iterator[Context]:
     """Record one role's work on a request as a span, and yield the context for the next role.
 
-    The current task's log lines get the request's id. The block must stay within that task.
+    The current asyncio task's log lines get the request's id, so the block must begin and end in
+    that task.
     """
     request_id = parent.get(REQUEST_ID, "")
     logs.request_id.set(request_id)
@@ -71,6 +72,6 @@ def span(name: str, parent: Context) -> Iterator[Context]:
 
 
 def note(facts: Mapping[str, str | float]) -> None:
-    """Add facts to the current span, as attributes whose names begin with "splitserve."."""
+    """Add named values to the current span, as attributes prefixed with "splitserve."."""
     attributes = {f"splitserve.{name}": value for name, value in facts.items()}
     trace.get_current_span().set_attributes(attributes)

@@ -68,9 +68,10 @@ def is_loopback(host: str) -> bool:
 
 
 def bind(host: str, port: int, flag: str) -> socket.socket:
-    """Return a TCP socket that is bound to a port. If the port is busy, the error names `flag`.
+    """Return a TCP socket that is bound to a port. If it is busy, the error suggests `flag`.
 
-    Until the socket listens it only reserves the port, and a server can still bind it.
+    `flag` is the command-line flag that sets the port. Until the socket listens it only reserves
+    the port, and a server can still bind it.
     """
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -96,7 +97,8 @@ def grpc_server(
 ) -> tuple[grpc.aio.Server, int]:
     """Return a gRPC server that has not been started, and its port. Port 0 picks a free one.
 
-    `guard` sees every call first. If the port cannot be had, the error names `flag`.
+    `guard` sees every call first. `flag` is the command-line flag that sets the port, for the error
+    if the port cannot be bound.
     """
     options = [
         # With gRPC's default, a second server on a busy port would silently take half its traffic.

@@ -1,4 +1,4 @@
-"""Keys and certificates, both for the callers of a gateway and between the roles."""
+"""API keys and TLS certificates, both for a gateway's callers and between our own processes."""
 
 import contextlib
 import hashlib
@@ -28,14 +28,14 @@ _HANDSHAKE_ROUND_TRIPS = 3  # enough for every version of TLS
 
 
 def bearer(key: str | None) -> tuple[tuple[str, str], ...]:
-    """Return the gRPC metadata, or the HTTP headers, that present a key. No key gives none."""
+    """Return the gRPC metadata or HTTP headers that carry an API key. With no key, return ()."""
     if not key:
         return ()
     return (("authorization", f"Bearer {key}"),)
 
 
 def is_authorized(authorization: str, key: str | None) -> bool:
-    """Return whether an Authorization header presents the key. If there is no key, any does."""
+    """Return whether an Authorization header has the API key. With no key set, return True."""
     if key is None:
         return True
     scheme, _, presented = authorization.partition(" ")
@@ -68,7 +68,7 @@ class RequireKey(grpc.aio.ServerInterceptor):
 
 
 class Cluster:
-    """Makes the channels and servers between the roles, with --cluster-token and --cluster-tls.
+    """Makes gRPC channels and servers for our own processes, by --cluster-token and --cluster-tls.
 
     Every call on such a channel must pass `metadata`, which holds the token.
     """
@@ -82,7 +82,7 @@ class Cluster:
             self._load_tls(Path(config.cluster_tls))
 
     def channel(self, address: str) -> grpc.aio.Channel:
-        """Return a new channel to another role."""
+        """Return a new gRPC channel to another of our processes."""
         options: list[tuple[str, int | str]] = [
             *network.CHANNEL_OPTIONS,
             *_KEEPALIVE_OPTIONS,
@@ -95,7 +95,7 @@ class Cluster:
         return grpc.aio.secure_channel(address, self._client_credentials, options)
 
     def server(self, host: str, port: int) -> tuple[grpc.aio.Server, int]:
-        """Return a server for the other roles, which has not been started, and its port."""
+        """Return a gRPC server for our other processes, not yet started, and its port."""
         return network.grpc_server(
             host=host,
             port=port,
@@ -133,8 +133,9 @@ def gateway_credentials(certfile: str | None, keyfile: str | None) -> grpc.Serve
 
 
 def _read_certificates(flag: str, chain: Path, key: Path, *authorities: Path) -> list[bytes]:
-    """Check PEM files, and return their contents in the order given. An error names `flag`.
+    """Check PEM files, and return their contents in the order given.
 
+    An error names `flag`, the command-line flag that gave the files. They are checked here because
     gRPC would report a bad file only as a port that it cannot bind.
     """
     try:
@@ -152,9 +153,9 @@ def _read_certificates(flag: str, chain: Path, key: Path, *authorities: Path) ->
 
 
 def _check_membership(chain: Path, key: Path, authority: Path) -> None:
-    """Check that the other roles will accept a certificate, by a handshake with it in memory.
+    """Raise unless our other processes will accept a certificate, by a TLS handshake in memory.
 
-    Between two roles, a bad certificate would only look like a peer that does not answer.
+    Without this check, a bad certificate would only look like a peer that does not answer.
     """
 
     def mutual_tls_context(protocol: int) -> ssl.SSLContext:

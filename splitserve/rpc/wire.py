@@ -25,9 +25,10 @@ from splitserve.request import (
 
 
 def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
-    """Encode requests, given by branch id, as one Submit. They have one namespace and adapter.
+    """Encode requests, given by branch id, as one Submit. All must share a namespace and adapter.
 
-    Each grammar is sent once, and so is the prefix that a prompt shares with the first.
+    Each grammar is sent once. A prompt is sent without the prefix that it shares with the first
+    request's prompt.
     """
     first = next(iter(branches.values()))
     grammars = list(dict.fromkeys(branch.grammar for branch in branches.values() if branch.grammar))
@@ -95,12 +96,12 @@ def decode_sources(sources: Iterable[pb.Source], context: Mapping[str, str]) -> 
 
 
 def encode_scoring(scoring: Scoring | None) -> pb.Scoring | None:
-    """Encode a scoring. None leaves the enclosing message's field unset."""
+    """Encode which prompt logprobs are wanted. None leaves the enclosing message's field unset."""
     return pb.Scoring(**vars(scoring)) if scoring else None
 
 
 def decode_scoring(scoring: pb.Scoring) -> Scoring | None:
-    """Decode a scoring. An unset field has no targets, and gives None."""
+    """Decode which prompt logprobs are wanted. Return None if the field was unset."""
     targets = tuple(scoring.targets)
     if not targets:
         return None

@@ -18,7 +18,10 @@ class _Supervisor(NamedTuple):
 
 
 def child_environment(failure_fd: int) -> dict[str, str]:
-    """Return the environment for a child of this process, which must inherit `failure_fd`."""
+    """Return the environment for a child, which names this process as its supervisor.
+
+    The child must inherit `failure_fd`, the pipe on which it reports why it cannot start.
+    """
     return {**os.environ, _SUPERVISOR_VARIABLE: f"{os.getpid()} {failure_fd}"}
 
 

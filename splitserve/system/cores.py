@@ -35,16 +35,16 @@ def new_table(num_cores: int) -> BinaryIO:
 
 
 def partition_cores(num_cores: int, num_workers: int) -> list[range]:
-    """Return the cores that each worker owns. If there are too few, some own the same one."""
+    """Return the cores that each worker owns. With too few cores, some workers share one."""
     starts = [num_cores * worker // num_workers for worker in range(num_workers + 1)]
     return [range(start, max(end, start + 1)) for start, end in pairwise(starts)]
 
 
 class Cores:
-    """One worker's view of the table: the cores that it owns, and who is using each core."""
+    """The CPU cores that one worker owns, and the shared table of who is using each core."""
 
     def __init__(self, owned: range, table_path: str | None = None) -> None:
-        """Map the shared table, or a private one if there is no other worker to borrow from."""
+        """Map the table at `table_path`. Without one, the worker is alone and makes its own."""
         if table_path:
             with open(table_path, "r+b") as file:
                 memory = mmap.mmap(file.fileno(), 0)
@@ -56,7 +56,7 @@ class Cores:
 
     @contextmanager
     def take(self) -> Iterator[list[int]]:
-        """Claim cores for one job, and yield them: first the owned ones, then the idle ones."""
+        """Claim the owned cores and all idle ones while the block runs. Yield them, owned first."""
         idle = [
             core for core, user in enumerate(self.users) if not user and core not in self._owned
         ]

@@ -1,4 +1,4 @@
-"""Finds what this process may use of the machine. A container's limits count."""
+"""Finds how much of the machine this process may use, within any container's limits."""
 
 import ctypes
 import math
@@ -42,7 +42,7 @@ def gpu_count() -> int:
 
 
 def die_with_parent() -> None:
-    """Have the kernel kill this process when its parent dies, even by SIGKILL."""
+    """Have Linux kill this process when its parent dies, even if the parent gets SIGKILL."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 

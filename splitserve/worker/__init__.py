@@ -1,6 +1,6 @@
 """What surrounds an engine in a worker process, whatever its role.
 
-- `process` runs rank 0 from ready to drained, and `follower` runs each other rank.
+- `process` runs rank 0 until it has drained, and `follower` runs each other rank.
 - `service` is the Worker service, which gateways call.
 - `rank` is the Rank service, which rank 0 calls on every rank.
 - `lora` keeps the worker's list of LoRA adapters.

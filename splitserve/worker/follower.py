@@ -14,9 +14,9 @@ from splitserve.worker.rank import Rank
 
 
 async def serve_follower(model: LoadedModel, drain: asyncio.Event) -> None:
-    """Run the steps that rank 0 sends and answer its calls, until it hangs up.
+    """Run the steps that rank 0 sends and answer its calls, until rank 0 disconnects.
 
-    `drain` is ignored, because rank 0 needs this rank until it has finished draining.
+    `drain` is ignored, because rank 0 needs this rank until the worker has finished draining.
     """
     config = model.config
     process_group = model.process_group

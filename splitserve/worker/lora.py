@@ -1,4 +1,4 @@
-"""The LoRA adapters that a worker has, by name. Gateways keep the workers' lists alike."""
+"""The LoRA adapters that a worker has, by name. Gateways keep all workers' lists in sync."""
 
 import asyncio
 import logging
@@ -42,10 +42,11 @@ class LoraManager:
                 raise StartupError(f"--lora-paths: {error}") from error
 
     async def set(self, entry: pb.Adapter) -> pb.Adapter:
-        """Apply an entry, unless its name has a later one. Return the entry that stands.
+        """Load or unload an adapter as `entry` says, and return the entry now listed for its name.
 
-        An entry without a digest is new to the fleet, and is refused if it cannot be loaded. One
-        that other workers already serve is recorded in any case, with its `problem` here.
+        `entry` is ignored if the listed one has a later time stamp and is not from --lora-paths. An
+        entry without a digest is new to the fleet, and is refused if it cannot be loaded. One that
+        other workers already serve is listed even then, with the error in its `problem` field.
         """
         async with self._lock:
             previous = self.entries.get(entry.name)
@@ -65,7 +66,7 @@ class LoraManager:
             return entry
 
     async def free_unused_forever(self) -> None:
-        """Keep freeing the adapters whose grace period is over and that no sequence uses."""
+        """Keep freeing adapters that no sequence uses and no name has had for `_GRACE_SECONDS`."""
         while self._config.serves_adapters:
             await asyncio.sleep(_GRACE_SECONDS / 4)
             async with self._lock:
@@ -82,7 +83,7 @@ class LoraManager:
                 await self._rank_group.call_all("KeepAdapters", request)
 
     def _record(self, entry: pb.Adapter) -> None:
-        """Put an entry last in the list, and forget the oldest of the unloaded ones."""
+        """Put an entry last in the list. If too many are of unloaded adapters, drop the oldest."""
         self._note_named_digests()  # This starts the grace period of the weights that it replaces.
         self.entries.pop(entry.name, None)
         self.entries[entry.name] = entry

@@ -1,4 +1,4 @@
-"""Runs a worker from ready to drained. In a worker with several ranks, this is rank 0."""
+"""Runs a worker with a loaded model until it has drained. With several ranks, this is rank 0."""
 
 import asyncio
 import contextlib
@@ -38,7 +38,8 @@ class Worker:
     """An engine, with the services and the background tasks that every role needs.
 
     Every worker can fetch pages from others and serve its own. The role supplies the scheduling
-    `policy`, the `start` function that answers a call for pages, and any services of its own.
+    `policy`, the `start` function that is called when another worker asks for pages, and any
+    services of its own.
     """
 
     def __init__(
@@ -116,7 +117,7 @@ class Worker:
             await server.stop(grace=None)
 
     async def _prepare(self) -> PageServer:
-        """Wait for the ranks, the adapters and the stores. Return the server of the pages."""
+        """Wait until the ranks, adapters and storage tier are ready. Return a `PageServer`."""
         model = self._model
         shards = await self._rank_group.assemble()
         await self._lora_manager.load_from_flags()
@@ -162,9 +163,10 @@ class Worker:
             process_group.exit_after_rank_loss(f"rank {lost_rank} does not answer")
 
     async def _drain(self) -> None:
-        """Refuse new work, and let the rest finish.
+        """Refuse new requests, and let the running ones finish.
 
-        What is left at --drain-timeout fails as unavailable, so that it moves to other workers.
+        Those still running at --drain-timeout fail as unavailable, so that they move to other
+        workers.
         """
         self.engine.draining = True
         logger.info("draining %d requests", len(self.engine.live()))

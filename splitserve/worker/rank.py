@@ -21,7 +21,7 @@ from splitserve.transfer.tiers.storage import open_store
 def _local_or_remote(method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
     """Let a method be called both over gRPC and directly, as rank 0 calls its own service.
 
-    A direct call has no context, and gets an error as the exception itself.
+    A direct call passes no gRPC context, and gets an error as an exception and not as a status.
     """
 
     @functools.wraps(method)
@@ -147,7 +147,7 @@ def _build_host_cache(model: LoadedModel, shard: pb.Shard) -> HostCache:
 
 
 def _num_host_pages(model: LoadedModel) -> int:
-    """Return the size of the host tier: --hicache-size, or else --hicache-ratio times the pool."""
+    """Return the host tier's size in pages, from --hicache-size or else --hicache-ratio."""
     config = model.config
     page_bytes = model.pool[0].nbytes  # of this rank's shard
     if config.hicache_size:

@@ -121,7 +121,8 @@ class WorkerService:
     async def run_watchdog(self) -> None:
         """Mark the engine as stuck once a step has taken --watchdog-timeout. At twice that, exit.
 
-        Time is counted in ticks of this loop, so a process that was frozen whole is not stuck.
+        Time is counted in turns of this loop and not by the clock, so a pause of the whole process
+        does not count.
         """
         max_ticks = self._config.watchdog_timeout / _TICK_SECONDS
         while True:
@@ -138,7 +139,7 @@ class WorkerService:
     def _watch_response(
         self, number: int, info: pb.InfoResponse, changes: dict[bytes, bool] | None
     ) -> pb.WatchResponse:
-        """Return an update with these changes to the cache, or with a snapshot in place of None."""
+        """Return a `Watch` update of the cache's `changes`, or of all its page hashes if None."""
         update = pb.WatchResponse(number=number, info=info)
         if changes is None:
             # Changes from before the snapshot may still follow it, and lead to the same result.

@@ -58,7 +58,8 @@ class FolderStore:
     def put(self, key: str, record: bytes) -> None:
         """Write a page's file, after evicting others if the folder is full.
 
-        A reader sees all of the file or none of it. After a power cut, the checksum decides.
+        A reader sees all of the file or none of it. A file that a power cut has damaged is caught
+        by the record's checksum.
         """
         if len(record) > self._max_bytes:
             return
@@ -99,7 +100,7 @@ class FolderStore:
             os.close(usage_file)
 
     def _evict_down_to(self, target_bytes: int) -> int:
-        """Delete the least recently used pages until the rest fit, and return the rest's bytes."""
+        """Delete the least recently used pages down to `target_bytes`. Return the bytes left."""
         files = sorted(self._page_files(), reverse=True)
         used_bytes = sum(file.num_bytes for file in files)
         while files and used_bytes > target_bytes:

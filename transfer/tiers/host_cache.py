@@ -1,4 +1,7 @@
-"""One rank's host tier, and the copies between its tiers and its pool. No step waits for them."""
+"""One rank's host tier, and the copying of pages between its tiers and its pool.
+
+No step waits for these copies.
+"""
 
 import asyncio
 import contextlib
@@ -16,8 +19,8 @@ from splitserve.transfer.tiers.storage import Storage, Store
 class HostCache:
     """A least-recently-used cache of pages in host memory, in front of the storage tier.
 
-    Saving takes two calls. `stage` copies pages that nobody holds, so the engine may reuse one
-    during its copy. Rank 0 then tells `keep` which pages were not reused.
+    Saving takes two calls. `stage` copies pages out of the pool without holding them, so the engine
+    may reuse one during its copy. Rank 0 then calls `keep` with the pages that were not reused.
     """
 
     def __init__(
@@ -40,9 +43,10 @@ class HostCache:
         pages: Sequence[int],
         recompute_seconds: float,
     ) -> int:
-        """Fill pages of the pool from a tier, up to the first that it lacks. Return how many.
+        """Copy pages from a tier into the pool, up to the first that it lacks. Return how many.
 
-        `recompute_seconds` is the time to compute one page. A tier that is no faster gives none.
+        `recompute_seconds` is the time to compute one page. If the tier is no faster than that,
+        nothing is loaded.
         """
         contents: list[memoryview] = []
         if tier == "host" and self._seconds_per_page < recompute_seconds:
@@ -67,9 +71,9 @@ class HostCache:
         self._staged = dict(zip(missing, copies, strict=True))
 
     def keep(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
-        """Cache these pages, or mark them as used, and queue them for storage.
+        """Add the staged copies of these pages to the host tier, and queue them for storage.
 
-        All other staged copies are discarded.
+        A page that the tier already has is marked as used. All other staged copies are discarded.
         """
         chain = {}
         for page_hash in page_hashes:
@@ -121,7 +125,10 @@ class HostCache:
 
     @contextlib.contextmanager
     def _on_copy_stream(self) -> Iterator[None]:
-        """Run a GPU's copies on their own CUDA stream, beside the steps, and wait for them."""
+        """On a GPU, run the block's copies on a separate CUDA stream, and wait for them at its end.
+
+        Steps can run in the meantime.
+        """
         if not self._stream:
             yield
             return

@@ -1,4 +1,4 @@
-"""Rank 0's control of the tiers: it has every finished page saved, and fills pages from them."""
+"""Rank 0's control of the tiers: it saves every full page to them, and loads pages from them."""
 
 import asyncio
 import contextlib
@@ -19,9 +19,10 @@ _POLL_SECONDS = 0.02
 
 
 class TierManager:
-    """The `Filler` of a worker that has tiers. It passes fills from other workers to `peer_filler`.
+    """The `Filler` of a worker that has tiers. It loads pages from the tiers, and saves them there.
 
-    `recompute_seconds` is the time to compute one page. A tier is used only while it is faster.
+    A fill whose source is another worker is handed to `peer_filler`. `recompute_seconds` is the
+    time to compute one page, and a tier is read only while it is faster than that.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class TierManager:
             await asyncio.sleep(_POLL_SECONDS)
 
     def _note_pages(self, namespace: bytes, page_hashes: list[bytes]) -> None:
-        """Queue pages that are new or have just been used. The engine's thread calls this."""
+        """Queue new or recently used pages for saving. The engine's thread calls this."""
         self._loop.call_soon_threadsafe(self._enqueue, namespace, page_hashes)
 
     def _enqueue(self, namespace: bytes, page_hashes: list[bytes]) -> None:
@@ -84,7 +85,7 @@ class TierManager:
             self._unsaved.put_nowait(PageChain(namespace, page_hashes))
 
     async def _save(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
-        """Have every rank copy these pages, and keep those that were not reused meanwhile."""
+        """Have every rank save these pages, except any that the engine reuses during the copy."""
         # A location is a page of the pool, and a count of how often that has been emptied.
         locate = self._engine.scheduler.cache.locate
         locations = {}
@@ -146,7 +147,7 @@ class TierManager:
     async def _load_from_nearest(
         self, namespace: bytes, page_hashes: list[bytes], pages: list[int]
     ) -> tuple[str, int]:
-        """Load from the nearest tier that has the first page on every rank.
+        """Load pages from the first tier, host or else storage, that has the first on every rank.
 
         Return the tier, and the number of pages that all the ranks got from it.
         """

@@ -41,7 +41,7 @@ class RecordFormat:
         return b"".join((preamble, content, checksum.digest()))
 
     def decode(self, namespace: bytes, page_hash: bytes, record: bytes) -> memoryview:
-        """Return the content of a record, or raise `DamagedError` unless it is this page's."""
+        """Return a record's content. Raise `DamagedError` if it is corrupt or another page's."""
         preamble = self._preamble(namespace, page_hash)
         body = memoryview(record)[:-_CHECKSUM_BYTES]
         if xxhash.xxh3_128_digest(body) != record[-_CHECKSUM_BYTES:]:

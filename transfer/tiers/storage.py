@@ -74,8 +74,8 @@ def open_store(location: str | None, max_bytes: int) -> Store | None:
 class Storage:
     """Reads and writes one rank's pages in a store, on background threads.
 
-    It keeps timing the store, and reads only while that is faster than computing. A write takes
-    its bytes from `content_of`, which returns a page by its hash if host memory still has it.
+    It keeps timing the store, and reads only while that is faster than computing the pages. A write
+    takes its bytes from `content_of`, which returns a page by its hash if host memory still has it.
     """
 
     def __init__(
@@ -102,7 +102,7 @@ class Storage:
         return bool(self._unwritten.unfinished_tasks)
 
     async def ready(self) -> None:
-        """Wait, for a few seconds at most, until the latest measurement of the store has ended."""
+        """Wait, for a few seconds at most, until the latest test of the store's speed has ended."""
         await asyncio.wait([asyncio.wrap_future(self._probing)], timeout=_PROBE_SECONDS)
 
     async def read(
@@ -110,7 +110,8 @@ class Storage:
     ) -> list[memoryview]:
         """Return the contents of these pages, up to the first that is missing or damaged.
 
-        `recompute_seconds` is the time to compute one page. A store that is no faster gives none.
+        `recompute_seconds` is the time to compute one page. If the store is no faster than that,
+        nothing is read.
         """
         if self.seconds_per_page >= recompute_seconds:
             self._probe_if_due()
@@ -133,7 +134,7 @@ class Storage:
             self._unwritten.put_nowait(PageChain(namespace, page_hashes))
 
     def _read(self, namespace: bytes, page_hashes: Sequence[bytes]) -> list[memoryview]:
-        """Read and check records, and add the time that this took to `seconds_per_page`."""
+        """Read and check pages, and update the moving average in `seconds_per_page`."""
         started = time.perf_counter()
         keys = [self._format.key(page_hash) for page_hash in page_hashes]
         contents = []

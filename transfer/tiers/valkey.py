@@ -22,7 +22,7 @@ _PREFIX = "{splitserve}:"
 _ORDER_KEY = f"{_PREFIX}order"  # a sorted set of the pages' keys, by the time of their last use
 _SIZES_KEY = f"{_PREFIX}sizes"  # a hash of each page's bytes, and of their "total"
 # Evicts the least recently used pages until a record fits, and stores it. As one script it is
-# atomic, so the pages and their accounts agree whenever a worker dies.
+# atomic, so the pages agree with their recorded order and sizes even if a worker dies.
 # KEYS: the page's key, _ORDER_KEY, _SIZES_KEY. ARGV: the record, the time, the store's size.
 _PUT_SCRIPT = """
 local page, order, sizes = unpack(KEYS)

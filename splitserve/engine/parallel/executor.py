@@ -41,7 +41,11 @@ class DistributedExecutor:
         self.max_steps_in_flight = num_stages if self._is_pipelined else runner.max_steps_in_flight
 
     def launch(self, slices: Collection[Slice]) -> PendingStep:
-        """Send a step to the other ranks, and start it here unless it must pass earlier stages."""
+        """Send a step to the other ranks, and start rank 0's part of it.
+
+        In a pipeline, rank 0 is in the last stage, so its part starts only when the step is waited
+        for.
+        """
         batch = to_batch(slices)
         self._runner.limits.check(batch)  # A fault after this point ends the worker.
         with self._process_group.fatal_on_error():

@@ -32,18 +32,19 @@ _RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
 _NO_TIMEOUT = timedelta(days=3650)
 _ROUTE_RETRY_SECONDS = 5
 _EXIT_DELAY_SECONDS = 0.5
-# torch 2.13 warns of the older name.
+# torch 2.13 warns if `all_gather_into_tensor` is called by that name.
 _all_gather_into_tensor = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class ProcessGroup:
-    """One rank's connection to the others. It carries steps, and is the model's `Collectives`.
+    """One rank's connection to the others, which carries steps and the model's activations.
 
-    After any fault the ranks are out of step, so the process ends: see `fatal_on_error`.
+    It implements the model's `Collectives` interface. After any fault the ranks are no longer
+    synchronized, so the process ends: see `fatal_on_error`.
     """
 
     def __init__(self, config: WorkerConfig, shard: Shard, vocab_size: int) -> None:
-        """Meet the other ranks, and wait until all have come."""
+        """Connect to the worker's other ranks, and wait until all of them have joined."""
         self.shard = shard
         self.world_size = shard.tp_size * shard.pp_size
         self._sums_in_rank_order = config.device != "cuda" or config.deterministic
@@ -85,10 +86,10 @@ class ProcessGroup:
         return [json.loads(rank_data.numpy().tobytes()) for rank_data in gathered]
 
     def send_step(self, batch: Batch, adapters: list[str]) -> None:
-        """Send a step from rank 0 to the others, as its columns' lengths and then their values.
+        """Send a step from rank 0 to the others: the lengths of its arrays, then their values.
 
-        It does not wait for this step to be received, because a pipeline stage takes its next
-        step only when it has finished the last.
+        It does not wait for this step to be received, because a pipeline stage takes its next step
+        only when it has finished the previous one.
         """
         adapter_text = " ".join(adapters).encode()
         columns = [*batch, np.frombuffer(adapter_text, np.uint8).astype(np.int32)]
@@ -119,8 +120,9 @@ class ProcessGroup:
     def all_reduce(self, partial_sum: Tensor, total: Tensor) -> None:
         """Sum a tensor over the ranks of this stage, into `total`.
 
-        A ring would sum a row in an order that depends on its place in the batch. So, except on
-        a GPU without `--deterministic`, the parts are gathered and then added in order of rank.
+        A ring all-reduce would sum a row in an order that depends on its place in the batch, and so
+        change its rounding. So, except on a GPU without `--deterministic`, the parts are gathered
+        and then added in order of rank.
         """
         if not self._sums_in_rank_order and len(partial_sum):
             total.copy_(partial_sum)
@@ -131,7 +133,7 @@ class ProcessGroup:
         total.copy_(sum(others, first.float()))
 
     def gather(self, logits_shard: Tensor, logits: Tensor) -> None:
-        """Gather the columns of the logits from the ranks of this stage, on its first rank."""
+        """Join each rank's share of the vocabulary into `logits`, on this stage's first rank."""
         if not len(logits_shard):
             return
         shard_size = self._vocab_shard_size
@@ -164,7 +166,7 @@ class ProcessGroup:
     def fatal_on_error(self) -> Iterator[None]:
         """End the process if the block raises anything but a `StartupError`.
 
-        This rank's own fault is logged with its traceback. The loss of another rank is not.
+        A fault of this rank is logged with its traceback, and the loss of another rank without.
         """
         try:
             yield
@@ -187,8 +189,8 @@ class ProcessGroup:
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:
         """Return a tensor from each rank of this stage, in order of rank.
 
-        The ranks meet even with no rows, so a step ends only when all have stored their keys and
-        values.
+        The ranks communicate even if the tensor is empty, so that a step ends only when all of them
+        have stored their keys and values.
         """
         flat = tensor.flatten().contiguous() if len(tensor) else tensor.new_zeros(1)
         gathered = flat.new_empty(self.shard.tp_size * len(flat))
@@ -254,10 +256,11 @@ def _rendezvous(config: WorkerConfig, world_size: int) -> str:
 
 
 def _local_host_toward(leader_host: str, bound_host: str) -> str:
-    """Return `bound_host`, or for a wildcard, this machine's address on the route to the leader.
+    """Return the address at which the other ranks can reach this machine.
 
-    It waits for that route, since in a cluster the leader's name may appear in DNS only after
-    this rank has started.
+    That is `bound_host`, unless it is a wildcard such as 0.0.0.0. Then it is this machine's address
+    on the route to rank 0. This waits for that route, since in a cluster rank 0's name may appear
+    in DNS only after this rank has started.
     """
     deadline = time.monotonic() + _RENDEZVOUS_TIMEOUT.total_seconds()
     while not (route_address := network.address_toward(leader_host)):

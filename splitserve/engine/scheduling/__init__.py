@@ -14,7 +14,7 @@ The other files:
 - sequence.py: a request's state, and the `Slice` of it that one step computes.
 - sequence_table.py: every change of a sequence's status, and of the pages that it holds.
 - step.py: the slices that run together.
-- policy.py: the order and the budgets in which prefill and decode workers differ.
+- policy.py: the scheduling order and budgets, which differ between prefill and decode workers.
 - fill.py and fill_handler.py: fills, which get pages from another worker or from the tiers.
 - retention.py: pages that are evicted last, because a program will come back for them.
 - load.py and request_stats.py: the figures that a worker reports, and those of one request.

@@ -10,7 +10,7 @@ _MAX_CANDIDATES = 128
 
 
 class AdmissionController:
-    """Shares out the pool. Before each step, running sequences grow and then waiting ones start."""
+    """Shares out the pool's pages before each step: to running sequences, then to waiting ones."""
 
     def __init__(self, table: SequenceTable, policy: Policy) -> None:
         self._table = table
@@ -18,7 +18,7 @@ class AdmissionController:
         self._policy = policy
 
     def grow_running(self) -> bool:
-        """Give a page to each running sequence whose last is full, preempting others if need be.
+        """Give a new page to each running sequence that needs one, preempting others if need be.
 
         The oldest are served first. Return False if some must wait for pages that are about to be
         released.
@@ -65,7 +65,7 @@ class AdmissionController:
                 table.fail(sequence, UnavailableError(message))
 
     def can_reserve(self, sequence: Sequence) -> bool:
-        """Return whether the pool still has the pages for a filling sequence.
+        """Return whether the pool still has the pages that a sequence's fill needs.
 
         It had them at admission, but the running sequences may have grown into them since.
         """
@@ -80,7 +80,7 @@ class AdmissionController:
         table.totals.preemptions += 1
 
     def _min_fill_tokens(self, sequence: Sequence) -> int:
-        """Return the fewest missing tokens that are worth a fill for this sequence."""
+        """Return how many tokens a sequence must lack to make fetching them worthwhile."""
         policy = self._policy
         if sequence.stats.tier_tokens.total():
             # Another worker would first have to load all that came from the tiers, so what fits
@@ -95,7 +95,10 @@ class AdmissionController:
         return len(adapters_in_use | {sequence.adapter}) <= self._policy.max_adapters
 
     def _fits(self, sequence: Sequence, prefix_pages: list[int], others: list[Sequence]) -> bool:
-        """Return whether there are pages for the rest of a sequence, and for the others to grow."""
+        """Return whether the pool has pages for a sequence's tokens beyond `prefix_pages`.
+
+        If there are `others`, there must also be room for them and for it to keep generating.
+        """
         num_needed = self._cache.num_pages_for(len(sequence.tokens)) - len(prefix_pages)
         if others:
             num_needed += sum(map(self._num_headroom_pages, [sequence, *others]))
@@ -103,7 +106,7 @@ class AdmissionController:
         return num_needed <= self._cache.num_available_pages(after_holding=prefix_pages)
 
     def _num_headroom_pages(self, sequence: Sequence) -> int:
-        """Return how many more pages a sequence needs to generate the policy's headroom."""
+        """Return how many more pages a sequence needs to generate `Policy.headroom_tokens`."""
         length = len(sequence.tokens)
         growth = min(self._policy.headroom_tokens, sequence.num_tokens_left)
         return self._cache.num_pages_for(length + growth) - self._cache.num_pages_for(length)

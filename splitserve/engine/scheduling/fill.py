@@ -12,7 +12,10 @@ from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.request import Score, Scoring, Source
 
 TIERS = Source("the tiers", cached_tokens=sys.maxsize)
-"""This worker's host memory and storage, as a source. Only loading shows how much they have."""
+"""This worker's host memory and storage, as a source of pages.
+
+It claims to have every token, because only a load shows which pages the tiers really have.
+"""
 
 
 @dataclass(eq=False)
@@ -32,7 +35,7 @@ class Fill:
 
 @dataclass(frozen=True)
 class Delivery:
-    """One chunk of a fill, which has arrived and which its source has confirmed as valid."""
+    """A chunk of a fill that has arrived, and that its source kept unchanged while it was read."""
 
     end: int  # The tokens before this position are now in the pool.
     queue_seconds: float  # spent in the source's queue since the last delivery

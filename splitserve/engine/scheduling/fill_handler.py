@@ -6,7 +6,7 @@ from splitserve.engine.scheduling.sequence_table import SequenceTable
 
 
 class FillHandler:
-    """Takes a `Filler`'s calls, on the engine's thread.
+    """Applies what a `Filler` reports about its fills. It runs on the engine's thread.
 
     A fill may have been cancelled by the time that a call about it arrives.
     """
@@ -19,8 +19,8 @@ class FillHandler:
     def reserve(self, fill: Fill, cached: int) -> list[int] | None:
         """Allocate and return all the pages that a fill will write, or None if it must stop.
 
-        It gets all or none, because two fills that each had half would deadlock. `cached` is how
-        many of the fill's tokens the source did not have to compute.
+        A fill gets all its pages or none, because two fills that each had half would deadlock.
+        `cached` is how many of the fill's tokens the source did not have to compute.
         """
         sequence = fill.sequence
         if not self._is_wanted(fill):
@@ -78,7 +78,7 @@ class FillHandler:
             self._table.requeue(fill.sequence)
 
     def finish_cancelled(self) -> None:
-        """Finish each cancelled sequence that is filling, unless another waits for its pages."""
+        """End the sequences that were cancelled during a fill, unless others wait for its pages."""
         cancelled = [sequence for sequence in self._table.fill_of if sequence.is_cancelled]
         if not cancelled:
             return

@@ -22,7 +22,7 @@ class WorkerLoad:
 
 @dataclass
 class WorkerTotals:
-    """Counters over a worker's whole life. A prompt token counts once, under where it came from."""
+    """Counters over a worker's whole life. Each prompt token counts once, by where it came from."""
 
     cache_tokens: int = 0  # prompt tokens found in the prefix cache
     peer_tokens: int = 0  # prompt tokens fetched from other workers
@@ -36,7 +36,7 @@ class WorkerTotals:
 
 
 def measure_load(live: Collection[Sequence], cache: RadixCache) -> WorkerLoad:
-    """Return the load that the live sequences make. It only reads, so any thread may call it."""
+    """Return how much work the live sequences are. This only reads, so any thread may call it."""
     # Sequences whose first missing page is the same will share the work, so they count once.
     backlogs: dict[bytes | Sequence, int] = {}
     for sequence in live:

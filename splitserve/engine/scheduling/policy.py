@@ -7,7 +7,7 @@ from typing import TypeAlias
 from splitserve.engine.scheduling.sequence import Sequence
 
 Order: TypeAlias = Callable[[Sequence, float], tuple[float, ...]]
-"""Gives a sequence's sort key at a time. The smallest is admitted and computed first."""
+"""Gives a sequence's sort key, from it and the current time. The smallest key is served first."""
 
 
 def arrival_order(sequence: Sequence, now: float) -> tuple[float, ...]:
@@ -17,7 +17,7 @@ def arrival_order(sequence: Sequence, now: float) -> tuple[float, ...]:
 
 @dataclass(frozen=True)
 class Policy:
-    """The scheduler's order and limits."""
+    """The order in which the scheduler serves sequences, and its limits on a step."""
 
     order: Order
     max_running: int  # admitted sequences, whether running or filling

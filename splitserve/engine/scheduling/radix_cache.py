@@ -60,7 +60,7 @@ class RadixCache:
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
         self._retain_counts: Counter[bytes] = Counter()
-        self._producers: dict[bytes, object] = {}  # of the pending pages
+        self._producers: dict[bytes, object] = {}  # who will publish each pending page
         self._changes: dict[bytes, bool] = {}
 
     # Queries.
@@ -95,7 +95,7 @@ class RadixCache:
         return bisect_left(page_hashes, True, key=lambda hash_: hash_ not in self._page_by_hash)
 
     def match(self, page_hashes: Sequence[bytes]) -> list[int]:
-        """Return the pages of the longest cached prefix. They can be evicted until held."""
+        """Return the pages of the longest cached prefix. They stay evictable until `hold`."""
         matched_hashes = page_hashes[: self.num_matched_pages(page_hashes)]
         return [self._page_by_hash[page_hash] for page_hash in matched_hashes]
 
@@ -105,10 +105,10 @@ class RadixCache:
         return self.num_pages - len(self._ref_counts) - num_newly_held
 
     def locate(self, page_hash: bytes) -> tuple[int, int] | None:
-        """Return the page with this hash and how often it has been discarded, or None.
+        """Return the page with this hash and how often that page has been emptied, or None.
 
-        Any thread may call it. If the result is the same before and after the page is copied, the
-        copy is intact.
+        Any thread may call it. A caller that copies the page without holding it calls this before
+        and after the copy. If the two results are equal, the copy is intact.
         """
         page = self._page_by_hash.get(page_hash)
         if page is None:
@@ -142,7 +142,7 @@ class RadixCache:
             self._ref_counts[page] = self._ref_counts.get(page, 0) + 1
 
     def release(self, pages: Sequence[int]) -> None:
-        """Drop one reference to each page. Give them in page table order, parents first.
+        """Drop one reference to each page. `pages` must be in page table order, parents first.
 
         A page with no references left becomes evictable if it is published, and free if not.
         """
@@ -162,8 +162,8 @@ class RadixCache:
     def publish(self, page: int, page_hash: bytes) -> int:
         """Enter a full page in the prefix cache, and return the page that now has this hash.
 
-        If another page had the hash first, that one is held for the caller, who must release the
-        page that it gave.
+        If another page already has the hash, that page is returned, held for the caller. The caller
+        must then release the page that it passed in.
         """
         if not self._reuse:
             return page
@@ -193,7 +193,7 @@ class RadixCache:
         self._retain_counts.update(page_hashes)
 
     def end_retention(self, page_hashes: Sequence[bytes]) -> None:
-        """Undo one `retain` of each page. Give parents before their children."""
+        """Undo one `retain` of each page. `page_hashes` must list parents before children."""
         for page_hash in reversed(page_hashes):
             self._retain_counts[page_hash] -= 1
             if self._retain_counts[page_hash]:

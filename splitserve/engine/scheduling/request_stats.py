@@ -9,7 +9,10 @@ Phase: TypeAlias = Literal["queue", "prefill", "transfer", "decode"]
 
 
 class RequestStats:
-    """One request's statistics. Each moment counts in one phase, and each prompt token once."""
+    """Where one request's time went, and where its prompt tokens came from.
+
+    Each moment counts in exactly one phase, and each prompt token counts once.
+    """
 
     def __init__(self, prompt_length: int, now: float) -> None:
         self.num_cached_tokens = 0
@@ -32,22 +35,25 @@ class RequestStats:
         self._phase_start = max(now, self._phase_start)
 
     def reassign(self, phase: Phase, seconds: float) -> None:
-        """Count the first `seconds` of the current phase under `phase`, as a fill reports them."""
+        """Count the first `seconds` of the current phase under `phase` instead.
+
+        A fill reports only afterwards how much of its time was queueing or transfer.
+        """
         self._seconds[phase] += seconds
         self._phase_start += seconds
 
     def record_miss(self, position: int) -> None:
-        """Record that a source computes the tokens from `position` on for this request.
+        """Record that another worker has to compute this request's tokens from `position` on.
 
-        If the fill is retried and finds them in that source's cache, they are not a cache hit.
+        If the fill is retried and finds them in that worker's cache, they are not a cache hit.
         """
         self._first_miss = min(self._first_miss, position)
 
     def count_prompt_tokens(self, end: int, cached_end: int) -> int:
         """Count the prompt tokens before `end`, and return how many were not counted before.
 
-        Those before `cached_end` came from a cache. Tokens that come again after a preemption stay
-        as they were first counted.
+        Those before `cached_end` came from a cache. Tokens that are computed or fetched again after
+        a preemption stay as they were first counted.
         """
         end = min(end, self._prompt_length)
         hits_end = min(end, cached_end, self._first_miss)

@@ -36,10 +36,10 @@ class RetentionTracker:
         self._next_expiry_time = math.inf
 
     def retain(self, hint: Retention, page_hashes: Sequence[bytes], now: float) -> None:
-        """Retain a prefix for a program. The caller holds its pages.
+        """Have a prefix's pages evicted last, for a program. The caller holds those pages.
 
-        Over a limit, the least recently active programs are released. If that is not enough, this
-        program's earlier prefixes are released too.
+        If too many pages or programs are then retained, the least recently active programs are
+        released. If that is not enough, this program's earlier prefixes are released too.
         """
         program = self._programs.pop(hint.program, _Program())
         self._programs[hint.program] = program

@@ -27,15 +27,16 @@ class DraftProposer(Protocol):
     """The scheduler's source of draft tokens, for speculative decoding."""
 
     def wants_to_wait(self, sequences: list[Sequence]) -> bool:
-        """Return whether to let the step in flight end, so that the next can have drafts."""
+        """Return whether to delay the next step until the one in flight ends, to allow drafts."""
 
     def draft(
         self, sequences: list[Sequence], allocate: Callable[[Sequence, int], int]
     ) -> dict[Sequence, list[int]]:
         """Propose the next tokens of some of these decoding sequences.
 
-        A draft is shorter than what its sequence may still generate, and no longer than
-        `allocate(sequence, num_tokens)` returned, which gives it pages.
+        `allocate(sequence, num_tokens)` gives a sequence pages for a draft, and returns how many
+        draft tokens fit. A draft must be no longer than that, and shorter than what its sequence
+        may still generate.
         """
 
 
@@ -62,7 +63,7 @@ class Scheduler:
         self.table.waiting.append(sequence)
 
     def lease_cached(self, sequence: Sequence) -> None:
-        """Hold the pages that the cache has of a sequence, for another worker to read.
+        """Hold the pages of a sequence's cached prefix, for another worker to read.
 
         It needs no new page and no step, so it does not wait in the queue.
         """
@@ -72,7 +73,7 @@ class Scheduler:
         self.table.admit(sequence, prefix_pages, self._policy.min_fill_tokens)
 
     def cancel(self, sequence: Sequence) -> None:
-        """End a sequence. One that is filling ends once no other waits for its pages."""
+        """End a sequence. During a fill, it ends only once no other sequence awaits its pages."""
         sequence.is_cancelled = True
         if sequence.status is not SequenceStatus.FILLING:
             self.table.finish(sequence)
@@ -103,7 +104,10 @@ class Scheduler:
         return step
 
     def commit(self, outputs: Iterable[Score | SplitserveError]) -> None:
-        """Apply the outputs of the oldest step in flight, one for each of its output positions."""
+        """Apply the outputs of the oldest step in flight to its sequences.
+
+        There is one output for each of `Slice.output_positions`, in the order of the slices.
+        """
         step = self.table.in_flight.popleft()
         remaining_outputs = iter(outputs)
         for sequence, slice_ in step.slices.items():
@@ -159,7 +163,10 @@ class Scheduler:
         return slices
 
     def _take_decode_slices(self, decoding: list[Sequence], now: float) -> dict[Sequence, Slice]:
-        """Schedule the next token of each decoding sequence that has one, and a page for it."""
+        """Return a slice of one token for each decoding sequence that can go on in this step.
+
+        A sequence can go on if it has a token that is not yet scheduled, and a page for it.
+        """
         table = self.table
         carries = table.in_flight[-1].sample_indices() if table.in_flight else {}
         ready = [
@@ -206,7 +213,8 @@ class Scheduler:
     ) -> None:
         """Accept draft tokens for as long as each equals the token sampled at its position.
 
-        `outputs[i]` was sampled after `draft[i]`, so accepting that token makes it valid.
+        `outputs[i]` is the token that was sampled after `draft[i]`. It is appended to the sequence
+        only if `draft[i]` is accepted.
         """
         for draft_token, output in zip(draft, outputs, strict=True):
             if draft_token != sequence.tokens[-1] or sequence.status is SequenceStatus.DONE:
@@ -219,7 +227,7 @@ class Scheduler:
             self._append_token(sequence, cast(Score, output))
 
     def _check_output(self, sequence: Sequence, output: Score | SplitserveError) -> bool:
-        """Return whether the output is a finite score. If it is not, fail the sequence."""
+        """Return whether an output is usable. An error or a NaN logprob fails the sequence."""
         if not isinstance(output, Score):
             self.table.fail(sequence, output)
             return False
@@ -248,9 +256,9 @@ class Scheduler:
 
 
 def _is_decode_only(slices: dict[Sequence, Slice]) -> bool:
-    """Return whether each slice is one token that is sampled from.
+    """Return whether every slice computes just one token, and samples the next.
 
-    Only such a step gets drafts. One with a prompt is already full, so a draft would cost as much
-    as it saves.
+    Only such a step gets drafts. A step with a prompt in it is already full, so a draft would cost
+    as much as it saves.
     """
     return all(slice_.sampling_params and len(slice_.tokens) == 1 for slice_ in slices.values())

@@ -60,7 +60,7 @@ class Slice:
 
     @property
     def sampled_positions(self) -> range:
-        """The positions of the tokens that are sampled: each of the draft's, and the next one."""
+        """The positions that the step samples: each draft token's, and the one after the slice."""
         return (
             range(self.end - self.num_draft_tokens, self.end + 1)
             if self.sampling_params
@@ -76,10 +76,10 @@ class Slice:
 
 @dataclass(frozen=True)
 class Progress:
-    """How much of its prompt a request without `params` has in the pool.
+    """An event that says how much of a leased prompt is ready for another worker to read.
 
-    Such a request is a lease: another worker reads its pages, which stay held until it is
-    cancelled.
+    A lease is a request without sampling `params`. It generates nothing, and its pages stay held
+    until it is cancelled.
     """
 
     end: int  # The tokens before this position are ready to be read.
@@ -142,7 +142,10 @@ class Sequence:
 
     @property
     def max_cached_tokens(self) -> int:
-        """How many tokens may come from a cache or a fill. Sampling must compute the last one."""
+        """How many of its tokens may come from a cache or a fill.
+
+        A sequence that generates must compute its last token here, to get logits to sample from.
+        """
         if self.params is None:
             return len(self.tokens)
         return len(self.tokens) - 1
@@ -156,7 +159,8 @@ class Sequence:
     def cacheable_hashes(self) -> list[bytes]:
         """The hashes of the pages that may be taken from a cache.
 
-        A cache holds no logits, so they stop before the first position that is still to be scored.
+        A cache holds no logits, so the list stops before the first position whose prompt logprob is
+        still to be computed.
         """
         position = self._next_position_to_score
         if position is None:
@@ -172,9 +176,10 @@ class Sequence:
 
     @property
     def expected_length(self) -> int:
-        """The number of its tokens, with the one that a step in flight is sampling.
+        """The sequence's length, counting the token that a step in flight is sampling, if any.
 
-        That token does not count if it is the last of the output, which is never computed.
+        That token does not count if it is the last of the output, since the last token never goes
+        through the model.
         """
         length = len(self.tokens)
         if self.num_scheduled_tokens >= length and self.num_tokens_left > 1:
@@ -187,9 +192,10 @@ class Sequence:
         return self.params is not None and self.num_scheduled_tokens >= self.max_cached_tokens
 
     def tokens_from(self, source: Source) -> int:
-        """Return how many of its first tokens to fetch from a source.
+        """Return how many of the sequence's first tokens a source can supply.
 
-        A source that serves only its cache has whole pages, and no prompt logprobs.
+        A source that serves only from its cache can supply only whole pages, and no prompt
+        logprobs.
         """
         if source.cached_tokens is None:
             return self.max_cached_tokens
@@ -197,14 +203,17 @@ class Sequence:
         return num_pages * self._page_size
 
     def truncate_to_lease(self, num_pages: int) -> None:
-        """Keep only its first pages, for another worker to read. They count as no prompt here."""
+        """Cut the sequence down to its first `num_pages` pages, for another worker to read.
+
+        Their tokens do not count as prompt tokens in this worker's statistics.
+        """
         del self.page_hashes[num_pages:]
         del self.tokens[num_pages * self._page_size :]
         self.prompt_length = 0
         self.stats = RequestStats(0, self.arrival_time)
 
     def scoring_left(self, start: int, end: int) -> Scoring | None:
-        """Return the prompt logprobs from `start` to `end` that are still to be computed."""
+        """Return which prompt logprobs from `start` to `end` are still to be computed, if any."""
         if not self._scoring or self._next_position_to_score is None:
             return None
         return self._scoring.between(max(start, self._next_position_to_score), end)
@@ -260,7 +269,7 @@ class Sequence:
         return self.page_table[: ceil_div(end, self._page_size)]
 
     def progress(self) -> Progress:
-        """Return what another worker may read of it now."""
+        """Return the pages and prompt logprobs that another worker may read by now."""
         end = self.num_computed_tokens
         if end != len(self.tokens):
             # A partly filled page is safe to read only once nothing more will be written to it.

@@ -52,7 +52,7 @@ class SequenceTable:
 
     @property
     def may_release_pages_soon(self) -> bool:
-        """True if a step or a cancelled fill may hold pages that it is about to release."""
+        """True if pages may soon come free, when a step in flight or a cancelled fill ends."""
         cancelled_fills = self.open_fills.difference(self.fill_of.values())
         return bool(self.in_flight) or any(fill.undelivered_pages for fill in cancelled_fills)
 
@@ -148,7 +148,7 @@ class SequenceTable:
     def allocate_for_draft(self, sequence: Sequence, num_draft_tokens: int) -> int:
         """Try to give a sequence pages for a draft, and return how many draft tokens fit.
 
-        It gets new pages only if that leaves one available for every admitted sequence.
+        It gets new pages only if the pool then still has a spare page for every admitted sequence.
         """
         length = len(sequence.tokens)
         num_missing = self.cache.num_pages_for(length + num_draft_tokens) - len(sequence.page_table)
@@ -159,8 +159,8 @@ class SequenceTable:
     def mark_computed(self, sequence: Sequence, end: int, cached_end: int = 0) -> int:
         """Record that the tokens before `end` are in the pool, and publish the pages now full.
 
-        The tokens before `cached_end` came from a cache. Return how many prompt tokens are in
-        the pool for the first time.
+        The tokens before `cached_end` came from a cache. Return how many of the prompt's tokens the
+        sequence has in the pool for the first time.
         """
         sequence.num_computed_tokens = end
         sequence.num_scheduled_tokens = max(end, sequence.num_scheduled_tokens)
@@ -180,7 +180,8 @@ class SequenceTable:
     def release_program(self, program: str) -> None:
         """Stop retaining a program's pages, including those of its sequences that are still live.
 
-        A program that is cancelled is released before its sequences have ended.
+        Those sequences would otherwise retain pages as they end, since a cancelled program is
+        released before they do.
         """
         self.retention.release(program)
         for sequence in (*self.waiting, *self.admitted):
@@ -214,7 +215,7 @@ class SequenceTable:
     def _emit_progress(self, sequence: Sequence) -> None:
         """Tell a lease's reader which pages are ready.
 
-        Nothing is told during a fill, because a fill that fails releases the sequence's pages.
+        Nothing is sent during a fill, because a fill that fails releases the sequence's pages.
         """
         if sequence.params is None and sequence.status is SequenceStatus.RUNNING:
             self.emit(sequence, sequence.progress())
@@ -233,7 +234,7 @@ class SequenceTable:
         sequence.num_published_pages = 0
 
     def _release(self, pages: list[int]) -> None:
-        """Release pages as soon as no step that is in flight now can touch them."""
+        """Release pages now, or once the steps in flight have ended, as those may touch them."""
         if self.in_flight:
             self.in_flight[-1].deferred_releases.append(pages)
         else:

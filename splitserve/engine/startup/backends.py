@@ -96,7 +96,10 @@ def _check_triton(config: WorkerConfig, dtype: torch.dtype) -> None:
 
 
 def _flashinfer_obstacle(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> str | None:
-    """Return what rules FlashInfer out, worded to follow "does not work with", or None."""
+    """Return why FlashInfer cannot be used, or None if it can.
+
+    The text completes the error message "flashinfer does not work with ...".
+    """
     from splitserve.kernels.gpu import flashinfer_attention
 
     if config.deterministic:

@@ -32,7 +32,7 @@ _SETTINGS_SHARED_BY_RANKS = (
 def base_fingerprint(
     config: WorkerConfig, folder: Path, loader: Loader, process_group: ProcessGroup | None
 ) -> dict[str, str]:
-    """Return the fingerprint without its draft head, and raise if the worker's ranks differ."""
+    """Return the fingerprint, less the entry for a draft head. Raise if the ranks' ones differ."""
     spec = loader.spec
     weights = loader.weights
     fields = {
@@ -53,14 +53,14 @@ def base_fingerprint(
 
 
 def with_draft_head(fields: dict[str, str], head_name: str | None) -> dict[str, str]:
-    """Complete a fingerprint. Pages hold what a draft head computes, so the head is part of it."""
+    """Return the fingerprint with an entry for the draft head, whose results pages also hold."""
     return fields | {"drafting_head": head_name or "none"}
 
 
 def _compare_ranks(
     config: WorkerConfig, fields: dict[str, str], process_group: ProcessGroup
 ) -> dict[str, str]:
-    """Raise if any rank's fields or shared settings differ from rank 0's, and return rank 0's."""
+    """Return rank 0's fingerprint fields and shared settings. Raise if another rank's differ."""
     flags = {
         f"--{name.replace('_', '-')}": str(getattr(config, name))
         for name in _SETTINGS_SHARED_BY_RANKS

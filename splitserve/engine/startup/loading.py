@@ -52,8 +52,9 @@ class LoadedModel:
     process_group: ProcessGroup | None  # None if the worker has one rank
 
     def compute_seconds_per_page(self) -> float:
-        """Time the computing of one page. The first pages are the cheapest, so it is a lower bound.
+        """Measure how many seconds it takes to prefill one page.
 
+        The result is a lower bound, since it times a prompt's first pages, which are the cheapest.
         This writes to page 0, so call it before the engine starts.
         """
         page_size = self.config.page_size
@@ -85,7 +86,7 @@ class LoadedModel:
         )
 
     def _on_discard(self, page: int) -> None:
-        """Fill a freed page with NaNs if the settings ask for that, so that any later use shows."""
+        """Fill a freed page with NaNs if `poison_freed_pages` is set, to expose use after free."""
         if self.config.poison_freed_pages:
             values = self.pool[page]
             values.fill_(math.nan)

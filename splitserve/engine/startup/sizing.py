@@ -30,7 +30,7 @@ _MAX_FUSED_PROJECTIONS = 3  # queries, keys and values
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """The memory that a worker may use, and how much of it is taken without the pool."""
+    """The memory that a worker may use, and how much of it the model takes, apart from the pool."""
 
     allowed_bytes: float
     model_bytes: int
@@ -63,7 +63,7 @@ def adapter_bytes(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> 
     """Estimate the memory that the LoRA slots will take."""
     if not config.serves_adapters:
         return 0
-    # Fused projections are adapted as one, whose rank is the sum of theirs.
+    # Fused projections share one pair of LoRA matrices, whose LoRA rank is the sum of theirs.
     num_parameters_per_rank = sum(
         projection.in_features + _MAX_FUSED_PROJECTIONS * projection.out_features
         for projection in adaptable_projections(spec)
@@ -88,7 +88,7 @@ def drafter_bytes(config: WorkerConfig, dtype: torch.dtype, kv_dtype: torch.dtyp
 
 
 def host_budget(config: WorkerConfig, model_bytes: int, context: int) -> MemoryBudget:
-    """Return the budget of a worker on a CPU."""
+    """Return the memory budget of a worker on a CPU."""
     share_bytes = memory_bytes() * config.memory_share
     if config.mem_fraction_static:
         return MemoryBudget(share_bytes * config.mem_fraction_static, model_bytes)
@@ -102,9 +102,10 @@ def host_budget(config: WorkerConfig, model_bytes: int, context: int) -> MemoryB
 
 
 def gpu_budget(config: WorkerConfig, drafter_weight_bytes: int = 0) -> MemoryBudget:
-    """Return the budget of a worker on a GPU.
+    """Return the memory budget of a worker on a GPU.
 
-    Call it after the largest step has run, when torch holds the weights and its activations.
+    Call it after the largest step has run, when torch holds the weights and that step's
+    activations.
     """
     free_bytes, total_bytes = torch.cuda.mem_get_info(config.base_gpu_id)
     used_bytes = torch.cuda.memory_reserved(config.base_gpu_id)

@@ -77,7 +77,7 @@ def run_largest_step(runner: ModelRunner, page_size: int) -> None:
 
 
 def _trial_logits_processor(prompt_length: int) -> LogitsProcessor:
-    """Return a logits processor that makes both an edit and a mask."""
+    """Return a logits processor with a logit bias and a mask, so that the kernels for both run."""
     params = replace(_TRIAL_SAMPLING, logit_bias=((0, 1.0),))
     request = Request(prompt=(0,) * prompt_length, namespace=b"", params=params)
     return LogitsProcessor(request, matcher=None)
