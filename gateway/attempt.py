@@ -1,4 +1,4 @@
-"""One attempt at a request: chooses its workers, books their load and streams its tokens."""
+"""One attempt to run a request: it chooses the workers, and streams the tokens back."""
 
 from collections.abc import AsyncGenerator, Container, Sequence
 from contextlib import aclosing
@@ -20,7 +20,7 @@ _MAX_PREFILL_WORKERS = 2  # the best one, and another for the decode worker to f
 
 @dataclass(frozen=True, kw_only=True)
 class CallContext:
-    """What goes with a request to its workers, but does not decide its tokens."""
+    """Settings that go with a request to its workers, but do not affect which tokens it gets."""
 
     trace_context: tracing.Context
     deadline: Deadline
@@ -30,7 +30,9 @@ class CallContext:
 
 
 class Attempt:
-    """The choices of a request on one decode worker. Making it chooses and books the workers.
+    """One attempt to generate a request's choices, all on the same decode worker.
+
+    The constructor chooses the workers, and adds the request to their load in the router.
 
     The gateway talks only to the decode worker, and tells it where to fetch the prompt's pages.
     """
@@ -93,7 +95,7 @@ class Attempt:
                 yield new_tokens
 
     def close(self) -> None:
-        """Take the attempt's load off its workers."""
+        """Remove this attempt from the load that the router counts for its workers."""
         self._finish_prompt()
         self._decode_booking.close()
 
@@ -122,8 +124,9 @@ def _page_sources(
 ) -> list[Source]:
     """Return where the decode worker can get the prompt's pages, in order of preference.
 
-    The prefill workers come first, and then the holder's cache. A prefill worker can in turn fetch
-    the start of the prompt from the holder's cache or from the decode worker's.
+    The prefill workers come first. Then comes `holder`, which is another decode worker that has
+    more of the prompt in its cache. A prefill worker can in turn fetch the start of the prompt from
+    the cache of `holder` or of the chosen decode worker.
     """
     caches = []
     if holder:

@@ -13,7 +13,10 @@ _ROUNDING_FRACTION = 0.01
 
 
 class Deadline:
-    """The shortest of some timeouts in seconds, starting now. A timeout of None is no limit."""
+    """A time limit that starts now, and is the shortest of the given timeouts.
+
+    They are in seconds, and a timeout of None is no limit.
+    """
 
     def __init__(self, *timeouts: float | None) -> None:
         self._timeout = min((timeout for timeout in timeouts if timeout is not None), default=None)
@@ -28,7 +31,10 @@ class Deadline:
 
     @property
     def is_nearly_over(self) -> bool:
-        """Return whether a gRPC caller that cancels now has most likely run out of time."""
+        """Return whether the time is up, or so nearly up that a gRPC caller may have timed out.
+
+        A cancellation at this point most likely means that the caller's own deadline has passed.
+        """
         if self._timeout is None:
             return False
         margin = _ROUNDING_SECONDS + _ROUNDING_FRACTION * self._timeout

@@ -1,6 +1,7 @@
 """Runs a request on the fleet, and resumes it elsewhere when its decode worker is lost.
 
-A request is a value, so resuming it is submitting it again with the output that it has so far.
+A `Request` holds everything that decides the answer. So to resume one, the gateway submits it again
+with the output that it has so far.
 """
 
 import asyncio
@@ -27,10 +28,11 @@ _MAX_LOSSES = 10
 
 
 class Dispatcher:
-    """Makes attempts at one request until it is done. Its choices share a prefix and a worker.
+    """Runs one request to its end, with a new `Attempt` whenever it has to change workers.
 
-    `unfinished` has the request of each choice. The caller removes a choice from it when that has
-    ended, since only the caller sees stop strings.
+    The request's choices share a prefix, and run on the same worker. `unfinished` maps each
+    choice's index to its `Request`. The caller removes a choice when the choice has ended, since
+    only the caller sees stop strings.
     """
 
     def __init__(
@@ -91,7 +93,10 @@ class Dispatcher:
         )
 
     def _candidate_workers(self) -> list[WorkerClient]:
-        """Return the workers for the next attempt. The last one is used only if no other can be."""
+        """Return the decode workers that the next attempt may choose from.
+
+        The previous attempt's worker is among them only if there is no other.
+        """
         length = self._progress.length_needed(self._unfinished, open_ended=self._call.open_ended)
         workers = [
             worker
@@ -115,7 +120,7 @@ class Dispatcher:
         self._num_losses += 1
         self._num_losses_in_a_row += 1
         if self._num_losses_in_a_row > 1:
-            # More workers may have died with these two, and not have been missed yet.
+            # More workers may have died along with these two, without our noticing yet.
             self._updated_after = time.monotonic()
         self._report_failover("lost")
 
@@ -177,7 +182,7 @@ class _Progress:
         }
 
     def record(self, new_tokens: TokensByChoice, worker_max_length: int) -> list[int]:
-        """Record new tokens, and add the earlier attempts' traces to theirs, in place.
+        """Record new tokens, and add the earlier attempts' traces to each token's, in place.
 
         Return the choices that have ended only because they reached their worker's length limit.
         """
@@ -215,7 +220,7 @@ def _with_output(request: Request, output: list[int]) -> Request:
 
 
 def _with_waiting_time(trace: Trace, elapsed_ms: float) -> Trace:
-    """Count the elapsed time that no worker has accounted for as time in the queue."""
+    """Return the trace with any elapsed time that no worker accounts for added to `queue_ms`."""
     working_ms = trace.prefill_ms + trace.transfer_ms + trace.decode_ms
     return replace(trace, queue_ms=round(max(trace.queue_ms, elapsed_ms - working_ms), 3))
 

@@ -38,7 +38,7 @@ _DRAIN_POLL_SECONDS = 0.05
 def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
     """Load the model's tokenizer and settings, and return the function that runs the gateway.
 
-    That function serves until its event is set, and then drains.
+    That function takes an event. It serves until the event is set, and then drains.
     """
     folder = fetch_model(config.model, weights=False)
     spec = load_spec(folder)

@@ -103,7 +103,10 @@ class Metrics:
 
     @contextmanager
     def track_refusals(self) -> Iterator[None]:
-        """Count and log a request only if the block refuses it, before it reaches the pipeline."""
+        """Count and log a request as refused if the block raises a `SplitserveError`.
+
+        This is for the checks that come before the pipeline, which counts all other requests.
+        """
         try:
             yield
         except SplitserveError:

@@ -33,7 +33,7 @@ _PromptGroup: TypeAlias = dict[int, TokenizedPrompt]
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationJob:
-    """All that one call of any API asks to have generated."""
+    """The prompts and options of one API call, in the form that the pipeline takes."""
 
     inputs: Sequence[PromptInput]
     shares_prefix: bool = False  # The prompts have a common prefix, and all go to one worker.
@@ -42,7 +42,10 @@ class GenerationJob:
 
     @property
     def first_choices(self) -> list[int]:
-        """Return the index of each prompt's first choice. Each prompt takes the next `n`."""
+        """Return the index of each prompt's first choice.
+
+        Choices are numbered over the whole job, and each prompt has `n` consecutive numbers.
+        """
         return [0, *accumulate(item.options.n for item in self.inputs[:-1])]
 
 
@@ -174,9 +177,10 @@ class Pipeline:
     def _queue_tokens(
         self, groups: list[_PromptGroup], stack: ExitStack
     ) -> list[Callable[[], None]]:
-        """Count the groups' prompt tokens as queued, at the longest until `stack` is closed.
+        """Count each group's prompt tokens against the gateway's limit on queued tokens.
 
-        Return a function for each group that stops counting its tokens, and may be called again.
+        Return a function for each group that stops counting its tokens, and is safe to call twice.
+        Closing `stack` stops the counting for all groups.
         """
         lengths = [_num_distinct_tokens(group) for group in groups]
         self.capacity.check_tokens(sum(lengths))
@@ -190,7 +194,7 @@ class Pipeline:
     async def _run_group(
         self, group: _PromptGroup, call: CallContext, *, dequeue: Callable[[], None], emit: _Emit
     ) -> None:
-        """Run a group's choices on one worker, and emit a chunk for whatever tokens arrive."""
+        """Run the choices of a group of prompts on one worker, and emit chunks as tokens come."""
         unfinished: dict[int, Request] = {}
         processors: dict[int, OutputProcessor] = {}
         for first_choice, prompt in group.items():

@@ -7,8 +7,8 @@ The names in `__all__` are its whole Python API:
 - `function`, `gen`, `select` and the chat roles write programs of several model calls, as in
   SGLang's frontend language. They run on an `Engine`, a `RuntimeEndpoint` or `OpenAI`.
 
-Only these plain values and entry points lie directly in this package. Each folder's `__init__`
-says what belongs in it.
+The modules directly in this package hold only plain values and entry points. Each folder's
+`__init__` says what belongs in that folder.
 """
 
 from splitserve.client import ChatOptions, Client, GenerateOptions, Message, ModelInfo

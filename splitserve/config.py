@@ -21,7 +21,8 @@ DEFAULT_CPU_MEMORY_FRACTION = 0.85  # mem_fraction_static
 DEFAULT_GPU_MEMORY_FRACTION = 0.92
 DEFAULT_NGRAM_DRAFT_TOKENS = 15  # speculative_num_steps
 DEFAULT_MODEL_DRAFT_TOKENS = 5
-DEFAULT_QUEUE_FACTOR = 4  # max_queued_*, in times what the decode workers can run or hold
+# The max_queued_* limits default to this multiple of what the decode workers can run or hold.
+DEFAULT_QUEUE_FACTOR = 4
 
 _MAX_SCORED_TOKENS = 512
 
@@ -138,7 +139,7 @@ class WorkerConfig(RoleConfig):
 
     @property
     def score_budget(self) -> int:
-        """The most tokens scored or drafted in one step. Each takes a large row of logits."""
+        """The most tokens that one step may score or draft, since each needs a row of logits."""
         return min(_MAX_SCORED_TOKENS, max(1, self.chunked_prefill_size // 4))
 
 

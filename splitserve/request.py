@@ -49,7 +49,10 @@ class Grammar:
 
 @dataclass(frozen=True)
 class Scoring:
-    """A call for prompt logprobs: that of `targets[i]` under the logits at position `start + i`."""
+    """A request for the logprobs of some of a prompt's tokens.
+
+    The logprob of `targets[i]` is taken from the logits at position `start + i`.
+    """
 
     start: int
     targets: tuple[int, ...]
@@ -71,7 +74,10 @@ class Scoring:
 
 @dataclass(frozen=True)
 class Request:
-    """All that decides an answer. To resume on any worker, submit it with the output so far."""
+    """A tokenized request for one choice, with everything that decides its answer.
+
+    To resume it on any worker, submit it again with the tokens so far in `output`.
+    """
 
     prompt: tuple[int, ...]
     namespace: bytes  # from `page_hash.namespace`: only requests with the same one share pages

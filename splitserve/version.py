@@ -1,3 +1,3 @@
-"""The package's version, which also holds in a tree that has not been installed."""
+"""The package's version. It is a constant, so it is known without installing the package."""
 
 VERSION = "0.1.0"

@@ -1,4 +1,4 @@
-"""The APIs that callers speak, with one folder for each dialect.
+"""The APIs that callers speak, with one folder for each. Such an API is called a dialect.
 
 A dialect turns a caller's request into a `GenerationJob`, and the pipeline's chunks into its reply.
 

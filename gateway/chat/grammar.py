@@ -1,7 +1,8 @@
-"""Builds the one grammar of a reply: its reasoning, then its tool calls or its constrained text.
+"""Builds the single grammar that constrains a whole reply.
 
-The grammar is in Lark. A JSON schema, a regex or an EBNF grammar is a separate part of it, which
-the rules refer to as `@g0`, `@g1` and so on.
+It allows the reply's reasoning, and then its tool calls or its constrained text. Its rules are in
+Lark's syntax. Each JSON schema, regex or EBNF grammar stays a separate `GrammarPart`, and the rules
+refer to those parts as `@g0`, `@g1` and so on.
 """
 
 import json
@@ -16,7 +17,7 @@ from splitserve.request import Grammar, GrammarBackend, GrammarPart
 # What comes before the answer, for each value of `ReplyShape.thinking`.
 _REASONING = {"no": "", "maybe": '("<think>" thought "\\n\\n")?', "begun": 'thought "\\n\\n"'}
 _THOUGHT_RULE = 'thought[lazy]: /(.|\\n)*/ "</think>"'
-# Text whose first character shows that it is no call, for a format that has no marker.
+# Free text, for a tool format that has no marker. Its first character must not begin a tool call.
 _TEXT_THAT_IS_NO_CALL = r"/[^{<\[ \t\r\n](.|\n)*/"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -43,7 +44,7 @@ def build_grammar(
 
 
 class _GrammarBuilder:
-    """Collects the alternatives for a reply's answer, with the rules and parts that they use."""
+    """Collects the forms that a reply may take after its reasoning, and builds their grammar."""
 
     def __init__(self, shape: ReplyShape) -> None:
         self._shape = shape
@@ -102,7 +103,11 @@ class _GrammarBuilder:
 
 
 def _arguments_part(tool: Function, index: int, *, required: bool) -> GrammarPart:
-    """Return the schema of a tool's arguments. Only a required call or a strict tool has to fit."""
+    """Return the JSON schema that a tool call's arguments must match, as a grammar part.
+
+    The tool's own schema applies only if a call is required or the tool is strict. Otherwise any
+    JSON object is allowed.
+    """
     schema: dict[str, Any]
     if not required and not tool.strict:
         schema = {"type": "object"}
@@ -114,7 +119,7 @@ def _arguments_part(tool: Function, index: int, *, required: bool) -> GrammarPar
 
 
 def _literal(text: str) -> str:
-    """Quote text as a Lark string. Empty text becomes nothing at all."""
+    """Quote text as a Lark string literal. For empty text, return "" and not a pair of quotes."""
     if not text:
         return ""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -33,7 +33,7 @@ def to_turns(messages: Sequence[Message]) -> list[Turn]:
 
 
 def with_results_in_order(turns: list[Turn]) -> list[Turn]:
-    """Put each run of tool results in the order of the calls that they answer.
+    """Sort consecutive tool results into the order of the calls that they answer.
 
     Most formats show no ids, so a model pairs calls and results by their order alone.
     """
@@ -114,9 +114,10 @@ def with_tools_described(
 
 
 def system_arrangements(turns: list[Turn]) -> Iterator[list[Turn]]:
-    """Yield the conversation with its system messages arranged in each way, the best first.
+    """Yield versions of a conversation that ask less and less of a template's system role.
 
-    They stay where they are, or only one remains at the start, or all become the user's.
+    The first is unchanged. In the next, any leading system messages are merged into one, and later
+    ones become user messages. In the last, all of them become user messages.
     """
     yield turns
     leading = list(takewhile(lambda turn: turn["role"] == "system", turns))
@@ -127,9 +128,9 @@ def system_arrangements(turns: list[Turn]) -> Iterator[list[Turn]]:
 
 
 def _with_role_as_user(turns: list[Turn], role: str, content_format: str = "{}") -> list[Turn]:
-    """Make a role's turns the user's, with their content put into `content_format`.
+    """Turn the messages of `role` into user messages, with their content put in `content_format`.
 
-    Each merges with the user's turns beside it, since many templates want the roles to alternate.
+    Each is merged with the user messages beside it, since many templates want roles to alternate.
     """
     groups: list[list[Turn]] = []
     previous_role = ""

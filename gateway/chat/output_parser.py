@@ -1,6 +1,7 @@
 """Splits a reply, as it arrives, into reasoning, text and tool calls.
 
-This is both the reasoning parser and the tool call parser. See `scanner` for why it is generators.
+This is both the reasoning parser and the tool call parser. Its parsing methods are generators, for
+the reason that `scanner` gives.
 """
 
 import hashlib
@@ -13,7 +14,8 @@ from splitserve.gateway.chat.scanner import WHITESPACE, Parse, Scanner
 from splitserve.gateway.chat.tool_formats import HERMES, ToolFormat
 from splitserve.reply import ToolCall
 
-# Whether a reply starts with reasoning: never, if it writes <think>, or already in the prompt.
+# Whether a reply starts with reasoning. With "maybe" it does if the model writes <think>, and with
+# "begun" the prompt has already opened that tag.
 Thinking: TypeAlias = Literal["no", "maybe", "begun"]
 
 _ARGUMENT_KEYS = "arguments", "parameters"
@@ -29,7 +31,8 @@ class ReplyShape:
     tool_format: ToolFormat = HERMES
     several_calls: bool = True
     calls_after_text: bool = True  # If not, calls count only at the start of the answer.
-    only_calls: bool = False  # Any text is then a call that was cut off, and is dropped.
+    # The reply must be tool calls, so any text is a call that was cut off, and is dropped.
+    only_calls: bool = False
 
 
 @dataclass
@@ -91,7 +94,7 @@ class OutputParser:
             yield from scanner.skip("\n", max_count=2)
 
     def _parse_text_and_calls(self) -> Parse[None]:
-        """Parse text in which calls may begin at any marker."""
+        """Parse free text, in which a marker such as `<tool_call>` may begin calls anywhere."""
         scanner = self._scanner
         marker = self._shape.tool_format.marker
         while not self.at_call_limit:
@@ -101,9 +104,10 @@ class OutputParser:
                 self._emit_text(scanner.read_through(marker))
 
     def _parse_calls(self) -> Parse[bool]:
-        """Parse a run of calls, and return whether there was one. If not, nothing is consumed.
+        """Parse consecutive tool calls, and return whether there were any.
 
-        Models are careless with the punctuation between calls, so any format's is accepted.
+        If there were none, nothing is consumed. Models are careless with the punctuation between
+        calls, so the separators of every tool format are accepted.
         """
         scanner = self._scanner
         marker = self._shape.tool_format.marker

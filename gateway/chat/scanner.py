@@ -1,7 +1,7 @@
 """Reads text that is still arriving.
 
-Each method is a generator, which yields when it cannot decide without more text. So a parser is
-plain sequential code with `yield from`, and its result cannot depend on how the text was cut.
+A method that may need more text is a generator, which yields until that text has come. So a parser
+is plain sequential code with `yield from`, and its result cannot depend on how the text was cut.
 """
 
 import sys
@@ -116,7 +116,7 @@ class Scanner:
                 return True
 
     def _partial_marker_start(self, marker: str) -> int:
-        """Return where the text's tail could begin the marker, or else the end of the text."""
+        """Return where an incomplete marker begins at the end of the text, or else its length."""
         earliest = max(self.position, len(self.text) - len(marker))
         for start in range(earliest, len(self.text)):
             if marker.startswith(self.text[start:]):

@@ -1,7 +1,8 @@
 """Renders a conversation with the model's chat template, so that no part of it is dropped.
 
 Many templates silently leave out tools, tool calls or system messages. To find out what a template
-keeps, it is given marks such as @TOOL@ to render. What it would lose is rewritten as plain text.
+keeps, we render messages that hold marks such as @TOOL@, and look for the marks in the result.
+Whatever the template would lose is rewritten as plain text.
 """
 
 import inspect
@@ -47,7 +48,10 @@ class ChatTemplate:
     """A model's chat template, and what it is able to express."""
 
     def __init__(self, hf_tokenizer: Any, file: str | None = None) -> None:
-        """Load the template from `file`, or else from a transformers tokenizer (or None)."""
+        """Load the template from `file` if one is given, or else from `hf_tokenizer`.
+
+        `hf_tokenizer` is a transformers tokenizer, or None if the model has none.
+        """
         self._hf_tokenizer = hf_tokenizer
         sources = _read_sources(hf_tokenizer, file)
         self._default_source = sources.get("default", "")
@@ -115,7 +119,10 @@ class ChatTemplate:
         return kwargs | self._effort_kwargs(chat.reasoning_effort) | chat.chat_template_kwargs
 
     def _effort_kwargs(self, effort: str | None) -> dict[str, Any]:
-        """Return the template's own variable for a `reasoning_effort`, or refuse the request."""
+        """Return the template variables that apply a `reasoning_effort`.
+
+        Refuse the request if the template has no variable for it.
+        """
         if effort is None or (effort == "none" and not self.supports_thinking):
             return {}
         if "reasoning_effort" in self._default_source:
@@ -127,7 +134,8 @@ class ChatTemplate:
     def _keeps_system_messages(self, turns: list[Turn], kwargs: dict[str, Any]) -> bool:
         """Return whether every system message would reach the model.
 
-        That can depend on the other messages, so it is tried on an outline of each conversation.
+        That can depend on the other messages, so this renders the same conversation with short
+        placeholders for its contents.
         """
         marks = {
             index: f"@SYSTEM{index}@"
@@ -140,7 +148,7 @@ class ChatTemplate:
         return self._renders_marks(list(marks.values()), outline, kwargs)
 
     def _renders_marks(self, marks: list[str], turns: list[Turn], kwargs: dict[str, Any]) -> bool:
-        """Return whether the template accepts these turns, and writes out every mark."""
+        """Return whether these turns render without error, to text that has all of `marks`."""
         try:
             text = self._apply(turns, kwargs)
         except Exception:
@@ -155,7 +163,7 @@ class ChatTemplate:
         return str(text)
 
     def _check_usable(self, file: str) -> None:
-        """Stop the start unless the template of --chat-template renders a user's message."""
+        """Raise `StartupError` unless the template in --chat-template renders a user message."""
         try:
             self._apply([{"role": "user", "content": "?"}], {})
         except jinja2.TemplateSyntaxError as error:
@@ -168,7 +176,10 @@ class ChatTemplate:
 
 
 def _read_sources(hf_tokenizer: Any, file: str | None) -> dict[str, str]:
-    """Return the Jinja sources by name. A tokenizer may have a second one, named "tool_use"."""
+    """Return the Jinja source of each chat template, by name.
+
+    The usual one is named "default". A tokenizer may have a second one, named "tool_use".
+    """
     if file:
         return {"default": _read_file(file)}
     template = getattr(hf_tokenizer, "chat_template", None) or ""

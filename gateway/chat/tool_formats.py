@@ -13,7 +13,7 @@ class ToolFormat:
     `before_arguments + arguments + after_arguments`.
     """
 
-    marker: str  # Without one, calls can only be the whole reply.
+    marker: str  # Announces the calls. If it is empty, calls cannot follow text.
     start: str
     before_arguments: str  # with %s for the function's name
     after_arguments: str
@@ -62,7 +62,7 @@ MISTRAL_ARGS = ToolFormat(
 
 
 def detect(template: str) -> ToolFormat | None:
-    """Return the format that a chat template's source uses, or None if it is none of ours."""
+    """Return the tool call format that a chat template's source uses, or None if it is unknown."""
     if "[TOOL_CALLS]" in template:
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
     if "<tool_call>" in template:

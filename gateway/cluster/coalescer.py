@@ -16,7 +16,7 @@ _INTERVAL_DECAY = 0.9
 
 
 class TokenCoalescer:
-    """Calls `deliver` when there are tokens, but no more often than the gateway can afford."""
+    """Calls `deliver` when there are tokens, and spaces those calls out while the CPU is busy."""
 
     def __init__(self, deliver: Callable[[], None]) -> None:
         self._deliver = deliver
@@ -50,7 +50,10 @@ class TokenCoalescer:
 
 
 def _next_interval(interval: float, utilization: float, elapsed: float) -> float:
-    """Lengthen the interval if the last `elapsed` seconds were busy, or else let it decay to 0."""
+    """Return the next interval between deliveries, in seconds.
+
+    It grows if the event loop was busy in the last `elapsed` seconds. Otherwise it decays to 0.
+    """
     if utilization > _BUSY_UTILIZATION:
         longer = max(_MIN_INTERVAL_SECONDS, _INTERVAL_GROWTH * interval)
         return min(_MAX_INTERVAL_SECONDS, longer)

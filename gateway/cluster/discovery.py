@@ -12,7 +12,10 @@ _NO_SUCH_HOST = socket.EAI_NONAME, socket.EAI_NODATA
 
 
 class WorkerName:
-    """One HOST:PORT of a role. The host is an address, or a DNS name for any number of workers."""
+    """One HOST:PORT from --prefill-workers or --decode-workers, and the addresses behind it.
+
+    The host is an IP address, or a DNS name for any number of workers.
+    """
 
     def __init__(self, role: str, name: str) -> None:
         self.role = role
@@ -24,7 +27,10 @@ class WorkerName:
         self._last_warning = ""
 
     async def resolve(self) -> None:
-        """Update `addresses`. They stay as they are while the resolver gives no answer."""
+        """Look the host up, and update `addresses`.
+
+        If the host does not exist, they are cleared. After any other failure they stay as they are.
+        """
         host, port = network.parse_address(self._name)
         lookup = self._executor.submit(socket.getaddrinfo, host, port, type=socket.SOCK_STREAM)
         try:

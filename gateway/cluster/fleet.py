@@ -25,7 +25,7 @@ _MAX_PROGRAMS = 1 << 16
 
 
 class FleetLimits(NamedTuple):
-    """What the decode workers can take together. It keeps its last value while all are down."""
+    """The limits of the decode workers together. While none is usable, the last values stay."""
 
     max_length: int = 0  # of a prompt and its completion, on the largest worker
     max_running_requests: int = 0
@@ -62,7 +62,10 @@ class Fleet:
 
     @property
     def max_length(self) -> int:
-        """Return the limit on a prompt and its completion. Raise until a worker has been seen."""
+        """Return the most tokens that a prompt and its completion may have together.
+
+        Raise `UnavailableError` if no decode worker has been ready yet.
+        """
         if not self.limits.max_length:
             raise UnavailableError("no decode worker is ready")
         return self.limits.max_length
@@ -76,8 +79,9 @@ class Fleet:
     ) -> list[WorkerClient]:
         """Return the workers of a role that take a new sequence of `length` tokens.
 
-        If given, `numerics` must be a worker's `numerics` or its `exact_numerics`, and `adapter`
-        the digest of an adapter that it has.
+        If `numerics` is given, only workers whose `WorkerClient.numerics` (the fingerprint) or
+        `exact_numerics` (that and the parallel sizes) equals it are returned. If `adapter` is
+        given, only those that have the LoRA adapter with that digest are.
         """
         return [
             worker
@@ -113,7 +117,7 @@ class Fleet:
                 worker.generate_stream.release_program(program)
 
     async def watch(self) -> None:
-        """Follow the names, and the workers behind them, until cancelled."""
+        """Keep resolving the workers' host names and watching each worker, until cancelled."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.adapters.sync_forever())
@@ -126,9 +130,9 @@ class Fleet:
             self.stopped = True
 
     async def wait_for_workers(self, *, require_all: bool) -> None:
-        """Wait until each worker has been tried once.
+        """Wait until the first connection to each worker has succeeded or failed.
 
-        With `require_all`, also wait until each name has a worker that is up.
+        With `require_all`, also wait until each HOST:PORT in the flags has a worker that is up.
         """
         for name in self._names:
             await name.tried.wait()
@@ -142,7 +146,7 @@ class Fleet:
         return not name.addresses.isdisjoint(self.infos())
 
     def _report_mismatches(self) -> None:
-        """Warn once about each two fingerprints that differ, since their workers share no pages."""
+        """Warn about workers that cannot share pages, once for each pair of fingerprints."""
         examples = {
             worker.numerics: (worker.address, worker.info.fingerprint)
             for worker in self.workers.values()

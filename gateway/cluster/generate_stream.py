@@ -55,10 +55,11 @@ class GenerateStream:
     async def generate(
         self, requests: Mapping[int, Request], routing: pb.Submit, unfinished: Container[int]
     ) -> AsyncGenerator[TokensByChoice]:
-        """Submit requests, keyed by choice, and yield their tokens, as many at a time as have come.
+        """Submit a request for each choice, and yield their tokens by choice as they arrive.
 
-        `routing` has the fields of the Submit message that are not part of a request. A choice is
-        cancelled when the caller removes it from `unfinished`, and all are when this is closed.
+        Each item has all the tokens that came since the one before. `routing` has the fields of the
+        Submit message that are not part of a request. A choice is cancelled when the caller removes
+        it from `unfinished`, and all are cancelled when the generator is closed.
         """
         choices = {next(self._branch_ids): choice for choice in requests}  # by branch id
         branches = {branch_id: requests[choice] for branch_id, choice in choices.items()}
@@ -121,7 +122,7 @@ class GenerateStream:
             yield message
 
     async def _read(self) -> None:
-        """Pass the worker's outputs to their inboxes until the stream ends, then report that."""
+        """Queue the worker's outputs for their requests. When the stream ends, call `on_break`."""
         try:
             while True:
                 response = await self._call.read()

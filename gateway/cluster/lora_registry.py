@@ -1,9 +1,9 @@
 """Keeps the same LoRA adapters loaded on all of a fleet's workers.
 
-The workers hold the list, so it outlives a gateway, and several gateways share it. Each entry has
-the time of its change (`stamp`), and for each name the latest entry wins. An unloaded adapter is an
-entry with no path. A gateway copies what it sees on any worker to all the others, and so also to
-workers that join later.
+The list of adapters is kept on the workers, so it outlives a gateway, and several gateways share
+it. Each entry records one load or unload, with its time (`stamp`), and for each adapter name the
+latest entry wins. An entry with no path records an unload. A gateway copies what it sees on any
+worker to all the others, and so also to workers that join later.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ class LoraRegistry:
         return {name: entry for name, entry in entries.items() if entry.path}
 
     async def load(self, name: str, path: str) -> dict[str, str]:
-        """Load an adapter on every worker, and return the problems of any that fail, by address.
+        """Load an adapter on every worker. Return any workers' error messages, by address.
 
         One decode worker tries first. If it fails, its error is raised and no other is asked.
         """
@@ -48,13 +48,13 @@ class LoraRegistry:
         return await self._broadcast(entry_with_digest)
 
     async def unload(self, name: str) -> dict[str, str]:
-        """Unload an adapter everywhere, and return the problems of any that fail, by address."""
+        """Unload an adapter from every worker. Return any workers' error messages, by address."""
         if name not in self.current():
             raise NotFoundError(f"no adapter is named {name!r:.200}", "lora_name")
         return await self._broadcast(pb.Adapter(name=name, stamp=self._next_stamp(name)))
 
     async def sync_forever(self) -> None:
-        """Send each worker the changes that it lacks, until cancelled."""
+        """Keep sending each worker the loads and unloads that it has missed, until cancelled."""
         syncs: dict[str, asyncio.Task[None]] = {}  # those in progress, by the worker's address
         async with asyncio.TaskGroup() as tasks:
             while True:
@@ -76,26 +76,30 @@ class LoraRegistry:
         return [worker for worker in self._live_workers() if worker.role == "decode"]
 
     def _merge_reports(self) -> None:
-        """Update both lists from the entries that the workers have reported."""
+        """Update `_from_api` and `_from_flags` from the adapter entries that workers report."""
         for entry in _reported_entries(self._live_workers()):
             if not entry.at_start and entry.stamp > self._latest_stamp(entry.name):
                 self._from_api[entry.name] = entry
         unloaded = [name for name, entry in self._from_api.items() if not entry.path]
         for name in unloaded[:-_MAX_UNLOADED_ENTRIES]:
             del self._from_api[name]
-        # In a rolling update the newest worker's flags count. While all restart, the last seen do.
+        # If workers' --lora-paths disagree, as in a rolling update, the newest worker wins. While
+        # no decode worker is up, the last list that was seen stays.
         if decode_workers := self._live_decode_workers():
             entries = [entry for entry in _reported_entries(decode_workers) if entry.at_start]
             entries.sort(key=lambda entry: entry.stamp)
             self._from_flags = {entry.name: entry for entry in entries}
 
     def _latest_stamp(self, name: str) -> float:
-        """Return the time of the latest change of a name through the API, or 0 if there is none."""
+        """Return when an adapter was last loaded or unloaded through the API, or 0 if never."""
         entry = self._from_api.get(name)
         return entry.stamp if entry else 0.0
 
     def _next_stamp(self, name: str) -> float:
-        """Return a stamp later than the known ones, even if another gateway's clock is ahead."""
+        """Return the timestamp for a new load or unload of this adapter.
+
+        It is later than any known one, even if another gateway's clock is ahead of ours.
+        """
         self._merge_reports()
         return max(time.time(), self._latest_stamp(name) + _MIN_STAMP_STEP_SECONDS)
 
@@ -108,7 +112,7 @@ class LoraRegistry:
         return sorted(missing, key=lambda entry: entry.path)
 
     async def _broadcast(self, entry: pb.Adapter) -> dict[str, str]:
-        """Send a change to every live worker, and return the problems, by address."""
+        """Send a load or an unload to every live worker. Return any error messages, by address."""
         workers = self._live_workers()
         problems = await asyncio.gather(*(_send(worker, entry) for worker in workers))
         if entry.stamp >= self._latest_stamp(entry.name):  # A later change may have come meanwhile.
@@ -126,21 +130,24 @@ def _reported_entries(workers: list[WorkerClient]) -> list[pb.Adapter]:
 
 
 def _is_needed(entry: pb.Adapter, reported: pb.Adapter | None) -> bool:
-    """Return whether a change must be sent to a worker that reports this for the same name."""
+    """Return whether `entry` must be sent to a worker whose entry for that name is `reported`."""
     if reported is None:
         return bool(entry.path)  # There is nothing to unload.
     return reported.at_start or reported.stamp < entry.stamp or bool(reported.problem)
 
 
 async def _catch_up(worker: WorkerClient, entries: list[pb.Adapter]) -> None:
-    """Send changes to a worker. After a problem, pause, which delays the worker's next sync."""
+    """Send a worker the loads and unloads that it has missed.
+
+    If any fails, sleep before returning, so that the worker is not asked again at once.
+    """
     problems = [await _send(worker, entry) for entry in entries]
     if any(problems):
         await asyncio.sleep(_RETRY_SECONDS)
 
 
 async def _send(worker: WorkerClient, entry: pb.Adapter) -> str:
-    """Send one change to a worker, and return its problem, or "" if it has none."""
+    """Send one load or unload to a worker. Return its error message, or "" if it succeeded."""
     try:
         applied = await worker.set_adapter(entry)
     except SplitserveError as error:

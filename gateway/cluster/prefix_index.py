@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 class PrefixIndex:
     """A map from a page hash to a bit mask of the workers that hold the page.
 
-    A page's hash covers all the tokens before it, so along a prompt the holders only drop out. A
-    lookup is therefore a few binary searches, however many workers there are.
+    A page's hash covers all the tokens before it, so a worker that holds a page of a prompt is
+    taken to hold the earlier ones too. A lookup is therefore a few binary searches, however many
+    workers there are.
     """
 
     def __init__(self) -> None:

@@ -18,10 +18,12 @@ from numpy.typing import NDArray
 
 from splitserve.gateway.cluster.prefix_index import PrefixIndex
 
-# A token that is recomputed also evicts another, and delays the requests behind it. In
-# benchmarks/routing.py a weight of 4 loses 8% of the hits, this one 2%, and more gains little.
+# How many tokens of load one cached token is worth. A token that is recomputed also evicts another,
+# and delays the requests behind it. In benchmarks/routing.py a weight of 4 loses 8% of the cache
+# hits and this one loses 2%. A larger one gains little.
 _MISS_WEIGHT = 16
-# The load of a live sequence, besides its prompt. On a decode worker it stays for all its output.
+# The load, in tokens, that a running sequence counts for besides its prompt. It is larger on a
+# decode worker, where the sequence stays until all its output is generated.
 _TOKENS_PER_SEQUENCE = {"prefill": 256, "decode": 2048}
 
 # The columns of the load table, all in tokens.
@@ -56,7 +58,7 @@ class _WorkerState:
 
 
 class Placement(NamedTuple):
-    """A worker for a prompt."""
+    """A worker that was chosen for a prompt, and how much of the prompt it has cached."""
 
     address: str
     num_pages: int  # the prompt's leading pages that the worker has, or is expected to have
@@ -81,7 +83,7 @@ class Booking:
         worker.load[_TOTAL_ASSIGNED] += self._prompt_load + self._sequence_load
 
     def finish_prompt(self) -> None:
-        """Take the prompt's part off the worker's load. Further calls do nothing."""
+        """Stop counting the prompt's uncached tokens as load. Further calls do nothing."""
         if self._prompt_load:
             self._worker.load[_LOCAL_LOAD] -= self._prompt_load
             self._prompt_load = 0
@@ -93,7 +95,11 @@ class Booking:
 
 
 class Router:
-    """A cache-aware router. Workers report their pages and load, and requests are booked on it."""
+    """A cache-aware router.
+
+    It knows each worker's pages and load from the worker's reports (`update`), and from the
+    requests that this gateway has sent there (`book`).
+    """
 
     def __init__(self) -> None:
         self._workers: dict[str, _WorkerState] = {}
@@ -108,14 +114,18 @@ class Router:
         self._saturated_prefixes = PrefixIndex()
 
     def reset(self, address: str, role: str) -> None:
-        """Add a worker, or forget what a known one has reported, before a snapshot of its cache."""
+        """Prepare for a full snapshot of a worker's cache.
+
+        A new worker is added. For a known one, the pages that it has reported are forgotten.
+        """
         if worker := self._workers.get(address):
             self.update(address, removed=list(worker.cached))
             return
         slot = next(slot for slot in count() if not self._used_slots_mask & (1 << slot))
         if slot == len(self._load_table):
             self._grow_load_table()
-        # A new worker starts level with the least used one, or it would win every tie for long.
+        # A new worker starts with the total of the least used one. From 0, it would win every tie
+        # for a long time.
         totals = [other.load[_TOTAL_ASSIGNED] for other in self._workers.values()]
         load = self._load_table[slot]
         load[:] = 0
@@ -186,9 +196,11 @@ class Router:
     def best_holder(
         self, addresses: Collection[str], page_hashes: Sequence[bytes], *, more_than: int
     ) -> Placement | None:
-        """Return the worker with the longest prefix of a prompt, if over `more_than` pages.
+        """Return the worker that has cached the longest prefix of a prompt.
 
-        The worker must have reported the first page beyond that: expecting it is not enough.
+        Return None unless that prefix is longer than `more_than` pages. The worker must have
+        reported the first page beyond that length. It is not enough that a request has been sent to
+        compute it.
         """
         if more_than >= len(page_hashes):
             return None
@@ -217,7 +229,9 @@ class Router:
     ) -> Booking:
         """Record that a request has been sent to a worker.
 
-        Its pages are expected there at once, so that requests with the same prefix follow it.
+        Its pages count as cached there at once, before the worker reports them, so that requests
+        with the same prefix go to the same worker. Until they are reported, they are called
+        "expected".
         """
         worker = self._workers[placement.address]
         num_uncached_pages = len(page_hashes) - placement.num_pages
@@ -242,7 +256,7 @@ class Router:
             worker.load = self._load_table[worker.slot]
 
     def _unpack(self, mask: int) -> NDArray[np.bool_]:
-        """Convert a mask of workers to an array with one boolean for each slot."""
+        """Convert a bit mask of workers to a boolean for each row of the load table."""
         packed = np.frombuffer(mask.to_bytes(len(self._load_table) // 8, "little"), np.uint8)
         return np.unpackbits(packed, bitorder="little").view(np.bool_)
 
@@ -254,7 +268,11 @@ class Router:
 
 
 def _expire_expected_pages(worker: _WorkerState) -> list[bytes]:
-    """Age the ended requests by one update. Return the pages that are no longer expected."""
+    """Stop assuming that a worker has the pages of requests that ended a while ago.
+
+    This runs at each of the worker's updates, and a request expires at the second one after its
+    end. Return the hashes of the pages that no remaining request is expected to put there.
+    """
     expired = []
     for page_hash in chain.from_iterable(worker.ended_earlier):
         worker.expected[page_hash] -= 1

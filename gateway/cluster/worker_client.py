@@ -69,7 +69,7 @@ class WorkerClient:
         self._metadata = settings.cluster.metadata
         self._channel: grpc.aio.Channel
         self._generate_stream: GenerateStream | None = None
-        self._was_draining = False  # in its last update, which outlasts `info`
+        self._was_draining = False  # as of its last update; this is kept when `info` is cleared
 
     @property
     def state(self) -> Literal["up", "draining", "down"]:
@@ -80,7 +80,7 @@ class WorkerClient:
 
     @property
     def adapter_entries(self) -> dict[str, pb.Adapter]:
-        """Return the worker's list of adapters by name, with those that were unloaded or failed."""
+        """Return the worker's adapter entries by name, including unloaded and failed adapters."""
         return {entry.name: entry for entry in self.info.adapters} if self.info else {}
 
     def has_adapter(self, digest: str) -> bool:
@@ -132,7 +132,7 @@ class WorkerClient:
         return response.adapter
 
     async def _command(self, method: str, request: object) -> Any:
-        """Call a unary method of the worker, and raise any failure as an error that names it."""
+        """Call a unary gRPC method of the worker. Any error that is raised names the worker."""
         worker = f"the {self.role} worker at {self.address}"
         try:
             call = getattr(rpc.WorkerServiceStub(self._channel), method)
@@ -193,7 +193,8 @@ class WorkerClient:
     async def _read_updates(self) -> None:
         """Apply the updates of one Watch call, which begins with a snapshot of the cache.
 
-        Return when a new snapshot is needed: after a gap, or after the worker was marked down.
+        Return when a new snapshot is needed, because an update was missed or the worker has been
+        marked down.
         """
         stub = rpc.WorkerServiceStub(self._channel)
         call = stub.Watch(pb.WatchRequest(), metadata=self._metadata)
@@ -247,11 +248,14 @@ class WorkerClient:
         self._mark_down(f"it was silent for {self._settings.timeout_seconds:g} s")
 
     def _mark_disconnected(self, problem: str) -> None:
-        """Mark the worker down because a stream has ended, which is expected after a drain."""
+        """Mark the worker down because a stream has ended. Warn unless it was draining."""
         self._mark_down(problem, warn=not self._was_draining)
 
     def _mark_down(self, problem: str, *, warn: bool = True) -> None:
-        """Stop using the worker, and fail its requests over. A warning is not repeated."""
+        """Stop using the worker, so that its requests resume elsewhere.
+
+        With `warn`, the problem is logged, unless it is the same as last time.
+        """
         if warn and problem != self.problem:
             logger.warning("not using the %s worker at %s: %s", self.role, self.address, problem)
         if self.info:  # If it was down already, its address may be another client's by now.

@@ -126,7 +126,7 @@ def _call_id_seed(request: Request) -> bytes:
 
 
 def _make_echo(prompt: TokenizedPrompt, scores: tuple[Score, ...]) -> Echo:
-    """Return the prompt as it is given back. `scores` are those of its last tokens."""
+    """Return the prompt's text and tokens for `echo`. `scores` belong to its last tokens."""
     token_ids = prompt.requests[0].prompt
     unscored_ids = token_ids[prompt.echo_from : len(token_ids) - len(scores)]
     tokens = [

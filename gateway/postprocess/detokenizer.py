@@ -37,7 +37,8 @@ class Detokenizer:
     def feed(self, data: bytes, *, last: bool, may_stop: bool = True) -> str:
         """Add one token's bytes, match the stops, and return the text that is safe to send.
 
-        `last` releases all that is held. Without `may_stop`, a stop is ordinary text.
+        `last` marks the final token, and releases any text that was held back. If `may_stop` is
+        false, as it is until `min_tokens` is reached, a match is treated as ordinary text.
         """
         new_text = self._decoder.decode(data, final=last)
         if not self._stop_strings and not self._regex_matcher:
@@ -65,7 +66,10 @@ class Detokenizer:
         return text[:safe_end]
 
     def _partial_stop_start(self, text: str, limit: int) -> int:
-        """Return where the text's tail could begin a stop string, or `limit` if that is earlier."""
+        """Return where an incomplete stop string begins at the end of the text, up to `limit`.
+
+        If none begins before `limit`, return `limit`.
+        """
         for start in range(limit):
             for stop in self._stops_by_first_character.get(text[start], ()):
                 if stop.startswith(text[start:]):

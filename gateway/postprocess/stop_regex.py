@@ -1,4 +1,7 @@
-"""Matches stop regexes against text as it grows. This runs on the event loop, so it is timed."""
+"""Matches stop regexes against text as it grows.
+
+This runs on the event loop, so the CPU time that it may take is limited.
+"""
 
 import time
 from collections.abc import Sequence
@@ -26,9 +29,9 @@ class StopRegexMatcher:
     ) -> tuple[list[tuple[int, int]], int]:
         """Add a token's text, and search the part that has not been sent to the client.
 
-        Return each pattern's first match as (end, start), and the position where a match may be
-        beginning. Positions count from the first of the `num_held` characters that were held back
-        before `new_text`. Without `may_stop`, whole matches are passed over.
+        Return each pattern's first match as (end, start), and the earliest position where more text
+        could complete a match. Positions count from the first of the `num_held` characters that
+        were held back before `new_text`. If `may_stop` is false, complete matches are ignored.
         """
         offset = len(self._text) - num_held
         self._text += new_text

@@ -68,7 +68,8 @@ class SamplingDefaults:
             end_tokens |= self.end_tokens
         if constrained and not end_tokens:
             raise invalid("stop_token_ids", "a grammar needs an end token, and this model has none")
-        # A text that its grammar cannot continue must end, so there `ignore_eos` only delays it.
+        # The output must end when its grammar allows nothing more. So with a grammar, `ignore_eos`
+        # only puts off the end token for as long as it can.
         min_tokens = max_tokens if constrained and options.ignore_eos else options.min_tokens
 
         sampling = dict(self._sampling)
@@ -93,7 +94,7 @@ class SamplingDefaults:
 
 
 def _read_sampling(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the sampling parameters that the file sets, checked as a request's would be."""
+    """Return the sampling parameters in `generation_config.json`, validated like a request's."""
     sampling = {name: generation_config.get(name) for name in _NEUTRAL}
     if generation_config.get("do_sample") is False:
         sampling["temperature"] = 0

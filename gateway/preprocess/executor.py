@@ -17,7 +17,10 @@ _LARGE_PROMPT_EXECUTOR = ThreadPoolExecutor(max_workers=2, thread_name_prefix="l
 
 
 async def run_in_thread(function: Callable[[], T], prompts: Sequence[Prompt]) -> T:
-    """Call `function` in a thread that suits the size of the prompts that it works on."""
+    """Call `function`, which works on these prompts, in a thread.
+
+    Large prompts have a small thread pool of their own, so that they do not hold up the others.
+    """
     is_large = sum(map(_size, prompts)) > _LARGE_PROMPT_CHARACTERS
     executor = _LARGE_PROMPT_EXECUTOR if is_large else None
     return await asyncio.get_running_loop().run_in_executor(executor, function)

@@ -220,7 +220,10 @@ class Preprocessor:
 
 
 def _resolve_max_tokens(prompt_input: PromptInput, num_prompt_tokens: int, max_length: int) -> int:
-    """Return the caller's `max_tokens`, or else all that fits. Refuse what does not fit."""
+    """Return the caller's `max_tokens`, or else the room that the prompt leaves in `max_length`.
+
+    Refuse an empty prompt, and a request that would be longer than `max_length`.
+    """
     max_tokens = prompt_input.options.max_tokens
     field = _field_of(prompt_input.prompt)
     if not num_prompt_tokens:

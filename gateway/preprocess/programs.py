@@ -1,4 +1,4 @@
-"""Renders the turns of a `splitserve.lang` program, in tokens that agree with its earlier calls."""
+"""Renders a `splitserve.lang` program's prompt, and reuses the token ids of its previous call."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -42,10 +42,11 @@ class ProgramPrompt:
 
 
 def render(turns: Turns, template: ChatTemplate) -> str:
-    """Return the model's text for a program's turns, with the last turn left open.
+    """Return the prompt text for a program's turns, with the last left open to be continued.
 
-    A turn without a role goes between the messages around it. That is refused unless the template's
-    text for the earlier messages is a prefix of its text for all of them.
+    A turn without a role is plain text, which is inserted between the rendered messages. To find
+    its place, the messages before it are rendered alone. The request is refused unless that text is
+    a prefix of the whole.
     """
     text = _render_up_to_last_turn(turns, template)
     roleless = [index for index, turn in enumerate(turns[:-1]) if turn.text and not turn.role]
@@ -87,7 +88,10 @@ def _render_messages(
 def keep_known(
     known_ids: Sequence[int], fresh_ids: list[int], tokenizer: Tokenizer | IdsOnly
 ) -> list[int]:
-    """Return tokens with the same bytes as `fresh_ids` that begin with as many `known_ids` as can.
+    """Return token ids that spell the same text as `fresh_ids`, but reuse `known_ids`.
+
+    `fresh_ids` are the tokenizer's encoding of the prompt, and `known_ids` are the tokens of the
+    program's previous call. The result begins with as many of the known ids as possible.
 
     A model may write a text in other tokens than the tokenizer would. Using the fresh tokens would
     miss the prefix cache from there on, and show the model tokens that it did not write.
@@ -99,9 +103,10 @@ def keep_known(
     # From here on, offsets are into `data`: the bytes that follow the shared tokens.
     fresh_pieces = list(map(tokenizer.spelling, fresh_ids[num_shared:]))
     data = b"".join(fresh_pieces)
-    fresh_offsets = [0, *accumulate(map(len, fresh_pieces))]  # where each number of tokens ends
+    # Entry i is where the first i fresh pieces end.
+    fresh_offsets = [0, *accumulate(map(len, fresh_pieces))]
     known_offsets = _matching_offsets(known_ids[num_shared:], data, tokenizer)
-    # The fresh tokens can take over after these numbers of them, where no character is split.
+    # The indices of the fresh pieces that begin at a character boundary, where they can take over.
     resume_points = [
         count for count, offset in enumerate(fresh_offsets) if _begins_character(data, offset)
     ]
@@ -121,7 +126,10 @@ def keep_known(
 
 
 def _matching_offsets(token_ids: Sequence[int], data: bytes, tokenizer: Tokenizer) -> list[int]:
-    """Return 0, and then where each token ends in `data`, for as long as the tokens spell it."""
+    """Return 0, followed by the offset in `data` at which each token ends.
+
+    The list stops at the first token that is empty or does not match the next bytes of `data`.
+    """
     offsets = [0]
     for piece in map(tokenizer.spelling, token_ids):
         if not piece or not data.startswith(piece, offsets[-1]):
@@ -131,5 +139,5 @@ def _matching_offsets(token_ids: Sequence[int], data: bytes, tokenizer: Tokenize
 
 
 def _begins_character(data: bytes, offset: int) -> bool:
-    """Return whether an offset is at the end, or at a byte that is no UTF-8 continuation."""
+    """Return whether UTF-8 `data` can be cut at this offset without splitting a character."""
     return offset == len(data) or data[offset] & 0xC0 != 0x80

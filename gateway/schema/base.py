@@ -51,7 +51,10 @@ def _whole_float_as_int(value: object) -> object:
 
 
 def parse(model_class: type[ModelT], fields: object) -> ModelT:
-    """Validate decoded JSON as a model. Raise `InvalidRequestError` for its first problem."""
+    """Validate decoded JSON with a pydantic class, and return the instance.
+
+    Raise `InvalidRequestError` for the first problem that is found.
+    """
     try:
         return model_class.model_validate(fields)
     except ValidationError as error:

@@ -23,7 +23,7 @@ class _TextPart(TypedDict):
 
 
 def _read_content(content: Any) -> str:
-    """Return a message's text, which is a string or a list of text parts."""
+    """Return the text of a message's `content`, which is a string or a list of text parts."""
     parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
     for part in parts:
         if isinstance(part, dict) and part.get("type") != "text":
@@ -37,7 +37,8 @@ def _read_content(content: Any) -> str:
 def _read_arguments(arguments: object) -> dict[str, Any] | str:
     """Return a call's arguments as an object, which is what chat templates expect.
 
-    A string that is not a usable object is the model's own mistake, and goes back to it unchanged.
+    A string that is not a usable JSON object is returned unchanged. The model wrote it in an
+    earlier turn, and should see what it wrote.
     """
     try:
         return read_document(arguments or {})

@@ -25,7 +25,11 @@ def check_stop_regex(source: str) -> str:
 
 
 def _max_unrolled_repeats(source: str) -> int:
-    """Return an upper bound. Simple repeats add up, but groups may be nested, so they multiply."""
+    """Return an upper bound on the copies that compiling makes for repeats such as `a{100}`.
+
+    The counts on single characters and classes are added. Those on groups are multiplied, since
+    groups may be nested.
+    """
     num_simple = sum(map(int, regex.findall(_SIMPLE_REPEAT, source)))
     group_counts = map(int, regex.findall(_GROUP_REPEAT, source))
     return math.prod(max(1, count) for count in (num_simple, *group_counts))

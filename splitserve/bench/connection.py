@@ -22,7 +22,7 @@ _HTTP_ERRORS = aiohttp.ClientError, OSError, UnicodeError  # The last is for a b
 
 @dataclass(frozen=True)
 class Reply:
-    """A request that succeeded. Its times are in seconds from when the request was due."""
+    """A request that succeeded. Its times are in seconds from when it was due to be sent."""
 
     text: str
     times: list[float]  # when each event with text arrived
@@ -50,7 +50,10 @@ class Connection:
     async def chat(
         self, messages: list[Json], *, max_tokens: int, schema: Json | None, due: float
     ) -> Reply | Failure:
-        """Send one streamed chat request, and time it from `due` on the performance counter."""
+        """Send one streamed chat request, and time the reply.
+
+        Times count from `due`, the `time.perf_counter()` at which the request was meant to be sent.
+        """
         stream = Stream()
         try:
             body = _chat_body(self.target.model, messages, max_tokens=max_tokens, schema=schema)
@@ -124,7 +127,7 @@ async def connect(target: Target) -> AsyncIterator[Connection]:
 
 
 async def checked(target: Target) -> Target:
-    """Check that a server answers a request, and return it with its model's name filled in."""
+    """Check that a server answers a request, and return `target` with its model's name set."""
     if not target.model:
         async with connect(target) as connection:
             model = await connection.first_model()

@@ -1,4 +1,4 @@
-"""Plays one round of a load against one server."""
+"""Sends one round of a benchmark's requests to one server, and records what happens."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ class Round:
 async def play(
     target: Target, load: list[Clients] | Arrivals, on_done: Callable[[], None]
 ) -> Round:
-    """Send a warm-up request and then the load. Call `on_done` as each of its requests ends."""
+    """Send a warm-up request and then the load. Call `on_done` after each request of the load."""
     played = Round()
     async with connect(target) as connection:
         warm_up = await connection.warm_up()
@@ -70,7 +70,10 @@ class _Player:
             tasks.create_task(self._converse(conversation, due))
 
     async def _converse(self, conversation: Conversation, due: float) -> None:
-        """Send each turn after the reply before it. Once one fails, the rest fail unsent."""
+        """Send a conversation's turns in order, each once the one before has been answered.
+
+        After a failure, the remaining turns are not sent, and count as failures too.
+        """
         messages = []
         if conversation.system:
             messages.append({"role": "system", "content": conversation.system})

@@ -35,7 +35,10 @@ class Arrivals:
 
 @dataclass(frozen=True)
 class Load:
-    """A named source of rounds. Given the same seed, `make` returns the same requests."""
+    """A named workload, which makes the requests for each round of a benchmark.
+
+    Given the same seed, `make` returns the same requests.
+    """
 
     name: str
     num_requests: int  # in one round

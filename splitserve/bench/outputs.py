@@ -34,7 +34,8 @@ class Outputs:
     def checkpoint(self, report: Json) -> None:
         """Write the report so far, in case the run is killed.
 
-        A pipe is skipped, so that it gets only the final report. Errors are left for `save`.
+        If `--json` is a pipe, nothing is written, so that it gets only the final report. Errors are
+        ignored here, and `save` reports them.
         """
         with contextlib.suppress(OSError):
             if self.json and (self.json.is_file() or not self.json.exists()):

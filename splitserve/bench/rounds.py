@@ -1,4 +1,7 @@
-"""Runs a load on several servers in turn, so that a change in the machine's speed hits them all."""
+"""Runs a benchmark on several servers in turn, round after round.
+
+That way, a change in the machine's speed affects them all.
+"""
 
 from collections.abc import Callable
 from functools import partial

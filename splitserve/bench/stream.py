@@ -59,7 +59,10 @@ class Stream:
                 self.times.append(now)
 
     def check(self, max_tokens: int, schema: Json | None) -> None:
-        """Raise BadReplyError unless the reply fits the schema, or else has `max_tokens` tokens."""
+        """Raise `BadReplyError` unless the finished reply is what was asked for.
+
+        With a schema, the text must match it. Without one, there must be `max_tokens` tokens.
+        """
         num_tokens = self.usage.get("completion_tokens")
         if not isinstance(num_tokens, int):
             if self.done:

@@ -139,7 +139,7 @@ def _conversations(name: str, rng: Random) -> list[Conversation]:
 def _arrivals(
     name: str, rng: Random, *, rate: float, num_requests: int
 ) -> Iterator[tuple[float, Conversation]]:
-    """Yield conversations with their starting seconds, until they have `num_requests` turns."""
+    """Yield pairs of a start time and a conversation, with `num_requests` turns in all."""
     second = 0.0
     remaining = num_requests
     while True:

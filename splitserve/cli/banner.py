@@ -1,6 +1,6 @@
-"""The block that `serve` prints once it is ready: what is being served, where, and how to try it.
+"""The banner that `serve` prints once it is ready: what it serves, where, and how to try it.
 
-Types, lengths and pool sizes are those that the workers report, so "auto" never appears.
+Data types, lengths and pool sizes are those that the workers report, so "auto" never appears.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ _ROLES = "prefill", "decode"
 
 
 class WorkerReport(NamedTuple):
-    """What a worker was told, and what it says that it made of that."""
+    """A worker's config, and its own report of the settings that it ended up with."""
 
     config: WorkerConfig
     info: pb.InfoResponse
@@ -41,7 +41,7 @@ class WorkerReport(NamedTuple):
 
 
 def show(model: str, gateway: GatewayConfig, workers: list[WorkerConfig]) -> None:
-    """Ask the workers about themselves, and print the block on standard output."""
+    """Ask the workers for their settings, and print the banner on standard output."""
     try:
         reports = asyncio.run(_ask_workers(Cluster(gateway), workers))
     except grpc.RpcError as error:
@@ -57,7 +57,7 @@ def show(model: str, gateway: GatewayConfig, workers: list[WorkerConfig]) -> Non
 
 
 def render(model: str, gateway: GatewayConfig, workers: list[WorkerReport]) -> str:
-    """Return the block. With no reports, it has only the model and the addresses."""
+    """Return the banner's text. If `workers` is empty, it has only the model and the addresses."""
     rows = {"Model": _describe_model(model, gateway)}
     if workers:
         rows |= _worker_rows(workers)
@@ -162,7 +162,10 @@ def _describe_types(config: WorkerConfig, info: pb.InfoResponse) -> str:
 
 
 def _quantization(config: WorkerConfig, info: pb.InfoResponse) -> str:
-    """Name the quantization. A worker reports only the kind that it applied itself, or "None"."""
+    """Return the name of the weights' quantization, or "none".
+
+    A worker reports only quantization that it applied itself, so the checkpoint is read too.
+    """
     model_config = checkpoint.read_json(Path(config.model, "config.json"))
     stored_method = (model_config.get("quantization_config") or {}).get("quant_method")
     if stored_method:
@@ -215,7 +218,7 @@ def _describe_tiers(config: WorkerConfig) -> str:
 
 
 def _describe_storage(place: str | None) -> str:
-    """Name a folder, or a Valkey server without the password that its URL may hold."""
+    """Describe the storage tier: its folder, or its Valkey server without the URL's password."""
     if not place:
         return str(default_storage_folder())
     if "://" not in place:
@@ -237,7 +240,10 @@ def _describe_adapters(info: pb.InfoResponse) -> str:
 
 
 def _address_rows(gateway: GatewayConfig) -> dict[str, str]:
-    """Describe the ports as they are bound, so that one that is open to the network shows it."""
+    """Return the banner's rows for the gateway's ports.
+
+    They show the host that the gateway binds, so that the user sees if it is open to the network.
+    """
     url, grpc_address = _addresses_on(gateway.host, gateway)
     key = "API key required" if gateway.api_key else "no API key"
     tls = "TLS, " if gateway.ssl_certfile else ""
@@ -256,7 +262,7 @@ def _addresses_on(host: str, gateway: GatewayConfig) -> Addresses:
 
 
 def _curl_line(gateway: GatewayConfig, url: str) -> str:
-    """Return a command that sends a first request. It names the key's variable, not the key."""
+    """Return a curl command to try. It has the API key's environment variable, not the key."""
     prompt: dict[str, object]
     if gateway.load_format == "dummy":  # There may be no tokenizer.
         route = "/v1/completions"

@@ -47,7 +47,7 @@ class _Reply(NamedTuple):
 
 
 def batch(args: argparse.Namespace) -> None:
-    """Send each request that the output file has no answer to, and then complete that file."""
+    """Send each request that the output file has no answer to, and write the results there."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM cleans up as Ctrl-C does.
     if args.url and (args.serve_flags or args.model):
         flag = args.serve_flags[0] if args.serve_flags else "--model"
@@ -119,10 +119,10 @@ class _Sender:
             await asyncio.gather(*(send_from_queue(session) for _ in range(concurrency)))
 
     async def _send(self, session: aiohttp.ClientSession, request: BatchRequest) -> _Reply:
-        """Send one request, again and again while the server is overloaded or unavailable.
+        """Send one request, and retry for as long as the server is overloaded or unavailable.
 
-        A fault of the server says nothing about the request, so it never becomes a result. If it
-        lasts, it stops the batch with a `StartupError`.
+        Those conditions say nothing about the request, so they never become its result. If the
+        server stays unavailable, a `StartupError` stops the batch.
         """
         url = self._server.url
         start_time = time.monotonic()

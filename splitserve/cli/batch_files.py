@@ -1,7 +1,7 @@
 """The input and output files of `splitserve batch`, in OpenAI's batch format.
 
-A result file is a stored format: a batch resumes from one that an earlier version wrote. So the
-way that ids are computed, and the start of a result's line, must not change.
+A batch must be able to resume from a result file that an earlier version wrote. So the way that ids
+are computed, and the start of a result's line, must not change.
 """
 
 import codecs
@@ -162,9 +162,11 @@ class ResultFile:
         self._file.close()
 
     def _recover_answers(self, lines: list[bytes]) -> None:
-        """Keep the answers among these lines. Refuse a file with anything that we must not lose.
+        """Keep the answers that an earlier run wrote in these lines, and drop its errors.
 
-        An error of ours is dropped whatever its id, because the user may have corrected its line.
+        Raise `StartupError` for a line that does not belong to this input, since rewriting the file
+        would lose it. A last line that was cut short is dropped. So is an error that this command
+        wrote for an unknown request, because correcting an input line changes its id.
         """
         request_ids = {request.id for request in self._requests}
         for number, line in enumerate(lines, start=1):

@@ -33,7 +33,7 @@ _RECORDED_FLAGS = (
 
 
 def bench(args: argparse.Namespace) -> None:
-    """Measure each workload on each server, print the figures, and fail if any request did."""
+    """Measure each workload on each server, and print the figures. Raise if any request failed."""
     _check_combination(args)
     if args.seed is None:
         args.seed = random.randrange(2**32)
@@ -64,7 +64,7 @@ def bench(args: argparse.Namespace) -> None:
 
 
 def _check_combination(args: argparse.Namespace) -> None:
-    """Refuse flags that would have no effect beside the others."""
+    """Refuse a flag that would have no effect, given which other flags are set."""
     if args.trace and (args.workload or args.rate):
         raise StartupError("--trace has its own requests and times: drop --workload and --rate")
     if not args.trace and (args.time_scale is not None or args.length_scale):

@@ -39,7 +39,7 @@ def chat(args: argparse.Namespace) -> None:
 
 
 def _read_lines() -> Iterator[str]:
-    """Yield the lines of standard input that are not blank. A terminal gets a prompt."""
+    """Yield the lines of standard input that are not blank. On a terminal, show "> " for each."""
     prompt = ""
     if sys.stdin.isatty():
         prompt = "> "

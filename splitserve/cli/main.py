@@ -11,7 +11,7 @@ _INTERRUPTED_EXIT_CODE = 128 + signal.SIGINT  # As a shell reports it.
 
 
 def main() -> None:
-    """Run the command in `sys.argv`. A failure that we foresee is one line and exit code 1."""
+    """Run the command in `sys.argv`. An expected error prints one line, and exits with code 1."""
     child_process.die_with_supervisor()
     # A script's background job starts with SIGINT ignored, and Python would leave it so. `kill
     # -INT` could then not stop a command, nor could a command stop the children that it starts.
@@ -31,7 +31,7 @@ def main() -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    """Import the chosen command alone and run it, so that `--help` and `chat` start at once."""
+    """Run the chosen command. Only it is imported, so that `--help` and `chat` start quickly."""
     if args.command == "serve":
         from splitserve.cli.serve import serve
 

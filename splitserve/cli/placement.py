@@ -19,7 +19,8 @@ def place_workers(
 ) -> list[WorkerConfig]:
     """Return each worker's config with its address and its share of the machine filled in.
 
-    The workers' ports and their table of cores last until `resources` is closed.
+    The workers' ports stay reserved until `resources` is closed. The shared table of who is using
+    each CPU core lasts as long.
     """
     num_cores = core_count()
     core_table = resources.enter_context(cores.new_table(num_cores))

@@ -33,7 +33,10 @@ def _check_ports(config: RoleConfig, ports_by_flag: dict[str, int]) -> None:
 
 
 def _check_exposure(config: WorkerConfig) -> None:
-    """Refuse a worker that other machines could use with no token, unless that was asked for."""
+    """Refuse to start a worker that listens beyond loopback with no cluster token.
+
+    --allow-unauthenticated turns this check off.
+    """
     if network.is_loopback(config.host) or config.cluster_token or config.allow_unauthenticated:
         return
     raise StartupError(

@@ -13,9 +13,10 @@ from splitserve.system.host import core_count
 
 
 def start_ranks(role: str, config: WorkerConfig) -> WorkerConfig:
-    """Start this machine's other ranks, and return the config of this process, its first rank.
+    """Start the worker's other ranks on this machine, and return this process's own config.
 
-    A worker of one rank has none to start, and nor has a rank that was itself started here.
+    This process becomes the machine's first rank. Nothing is started if the worker has only one
+    rank, or if this process was itself started by a first rank.
     """
     if config.num_ranks == 1 or config.rank:
         return config

@@ -117,7 +117,7 @@ async def _serve_until_signalled(role: _LoadedRole, drain_timeout: float) -> Non
 
 
 def _exit_within(seconds: float) -> None:
-    """Make the process exit after this time even if a thread is stuck, and print where it is.
+    """Make the process exit after this time even if a thread is stuck, and print all stacks.
 
     An alarm would not do, because a container's first process ignores SIGALRM.
     """

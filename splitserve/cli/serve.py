@@ -69,7 +69,8 @@ def _reserve_gateway_ports(gateway: GatewayConfig, resources: ExitStack) -> Gate
 def _fetch_model(args: argparse.Namespace) -> str:
     """Return the model's folder, after downloading it once for all the roles.
 
-    Its progress bars have ended by then, so they cannot mix with a log line or the banner.
+    The download's progress bars end before any role starts, so they cannot mix with a log line or
+    the banner.
     """
     folder = fetch_model(args.model, weights=args.load_format != "dummy")
     logging_setup.hide_download_bars()  # The children's bars would overwrite one another.
@@ -86,6 +87,9 @@ def _addresses(workers: list[ChildSpec], role: str) -> tuple[str, ...]:
 
 
 def _announce(model: str, gateway: GatewayConfig, workers: list[WorkerConfig]) -> None:
-    """Tell the `Engine` or the batch that started this server that it is ready, or the user."""
+    """Report that the server is ready.
+
+    If an `Engine` or `splitserve batch` started it, tell that process. Otherwise print the banner.
+    """
     if not local_server.report_ready(banner.local_addresses(gateway)):
         banner.show(model, gateway, workers)

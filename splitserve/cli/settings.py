@@ -66,7 +66,7 @@ def secret(args: argparse.Namespace, name: str) -> str | None:
 
 
 def to_flags(config: RoleConfig) -> list[str]:
-    """Return the flags that a child reads back as this config, together with `to_environment`."""
+    """Return the flags that give a child process this config. `to_environment` has its secrets."""
     values = {name: value for name, value in asdict(config).items() if name not in _SECRET_FIELDS}
     radix_cache = values.pop("radix_cache", True)
     return write_flags({"disable_radix_cache": not radix_cache, **values})
@@ -81,7 +81,10 @@ def to_environment(config: RoleConfig) -> dict[str, str]:
 def _field_values(
     config_type: type[RoleConfig], args: argparse.Namespace, derived: Mapping[str, object]
 ) -> dict[str, Any]:
-    """Return the fields that are set: from `derived`, or else from the flag of the same name."""
+    """Return a config's field values: from `derived`, or else from the flag of the same name.
+
+    Keys and tokens may also come from the environment. Fields whose value is None are left out.
+    """
     values = {}
     for field in fields(config_type):
         if field.name in derived:
@@ -96,7 +99,10 @@ def _field_values(
 
 
 def _storage_place(args: argparse.Namespace) -> str | None:
-    """Return `--hicache-storage`. Its variable is read like a key, but only if tiers are on."""
+    """Return the storage tier's location, from `--hicache-storage` or its environment variable.
+
+    The variable is read as a secret, and only if the tiered cache is enabled.
+    """
     if args.hicache_storage is not None:
         return str(args.hicache_storage) or None
     return secret(args, "hicache_storage") if args.enable_hierarchical_cache else None

@@ -40,7 +40,7 @@ class ChildSpec:
 
 
 class ChildProcess:
-    """One run of a child, which starts at once and has a pipe to report its failure on."""
+    """A child process, which the constructor starts. It has a pipe for reporting why it failed."""
 
     def __init__(self, spec: ChildSpec, *extra_flags: str) -> None:
         self.spec = spec
@@ -80,13 +80,19 @@ class ChildProcess:
         return self.popen.poll() is None
 
     def is_frozen(self) -> bool:
-        """Return whether the process is stopped, as by SIGSTOP. It must not have been reaped."""
+        """Return whether the process is stopped, as by SIGSTOP.
+
+        Call this only if `is_alive` is true, since it raises for a process that has been reaped.
+        """
         options = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
         state = os.waitid(os.P_PID, self.popen.pid, options)
         return state is not None and state.si_code == os.CLD_STOPPED
 
     def kill_if_long_frozen(self) -> None:
-        """Count one poll, and kill the process if it was frozen at too many polls in a row."""
+        """Kill the process if it has been frozen for too long.
+
+        Call this once in each poll, since it measures that time by counting calls.
+        """
         if self.is_alive() and self.is_frozen():
             self._num_frozen_polls += 1
         else:
@@ -178,7 +184,10 @@ def _schedule_restart(process: ChildProcess, now: float) -> _Restart:
 
 
 def _drain_gateway(running: list[ChildProcess]) -> None:
-    """Let the gateway finish its requests. It needs its workers, which are idle once it is gone."""
+    """Send the gateway SIGTERM, and wait for it to finish its requests and exit.
+
+    The workers are left running, since it needs them. Once it is gone, they have nothing to drain.
+    """
     for process in running:
         if process.spec.role == "gateway":
             seconds = process.spec.config.drain_timeout + _STOP_SECONDS

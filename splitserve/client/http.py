@@ -14,7 +14,7 @@ from splitserve.rpc.security import bearer
 
 
 def ssl_context(tls: Tls) -> ssl.SSLContext:
-    """Return a context that trusts the authority in the file `tls`, or else the system's."""
+    """Return a context that trusts the CA certificate in the file `tls`, or else the system's."""
     authority_file = None if isinstance(tls, bool) else tls
     try:
         return ssl.create_default_context(cafile=authority_file)

@@ -121,9 +121,10 @@ class LocalServer:
 
 
 def _pipe_for_child() -> tuple[int, int]:
-    """Return a pipe whose writing end the child's standard streams will not replace.
+    """Return the two ends of a pipe, with a descriptor of at least 3 for the writing end.
 
-    A plain pipe gets the descriptors 0 and 1 if this process has closed its own streams.
+    A plain pipe gets the descriptors 0 and 1 if this process has closed its standard streams. In
+    the child, its own standard streams would then replace them.
     """
     read_fd, write_fd = os.pipe()
     moved_fd = fcntl.fcntl(write_fd, fcntl.F_DUPFD_CLOEXEC, 3)

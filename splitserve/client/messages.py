@@ -33,7 +33,10 @@ def write_request(prompts: list[Any], options: Mapping[str, Any]) -> pb.Generate
 
 
 def write_prompt(prompt: Any, options: Mapping[str, Any]) -> pb.Prompt:
-    """Return a prompt of text, messages or token ids, with the `ChatOptions` among `options`."""
+    """Convert a prompt of text, messages or token ids to its gRPC message.
+
+    Any `ChatOptions` among `options` go into that message too.
+    """
     with _blaming_field("prompt"):
         message = _write_content(prompt)
     for name in sorted(_CHAT_FIELDS.intersection(options)):
@@ -101,13 +104,16 @@ def _read_token(token: pb.ScoredToken) -> ScoredToken:
 
 
 def _set_field(message: Any, name: str, value: object) -> None:
-    """Set a field of any type from a plain value, which only a message's constructor can do."""
+    """Set a protobuf field of any type from a plain Python value.
+
+    Only a message's constructor converts every type, so this builds a message and merges it in.
+    """
     with _blaming_field(name):
         message.MergeFrom(type(message)(**{name: _encode_json_fields(value, name)}))
 
 
 def _encode_json_fields(value: Any, field_name: str = "") -> Any:
-    """Return `value` with JSON text in place of each mapping in one of `_JSON_FIELDS`."""
+    """Return `value`, with any mapping under a key in `_JSON_FIELDS` encoded as JSON text."""
     if isinstance(value, Mapping):
         if field_name in _JSON_FIELDS:
             return json.dumps(value)

@@ -4,6 +4,7 @@ A program (`function`) adds `expressions` to its `state`. Each state is a `branc
 steps, and one `execution` advances all the branches of a run. A `backend` runs their model calls:
 a splitserve gateway (`gateway_backend`) or any OpenAI-compatible server (`openai_backend`).
 
-`choices` has the methods of `select`, `streams` reads text as it is written, and `ordering` sorts a
-batch. `gateway_messages` serves the gateway back end, and `speculation` the OpenAI one.
+`choices` has the ways in which `select` ranks its choices, `streams` reads text as it is written,
+and `ordering` sorts a batch. The gateway back end uses `gateway_messages`, and the OpenAI one uses
+`speculation`.
 """

@@ -19,7 +19,7 @@ class Call:
     turns: Turns
     step: Gen | Select  # with the run's defaults filled in
     memory: Any  # what the back end put in the result of the call before, or None
-    forked: bool = False  # It is the first call after a fork, so other branches have its memory.
+    forked: bool = False  # This is a branch's first call, so its siblings have the same `memory`.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,10 @@ class Backend(ABC):
     """A server that runs programs' calls. Its methods are called from many threads."""
 
     def batches(self, calls: Sequence[Call]) -> list[list[int]]:
-        """Group the first calls of a fork into batches for `run`, as lists of their indices."""
+        """Split calls into batches for `run`, and return each batch as a list of indices.
+
+        Several calls come together only if they are the first calls of one fork's branches.
+        """
         return [[index] for index in range(len(calls))]
 
     @abstractmethod
@@ -90,10 +93,10 @@ class Backend(ABC):
         """Return the turns as the text that the model sees."""
 
     def begin(self, session: Session) -> None:  # noqa: B027
-        """Note that a program has work to do."""
+        """Take note that a program has started, or has been given more work after `end`."""
 
     def end(self, session: Session) -> None:  # noqa: B027
-        """Note that a program has no work left."""
+        """Take note that a program has finished or failed, so its resources can be released."""
 
     def flush_cache(self) -> None:
         """Drop the server's cached prefixes."""

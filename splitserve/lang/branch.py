@@ -1,4 +1,7 @@
-"""One branch of a program: what it has so far, and the steps that it has yet to take."""
+"""One branch of a program: what it has so far, and the steps that it has yet to take.
+
+A step here is one queued operation: a `gen`, a `select`, or a change to the text or the variables.
+"""
 
 import hashlib
 from collections import Counter, deque
@@ -24,11 +27,11 @@ class Context:
     memory: Any = None  # what the back end passes from one call to the next
 
     def with_text(self, text: str) -> "Context":
-        """Return a copy with text added to the open turn."""
+        """Return a copy with text added to the last turn."""
         return replace(self, turns=transcript.with_text(self.turns, text))
 
     def with_turn(self, role: str) -> "Context":
-        """Return a copy with a new, empty turn. An empty role stands for text outside the roles."""
+        """Return a copy with a new, empty turn. A role of "" is for text outside any message."""
         return replace(self, turns=(*self.turns, Turn(role, "")))
 
     def with_values(self, variables: Mapping[str, Any], meta_infos: Mapping[str, Any]) -> "Context":
@@ -41,14 +44,17 @@ class Context:
 
 
 class Mark:
-    """A point in a branch that other branches can wait for. Once reached, it has its context."""
+    """A point in a branch's queue of steps, which other branches can wait for.
+
+    Once the branch has reached it, `context` holds the branch's text and variables at that point.
+    """
 
     def __init__(self) -> None:
         self.reached = False
         self.context = Context()
 
     def reach(self, context: Context) -> Context:
-        """Record the context and return it unchanged, so that this can serve as a `Change`."""
+        """Record the context and return it unchanged, so that this can be a `Change.apply`."""
         self.reached = True
         self.context = context
         return context
@@ -76,7 +82,10 @@ class Output:
 
 
 class Branch:
-    """A context and a queue of steps. The program adds steps far ahead of those that are taken."""
+    """A branch's text and variables so far, and the queue of steps that it has yet to take.
+
+    The program's function adds steps without waiting, so it can be far ahead of the queue's front.
+    """
 
     def __init__(self, path: str = "", role: str = "") -> None:
         self.context = Context()
@@ -84,7 +93,8 @@ class Branch:
         self.output: Output | None = None  # set while the first step is a call that has been sent
         self.first_outputs: dict[str, Output] = {}  # for each variable, of the first call to set it
         self.pending_writes: Counter[str] = Counter()  # for each variable, the steps yet to set it
-        self.siblings: list[Branch] = []  # all of its fork, until its first call has been sent
+        # All the branches of its fork, itself included, until its first call has been sent.
+        self.siblings: list[Branch] = []
         # The open role and the variables, as they will be after the last step in the queue.
         self.role = role
         self.variable_names: set[str] = set()
@@ -102,14 +112,18 @@ class Branch:
         return bool(self.steps) and not self.output and not isinstance(self.steps[0], Change)
 
     def new_child_path(self) -> str:
-        """Return a name for a call or a child branch that is the same in every run."""
+        """Return a new name such as "/2/1" for a call or a child branch, to derive seeds from.
+
+        The same call or branch gets the same name in every run of the program.
+        """
         self._num_child_paths += 1
         return f"{self._path}/{self._num_child_paths}"
 
     def with_defaults(self, step: Gen, defaults: Mapping[str, Any]) -> Gen:
-        """Fill in a step's options from the run's.
+        """Return a `gen` step with the run's `defaults` for the options that it leaves out.
 
-        Each call derives its own seed from the run's, or a fork's branches would all be alike.
+        Each call derives its own seed from the run's. Otherwise a fork's branches would all be
+        alike.
         """
         options = dict(defaults)
         if "seed" in options:
@@ -124,7 +138,7 @@ class Branch:
         self.variable_names.update(_variables_set_by(step))
 
     def advance(self) -> bool:
-        """Take steps until one must wait for the model or a mark. Return whether any was taken."""
+        """Take steps until one must wait for the model or a `Mark`. Return True if any ran."""
         num_steps = len(self.steps)
         while self.steps:
             step = self.steps[0]
@@ -150,7 +164,7 @@ class Branch:
         return call
 
     def receive(self, event: Progress | Result) -> None:
-        """Take in an event of the call that was sent. Its result finishes the step."""
+        """Apply new text from the running call, or its result, which finishes the step."""
         output = self.output
         assert output
         if isinstance(event, Progress):

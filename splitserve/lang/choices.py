@@ -16,15 +16,16 @@ MetaInfo: TypeAlias = dict[str, Any]
 class ChoiceMethod:
     """A way to rank choices.
 
-    `rank` takes the choices as scored after the program's text, and as scored with no text before
-    them. It returns a score for each, of which the largest wins, and more fields for the meta info.
+    `rank` takes two lists of the choices' token logprobs. In the first, each choice follows the
+    program's text, and in the second it has no text before it. `rank` returns a score for each
+    choice, of which the largest wins, and extra fields for the call's `meta_info`.
     """
 
     rank: Callable[[Scored, Scored], tuple[Sequence[Any], MetaInfo]]
     needs_unconditional: bool = False  # whether `rank` uses its second argument
 
     def decide(self, in_context: Scored, alone: Scored) -> tuple[int, MetaInfo]:
-        """Return the index of the best choice, or of the first among equals, and the meta info."""
+        """Return the index of the best choice, and the call's `meta_info`. The first wins a tie."""
         if any(tokens[0][0] is None for tokens in in_context):
             message = "select: a text's first token has no logprob, so it needs more text before it"
             raise InvalidRequestError(message, "choices")

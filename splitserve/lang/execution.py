@@ -70,7 +70,7 @@ class Execution:
         """Block until a condition holds. If the program fails first, raise its error.
 
         `inside` says that the waiter is the program's own function. It cannot add calls while it
-        waits, so those that a fork has gathered are sent at once.
+        waits, so any calls that are being held for the rest of their fork are sent at once.
         """
         with self._changed, self._waiting(lambda: None, inside):
             while not self._holds(condition):
@@ -150,7 +150,11 @@ class Execution:
                 wake()
 
     def _send_calls(self, *, gather: bool) -> None:
-        """Send the calls that are ready. With `gather`, wait briefly for the rest of each fork."""
+        """Send the calls that are ready.
+
+        With `gather`, a fork's first calls are held briefly until all of its branches have one, so
+        that they can go in one request.
+        """
         ready_by_fork: dict[int, list[Branch]] = {}
         for branch in self._busy_branches:
             if branch.wants_call and not self.error:
@@ -173,7 +177,7 @@ class Execution:
             self.fail(error)
 
     def _send_soon(self) -> None:
-        """Start the timer that ends the wait for the rest of a fork."""
+        """Start a timer that sends the held calls, even if the rest of their fork is not ready."""
 
         def send() -> None:
             with self._changed:
@@ -205,7 +209,10 @@ class Execution:
             self.fail(error)
 
     def _close(self, turns: Turns) -> None:
-        """End the session. The text is rendered first, so that it outlives the back end."""
+        """Tell the back end that the run has ended.
+
+        The text is rendered first, so that it can still be read after the back end has been closed.
+        """
         with contextlib.suppress(Exception):  # Whoever reads the text gets the error then.
             if not self.error:
                 self.render(turns)

@@ -96,7 +96,10 @@ def parts_of(value: object) -> tuple[Part, ...]:
 
 
 def normalize_options(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the sampling options that are set, each under one name and in one form."""
+    """Return the sampling options that are not None, and refuse unknown ones.
+
+    `max_new_tokens` becomes `max_tokens`, and `stop` and `stop_regex` become lists.
+    """
     for name in raw:
         if name not in SamplingOptions.__annotations__:
             raise TypeError(f"{name!r} is not a sampling option")
@@ -168,7 +171,7 @@ def select(
     temperature: float = 0.0,
     choices_method: ChoiceMethod = token_length_normalized,
 ) -> Expr:
-    """Add the choice that the model finds likeliest."""
+    """Add whichever of `choices` the model finds likeliest, and store it in the variable `name`."""
     listed = () if choices is None or isinstance(choices, str) else tuple(choices)
     if not listed or not all(isinstance(choice, str) and choice for choice in listed):
         raise ValueError("select: choices must be a list of strings, none of them empty")
@@ -217,7 +220,7 @@ video = image
 
 
 def _typed(name: str | None, dtype: object, options: dict[str, Any]) -> Expr:
-    """Return a `gen` that is constrained to the text of a Python type."""
+    """Return a `gen` whose text must be a literal of `dtype`: int, float, bool or str."""
     if not isinstance(dtype, str) or dtype not in _PATTERNS:
         raise ValueError(f"gen: dtype must be one of {', '.join(_PATTERNS)}")
     stops = [" ", "\n"] if dtype in ("int", "float") else []

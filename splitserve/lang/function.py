@@ -27,8 +27,8 @@ _streaming_tasks: set[asyncio.Task[None]] = set()  # A loop holds its tasks only
 class Function:
     """A program, which can be run once or for a batch, blocking or with asyncio.
 
-    A keyword of a run goes to the program if it has such a parameter. Otherwise it is an option
-    of the run.
+    A keyword such as `temperature` is an option of the run, unless the program's function has a
+    parameter of that name. All other keywords go to the function.
     """
 
     def __init__(self, func: Callable[..., Any], num_api_spec_tokens: int | None = None) -> None:
@@ -176,7 +176,10 @@ class Function:
     def _prepare(
         self, backend: Backend | None, keywords: Mapping[str, Any]
     ) -> tuple[dict[str, Any], Callable[[], Execution]]:
-        """Split keywords into the program's arguments and a function that starts a run."""
+        """Return the keywords that are the program's arguments, and a function that starts a run.
+
+        That function uses the other keywords as the run's options.
+        """
         option_names = {*SamplingOptions.__annotations__, *_SESSION_DEFAULTS}
         option_names -= set(self._signature.parameters)
         arguments = {name: value for name, value in keywords.items() if name not in option_names}
@@ -260,13 +263,13 @@ def function(func: Callable[..., Any], num_api_spec_tokens: int | None = None) -
 @overload
 def function(*, num_api_spec_tokens: int | None = None) -> Callable[..., Function]: ...
 def function(func: Callable[..., Any] | None = None, num_api_spec_tokens: int | None = None) -> Any:
-    """Make a program of a function, or an async one, whose first parameter is the state."""
+    """Decorate a function, plain or async, as a program. Its first parameter is the state."""
     make = functools.partial(Function, num_api_spec_tokens=num_api_spec_tokens)
     return make(func) if func else make
 
 
 def _outside_state(execution: Execution) -> ProgramState:
-    """Return a run's state for its caller, who is outside the program's function."""
+    """Return the state that a run's caller gets, whose reads wait for the function to return."""
     return ProgramState(execution, execution.root, outside=True)
 
 

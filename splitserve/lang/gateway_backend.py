@@ -31,7 +31,11 @@ _endpoints: weakref.WeakSet["RuntimeEndpoint"] = weakref.WeakSet()
 
 
 class RuntimeEndpoint(Backend):
-    """A splitserve gateway, given by its HTTP address. Calls go to the gRPC port that it names."""
+    """A back end that runs programs on a splitserve gateway.
+
+    It takes the gateway's HTTP address, asks there for the gRPC port, and sends its calls over
+    gRPC.
+    """
 
     def __init__(
         self,
@@ -117,7 +121,10 @@ class RuntimeEndpoint(Backend):
         self._connection.call("Release", pb.ReleaseRequest(program=session.name), _RELEASE_SECONDS)
 
     def _release_all(self) -> None:
-        """Release every program. First wait for any that has ended and is rendering its text."""
+        """Tell the server that it need not retain the pages of any of this endpoint's programs.
+
+        First wait briefly for any program that has ended and is still rendering its text.
+        """
         with self._program_ended:
             self._program_ended.wait_for(
                 lambda: all(session.has_work for session in self._running), _RELEASE_SECONDS
@@ -128,7 +135,11 @@ class RuntimeEndpoint(Backend):
                 self._release(session)
 
     def _responses(self, request: pb.ForkRequest, session: Session) -> Iterator[pb.ForkResponse]:
-        """Send a request and yield its responses. Retry a refusal, since it has done nothing."""
+        """Send a request, and yield its responses.
+
+        If the server is overloaded or unavailable, retry, but only until the first response has
+        come.
+        """
         answered = False
         refusal: type[SplitserveError] | None = None
         retry_until = 0.0

@@ -79,7 +79,10 @@ class _CallReader:
         self._prompts: dict[int, list[int]] = {}  # the prompt's tokens, by branch
 
     def read(self, branch: int, response: pb.ForkResponse) -> Progress | Result | None:
-        """Return the result once every choice has finished, and until then the first's new text."""
+        """Take in one response. Return the call's result if all of its choices have finished.
+
+        Until then, return any new text of a `gen`'s first choice, or else None.
+        """
         step = self._step
         chunk = read_chunk(response.response)
         self._prompts.setdefault(branch, list(response.prompt_token_ids))
@@ -102,7 +105,7 @@ class _CallReader:
 
 
 def _branches(step: Gen | Select, session: Session) -> Iterator[pb.Branch]:
-    """Yield the branches that a call needs, without their turns."""
+    """Yield the `Branch` messages of a Fork request for one call. The caller adds their turns."""
     session_options = {"cache_salt": session.cache_salt, "model": session.model}
     if isinstance(step, Gen):
         options = {
@@ -133,7 +136,10 @@ def _logprobs_wanted(step: Gen) -> LogprobsWanted | None:
 
 
 def _gen_result(step: Gen, completions: list[Completion], prompt: list[int]) -> Result:
-    """Build a gen's result. Its memory is the tokens of the prompt and of the first value."""
+    """Build the result of a `gen`.
+
+    Its `memory` is the token ids of the prompt and the first choice, for the next call to reuse.
+    """
     meta_infos = []
     for completion in completions:
         finish = completion.finish
@@ -152,7 +158,10 @@ def _gen_result(step: Gen, completions: list[Completion], prompt: list[int]) -> 
 
 
 def _tokens_within(tokens: Sequence[ScoredToken], text: str) -> list[int]:
-    """Return the ids of the tokens that lie wholly in the text, unlike a stop or an end token."""
+    """Return the ids of the tokens that lie wholly in `text`.
+
+    This leaves out an end token, and the tokens of a stop string that was trimmed from the text.
+    """
     num_bytes = len(text.encode())
     ends = accumulate(len(token.data) for token in tokens)
     return [
@@ -165,7 +174,10 @@ def _tokens_within(tokens: Sequence[ScoredToken], text: str) -> list[int]:
 def _select_result(
     step: Select, completions: list[Completion], prompts: dict[int, list[int]]
 ) -> Result:
-    """Build a select's result. Its memory is the tokens of the prompt with the best choice."""
+    """Build the result of a `select`.
+
+    Its `memory` is the token ids of the prompt and the best choice, for the next call to reuse.
+    """
     echoes = [completion.echo for completion in completions if completion.echo]
     scored = [[logprob_entry(token) for token in echo.tokens] for echo in echoes]
     count = len(step.choices)

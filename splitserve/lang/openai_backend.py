@@ -130,7 +130,11 @@ class OpenAI(Backend):
     def _generate_or_reuse(
         self, call: Call, step: Gen, session: Session
     ) -> Iterator[Progress | Result]:
-        """Run a `gen`. Under API speculation, first try to take its value from surplus text."""
+        """Run a `gen`.
+
+        With `num_api_spec_tokens`, first try to take its value from the text that an earlier call
+        generated past its stop string.
+        """
         memory = call.memory
         if session.num_api_spec_tokens and can_speculate(step):
             value = memory.reuse(call.turns, step) if memory else None
@@ -149,10 +153,14 @@ class OpenAI(Backend):
     def _speculate(
         self, call: Call, step: Gen, session: Session
     ) -> tuple[Speculation, Result | None]:
-        """Generate past a call's stops. Return the text, and the call's result if it holds that."""
+        """Run a call without its stop strings, so that later calls can reuse the extra text.
+
+        Return that text, and the call's own result if it can be cut from the text, or else None.
+        """
         max_tokens = max(session.num_api_spec_tokens or 0, step.options["max_tokens"])
         options = {name: value for name, value in step.options.items() if name != "stop"}
-        # Few chat servers continue a reply, so first ask for a whole one and hope it begins alike.
+        # Few chat servers can continue a partial reply. So first ask for a whole reply, and hope
+        # that it begins with the text that the program has.
         turns = call.turns
         tried_whole_reply = call.memory and call.memory.turns[:-1] == turns[:-1]
         if self._is_chat(turns) and turns[-1].role and not tried_whole_reply:
@@ -195,7 +203,7 @@ class OpenAI(Backend):
         return Result(values=[step.choices[best]], meta_infos=[meta_info])
 
     def _score(self, model: str, prompts: list[str]) -> list[list[list[Any]]]:
-        """Return the tokens of each prompt, as [logprob, None, text]."""
+        """Return each prompt's scored tokens, as [logprob, id, text]. The id is always None."""
         reply = self._client.completions.create(
             model=model, prompt=prompts, max_tokens=0, echo=True, logprobs=0
         )

@@ -10,8 +10,9 @@ from splitserve.request import shared_length
 def for_reuse(rows: Sequence[Mapping[str, Any]]) -> list[int]:
     """Return the rows' indices, ordered so that rows with long values in common are neighbours.
 
-    Where an argument goes in the prompt is not known before the program runs. The one in which
-    rows share the most text has the most to gain, so it is the first sort key.
+    Each row holds the arguments of one run. Where an argument goes in the prompt is not known
+    before the program runs. The argument whose values share the most text has the most to gain from
+    the prefix cache, so it is the first sort key.
     """
     names = dict.fromkeys(name for row in rows for name in row)
     columns = [[_text(row.get(name)) for row in rows] for name in names]
@@ -24,5 +25,5 @@ def _text(value: object) -> str:
 
 
 def _shared_characters(column: list[str]) -> int:
-    """Count the characters that each value shares with the start of the one sorted before it."""
+    """Sort the values, and add up the lengths of the prefixes that neighbours share."""
     return sum(shared_length(*pair) for pair in pairwise(sorted(column)))

@@ -1,4 +1,8 @@
-"""API speculation: one call writes past its stop string, and later calls reuse the surplus."""
+"""Saves requests to an OpenAI-compatible server, as SGLang's API speculative execution does.
+
+One call generates past its stop string, and later calls take their values from that surplus text.
+This is unrelated to speculative decoding.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -29,9 +33,10 @@ class Speculation:
     complete: bool  # The model ended the text, and no limit cut it short.
 
     def reuse(self, turns: Turns, step: Gen) -> str | None:
-        """Return a call's value from the surplus, or None if it needs a request of its own.
+        """Return a call's value, cut from this text, or None if it needs a request of its own.
 
-        The program's text must be what the model wrote, and the surplus must hold the value's end.
+        The program's text so far must be a prefix of what the model wrote. The rest must hold the
+        whole value, up to a stop string or the model's own end.
         """
         if not self._begins_with(turns) or _sampling_options(step) != _sampling_options(self.step):
             return None
@@ -53,7 +58,7 @@ class Speculation:
 
 
 def _first_stop(text: str, stops: list[str]) -> int | None:
-    """Return where the stop string begins that a server would find first: the first to end."""
+    """Return the start of the stop string that ends first, as a server would, or else None."""
     matches = []
     for stop in stops:
         start = text.find(stop)

@@ -138,7 +138,10 @@ class ProgramState:
         self._execution.fail(SplitserveError("the program was cancelled"))
 
     def text_iter(self, var_name: str | None = None) -> Iterator[str]:
-        """Yield the text as it is written, or only that of the first call that sets a variable."""
+        """Yield the branch's text as it is written.
+
+        With `var_name`, yield only the text of the first call that sets that variable.
+        """
         reader = self._reader(var_name)
         while not reader.ended:
             self._wait(reader.has_news)
@@ -183,7 +186,10 @@ class ProgramState:
         return part
 
     def _to_role_change(self, edge: RoleEdge) -> Change:
-        """Return the step that opens or closes a message, if the open role allows it."""
+        """Return the step that opens or closes a message.
+
+        Raise ValueError if it would open one inside another, or close one that is not open.
+        """
         open_role = self._branch.role
         required_role = "" if edge.begins else edge.role
         if open_role != required_role:
@@ -221,11 +227,17 @@ class ProgramState:
         return Expr()
 
     def _has_all_steps(self) -> bool:
-        """Return whether this reader has all the steps that it must wait for."""
+        """Return whether every step that a read must wait for has been queued.
+
+        Outside the program's function, that is so only once the function has returned.
+        """
         return self._execution.returned or not self._outside
 
     def _has_set(self, name: str) -> bool:
-        """Return whether a variable can be read. After an error, it must have been set before."""
+        """Return whether a read of this variable can stop waiting.
+
+        If the program has failed, that is so only if the variable already has its final value.
+        """
         branch = self._branch
         if self._execution.error:
             return name in branch.context.variables and not branch.pending_writes[name]
@@ -262,7 +274,11 @@ class ProgramStateGroup(Sequence[ProgramState]):
             raise ValueError("a fork's branch cannot be replaced")
 
     def __iadd__(self, addition: Expr | str | Sequence[Any] | Callable[[int], Any]) -> Self:
-        """Add one expression to all branches, a list of one each, or a function of the index."""
+        """Add an expression to each branch.
+
+        `addition` is one expression for all, a list with one for each branch, or a function that
+        takes a branch's index and returns its expression.
+        """
         additions: Iterable[Any] = [addition] * len(self)
         if callable(addition):
             additions = map(addition, range(len(self)))
@@ -283,8 +299,9 @@ class ProgramStateGroup(Sequence[ProgramState]):
     def join(self, mode: str = "gather_variable") -> None:
         """Bring the branches' results into the parent.
 
-        `gather_variable` gives it a list for each new variable. `concate_and_append` adds the text
-        of each branch in turn.
+        With the mode `gather_variable`, each variable that is new in the branches becomes a list of
+        their values in the parent. With `concate_and_append`, the text that each branch has added
+        is appended to the parent's, in order.
         """
         parent = self._parent._branch
         branches = [state._branch for state in self.states]

@@ -1,7 +1,8 @@
 """Readers that stream a program's text while it is being written.
 
-A caller waits for a reader's `has_news` under the program's lock, which takes a snapshot. It then
-calls `take` without the lock, because rendering may need a request.
+A caller waits until a reader's `has_news` is true. That method runs under the program's lock, and
+takes a snapshot of the text. The caller then calls `take` without the lock, because rendering the
+text may need a request to the server.
 """
 
 from collections.abc import Callable
@@ -30,7 +31,7 @@ class TextReader:
         self.ended = False
 
     def has_news(self) -> bool:
-        """Take a snapshot, and return whether it has new text or is the last."""
+        """Take a snapshot of the branch, and return whether it has new text or has finished."""
         self._snapshot = self._branch.turns
         self._snapshot_is_final = self._is_done()
         end = len(self._snapshot) - 1, len(self._snapshot[-1].text)
@@ -48,7 +49,7 @@ class TextReader:
         return text
 
     def meta_info(self) -> dict[str, Any]:
-        """Return nothing, since only a variable has meta info."""
+        """Return an empty dict, since only a variable has `meta_info`."""
         return {}
 
     def _separator(self, turns: Turns) -> str:
@@ -83,7 +84,10 @@ class VariableReader:
         self.ended = False
 
     def has_news(self) -> bool:
-        """Take a snapshot, and return whether it has new text or is the last."""
+        """Take a snapshot of the call's output, and return whether it has grown or finished.
+
+        If no call has begun to set the variable, return whether the variable can be read.
+        """
         if output := self._branch.first_outputs.get(self._name):
             self._snapshot = replace(output)
             return output.done or len(output.text) > self._offset

@@ -16,7 +16,10 @@ from splitserve.reply import Chunk, ScoredToken
 
 
 def read_options(request: pb.GenerateRequest) -> Options:
-    """Return a request's options. They have their HTTP names, so one schema checks both APIs."""
+    """Check a gRPC request's generation options, and return them.
+
+    The fields have the same names as in the HTTP API, so one schema checks both.
+    """
     return parse(Options, _to_json(request, exclude=("prompt", "prompts")))
 
 
@@ -42,7 +45,7 @@ def read_prompt(prompt: pb.Prompt) -> Prompt:
 
 
 def read_token_ids(token_ids: Sequence[int]) -> list[int]:
-    """Copy a repeated field of token ids to a list, unless there are too many."""
+    """Copy a repeated field of token ids to a list. Refuse the request if there are too many."""
     if len(token_ids) > MAX_TOKEN_IDS:
         raise invalid("tokens", f"there are more than {MAX_TOKEN_IDS}")
     return list(token_ids)

@@ -16,7 +16,7 @@ from splitserve.reply import Chunk
 from splitserve.request import MAX_CHOICES, Retention
 
 _MAX_TURNS = 32768
-_MAX_PREFIX_CHARACTERS = 1 << 28  # of the prefix, counted once for each branch
+_MAX_PREFIX_CHARACTERS = 1 << 28  # the limit on the prefix's length times the number of branches
 _MAX_PROGRAM_ID_CHARACTERS = 128
 
 
@@ -53,7 +53,10 @@ class ForkCall:
         return job
 
     def write_chunk(self, chunk: Chunk) -> pb.ForkResponse:
-        """Return the message for a chunk, whose choice is then numbered within its branch."""
+        """Return the response for a chunk.
+
+        The chunk's choice is numbered over the whole job, and the response's within its branch.
+        """
         branch = bisect_right(self._first_choices, chunk.choice) - 1
         response = write_chunk(replace(chunk, choice=chunk.choice - self._first_choices[branch]))
         prompt_token_ids = self._unsent_prompts.pop(branch, ())
@@ -66,7 +69,7 @@ class ForkCall:
 
 
 def read_turns(messages: Sequence[pb.Turn]) -> Turns:
-    """Check a program's turns, and return them. No turns at all become one empty turn."""
+    """Check a program's turns, and return them. An empty list gives one empty turn."""
     if len(messages) > _MAX_TURNS:
         raise invalid("turns", f"there are more than {_MAX_TURNS}")
     turns = tuple(Turn(message.role, message.text) for message in messages)

@@ -122,7 +122,10 @@ async def serve(server: grpc.aio.Server, pipeline: Pipeline, drain_timeout: floa
 
 
 async def _report_readiness(health_service: Any, pipeline: Pipeline) -> None:
-    """Set the health of our service's name. That of the empty name says only that we are alive."""
+    """Tell gRPC's health service whether `InferenceService` takes requests.
+
+    A health check that names no service is unaffected, and says only that the gateway is alive.
+    """
     statuses = health_pb2.HealthCheckResponse
     status = statuses.SERVING if pipeline.ready else statuses.NOT_SERVING
     await health_service.set(_SERVICE_NAME, status)

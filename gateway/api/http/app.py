@@ -43,7 +43,7 @@ def create_app(*groups: Routes) -> FastAPI:
 
 
 def describe_body(*body_classes: type[BaseModel]) -> dict[str, Any]:
-    """Return the `openapi_extra` of a route whose body is any one of these.
+    """Return the `openapi_extra` of a route whose body may be of any one of these classes.
 
     Routes read their own bodies, so FastAPI cannot tell this from their signatures.
     """

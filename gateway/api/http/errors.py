@@ -12,7 +12,7 @@ _RETRYABLE_STATUSES = 429, 503
 
 
 def error_body(status: int, message: str, field: str | None = None) -> Json:
-    """Return the body of an error with this HTTP status. `field` is the one at fault."""
+    """Return the body of an error with this HTTP status. `field` is the request field at fault."""
     error_type = "invalid_request_error" if status < 500 else "server_error"
     code = _ERROR_CODES.get(status)
     return {"error": {"message": message, "type": error_type, "param": field, "code": code}}

@@ -24,7 +24,10 @@ def for_chat(tokens: Sequence[ScoredToken], spelling: Spelling) -> Json:
 
 
 def for_text(tokens: Sequence[ScoredToken], offsets: list[int], spelling: Spelling) -> Json:
-    """Return the `logprobs` of a completion's choice. `offsets` are where its tokens begin."""
+    """Return the `logprobs` of a choice of `/v1/completions`.
+
+    `offsets` has the position in the choice's text at which each token begins, in characters.
+    """
     return {
         "tokens": [_token_text(spelling(token.token_id)) for token in tokens],
         "token_logprobs": [_finite(token.logprob) for token in tokens],
@@ -34,7 +37,7 @@ def for_text(tokens: Sequence[ScoredToken], offsets: list[int], spelling: Spelli
 
 
 def _top_logprobs(token: ScoredToken, spelling: Spelling) -> Json | None:
-    """Return the logprobs of the likeliest tokens and of the token itself, by their text."""
+    """Map the text of this token, and of the likeliest ones at its position, to their logprobs."""
     if token.logprob is None:
         return None
     logprobs: Json = {}

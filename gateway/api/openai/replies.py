@@ -49,7 +49,10 @@ class OpenAIWriter(ABC):
         return orjson.dumps(reply | self._usage_and_trace(finishes))
 
     async def write_events(self, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[bytes]:
-        """Yield the server-sent events of a streamed reply. The last choice's end has the trace."""
+        """Yield the server-sent events of a streamed reply.
+
+        The event that ends the last unfinished choice also carries the reply's `trace`.
+        """
         include_usage = self._body.stream_options.include_usage
         header: Json = {**self._header, "object": self._chunk_object}
         if include_usage:
@@ -83,7 +86,7 @@ class OpenAIWriter(ABC):
         return {"index": output.choice, **content, "logprobs": scores, "finish_reason": reason}
 
     def _usage_and_trace(self, finishes: Mapping[int, Finish]) -> Json:
-        """Return the totals over all choices, which are keyed by their index.
+        """Return the reply's `usage` and `trace`, given the `Finish` of each choice by its index.
 
         A prompt's tokens count once, however many choices it has. Times are the slowest choice's.
         """

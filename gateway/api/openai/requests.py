@@ -1,4 +1,7 @@
-"""The bodies of OpenAI's requests. A field that would change the answer is honoured or refused."""
+"""The bodies of OpenAI's requests.
+
+A field that would change the answer is never ignored: it is either honoured or refused.
+"""
 
 from abc import abstractmethod
 from typing import Any, Self
@@ -12,7 +15,7 @@ from splitserve.gateway.schema.options import Options
 from splitserve.gateway.schema.prompts import Prompts, is_batch
 from splitserve.request import MAX_TOP_LOGPROBS
 
-# Fields that are not implemented, each with the one value that is accepted, as it asks for nothing.
+# Fields that are not implemented. Each is accepted only with the value here, which has no effect.
 _NEUTRAL_VALUES: dict[str, object] = {
     "best_of": 1,
     "modalities": ["text"],

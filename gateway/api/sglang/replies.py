@@ -39,7 +39,10 @@ class GenerateWriter:
         return orjson.dumps(replies if self._is_list else replies[0])
 
     async def write_events(self, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[bytes]:
-        """Yield the events of a streamed reply. As in SGLang, each has all its choice so far."""
+        """Yield the server-sent events of a streamed reply.
+
+        As in SGLang, an event repeats all of its choice's output so far, and is not a delta.
+        """
         try:
             async for chunk in chunks:
                 yield data_event(self._extend_choice(chunk))

@@ -11,7 +11,7 @@ from splitserve.gateway.schema.options import Options
 from splitserve.gateway.schema.prompts import Prompts, is_batch
 from splitserve.request import MAX_CHOICES, MAX_TOP_LOGPROBS
 
-# Fields that are not implemented, each with the one value that is accepted, as it asks for nothing.
+# Fields that are not implemented. Each is accepted only with the value here, which has no effect.
 _NEUTRAL_VALUES: dict[str, object] = {
     "return_hidden_states": False,
     "spaces_between_special_tokens": True,
@@ -95,7 +95,11 @@ class GenerateBody(StrictModel):
         )
 
     def prompt_inputs(self) -> list[PromptInput]:
-        """Return each prompt with its options, into which the body's own fields are merged."""
+        """Return each prompt with its options.
+
+        These are its `sampling_params`, with the logprob settings, `cache_salt` and `lora_path`
+        from the top level of the body.
+        """
         prompts = self.prompts
         logprobs = self.logprobs or LogprobsWanted()
         overrides: dict[str, Any] = {

@@ -66,7 +66,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check(config: WorkerConfig) -> None:
-    """Refuse a repeated name, and limits that would have no effect."""
+    """Refuse a repeated adapter name, and limits on adapters when LoRA is not enabled."""
     names = [named_path.partition("=")[0] for named_path in config.lora_paths]
     if len(set(names)) < len(names):
         raise StartupError("--lora-paths has a name twice")
@@ -76,7 +76,7 @@ def check(config: WorkerConfig) -> None:
 
 
 def _named_path(text: str) -> str:
-    """Return NAME=PATH, given that or a path that is its own name."""
+    """Return an item of `--lora-paths` as NAME=PATH. A bare path is also used as the name."""
     name, separator, path = text.partition("=")
     if not name or (separator and not path) or name == "default":
         raise argparse.ArgumentTypeError(f"{text!r} must be NAME=PATH, and the name not default")

@@ -115,7 +115,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse() -> argparse.Namespace:
-    """Parse this process's arguments. Those that `batch` does not know become `serve_flags`."""
+    """Parse this process's arguments.
+
+    For `batch`, unknown flags are kept in `serve_flags`, for the server that it starts.
+    """
     parser = build_parser()
     args, unknown = parser.parse_known_args()
     if unknown and args.command != "batch":

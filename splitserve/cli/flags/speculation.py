@@ -93,7 +93,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def config_fields(args: argparse.Namespace, role: str) -> dict[str, object]:
     """Return the speculation fields of a role's `WorkerConfig`, with None for those left unset.
 
-    A prefill worker drafts nothing. It runs only a draft head, whose states travel with the pages.
+    A prefill worker drafts nothing, so it gets these fields only for a draft head such as EAGLE. It
+    runs the head on the prompt, and the head's states are transferred with the pages.
     """
     algorithm = args.speculative_algorithm
     if (algorithm in _ALGORITHMS_WITH_WEIGHTS) != bool(args.speculative_draft_model_path):
@@ -121,7 +122,10 @@ def check(config: WorkerConfig) -> None:
 
 
 def _max_draft_tokens(args: argparse.Namespace) -> int | None:
-    """Return the smaller of the two flags' limits, or None if neither was given."""
+    """Return the most tokens in a draft, or None if no flag sets that.
+
+    It is the smaller of --speculative-num-steps and one less than --speculative-num-draft-tokens.
+    """
     limits: list[int] = []
     if args.speculative_num_steps:
         limits.append(args.speculative_num_steps)
