@@ -48,7 +48,9 @@ class _Reply(NamedTuple):
 
 def batch(args: argparse.Namespace) -> None:
     """Send each request that the output file has no answer to, and write the results there."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # SIGTERM cleans up as Ctrl-C does.
+    # SIGTERM cleans up as Ctrl-C does. asyncio turns SIGINT into a cancellation, whereas raising
+    # KeyboardInterrupt here could land inside one of aiohttp's tasks, and print a traceback.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     if args.url and (args.serve_flags or args.model):
         flag = args.serve_flags[0] if args.serve_flags else "--model"
         raise StartupError(f"--url cannot be combined with {flag}")
