@@ -158,6 +158,7 @@ class GatewayConfig(RoleConfig):
     request_timeout: float | None = None
     max_queued_requests: int | None = None
     max_queued_tokens: int | None = None
+    request_memory: float = 0.75  # in GB
     api_key: str | None = field(default=None, repr=False)
     admin_api_key: str | None = field(default=None, repr=False)
     ssl_certfile: str | None = None

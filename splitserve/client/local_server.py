@@ -25,6 +25,7 @@ _DEFAULT_FLAGS = (
     # Its one caller has all its work ready at once, and would rather wait than be refused.
     "--max-queued-requests=1000000",
     "--max-queued-tokens=1000000000",
+    "--request-memory=1000",
 )
 # The addresses and keys are chosen here, so the caller may give no flag that begins like these.
 _RESERVED_FLAGS = "--host", "--port", "--grpc-port", "--api-key", "--admin-api-key", "--ssl-"

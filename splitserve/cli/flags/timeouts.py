@@ -50,6 +50,17 @@ def _add_gateway_flags(group: argparse._ArgumentGroup) -> None:
         ),
     )
     group.add_argument(
+        "--request-memory",
+        type=number(float, 0.01, 1000),
+        metavar="GB",
+        help=explain(
+            "Let all requests together hold this many gigabytes of the gateway's memory, for their"
+            " bodies, tokens and replies. When it runs short, the largest get status 429. One"
+            " request may have four fifths of it.",
+            default=GatewayConfig.request_memory,
+        ),
+    )
+    group.add_argument(
         "--request-timeout",
         type=SECONDS,
         metavar="SECONDS",

@@ -1,0 +1,39 @@
+"""Shares a fixed number of bytes among a gateway's requests."""
+
+from splitserve.errors import InvalidRequestError, OverloadedError
+
+_MAX_HELD_PER_FREE_BYTE = 4
+
+
+class MemoryBudget:
+    """The bytes that all requests hold together.
+
+    A request may hold at most four times as much as it leaves free. So one request can have 80% of
+    the budget, and however many large ones come, there is still room for a smaller one.
+    """
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self.used_bytes = 0
+
+    def take(self, num_bytes: int, *, held_bytes: int, what: str) -> None:
+        """Give more bytes to a request that has `held_bytes` already, or raise.
+
+        `what` says what they are for. The error is a 400 if no retry could succeed, or else a 429.
+        """
+        total_bytes = held_bytes + num_bytes
+        if _fits(total_bytes, free_bytes=self.limit_bytes - self.used_bytes - num_bytes):
+            self.used_bytes += num_bytes
+            return
+        size = f"with {what}, the request would take {total_bytes / 1e6:.1f} MB"
+        if _fits(total_bytes, free_bytes=self.limit_bytes - total_bytes):
+            raise OverloadedError(f"the server is overloaded: {size} of memory, which is not free")
+        raise InvalidRequestError(f"{size}, which is more than --request-memory allows")
+
+    def give_back(self, num_bytes: int) -> None:
+        """Return bytes that `take` has given."""
+        self.used_bytes -= num_bytes
+
+
+def _fits(num_bytes: int, *, free_bytes: int) -> bool:
+    return num_bytes <= _MAX_HELD_PER_FREE_BYTE * free_bytes
