@@ -177,7 +177,7 @@ class GenerateRequest(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Retention, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter")
+    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter", "job")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -194,6 +194,7 @@ class Submit(_message.Message):
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     RETENTION_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     branches: _containers.RepeatedCompositeFieldContainer[Branch]
@@ -203,7 +204,8 @@ class Submit(_message.Message):
     context: _containers.ScalarMap[str, str]
     retention: Retention
     adapter: str
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ...) -> None: ...
+    job: int
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ..., job: _Optional[int] = ...) -> None: ...
 
 class Retention(_message.Message):
     __slots__ = ("program", "seconds")
