@@ -78,6 +78,32 @@ class SetAdapterResponse(_message.Message):
     adapter: Adapter
     def __init__(self, adapter: _Optional[_Union[Adapter, _Mapping]] = ...) -> None: ...
 
+class RetainRequest(_message.Message):
+    __slots__ = ("paths",)
+    class PathsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PATHS_FIELD_NUMBER: _ClassVar[int]
+    paths: _containers.ScalarMap[str, str]
+    def __init__(self, paths: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class RetainResponse(_message.Message):
+    __slots__ = ("problems",)
+    class ProblemsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    problems: _containers.ScalarMap[str, str]
+    def __init__(self, problems: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
 class Load(_message.Message):
     __slots__ = ("waiting", "running", "backlog_tokens", "retained_pages")
     WAITING_FIELD_NUMBER: _ClassVar[int]

@@ -234,6 +234,86 @@ class WorkerService(object):
             _registered_method=True)
 
 
+class AdapterServiceStub(object):
+    """Keeps LoRA adapters for the requests that began with them. A worker of the first release answers
+    UNIMPLEMENTED.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Retain = channel.unary_unary(
+                '/splitserve.worker.v1.AdapterService/Retain',
+                request_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.RetainRequest.SerializeToString,
+                response_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.RetainResponse.FromString,
+                _registered_method=True)
+
+
+class AdapterServiceServicer(object):
+    """Keeps LoRA adapters for the requests that began with them. A worker of the first release answers
+    UNIMPLEMENTED.
+    """
+
+    def Retain(self, request, context):
+        """Keeps adapters that have lost their names usable for another 10 s. It answers at once. Those
+        that the worker lacks are loaded in the background, if their paths still have the same weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdapterServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Retain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retain,
+                    request_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.RetainRequest.FromString,
+                    response_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.RetainResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'splitserve.worker.v1.AdapterService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('splitserve.worker.v1.AdapterService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class AdapterService(object):
+    """Keeps LoRA adapters for the requests that began with them. A worker of the first release answers
+    UNIMPLEMENTED.
+    """
+
+    @staticmethod
+    def Retain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.worker.v1.AdapterService/Retain',
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.RetainRequest.SerializeToString,
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.RetainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class DecodeServiceStub(object):
     """Generates tokens. Decode workers serve this.
     """
