@@ -1,8 +1,9 @@
 """One attempt to run a request: it chooses the workers, and streams the tokens back."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Container, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from splitserve.common.page_hash import hash_pages
 from splitserve.gateway.cluster.fleet import Fleet
@@ -27,6 +28,16 @@ class CallContext:
     # The caller gave no `max_tokens`, so the request may begin on a worker with a smaller pool.
     open_ended: bool
     retention: Retention | None = None
+    job_id: int = 0  # tells workers which requests belong to one API call
+    _attempt_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def wait_for_turn(self) -> None:
+        """Return to only one of a job's groups in each pass of the event loop.
+
+        When a worker is lost, thousands of them may want to start an attempt at once.
+        """
+        async with self._attempt_lock:
+            await asyncio.sleep(0)
 
 
 class Attempt:
@@ -74,6 +85,7 @@ class Attempt:
             sources=wire.encode_sources(sources),
             context=call.trace_context,
             timeout_seconds=call.deadline.remaining_seconds,
+            job=call.job_id,
         )
         if call.retention:
             self._routing.retention.MergeFrom(pb.Retention(**call.retention._asdict()))

@@ -1,24 +1,41 @@
-"""Admission control: bounds a gateway's work, so that overload is a quick refusal, not a wait."""
+"""Admission control: bounds the queue for the workers, so that overload is a quick refusal.
 
+The gateway's own memory and CPU time are bounded by `budget`.
+"""
+
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from splitserve.config import DEFAULT_QUEUE_FACTOR, GatewayConfig
 from splitserve.errors import OverloadedError, UnavailableError
 from splitserve.gateway.cluster.fleet import Fleet
 
+_MAX_SHARE = 0.8  # of a limit that one admitted request uses up, however large it is
+
+
+@dataclass(eq=False)
+class Claim:
+    """The work that one admitted request still has."""
+
+    num_choices: int
+    num_queued_tokens: int = 0  # of its prompts that have no output token yet
+
 
 class Capacity:
     """Counts the work that a gateway has admitted, and refuses what is over its limits.
 
-    An idle gateway admits any one request, however large.
+    An idle gateway admits any one request, however large, and still has room for small ones.
     """
 
     def __init__(self, fleet: Fleet, config: GatewayConfig) -> None:
         self._fleet = fleet
         self._config = config
-        self.num_choices = 0  # of the requests that have been admitted and have not ended
-        self.num_queued_tokens = 0  # of the prompts that have no output token yet
+        self._claims: set[Claim] = set()
+        # These are the sums over the claims.
+        self.num_choices = 0
+        self.num_queued_tokens = 0
         self.draining = False
 
     def check_choices(self, num_choices: int = 1) -> None:
@@ -26,38 +43,55 @@ class Capacity:
         if self.draining:
             raise UnavailableError("the server is shutting down")
         max_running = self._fleet.limits.max_running_requests
-        if not max_running or not self.num_choices:
-            return
         max_queued = self._config.max_queued_requests
         if max_queued is None:
             max_queued = DEFAULT_QUEUE_FACTOR * max_running
-        if self.num_choices + num_choices > max_running + max_queued:
+        limit = max_running + max_queued
+        if not max_running or self.num_choices + num_choices <= limit:
+            return
+        if _is_over(limit, [claim.num_choices for claim in self._claims], num_choices):
             raise OverloadedError(f"the server is overloaded: it has {self.num_choices} requests")
-
-    @contextmanager
-    def admit_choices(self, num_choices: int) -> Iterator[None]:
-        """Check that these choices can be admitted, and count them while the block runs."""
-        self.check_choices(num_choices)
-        self.num_choices += num_choices
-        try:
-            yield
-        finally:
-            self.num_choices -= num_choices
 
     def check_tokens(self, num_tokens: int = 1) -> None:
         """Raise if this many more prompt tokens cannot be queued."""
         default_limit = DEFAULT_QUEUE_FACTOR * self._fleet.limits.num_pool_tokens
         limit = self._config.max_queued_tokens or default_limit
-        if self.num_queued_tokens and self.num_queued_tokens + num_tokens > limit:
+        if self.num_queued_tokens + num_tokens <= limit:
+            return
+        if _is_over(limit, [claim.num_queued_tokens for claim in self._claims], num_tokens):
             raise OverloadedError(
                 f"the server is overloaded: {self.num_queued_tokens} tokens are queued"
             )
 
     @contextmanager
-    def queue_tokens(self, num_tokens: int) -> Iterator[None]:
-        """Count prompt tokens as queued while the block runs. Call `check_tokens` first."""
-        self.num_queued_tokens += num_tokens
+    def admit(self, num_choices: int) -> Iterator[Claim]:
+        """Check that a request can be admitted, and count its work while the block runs."""
+        self.check_choices(num_choices)
+        self.check_tokens()
+        claim = Claim(num_choices)
+        self._claims.add(claim)
+        self.num_choices += num_choices
         try:
-            yield
+            yield claim
         finally:
-            self.num_queued_tokens -= num_tokens
+            self._claims.remove(claim)
+            self.num_choices -= num_choices
+            self.dequeue_tokens(claim, claim.num_queued_tokens)
+
+    def queue_tokens(self, claim: Claim, num_tokens: int) -> None:
+        """Check that a request's prompt tokens can be queued, and count them."""
+        self.check_tokens(num_tokens)
+        claim.num_queued_tokens += num_tokens
+        self.num_queued_tokens += num_tokens
+
+    def dequeue_tokens(self, claim: Claim, num_tokens: int) -> None:
+        """Stop counting the tokens of a prompt, since its output has begun."""
+        claim.num_queued_tokens -= num_tokens
+        self.num_queued_tokens -= num_tokens
+
+
+def _is_over(limit: int, admitted: list[int], new: int) -> bool:
+    """Return whether a new amount would pass a limit, beside those of the admitted requests."""
+    max_share = math.ceil(_MAX_SHARE * limit)
+    used = sum(min(amount, max_share) for amount in admitted)
+    return used > 0 and used + new > limit

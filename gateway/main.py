@@ -3,18 +3,23 @@
 import asyncio
 import contextlib
 import logging
+import resource
+import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from splitserve.config import GatewayConfig
 from splitserve.errors import StartupError
 from splitserve.gateway.api.grpc import service as grpc_service
+from splitserve.gateway.api.grpc.guard import Guard
 from splitserve.gateway.api.http import admin
 from splitserve.gateway.api.http.app import create_app
+from splitserve.gateway.api.http.connection import ConnectionLimits
 from splitserve.gateway.api.http.middleware import RequestMiddleware
 from splitserve.gateway.api.http.server import HttpServer
 from splitserve.gateway.api.openai import routes as openai_routes
 from splitserve.gateway.api.sglang import routes as sglang_routes
+from splitserve.gateway.budget import Budget
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.cluster.fleet import Fleet
@@ -28,11 +33,13 @@ from splitserve.observability import probes
 from splitserve.pretrained import checkpoint, fingerprint
 from splitserve.pretrained.tokenizer import IdsOnly, Tokenizer
 from splitserve.rpc import network
-from splitserve.rpc.security import RequireKey, gateway_credentials
+from splitserve.rpc.security import gateway_credentials
 
 logger = logging.getLogger(__name__)
 _START_POLL_SECONDS = 0.01
 _DRAIN_POLL_SECONDS = 0.05
+# The event loop waits this long for the GIL after each system call, while a thread computes.
+_GIL_SWITCH_SECONDS = 0.0005
 
 
 def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
@@ -58,35 +65,47 @@ def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
     )
     fleet = Fleet(config, fingerprint.of_model(folder, spec.digest()))
     capacity = Capacity(fleet, config)
+    budget = Budget(int(config.request_memory * 1e9), queued_tokens=config.max_queued_tokens or 0)
     pipeline = Pipeline(
         model_name=config.served_model_name or config.model,
         preprocessor=preprocessor,
         fleet=fleet,
         capacity=capacity,
-        metrics=Metrics(fleet, capacity),
+        metrics=Metrics(fleet, capacity, budget),
         request_timeout=config.request_timeout,
     )
-    return partial(_run, config, pipeline)
+    return partial(_run, config, pipeline, budget)
 
 
-async def _run(config: GatewayConfig, pipeline: Pipeline, drain: asyncio.Event) -> None:
+async def _run(
+    config: GatewayConfig, pipeline: Pipeline, budget: Budget, drain: asyncio.Event
+) -> None:
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # for connections
     grpc_port: asyncio.Future[int] = asyncio.Future()  # It is set before HTTP is served.
     app = create_app(
         sglang_routes.create_routes(pipeline, get_grpc_port=grpc_port.result),
         openai_routes.create_routes(pipeline),
         admin.create_routes(pipeline),
     )
-    http_server = HttpServer(RequestMiddleware(app, config), config)
+    metrics = pipeline.metrics
+    http_server = HttpServer(
+        RequestMiddleware(app, config, budget=budget, metrics=metrics),
+        config,
+        ConnectionLimits(budget, on_refusal=metrics.record_refusal),
+    )
+    guard = Guard(config.api_key, budget=budget, metrics=metrics)
     probe_server = probes.serving(
         config,
         live=lambda: True,
         ready=lambda: http_server.started and pipeline.ready,
-        registry=pipeline.metrics.registry,
+        registry=metrics.registry,
     )
     async with probe_server, asyncio.TaskGroup() as tasks:
         watching = tasks.create_task(pipeline.fleet.watch())
         serving = tasks.create_task(
-            _serve(config, pipeline, http_server=http_server, grpc_port=grpc_port)
+            _serve(config, pipeline, http_server=http_server, guard=guard, grpc_port=grpc_port)
         )
         await drain.wait()
         await _drain(pipeline, http_server, config.drain_timeout)
@@ -99,6 +118,7 @@ async def _serve(
     pipeline: Pipeline,
     *,
     http_server: HttpServer,
+    guard: Guard,
     grpc_port: asyncio.Future[int],
 ) -> None:
     """Wait for the workers, and then serve gRPC and HTTP until cancelled."""
@@ -108,8 +128,9 @@ async def _serve(
         config.host,
         config.grpc_port,
         flag="--grpc-port",
-        guard=RequireKey(config.api_key, "the API key is missing or wrong"),
+        guard=guard,
         tls=credentials,
+        more_options=grpc_service.SERVER_OPTIONS,
     )
     grpc_port.set_result(port)
     listener = network.bind(config.host, config.port, "--port")

@@ -11,6 +11,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from splitserve.errors import SplitserveError
+from splitserve.gateway.budget import Budget
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.deadline import Deadline
@@ -22,14 +23,22 @@ logger = logging.getLogger(__name__)
 _LATENCY_BUCKETS = [
     round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)
 ]
-_OUTCOMES_BY_STATUS = {400: "invalid", 404: "invalid", 429: "overloaded", 504: "deadline"}
-_OUTCOMES = "ok", "cancelled", "error", "invalid", "overloaded", "deadline"
+_OUTCOMES_BY_STATUS = {
+    400: "invalid",
+    401: "unauthorized",
+    404: "invalid",
+    408: "deadline",
+    429: "overloaded",
+    431: "invalid",
+    504: "deadline",
+}
+_OUTCOMES = "ok", "cancelled", "error", "invalid", "unauthorized", "overloaded", "deadline"
 
 
 class Metrics:
     """The gateway's metrics, in a registry of their own."""
 
-    def __init__(self, fleet: Fleet, capacity: Capacity) -> None:
+    def __init__(self, fleet: Fleet, capacity: Capacity, budget: Budget) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.time_to_first_token = self._histogram(
@@ -44,7 +53,9 @@ class Metrics:
         self.requests = self._labelled_counter(
             "requests",
             "Generation requests that have ended, by outcome: ok, cancelled (the client left),"
-            " invalid (status 400 or 404), overloaded (429), deadline (504) or error (any other).",
+            " invalid (status 400, 404 or 431), unauthorized (401), overloaded (429), deadline (408"
+            " or 504) or error (any other). A request that is refused before its route is known,"
+            " as for its key, counts too.",
             label="outcome",
             values=_OUTCOMES,
         )
@@ -73,6 +84,10 @@ class Metrics:
             "queued_tokens",
             "Prompt tokens of the admitted requests that have no output token yet.",
         ).set_function(lambda: capacity.num_queued_tokens)
+        self._gauge(
+            "request_memory_bytes",
+            "Bytes of the gateway's memory that requests are charged for, out of --request-memory.",
+        ).set_function(lambda: budget.memory.used_bytes)
         workers = self._gauge(
             "workers",
             "Workers that this gateway knows of, by role and by state: up, draining (finishing its"
@@ -112,6 +127,12 @@ class Metrics:
         except SplitserveError:
             with self.track_request(Deadline()):
                 raise
+
+    def record_refusal(self, status: int, cause: str) -> None:
+        """Count and log a request that reaches no route. `status` is the HTTP status."""
+        outcome = _OUTCOMES_BY_STATUS[status]
+        self.requests.labels(outcome).inc()
+        logger.info("request", extra={"facts": {"outcome": outcome, "cause": cause}})
 
     def _histogram(self, name: str, help_text: str) -> Histogram:
         return Histogram(

@@ -1,34 +1,37 @@
 """The one path behind every API: prompts and options go in, and the chunks of a reply come out."""
 
 import asyncio
+import secrets
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import ExitStack, aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
 from typing import TypeAlias
 
 from splitserve.errors import DeadlineError, NotFoundError
+from splitserve.gateway import budget
 from splitserve.gateway.attempt import CallContext
-from splitserve.gateway.capacity import Capacity
+from splitserve.gateway.capacity import Capacity, Claim
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.failover import Dispatcher
 from splitserve.gateway.metrics import Metrics
-from splitserve.gateway.postprocess.choice import OutputProcessor
-from splitserve.gateway.preprocess.executor import run_in_thread
 from splitserve.gateway.preprocess.preprocessor import Preprocessor, PromptInput, TokenizedPrompt
+from splitserve.gateway.prompt_group import PromptGroup, group_prompts
+from splitserve.gateway.reply_queue import ReplyQueue
 from splitserve.gateway.schema.base import invalid
 from splitserve.observability import tracing
 from splitserve.reply import Chunk
-from splitserve.request import MAX_CHOICES, Request, Retention, shared_length
+from splitserve.request import MAX_CHOICES, Retention
 
 UNREAD_SECONDS = 300.0  # how long a finished reply waits for a client that has stopped reading
+# A job's prompts that have been sent to workers, and have no output yet, take about this much.
+_WINDOW_BYTES = 8 << 20
+_MIN_WINDOW_GROUPS = 4
+_MEMORY_PER_SENT_BYTE = 6  # for the message, the hashes of its pages and the router's records
 
-_ReplyQueue = asyncio.Queue[Chunk | Exception | None]  # None ends the reply.
 _Emit: TypeAlias = Callable[[Chunk], None]
-# Prompts that go to the same worker, each under the index of its first choice.
-_PromptGroup: TypeAlias = dict[int, TokenizedPrompt]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +62,7 @@ class Pipeline:
     capacity: Capacity
     metrics: Metrics
     request_timeout: float | None
-    open_replies: set[_ReplyQueue] = field(default_factory=set)  # Draining waits for these.
+    open_replies: set[ReplyQueue] = field(default_factory=set)  # Draining waits for these.
 
     @property
     def ready(self) -> bool:
@@ -95,21 +98,20 @@ class Pipeline:
         Any refusal is raised before the first chunk. The job runs in a task that does not wait for
         its reader, so a slow client holds no worker and no place in a queue.
         """
-        queue = _ReplyQueue()
+        queue = ReplyQueue()
         task = asyncio.create_task(self._produce(queue, job, trace_context, deadline))
         self.open_replies.add(queue)
         try:
-            while item := await queue.get():
-                if isinstance(item, Exception):
-                    raise item
-                yield item
+            async with aclosing(queue.read()) as chunks:
+                async for chunk in chunks:
+                    yield chunk
         finally:
             self.open_replies.discard(queue)
             task.cancel()
 
     async def _produce(
         self,
-        queue: _ReplyQueue,
+        queue: ReplyQueue,
         job: GenerationJob,
         trace_context: tracing.Context,
         deadline: Deadline,
@@ -124,20 +126,19 @@ class Pipeline:
 
                 def emit(chunk: Chunk) -> None:
                     observer.observe(chunk, counts_prompt=chunk.choice in first_choices)
-                    queue.put_nowait(chunk)
+                    queue.put(chunk)
 
                 async with deadline.enforced():
                     await self._run_job(
                         job, trace_context=span_context, deadline=deadline, emit=emit
                     )
-            queue.put_nowait(None)
+            queue.end()
         except Exception as error:
-            queue.put_nowait(error)
+            queue.end(error)
         # A reader that reaches the end cancels this task. Free the chunks of one that never does.
         await asyncio.sleep(UNREAD_SECONDS)
-        while not queue.empty():
-            queue.get_nowait()
-        queue.put_nowait(DeadlineError(f"the reply was not read for {UNREAD_SECONDS:g} s"))
+        queue.clear()
+        queue.end(DeadlineError(f"the reply was not read for {UNREAD_SECONDS:g} s"))
 
     async def _run_job(
         self, job: GenerationJob, *, trace_context: tracing.Context, deadline: Deadline, emit: _Emit
@@ -147,24 +148,19 @@ class Pipeline:
         num_choices = sum(item.options.n for item in inputs)
         if num_choices > MAX_CHOICES:
             raise invalid("prompt", f"the prompts times n are more than {MAX_CHOICES}")
-        with self.capacity.admit_choices(num_choices), ExitStack() as stack:
-            self.capacity.check_tokens()  # If the queue is full already, spend nothing on the job.
-            preprocess = partial(self.preprocessor.preprocess_all, inputs, self.fleet.max_length)
-            prompts = await run_in_thread(preprocess, [item.prompt for item in inputs])
-            job.on_tokenized(prompts)
-            groups = _group_prompts(job, prompts)
-            dequeues = self._queue_tokens(groups, stack)
+        with self.capacity.admit(num_choices) as claim:
+            preprocess = partial(self._preprocess, job, inputs, self.fleet.max_length)
+            groups = await budget.run_in_thread(preprocess)
+            self.capacity.queue_tokens(claim, sum(group.num_tokens for group in groups))
+            call = CallContext(
+                trace_context=trace_context,
+                deadline=deadline,
+                open_ended=False,
+                retention=job.retention,
+                job_id=secrets.randbits(64),
+            )
             try:
-                async with asyncio.TaskGroup() as tasks:
-                    for group, dequeue in zip(groups, dequeues, strict=True):
-                        call = CallContext(
-                            trace_context=trace_context,
-                            deadline=deadline,
-                            open_ended=_is_open_ended(group),
-                            retention=job.retention,
-                        )
-                        tasks.create_task(self._run_group(group, call, dequeue=dequeue, emit=emit))
-                        await asyncio.sleep(0)  # Relay other requests' tokens during a long list.
+                await self._run_groups(groups, call, claim=claim, emit=emit)
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
 
@@ -174,59 +170,41 @@ class Pipeline:
         digests = {model: self.resolve_adapter(model) for model in models}
         return [item._replace(adapter=digests[item.options.model]) for item in inputs]
 
-    def _queue_tokens(
-        self, groups: list[_PromptGroup], stack: ExitStack
-    ) -> list[Callable[[], None]]:
-        """Count each group's prompt tokens against the gateway's limit on queued tokens.
+    def _preprocess(
+        self, job: GenerationJob, inputs: Sequence[PromptInput], max_length: int
+    ) -> list[PromptGroup]:
+        prompts = self.preprocessor.preprocess_all(inputs, max_length)
+        job.on_tokenized(prompts)
+        by_first_choice = dict(zip(job.first_choices, prompts, strict=True))
+        return group_prompts(by_first_choice, share_prefix=job.shares_prefix)
 
-        Return a function for each group that stops counting its tokens, and is safe to call twice.
-        Closing `stack` stops the counting for all groups.
-        """
-        lengths = [_num_distinct_tokens(group) for group in groups]
-        self.capacity.check_tokens(sum(lengths))
-        dequeues: list[Callable[[], None]] = []
-        for length in lengths:
-            group_stack = stack.enter_context(ExitStack())
-            group_stack.enter_context(self.capacity.queue_tokens(length))
-            dequeues.append(group_stack.close)
-        return dequeues
+    async def _run_groups(
+        self, groups: list[PromptGroup], call: CallContext, *, claim: Claim, emit: _Emit
+    ) -> None:
+        """Run a job's groups side by side. A long list is sent a window at a time."""
+        largest_bytes = max(group.submit_bytes for group in groups)
+        window_size = min(len(groups), max(_MIN_WINDOW_GROUPS, _WINDOW_BYTES // largest_bytes))
+        budget.charge(window_size * largest_bytes * _MEMORY_PER_SENT_BYTE, "its prompts in flight")
+        window = asyncio.Semaphore(window_size)
+        async with asyncio.TaskGroup() as tasks:
+            for group in groups:
+                await window.acquire()
+                until_output = ExitStack()
+                until_output.callback(window.release)
+                until_output.callback(self.capacity.dequeue_tokens, claim, group.num_tokens)
+                tasks.create_task(
+                    self._run_group(group, call, on_output=until_output.close, emit=emit)
+                )
+                await asyncio.sleep(0)  # Relay other requests' tokens during a long list.
 
     async def _run_group(
-        self, group: _PromptGroup, call: CallContext, *, dequeue: Callable[[], None], emit: _Emit
+        self, group: PromptGroup, call: CallContext, *, on_output: Callable[[], None], emit: _Emit
     ) -> None:
-        """Run the choices of a group of prompts on one worker, and emit chunks as tokens come."""
-        unfinished: dict[int, Request] = {}
-        processors: dict[int, OutputProcessor] = {}
-        for first_choice, prompt in group.items():
-            processor = OutputProcessor(prompt, first_choice)
-            for choice, request in enumerate(prompt.requests, first_choice):
-                unfinished[choice] = request
-                processors[choice] = processor
-        dispatcher = Dispatcher(unfinished, call=call, fleet=self.fleet, metrics=self.metrics)
+        """Run a group's choices on one worker, and emit chunks as their tokens come."""
+        call = replace(call, open_ended=group.is_open_ended)
+        dispatcher = Dispatcher(group.unfinished, call=call, fleet=self.fleet, metrics=self.metrics)
         async with aclosing(dispatcher.generate()) as stream:
             async for new_tokens in stream:
-                dequeue()
-                for choice, tokens in new_tokens.items():
-                    chunks, finished = await processors[choice].process(choice, tokens)
-                    if finished:
-                        del unfinished[choice]  # This cancels it, if the worker has not ended it.
-                    for chunk in chunks:
-                        emit(chunk)
-
-
-def _group_prompts(job: GenerationJob, prompts: list[TokenizedPrompt]) -> list[_PromptGroup]:
-    """Return one group of all the prompts if they share a prefix, or else a group for each."""
-    by_first_choice = dict(zip(job.first_choices, prompts, strict=True))
-    if job.shares_prefix:
-        return [by_first_choice]
-    return [{first_choice: prompt} for first_choice, prompt in by_first_choice.items()]
-
-
-def _is_open_ended(group: _PromptGroup) -> bool:
-    return all(prompt.options.max_tokens is None for prompt in group.values())
-
-
-def _num_distinct_tokens(group: _PromptGroup) -> int:
-    """Count a group's prompt tokens, leaving out what later prompts share with the first."""
-    first, *others = (prompt.requests[0].prompt for prompt in group.values())
-    return len(first) + sum(len(other) - shared_length(first, other) for other in others)
+                on_output()
+                for chunk in await group.process(new_tokens):
+                    emit(chunk)

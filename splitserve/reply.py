@@ -45,7 +45,7 @@ class Echo:
     """The prompt's text and tokens, given back to a request that sets `echo`."""
 
     text: str
-    tokens: tuple[ScoredToken, ...]
+    tokens: Sequence[ScoredToken]
 
 
 @dataclass(frozen=True)

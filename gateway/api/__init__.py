@@ -7,6 +7,7 @@ A dialect turns a caller's request into a `GenerationJob`, and the pipeline's ch
 - `grpc/`: our own gRPC API, which the Python client and programs use.
 - `http/`: the HTTP server, its admin routes, and what the HTTP dialects share.
 - `request_context`: a request's id and trace headers, over either protocol.
+- `reply_work`: keeps the converting of large chunks off the event loop.
 
 No dialect imports another.
 """

@@ -9,19 +9,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+import psutil
+
+from splitserve.errors import OverloadedError
 from splitserve.gateway.budget.lanes import Lane, Turn
-from splitserve.gateway.budget.memory import MemoryBudget
+from splitserve.gateway.budget.memory import MemoryBudget, leaves_room
 from splitserve.system.host import core_count
 
 T = TypeVar("T")
 
-_BYTES_PER_REQUEST = 64 << 10  # for its connection, its tasks and its other small objects
+_BYTES_PER_REQUEST = 32 << 10  # for its connection, its tasks and its other small objects
 _EXPECTED_SECONDS_PER_BYTE = 1e-6  # to parse, render and tokenize a request
 _CHEAP_SECONDS = 0.05  # A request that costs more than this runs in the slow lane.
 _FREE_CPU_SHARE = 0.05  # of a request's lifetime, so that a long stream does not become costly
 # A job is due this many times its cost after it starts. So cheap jobs go first, and none starves.
 _DELAY_PER_SECOND_OF_COST = 20
 _TURN_SECONDS = 0.005
+# The slow lane's backlog is shared as memory is. A job counts for no more than a few seconds,
+# since a longer one is overtaken.
+_BACKLOG_SECONDS_PER_TURN = 16
+_BACKLOG_SECONDS_PER_TOKEN = 4 * _EXPECTED_SECONDS_PER_BYTE
+_MAX_BACKLOG_SECONDS_PER_JOB = 2
+_PRESSURE_SHARE = 0.25  # of the memory budget
 _MAX_SLOW_TURNS = 4  # More threads would only take the GIL from the event loop.
 # A job that waits at a checkpoint keeps its thread. The lanes limit how many threads run.
 _MAX_THREADS = 4096
@@ -33,13 +42,37 @@ _job: contextvars.ContextVar["_Job"] = contextvars.ContextVar("job")
 class Budget:
     """The memory and the threads that all of a gateway's requests share."""
 
-    def __init__(self, memory_bytes: int) -> None:
+    def __init__(self, memory_bytes: int, queued_tokens: int = 0) -> None:
+        """Make a budget whose backlog has room to tokenize at least `queued_tokens`."""
         self.memory = MemoryBudget(memory_bytes)
-        self.lock = threading.Lock()  # over `memory`, and every account's share of it
+        # This guards `memory`. It is reentrant, because a destructor may give memory back.
+        self.lock = threading.RLock()
         num_slow_turns = min(_MAX_SLOW_TURNS, max(1, core_count() // 2))
         self.slow_lane = Lane(num_slow_turns)
         self.fast_lane = Lane(num_slow_turns + 1)
         self.threads = concurrent.futures.ThreadPoolExecutor(_MAX_THREADS, "request")
+        self.backlog: dict[object, float] = {}  # the seconds that each unfinished job counts for
+        self._max_backlog_seconds = max(
+            _BACKLOG_SECONDS_PER_TURN * num_slow_turns, _BACKLOG_SECONDS_PER_TOKEN * queued_tokens
+        )
+        self._process = psutil.Process()
+        self._idle_bytes = self._process.memory_info().rss
+
+    def check_backlog(self, cost_seconds: float) -> None:
+        """Raise if the slow lane has too much work waiting to take a request of this cost."""
+        if cost_seconds <= _CHEAP_SECONDS:
+            return
+        seconds = min(cost_seconds, _MAX_BACKLOG_SECONDS_PER_JOB)
+        backlog_seconds = sum(self.backlog.values())
+        if not leaves_room(seconds, free=self._max_backlog_seconds - backlog_seconds - seconds):
+            raise OverloadedError(
+                "the server is overloaded: too many large requests are waiting for its CPU"
+            )
+
+    def is_under_pressure(self) -> bool:
+        """Return whether the process has really grown by a good part of the memory budget."""
+        growth_bytes: int = self._process.memory_info().rss - self._idle_bytes
+        return growth_bytes > _PRESSURE_SHARE * self.memory.limit_bytes
 
     @contextmanager
     def open_account(self) -> Iterator["Account"]:
@@ -72,9 +105,10 @@ class Account:
         return max(0, max(self._expected_seconds, self.cpu_seconds) - free_seconds)
 
     def expect_work_on(self, num_bytes: int) -> None:
-        """Note the size of a request that has just arrived, as an estimate of its CPU time."""
+        """Estimate the CPU time of a request that has just arrived. Raise if it cannot have it."""
         self._expected_seconds = num_bytes * _EXPECTED_SECONDS_PER_BYTE
         self._started_at = time.monotonic()
+        self.budget.check_backlog(self._expected_seconds)
 
     def charge(self, num_bytes: int, what: str) -> None:
         """Hold more memory, or raise an error that says `what` it was for."""
@@ -128,7 +162,13 @@ async def run_in_thread(function: Callable[[], T]) -> T:
 
     If this is cancelled, the function ends at its next `checkpoint`.
     """
-    return await _Job(current_account()).run(function)
+    account = current_account()
+    job = _Job(account)
+    account.budget.backlog[job] = min(account.cost_seconds, _MAX_BACKLOG_SECONDS_PER_JOB)
+    try:
+        return await job.run(function)
+    finally:
+        del account.budget.backlog[job]
 
 
 def checkpoint() -> None:

@@ -2,7 +2,7 @@
 
 from splitserve.errors import InvalidRequestError, OverloadedError
 
-_MAX_HELD_PER_FREE_BYTE = 4
+_MAX_HELD_PER_FREE = 4
 
 
 class MemoryBudget:
@@ -22,11 +22,11 @@ class MemoryBudget:
         `what` says what they are for. The error is a 400 if no retry could succeed, or else a 429.
         """
         total_bytes = held_bytes + num_bytes
-        if _fits(total_bytes, free_bytes=self.limit_bytes - self.used_bytes - num_bytes):
+        if leaves_room(total_bytes, free=self.limit_bytes - self.used_bytes - num_bytes):
             self.used_bytes += num_bytes
             return
         size = f"with {what}, the request would take {total_bytes / 1e6:.1f} MB"
-        if _fits(total_bytes, free_bytes=self.limit_bytes - total_bytes):
+        if leaves_room(total_bytes, free=self.limit_bytes - total_bytes):
             raise OverloadedError(f"the server is overloaded: {size} of memory, which is not free")
         raise InvalidRequestError(f"{size}, which is more than --request-memory allows")
 
@@ -35,5 +35,6 @@ class MemoryBudget:
         self.used_bytes -= num_bytes
 
 
-def _fits(num_bytes: int, *, free_bytes: int) -> bool:
-    return num_bytes <= _MAX_HELD_PER_FREE_BYTE * free_bytes
+def leaves_room(amount: float, *, free: float) -> bool:
+    """Return whether a request may have this much of something, if `free` is then left."""
+    return amount <= _MAX_HELD_PER_FREE * free

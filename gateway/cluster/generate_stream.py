@@ -10,7 +10,9 @@ from typing import TypeAlias
 import grpc
 
 from splitserve.errors import SplitserveError
+from splitserve.gateway import budget
 from splitserve.gateway.cluster.coalescer import TokenCoalescer
+from splitserve.gateway.cluster.submits import split_branches
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.request import Request, Token
@@ -48,6 +50,8 @@ class GenerateStream:
         self._undelivered: list[tuple[_Inbox, int, Token | SplitserveError]] = []
         self._coalescer = TokenCoalescer(self._deliver)
         self._outbox: asyncio.Queue[pb.GenerateRequest | None] = asyncio.Queue()  # None ends it.
+        self._outbox_is_empty = asyncio.Event()  # It is also set once the stream has closed.
+        self._is_closed = False
         self._call = rpc.DecodeServiceStub(channel).Generate(self._outgoing(), metadata=metadata)
         # The reader outlives the request that opened it, whose id must not be on its log lines.
         self._reader = asyncio.create_task(self._read(), context=contextvars.Context())
@@ -63,12 +67,10 @@ class GenerateStream:
         """
         choices = {next(self._branch_ids): choice for choice in requests}  # by branch id
         branches = {branch_id: requests[choice] for branch_id, choice in choices.items()}
-        submit = wire.encode_requests(branches)
-        submit.MergeFrom(routing)
         inbox = _Inbox()
         self._inboxes |= dict.fromkeys(choices, inbox)
-        self._outbox.put_nowait(pb.GenerateRequest(submit=submit))
         try:
+            await self._submit(branches, routing)
             while choices:
                 events = [await inbox.get()]
                 while not inbox.empty():
@@ -102,10 +104,27 @@ class GenerateStream:
         self._reader.cancel()
         self._call.cancel()
         self._outbox.put_nowait(None)
+        self._is_closed = True
+        self._outbox_is_empty.set()
         self._deliver()
         while self._inboxes:
             branch_id, inbox = self._inboxes.popitem()
             inbox.put_nowait((branch_id, WorkerLostError()))
+
+    async def _submit(self, branches: dict[int, Request], routing: pb.Submit) -> None:
+        """Send the branches to the worker, in as many messages as their size calls for."""
+        if len(branches) == 1:
+            self._outbox.put_nowait(_encode_submit(branches, routing))
+            return
+        messages = (_encode_submit(batch, routing) for batch in split_branches(branches))
+        num_unsent = len(branches)
+        while num_unsent and not self._is_closed:
+            message = await budget.run_in_thread(messages.__next__)
+            self._outbox.put_nowait(message)
+            num_unsent -= len(message.submit.branches)
+            if num_unsent and not self._is_closed:  # Other requests' messages go in between.
+                self._outbox_is_empty.clear()
+                await self._outbox_is_empty.wait()
 
     def _cancel(self, branch_id: int) -> None:
         """Cancel a branch on the worker, unless it has ended there already."""
@@ -120,6 +139,8 @@ class GenerateStream:
     async def _outgoing(self) -> AsyncIterator[pb.GenerateRequest]:
         while message := await self._outbox.get():
             yield message
+            if self._outbox.empty():
+                self._outbox_is_empty.set()
 
     async def _read(self) -> None:
         """Queue the worker's outputs for their requests. When the stream ends, call `on_break`."""
@@ -140,3 +161,9 @@ class GenerateStream:
         except Exception:
             logger.exception("a Generate stream could not be read")
         self._on_break()
+
+
+def _encode_submit(branches: Mapping[int, Request], routing: pb.Submit) -> pb.GenerateRequest:
+    submit = wire.encode_requests(branches)
+    submit.MergeFrom(routing)
+    return pb.GenerateRequest(submit=submit)

@@ -4,11 +4,12 @@ Each token becomes bytes, the detokenizer makes text of them and matches stop st
 output parser splits that text into reasoning, content and tool calls.
 """
 
-import asyncio
 import hashlib
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+from splitserve.gateway import budget
 from splitserve.gateway.chat.output_parser import OutputParser
 from splitserve.gateway.postprocess.detokenizer import Detokenizer
 from splitserve.gateway.preprocess.preprocessor import TokenizedPrompt
@@ -19,7 +20,9 @@ from splitserve.request import Request, Score, Token
 class ChoiceProcessor:
     """Turns the tokens of one choice into chunks."""
 
-    def __init__(self, prompt: TokenizedPrompt, request: Request, choice_index: int) -> None:
+    def __init__(
+        self, prompt: TokenizedPrompt, request: Request, choice_index: int, prompt_bytes: bytes
+    ) -> None:
         self._prompt = prompt
         self._request = request
         self._choice_index = choice_index
@@ -28,7 +31,7 @@ class ChoiceProcessor:
         self._detokenizer = Detokenizer(
             options.stop, options.stop_regex, keep_stop=options.no_stop_trim
         )
-        call_id_seed = _call_id_seed(request) if prompt.shape.tool_names else b""
+        call_id_seed = _call_id_seed(request, prompt_bytes) if prompt.shape.tool_names else b""
         self._parser = OutputParser(prompt.shape, call_id_seed)
 
     def process(self, tokens: list[Token]) -> Chunk:
@@ -39,6 +42,7 @@ class ChoiceProcessor:
         kept: list[ScoredToken] = []
         reason: FinishReason | None = None
         for token in tokens:
+            budget.checkpoint()
             if self._prompt.options.max_tokens == 0:  # It was sampled only to score the prompt.
                 reason = "length"
                 break
@@ -94,14 +98,16 @@ class OutputProcessor:
     def __init__(self, prompt: TokenizedPrompt, first_choice: int) -> None:
         self._prompt = prompt
         self._first_choice = first_choice
+        token_ids = prompt.requests[0].prompt if prompt.shape.tool_names else ()
+        prompt_bytes = array("I", token_ids).tobytes()
         self._choices = {
-            choice_index: ChoiceProcessor(prompt, request, choice_index)
+            choice_index: ChoiceProcessor(prompt, request, choice_index, prompt_bytes)
             for choice_index, request in enumerate(prompt.requests, first_choice)
         }
         self._awaits_echo = prompt.echo_text is not None
         self._held_chunks: list[Chunk] = []
 
-    async def process(self, choice_index: int, tokens: list[Token]) -> tuple[list[Chunk], bool]:
+    def process(self, choice_index: int, tokens: list[Token]) -> tuple[list[Chunk], bool]:
         """Return the chunks that can be sent, and whether this choice has finished."""
         chunk = self._choices[choice_index].process(tokens)
         finished = chunk.finish is not None
@@ -110,7 +116,10 @@ class OutputProcessor:
         self._held_chunks.append(chunk)
         if choice_index != self._first_choice:  # Only the first choice scores the prompt.
             return [], finished
-        echo = await asyncio.to_thread(_make_echo, self._prompt, tokens[0].prompt_scores)
+        echo = Echo(
+            text=self._prompt.echo_text or "",
+            tokens=_EchoedTokens(self._prompt, tokens[0].prompt_scores),
+        )
         chunks = [Chunk(choice=index, echo=echo) for index in self._choices]
         chunks += self._held_chunks
         self._held_chunks = []
@@ -118,23 +127,40 @@ class OutputProcessor:
         return chunks, finished
 
 
-def _call_id_seed(request: Request) -> bytes:
+class _EchoedTokens(Sequence[ScoredToken]):
+    """A prompt's tokens for `echo`, each built when it is read. `scores` belong to the last ones.
+
+    Built all at once, those of a long prompt would take seconds and hundreds of megabytes.
+    """
+
+    def __init__(self, prompt: TokenizedPrompt, scores: Sequence[Score]) -> None:
+        self._token_ids = prompt.requests[0].prompt
+        self._token_bytes = prompt.token_bytes
+        self._positions = range(prompt.echo_from, len(self._token_ids))
+        self._first_scored = len(self._token_ids) - len(scores)
+        self._scores = scores
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(map(self._token_at, self._positions[index]))
+        return self._token_at(self._positions[index])
+
+    def _token_at(self, position: int) -> ScoredToken:
+        if position >= self._first_scored:
+            score = self._scores[position - self._first_scored]
+            return _scored_token(score.token, score, self._token_bytes)
+        token_id = self._token_ids[position]
+        return ScoredToken(token_id=token_id, logprob=None, data=self._token_bytes(token_id))
+
+
+def _call_id_seed(request: Request, prompt_bytes: bytes) -> bytes:
     """Return the seed of a choice's tool call ids, so that equal requests get equal ids."""
     assert request.params
     sampling_seed = request.params.seed.to_bytes(8)
-    return hashlib.sha256(sampling_seed + array("I", request.prompt).tobytes()).digest()
-
-
-def _make_echo(prompt: TokenizedPrompt, scores: tuple[Score, ...]) -> Echo:
-    """Return the prompt's text and tokens for `echo`. `scores` belong to its last tokens."""
-    token_ids = prompt.requests[0].prompt
-    unscored_ids = token_ids[prompt.echo_from : len(token_ids) - len(scores)]
-    tokens = [
-        ScoredToken(token_id=token_id, logprob=None, data=prompt.token_bytes(token_id))
-        for token_id in unscored_ids
-    ]
-    tokens += [_scored_token(score.token, score, prompt.token_bytes) for score in scores]
-    return Echo(text=prompt.echo_text or "", tokens=tuple(tokens))
+    return hashlib.sha256(sampling_seed + prompt_bytes).digest()
 
 
 def _scored_token(

@@ -1,6 +1,7 @@
 """The validated form of what callers send, whichever API they use.
 
 - `base`: the strict pydantic model that every body extends, and the error that names a field.
+- `json_values`: parses JSON, and charges the request for its values.
 - `options`: sampling parameters, stop conditions and structured output.
 - `conversation`: chat messages and tools.
 - `prompts`: a field that holds one prompt or a list of them.

@@ -6,6 +6,8 @@ import orjson
 from pydantic import BaseModel, ConfigDict, PlainValidator, ValidationError, model_validator
 
 from splitserve.errors import InvalidRequestError
+from splitserve.gateway import budget
+from splitserve.gateway.schema.json_values import JsonSize, load_json
 
 MAX_DOCUMENT_BYTES = 256 << 10
 MAX_NESTING = 64
@@ -32,6 +34,7 @@ class StrictModel(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_ignorable_fields(cls, fields: Any) -> Any:
+        budget.checkpoint()
         if not isinstance(fields, dict):
             return fields
         if len(fields) > _MAX_FIELDS:
@@ -65,12 +68,12 @@ def parse(model_class: type[ModelT], fields: object) -> ModelT:
             reason = str(problem["ctx"]["error"])
         else:
             reason = problem["msg"]
-        path = ".".join(map(str, problem["loc"]))
-        raise invalid(path[:_MAX_FIELD_PATH_CHARACTERS], reason) from error
+        raise invalid(".".join(map(str, problem["loc"])), reason) from error
 
 
 def invalid(field: str, reason: str) -> InvalidRequestError:
     """Return the error for a field's value. An empty `field` stands for the whole request."""
+    field = field[:_MAX_FIELD_PATH_CHARACTERS]
     return InvalidRequestError(f"{field or 'the request'}: {reason}", field or None)
 
 
@@ -80,23 +83,30 @@ def read_document(value: object) -> dict[str, Any]:
     Raise ValueError if it is not an object, or is too large or too deeply nested.
     """
     too_deep = ValueError(f"is nested more than {MAX_NESTING} levels deep")
+    too_large = ValueError(f"is larger than {MAX_DOCUMENT_BYTES >> 10} KiB")
+    document = value
     try:
-        document = orjson.loads(value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            text = value.encode()
+            size = JsonSize.of(text)
+            if size.num_commas + size.num_brackets > MAX_DOCUMENT_BYTES:
+                raise too_large
+            document = load_json(text, size)
         num_bytes = len(orjson.dumps(document))
     except orjson.JSONDecodeError as error:
         raise ValueError(f"is not valid JSON: {error}") from error
     except orjson.JSONEncodeError as error:  # orjson has a nesting limit of its own.
         raise too_deep from error
     if num_bytes > MAX_DOCUMENT_BYTES:
-        raise ValueError(f"is larger than {MAX_DOCUMENT_BYTES >> 10} KiB")
+        raise too_large
     if not isinstance(document, dict):
         raise ValueError("must be a JSON object")
     containers: list[Any] = [document]
     for _ in range(MAX_NESTING):
         containers = _nested_containers(containers)
-    if containers:
-        raise too_deep
-    return document
+        if not containers:
+            return document
+    raise too_deep
 
 
 def _nested_containers(containers: list[Any]) -> list[Any]:

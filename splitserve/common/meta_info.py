@@ -43,8 +43,8 @@ def meta_info(
         }
     if logprobs:
         prompt_tokens = echo.tokens if echo else ()
-        info |= _logprob_fields("input", prompt_tokens, logprobs)
-        info |= _logprob_fields("output", tokens, logprobs)
+        info |= logprob_fields("input", prompt_tokens, logprobs)
+        info |= logprob_fields("output", tokens, logprobs)
     return info
 
 
@@ -55,7 +55,7 @@ def logprob_entry(token: ScoredToken | Candidate, with_text: bool = True) -> lis
     return [logprob, token.token_id, text]
 
 
-def _logprob_fields(
+def logprob_fields(
     side: str, tokens: Sequence[ScoredToken], logprobs: LogprobsWanted
 ) -> dict[str, Any]:
     """Return the logprob fields of the prompt (`side` is "input") or of the reply ("output")."""

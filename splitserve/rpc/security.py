@@ -46,7 +46,7 @@ def is_authorized(authorization: str, key: str | None) -> bool:
 
 
 class RequireKey(grpc.aio.ServerInterceptor):
-    """Refuses every gRPC call that lacks the key, except the standard health checks.
+    """Refuses every gRPC call that lacks the key.
 
     `refusal` is the message of the UNAUTHENTICATED error.
     """
@@ -59,7 +59,7 @@ class RequireKey(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
     ) -> Any:
         authorization = dict(details.invocation_metadata or ()).get("authorization", "")
-        if details.method.startswith("/grpc.health.") or is_authorized(authorization, self._key):
+        if is_authorized(authorization, self._key):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

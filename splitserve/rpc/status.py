@@ -8,6 +8,9 @@ import grpc
 
 from splitserve.errors import SplitserveError, from_grpc_status
 
+# The message travels percent-encoded in a header, and clients drop headers of over 8 KiB.
+_MAX_MESSAGE_BYTES = 2048
+
 
 @asynccontextmanager
 async def abort_on_error(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIterator[None]:
@@ -15,7 +18,8 @@ async def abort_on_error(context: grpc.aio.ServicerContext[Any, Any]) -> AsyncIt
     try:
         yield
     except SplitserveError as error:
-        await context.abort(grpc.StatusCode[error.grpc_status], str(error))
+        message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+        await context.abort(grpc.StatusCode[error.grpc_status], message)
 
 
 def from_rpc_error(error: grpc.RpcError, prefix: str = "") -> SplitserveError:

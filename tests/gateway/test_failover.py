@@ -8,6 +8,7 @@ import pytest
 from splitserve.config import GatewayConfig
 from splitserve.errors import UnavailableError
 from splitserve.gateway.attempt import CallContext
+from splitserve.gateway.budget import Budget
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.failover import Dispatcher
@@ -49,7 +50,7 @@ def test_only_a_request_that_kills_its_workers_is_given_up(at_once):
                 unfinished,
                 call=CallContext(trace_context={}, deadline=Deadline(), open_ended=False),
                 fleet=fleet,
-                metrics=Metrics(fleet, Capacity(fleet, GatewayConfig(""))),
+                metrics=Metrics(fleet, Capacity(fleet, GatewayConfig("")), Budget(1 << 20)),
             )
             async for new_tokens in dispatcher.generate():
                 unfinished.clear()

@@ -1,11 +1,13 @@
 """Converts the public gRPC messages to the gateway's own types, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from google.protobuf.message import Message
 
+from splitserve.gateway import budget
+from splitserve.gateway.api.reply_work import in_batches
 from splitserve.gateway.pipeline import GenerationJob
 from splitserve.gateway.preprocess.preprocessor import Prompt, PromptInput
 from splitserve.gateway.schema.base import MAX_TOKEN_IDS, invalid, parse
@@ -13,6 +15,7 @@ from splitserve.gateway.schema.conversation import Conversation
 from splitserve.gateway.schema.options import Options
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Chunk, ScoredToken
+from splitserve.request import MAX_CHOICES
 
 
 def read_options(request: pb.GenerateRequest) -> Options:
@@ -27,6 +30,8 @@ def read_job(request: pb.GenerateRequest) -> GenerationJob:
     """Return the job for a `Generate` call."""
     if request.prompts and request.HasField("prompt"):
         raise invalid("prompts", "cannot be combined with prompt")
+    if len(request.prompts) > MAX_CHOICES:
+        raise invalid("prompts", f"there are more than {MAX_CHOICES}")
     prompts = [read_prompt(prompt) for prompt in request.prompts or [request.prompt]]
     options = read_options(request)
     return GenerationJob(inputs=[PromptInput(prompt, options) for prompt in prompts])
@@ -48,24 +53,34 @@ def read_token_ids(token_ids: Sequence[int]) -> list[int]:
     """Copy a repeated field of token ids to a list. Refuse the request if there are too many."""
     if len(token_ids) > MAX_TOKEN_IDS:
         raise invalid("tokens", f"there are more than {MAX_TOKEN_IDS}")
+    budget.checkpoint()
     return list(token_ids)
 
 
-def write_chunk(chunk: Chunk) -> pb.GenerateResponse:
-    """Return the message for one chunk of a reply."""
+def write_chunk(chunk: Chunk) -> bytes:
+    """Return the encoded `GenerateResponse` for one chunk of a reply."""
+    return b"".join(part.SerializeToString() for part in response_parts(chunk))
+
+
+def response_parts(chunk: Chunk) -> Iterator[pb.GenerateResponse]:
+    """Yield small messages that together are the response for a chunk.
+
+    When encoded messages are joined, protobuf reads them as one, with their lists joined too.
+    """
     response = pb.GenerateResponse(
         choice=chunk.choice,
         text=chunk.text,
         reasoning=chunk.reasoning,
         tool_calls=[vars(call) for call in chunk.tool_calls],
         tokens=map(_write_token, chunk.tokens),
+        echo=pb.Echo(text=chunk.echo.text) if chunk.echo else None,
     )
-    if echo := chunk.echo:
-        response.echo.CopyFrom(pb.Echo(text=echo.text, tokens=map(_write_token, echo.tokens)))
     if finish := chunk.finish:
         fields: Any = {**asdict(finish), "reason": f"FINISH_REASON_{finish.reason.upper()}"}
         response.finish.CopyFrom(pb.Finish(**fields))
-    return response
+    yield response
+    for tokens in in_batches(chunk.echo.tokens if chunk.echo else ()):
+        yield pb.GenerateResponse(echo=pb.Echo(tokens=map(_write_token, tokens)))
 
 
 def _read_conversation(messages: pb.Messages) -> Conversation:
@@ -84,6 +99,7 @@ def _write_token(token: ScoredToken) -> pb.ScoredToken:
 
 def _to_json(value: Any, exclude: tuple[str, ...] = ()) -> Any:
     """Convert a protobuf value to plain dicts and lists, with only the fields that are set."""
+    budget.checkpoint()
     if isinstance(value, Message):
         return {
             field.name: _to_json(field_value)

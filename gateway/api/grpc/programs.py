@@ -1,12 +1,14 @@
 """Converts the gRPC messages of `splitserve.lang` programs to the gateway's own types, and back."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 
 from splitserve.common import transcript
 from splitserve.common.transcript import Turn, Turns
-from splitserve.gateway.api.grpc.messages import read_options, read_token_ids, write_chunk
+from splitserve.gateway import budget
+from splitserve.gateway.api.grpc.messages import read_options, read_token_ids, response_parts
 from splitserve.gateway.pipeline import GenerationJob
 from splitserve.gateway.preprocess.preprocessor import PromptInput, TokenizedPrompt
 from splitserve.gateway.preprocess.programs import ProgramPrompt
@@ -18,20 +20,16 @@ from splitserve.request import MAX_CHOICES, Retention
 _MAX_TURNS = 32768
 _MAX_PREFIX_CHARACTERS = 1 << 28  # the limit on the prefix's length times the number of branches
 _MAX_PROGRAM_ID_CHARACTERS = 128
+_MAX_BYTES_PER_CHARACTER = 4
 
 
 class ForkCall:
     """One `Fork` call, in which several branches continue one prefix. Each branch is a prompt."""
 
     def __init__(self, request: pb.ForkRequest) -> None:
-        self._request = request
-        self._first_choices: list[int] = []  # of each branch
+        """Check the request, and make its job."""
         # Each branch's prompt tokens, until its first response has carried them to the program.
         self._unsent_prompts: dict[int, Sequence[int]] = {}
-
-    def read_job(self) -> GenerationJob:
-        """Check the request, and return its job."""
-        request = self._request
         if not 0 < len(request.branches) <= MAX_CHOICES:
             raise invalid("branches", f"there must be 1 to {MAX_CHOICES}")
         prefix = read_turns(request.prefix)
@@ -43,24 +41,25 @@ class ForkCall:
         for field in ("cache_salt", "model"):
             if len({getattr(item.options, field) for item in inputs}) > 1:
                 raise invalid(field, "must be the same in all branches")
-        job = GenerationJob(
+        self.job = GenerationJob(
             inputs=inputs,
             shares_prefix=True,
             retention=_read_retention(request),
             on_tokenized=self._keep_prompts,
         )
-        self._first_choices = job.first_choices
-        return job
+        self._first_choices = self.job.first_choices  # of each branch
 
-    def write_chunk(self, chunk: Chunk) -> pb.ForkResponse:
-        """Return the response for a chunk.
+    def write_chunk(self, chunk: Chunk) -> bytes:
+        """Return the encoded `ForkResponse` for a chunk.
 
         The chunk's choice is numbered over the whole job, and the response's within its branch.
         """
         branch = bisect_right(self._first_choices, chunk.choice) - 1
-        response = write_chunk(replace(chunk, choice=chunk.choice - self._first_choices[branch]))
+        parts = response_parts(replace(chunk, choice=chunk.choice - self._first_choices[branch]))
         prompt_token_ids = self._unsent_prompts.pop(branch, ())
-        return pb.ForkResponse(branch=branch, response=response, prompt_token_ids=prompt_token_ids)
+        header = pb.ForkResponse(branch=branch, prompt_token_ids=prompt_token_ids)
+        encoded_parts = [pb.ForkResponse(response=part).SerializeToString() for part in parts]
+        return b"".join([header.SerializeToString(), *encoded_parts])
 
     def _keep_prompts(self, prompts: list[TokenizedPrompt]) -> None:
         self._unsent_prompts = {
@@ -91,6 +90,11 @@ def _read_branch(branch: pb.Branch, prefix: Turns, known_token_ids: list[int]) -
         raise invalid("unconditional", "needs a choice")
     if (branch.echo_from or choice is not None) and not options.echo:
         raise invalid("echo", "must be true with echo_from or a choice")
+    # Each branch has its own list of turns, and its own copy of the prefix's last text.
+    copied_bytes = sys.getsizeof(prefix[-1].text) + sys.getsizeof(turns[0].text)
+    if not turns[0].text.isascii():
+        copied_bytes = _MAX_BYTES_PER_CHARACTER * (len(prefix[-1].text) + len(turns[0].text))
+    budget.charge(sys.getsizeof(prefix) + copied_bytes, "a prompt for each branch")
     prompt = ProgramPrompt(
         turns=transcript.joined(prefix, turns),
         known_token_ids=known_token_ids,

@@ -7,23 +7,34 @@ from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from splitserve.gateway import budget
 from splitserve.gateway.api.grpc import messages
+from splitserve.gateway.api.grpc.guard import send
 from splitserve.gateway.api.grpc.programs import ForkCall, read_turns
-from splitserve.gateway.api.request_context import begin_request
+from splitserve.gateway.api.reply_work import convert_chunk
+from splitserve.gateway.api.request_context import trace_context
 from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.pipeline import GenerationJob, Pipeline
-from splitserve.gateway.preprocess.executor import run_in_thread
+from splitserve.gateway.preprocess.preprocessor import Prompt
 from splitserve.gateway.preprocess.programs import ProgramPrompt
-from splitserve.observability.tracing import REQUEST_ID
 from splitserve.proto.v1 import inference_pb2 as pb
-from splitserve.proto.v1 import inference_pb2_grpc as rpc
 from splitserve.reply import Chunk
-from splitserve.rpc.status import abort_on_error
 
-_SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
+SERVER_OPTIONS = [
+    # By default, gRPC drops a client that pings more often than every five minutes.
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.server_handshake_timeout_ms", 20_000),
+    ("grpc.max_connection_idle_ms", 300_000),
+]
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
+_SERVICE_NAME = _SERVICE.full_name
 _HEALTH_UPDATE_SECONDS = 0.1
 _SHUTDOWN_GRACE_SECONDS = 1  # for open calls to send their errors
 
@@ -31,81 +42,102 @@ _SHUTDOWN_GRACE_SECONDS = 1  # for open calls to send their errors
 class InferenceService:
     """The methods of `InferenceService`, which `proto/v1/inference.proto` documents.
 
-    A large message takes long to convert, so that is done in a thread.
+    Each takes what `_READERS` has made of its request, and answers with encoded messages.
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._preprocessor = pipeline.preprocessor
 
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
-        await self._stream_reply(context, partial(messages.read_job, request), messages.write_chunk)
+    async def Generate(self, job: GenerationJob, context: Any) -> None:
+        await self._stream_reply(context, job, messages.write_chunk)
 
-    async def Fork(self, request: pb.ForkRequest, context: Any) -> None:
-        fork = ForkCall(request)
-        await self._stream_reply(context, fork.read_job, fork.write_chunk)
+    async def Fork(self, fork: ForkCall, context: Any) -> None:
+        await self._stream_reply(context, fork.job, fork.write_chunk)
 
-    async def Render(self, request: pb.RenderRequest, context: Any) -> pb.RenderResponse:
-        async with abort_on_error(context):
-            prompt = ProgramPrompt(turns=await asyncio.to_thread(read_turns, request.turns))
-            text = await run_in_thread(partial(self._preprocessor.render, prompt), [prompt])
-            return pb.RenderResponse(text=text)
+    async def Render(self, prompt: ProgramPrompt, context: Any) -> bytes:
+        return await _answer(lambda: pb.RenderResponse(text=self._preprocessor.render(prompt)))
 
-    async def Release(self, request: pb.ReleaseRequest, context: Any) -> pb.ReleaseResponse:
-        self._pipeline.fleet.release_program(request.program)
-        return pb.ReleaseResponse()
+    async def Release(self, program: str, context: Any) -> bytes:
+        self._pipeline.fleet.release_program(program)
+        return pb.ReleaseResponse().SerializeToString()
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        async with abort_on_error(context):
-            prompt = await asyncio.to_thread(messages.read_prompt, request.prompt)
-            token_ids = await run_in_thread(partial(self._preprocessor.tokenize, prompt), [prompt])
-            return pb.TokenizeResponse(token_ids=token_ids)
+    async def Tokenize(self, prompt: Prompt, context: Any) -> bytes:
+        tokenize = self._preprocessor.tokenize
+        return await _answer(lambda: pb.TokenizeResponse(token_ids=tokenize(prompt)))
 
-    async def Detokenize(
-        self, request: pb.DetokenizeRequest, context: Any
-    ) -> pb.DetokenizeResponse:
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> bytes:
         skip = request.skip_special_tokens if request.HasField("skip_special_tokens") else True
-        async with abort_on_error(context):
+
+        def detokenize() -> pb.DetokenizeResponse:
             token_ids = messages.read_token_ids(request.token_ids)
-            text = await asyncio.to_thread(
-                self._preprocessor.detokenize, token_ids, skip_special_tokens=skip
-            )
+            text = self._preprocessor.detokenize(token_ids, skip_special_tokens=skip)
             return pb.DetokenizeResponse(text=text)
 
-    async def GetModelInfo(self, request: object, context: Any) -> pb.GetModelInfoResponse:
-        async with abort_on_error(context):
-            return pb.GetModelInfoResponse(
-                name=self._pipeline.model_name,
-                max_length_tokens=self._pipeline.fleet.max_length,
-                vocabulary_size=self._preprocessor.vocab_size,
-                end_token_ids=sorted(self._preprocessor.defaults.end_tokens),
-                adapters=sorted(self._pipeline.fleet.adapters.current()),
-            )
+        return await _answer(detokenize)
+
+    async def GetModelInfo(self, request: object, context: Any) -> bytes:
+        response = pb.GetModelInfoResponse(
+            name=self._pipeline.model_name,
+            max_length_tokens=self._pipeline.fleet.max_length,
+            vocabulary_size=self._preprocessor.vocab_size,
+            end_token_ids=sorted(self._preprocessor.defaults.end_tokens),
+            adapters=sorted(self._pipeline.fleet.adapters.current()),
+        )
+        return response.SerializeToString()
 
     async def _stream_reply(
-        self,
-        context: Any,
-        read_job: Callable[[], GenerationJob],
-        write_chunk: Callable[[Chunk], object],
+        self, context: Any, job: GenerationJob, write_chunk: Callable[[Chunk], bytes]
     ) -> None:
         """Run the job of a streaming call, and send a message for each of its chunks."""
         pipeline = self._pipeline
-        async with abort_on_error(context):
-            trace_context = begin_request(dict(context.invocation_metadata()))
-            await context.send_initial_metadata([(REQUEST_ID, trace_context[REQUEST_ID])])
-            deadline = Deadline(pipeline.request_timeout, context.time_remaining())
-            with pipeline.metrics.track_refusals():
-                pipeline.capacity.check_choices()
-                job = await asyncio.to_thread(read_job)
-            async with aclosing(pipeline.generate(job, trace_context, deadline)) as chunks:
-                async for chunk in chunks:
-                    await context.write(write_chunk(chunk))
+        deadline = Deadline(pipeline.request_timeout, context.time_remaining())
+        async with aclosing(pipeline.generate(job, trace_context.get(), deadline)) as chunks:
+            async for chunk in chunks:
+                data = await convert_chunk(write_chunk, chunk)
+                with budget.holding(2 * len(data), "its reply"):  # gRPC sends a copy.
+                    await send(context, data)
+
+
+# What each method makes of its request. `guard` runs this in a thread, and drops the message.
+_READERS: dict[str, Callable[[Any], object]] = {
+    "Generate": messages.read_job,
+    "Fork": ForkCall,
+    "Render": lambda request: ProgramPrompt(turns=read_turns(request.turns)),
+    "Release": lambda request: request.program,
+    "Tokenize": lambda request: messages.read_prompt(request.prompt),
+}
+
+
+def _deserialize(method: MethodDescriptor, data: bytes) -> object:
+    request = getattr(pb, method.input_type.name).FromString(data)
+    read = _READERS.get(method.name)
+    return read(request) if read else request
+
+
+def _handlers(service: InferenceService) -> grpc.GenericRpcHandler:
+    handlers = {}
+    for method in _SERVICE.methods:
+        make_handler: Any = grpc.unary_unary_rpc_method_handler
+        if method.server_streaming:
+            make_handler = grpc.unary_stream_rpc_method_handler
+        handlers[method.name] = make_handler(
+            getattr(service, method.name), request_deserializer=partial(_deserialize, method)
+        )
+    return grpc.method_handlers_generic_handler(_SERVICE_NAME, handlers)
+
+
+async def _answer(make_response: Callable[[], Message]) -> bytes:
+    """Make and encode the response of a unary call in a thread, and charge the call for it."""
+    data = await budget.run_in_thread(lambda: make_response().SerializeToString())
+    budget.charge(2 * len(data), "its reply")  # gRPC sends a copy.
+    return data
 
 
 async def serve(server: grpc.aio.Server, pipeline: Pipeline, drain_timeout: float) -> None:
     """Add the services to a server, and answer calls until cancelled."""
     health_service = health.aio.HealthServicer()
-    rpc.add_InferenceServiceServicer_to_server(InferenceService(pipeline), server)
+    server.add_generic_rpc_handlers([_handlers(InferenceService(pipeline))])
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     service_names = _SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME
     reflection.enable_server_reflection(service_names, server)

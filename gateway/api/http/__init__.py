@@ -1,10 +1,13 @@
 """The HTTP server, and what the HTTP dialects share. It imports no dialect.
 
 - `server`: uvicorn, with the control over connections that draining needs.
-- `middleware`: gives each request an id, and checks its API key.
+- `connection`: limits the size and the pace of what arrives on each connection.
+- `middleware`: gives each request an id and an account, checks its API key, and cancels it.
 - `app`: makes the FastAPI app and its OpenAPI document from the routes that it is given.
 - `body`: reads and validates a request's JSON body.
 - `generation`: admits a request to generate, and sends its reply, streamed or whole.
+- `json_pieces`: encodes a reply as it grows.
+- `responses`: sends JSON and events.
 - `errors`: the JSON that reports an error.
 - `admin`: the routes for health, metrics, the cache and LoRA adapters.
 """

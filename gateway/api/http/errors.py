@@ -18,16 +18,19 @@ def error_body(status: int, message: str, field: str | None = None) -> Json:
     return {"error": {"message": message, "type": error_type, "param": field, "code": code}}
 
 
+def describe_error(error: Exception) -> tuple[int, Json]:
+    """Return the status and the body for an exception. An unexpected one is not quoted."""
+    if isinstance(error, SplitserveError):
+        return error.http_status, error_body(error.http_status, str(error), error.field)
+    return 500, error_body(500, "internal error: see the gateway's log")
+
+
 async def error_response(request: Request, error: Exception) -> Response:
     """Return the response for an exception that a route has raised."""
-    if isinstance(error, SplitserveError):
-        status = error.http_status
-        body = error_body(status, str(error), error.field)
-    elif isinstance(error, HTTPException):
+    if isinstance(error, HTTPException):
         status = error.status_code
-        body = error_body(status, f"{error.detail}: {request.url.path}")
+        body = error_body(status, f"{error.detail}: {request.scope['path']}")
     else:
-        status = 500
-        body = error_body(status, "internal error: see the gateway's log")
+        status, body = describe_error(error)
     headers = {"retry-after": "1"} if status in _RETRYABLE_STATUSES else None
     return JSONResponse(body, status_code=status, headers=headers)

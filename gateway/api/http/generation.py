@@ -1,48 +1,61 @@
 """What every HTTP route that generates does: admit the request, and send its reply."""
 
-import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+import logging
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-import orjson
 from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from splitserve.errors import SplitserveError
 from splitserve.gateway.api.http.body import Json, read_body
-from splitserve.gateway.api.http.errors import error_body
+from splitserve.gateway.api.http.errors import describe_error
+from splitserve.gateway.api.http.responses import JsonResponse, send_event, send_pieces
+from splitserve.gateway.api.reply_work import convert_chunk
 from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.pipeline import Pipeline
-from splitserve.gateway.schema.base import ModelT, invalid, parse
-from splitserve.reply import Chunk, Completion, collect
+from splitserve.gateway.schema.base import invalid
+from splitserve.reply import Chunk
 
-DONE_EVENT = b"data: [DONE]\n\n"
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+_DONE_EVENT = b"data: [DONE]\n\n"
 _MAX_TIMEOUT_SECONDS = 86400
-_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # for proxies
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    # These two are for proxies.
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
 
 
 class ReplyWriter(Protocol):
-    """Writes one reply in a dialect's shape."""
+    """Writes one reply in a dialect's shape. Its JSON may hold the types of `json_pieces`."""
 
-    def write_whole(self, completions: Sequence[Completion]) -> bytes:
-        """Return the JSON of a reply that is not streamed."""
+    def add(self, chunk: Chunk) -> None:
+        """Take in the next chunk of a reply that is not streamed."""
 
-    def write_events(self, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[bytes]:
-        """Yield the server-sent events of a streamed reply. A failure becomes an error event."""
+    def write_whole(self) -> object:
+        """Return the JSON of all the chunks that have been added."""
+
+    def write_event(self, chunk: Chunk) -> Json | None:
+        """Return the event for the next chunk of a streamed reply, if it needs one."""
+
+    def write_last_event(self) -> Json | None:
+        """Return the event that follows those of the chunks, if there is one."""
 
 
 async def read_generation_body(
-    request: Request, body_class: type[ModelT], pipeline: Pipeline
-) -> tuple[ModelT, Deadline]:
-    """Read the body of a request to generate, and return it with the request's deadline."""
+    request: Request, validate: Callable[[object], T], pipeline: Pipeline
+) -> tuple[T, Deadline]:
+    """Read a request to generate as `read_body` does, and also return its deadline."""
     with pipeline.metrics.track_refusals():
         pipeline.capacity.check_choices()  # An overloaded gateway spends nothing on the body.
         deadline = Deadline(pipeline.request_timeout, _read_timeout_header(request))
         async with deadline.enforced():
-            body = await read_body(request, partial(parse, body_class))
+            body = await read_body(request, validate)
     return body, deadline
 
 
@@ -58,7 +71,7 @@ def _read_timeout_header(request: Request) -> float | None:
 
 
 class GenerationResponse(Response):
-    """Sends a reply, streamed or whole, and cancels its generation as soon as the client leaves."""
+    """Sends a reply, streamed or whole."""
 
     def __init__(self, chunks: AsyncGenerator[Chunk], writer: ReplyWriter, *, stream: bool) -> None:
         super().__init__()
@@ -67,52 +80,31 @@ class GenerationResponse(Response):
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.create_task(self._send(scope, receive, send))
-        # The body has been read, so the only message that can still come is a disconnect.
-        disconnect = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait([sending, disconnect], return_when=asyncio.FIRST_COMPLETED)
-            if sending.done():
-                sending.result()
-        finally:
-            sending.cancel()
-            disconnect.cancel()
-
-    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._chunks) as chunks:
+        async with aclosing(self._chunks):
             if self._stream:
-                # The headers wait for the first chunk, so that a refusal gets its own HTTP status.
-                first_chunk = await anext(chunks)
-                events = self._writer.write_events(_prepend(first_chunk, chunks))
-                response = StreamingResponse(
-                    events, headers=_STREAM_HEADERS, media_type="text/event-stream"
-                )
-                await response.stream_response(send)
+                await self._send_events(send)
             else:
-                all_chunks = [chunk async for chunk in chunks]
-                body = await asyncio.to_thread(self._write_whole, all_chunks)
-                await json_response(body)(scope, receive, send)
+                async for chunk in self._chunks:
+                    await convert_chunk(self._writer.add, chunk)
+                await JsonResponse(self._writer.write_whole())(scope, receive, send)
 
-    def _write_whole(self, chunks: list[Chunk]) -> bytes:
-        return self._writer.write_whole(collect(chunks))
+    async def _send_events(self, send: Send) -> None:
+        # The headers wait for the first chunk, so that a refusal gets its own HTTP status.
+        first_chunk = await anext(self._chunks)
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            await self._send_chunk(send, first_chunk)
+            async for chunk in self._chunks:
+                await self._send_chunk(send, chunk)
+            last_event = self._writer.write_last_event()
+        except Exception as error:
+            if not isinstance(error, SplitserveError):
+                logger.exception("a stream failed")
+            _, last_event = describe_error(error)
+        if last_event:
+            await send_event(send, last_event)
+        await send_pieces(send, [_DONE_EVENT], more_body=False)
 
-
-async def _prepend(first: Chunk, rest: AsyncGenerator[Chunk]) -> AsyncGenerator[Chunk]:
-    yield first
-    async for chunk in rest:
-        yield chunk
-
-
-def json_response(content: bytes) -> Response:
-    """Return the response for JSON that is encoded already."""
-    return Response(content, media_type="application/json")
-
-
-def data_event(content: Json) -> bytes:
-    """Encode JSON as one server-sent event."""
-    return b"data: " + orjson.dumps(content) + b"\n\n"
-
-
-def error_event(error: SplitserveError) -> bytes:
-    """Encode the event for an error that comes after the response's status has been sent."""
-    return data_event(error_body(error.http_status, str(error), error.field))
+    async def _send_chunk(self, send: Send, chunk: Chunk) -> None:
+        if event := await convert_chunk(self._writer.write_event, chunk):
+            await send_event(send, event)

@@ -10,11 +10,14 @@ import fcntl
 import socket
 import termios
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from splitserve.config import GatewayConfig
+from splitserve.gateway.api.http.connection import ConnectionLimits, LimitedConnection
 
 # This is longer than clients keep an idle connection, so none is closed just as it is reused.
 _KEEP_ALIVE_SECONDS = 120
@@ -24,9 +27,11 @@ _SHUTDOWN_GRACE_SECONDS = 1  # for open streams to send their error events
 class HttpServer(uvicorn.Server):
     """A uvicorn server that runs as a task, and can tell when its replies have left the machine."""
 
-    def __init__(self, app: ASGIApp, config: GatewayConfig) -> None:
+    def __init__(self, app: ASGIApp, config: GatewayConfig, limits: ConnectionLimits) -> None:
+        make_connection: Any = partial(LimitedConnection, limits)
         uvicorn_config = uvicorn.Config(
             app,
+            http=make_connection,
             log_config=None,
             lifespan="off",
             ws="none",

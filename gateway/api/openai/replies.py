@@ -3,93 +3,121 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
-from dataclasses import asdict
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import ClassVar
 
-import orjson
-
-from splitserve.errors import SplitserveError
 from splitserve.gateway.api.http.body import Json
-from splitserve.gateway.api.http.generation import DONE_EVENT, data_event, error_event
-from splitserve.gateway.api.openai import logprobs
-from splitserve.gateway.api.openai.logprobs import Spelling
+from splitserve.gateway.api.http.json_pieces import JsonString
+from splitserve.gateway.api.openai.logprobs import ChatLogprobs, Spelling, TextLogprobs
 from splitserve.gateway.api.openai.requests import GenerationBody
-from splitserve.reply import Chunk, Completion, Finish, ToolCall
+from splitserve.reply import Chunk, Finish, ToolCall
 from splitserve.request import Trace
 
 
+@dataclass
+class _WholeChoice:
+    """All the output that one choice has had, for a reply that is not streamed."""
+
+    text: JsonString = field(default_factory=JsonString)
+    reasoning: JsonString = field(default_factory=JsonString)
+    calls: list[Json] = field(default_factory=list)
+
+    def add(self, chunk: Chunk) -> None:
+        self.text.append(_text_of(chunk))
+        self.reasoning.append(chunk.reasoning)
+        for piece in chunk.tool_calls:
+            if piece.id:
+                self.calls.append(_write_call(piece, JsonString()))
+            self.calls[piece.index]["function"]["arguments"].append(piece.arguments)
+
+
 class OpenAIWriter(ABC):
-    """Writes one reply. A subclass gives the content and the logprobs of a choice."""
+    """Writes one reply. A subclass gives the shape of a choice."""
 
     _id_prefix: ClassVar[str]
     _whole_object: ClassVar[str]  # the `object` field of a reply that is not streamed
     _chunk_object: ClassVar[str]  # the `object` field of each event
+    _logprobs_class: ClassVar[type[ChatLogprobs | TextLogprobs]]
 
     def __init__(self, model_name: str, body: GenerationBody, spelling: Spelling) -> None:
         reply_id = f"{self._id_prefix}-{uuid.uuid4().hex}"
         self._header = {"id": reply_id, "created": int(time.time()), "model": model_name}
         self._body = body
-        self._spelling = spelling
         self._wants_logprobs = body.wants_logprobs
         self._has_tools = bool(getattr(body, "tools", ()))
         # A request with OpenAI's legacy `functions` gets the legacy `function_call` back.
         self._uses_legacy_functions = bool(getattr(body, "functions", ()))
         self._started_choices: set[int] = set()  # those that have had an event
-        self._text_lengths: Counter[int] = Counter()  # by choice, for the offsets of logprobs
+        self._num_choices = len(body.prompts) * body.n
+        # These three are by the choice's index.
+        self._wholes: defaultdict[int, _WholeChoice] = defaultdict(_WholeChoice)
+        self._logprobs: defaultdict[int, ChatLogprobs | TextLogprobs] = defaultdict(
+            partial(self._logprobs_class, spelling)
+        )
+        self._finishes: dict[int, Finish] = {}
 
-    def write_whole(self, completions: Sequence[Completion]) -> bytes:
-        """Return the JSON of a reply that is not streamed."""
+    def add(self, chunk: Chunk) -> None:
+        """Take in the next chunk of a reply that is not streamed."""
+        self._record(chunk)
+        self._wholes[chunk.choice].add(chunk)
+
+    def write_whole(self) -> Json:
+        """Return the JSON of all the chunks that have been added."""
         choices = [
-            self._choice(completion, self._content(completion)) for completion in completions
+            self._choice(index, self._content(self._wholes[index]))
+            for index in sorted(self._wholes)
         ]
-        finishes = {completion.choice: completion.finish for completion in completions}
         reply = self._header | {"object": self._whole_object, "choices": choices}
-        return orjson.dumps(reply | self._usage_and_trace(finishes))
+        return reply | self._usage_and_trace()
 
-    async def write_events(self, chunks: AsyncIterator[Chunk]) -> AsyncGenerator[bytes]:
-        """Yield the server-sent events of a streamed reply.
+    def write_event(self, chunk: Chunk) -> Json | None:
+        """Return the event for a chunk. The one that ends the last choice also has the `trace`."""
+        has_content = chunk.text or chunk.reasoning or chunk.tool_calls or chunk.echo
+        if not (has_content or chunk.finish or self._wants_logprobs):
+            return None
+        self._record(chunk)
+        event = self._event([self._choice(chunk.choice, self._delta(chunk))])
+        self._started_choices.add(chunk.choice)
+        if len(self._finishes) == self._num_choices:
+            event["trace"] = self._usage_and_trace()["trace"]
+        return event
 
-        The event that ends the last unfinished choice also carries the reply's `trace`.
-        """
-        include_usage = self._body.stream_options.include_usage
-        header: Json = {**self._header, "object": self._chunk_object}
-        if include_usage:
-            header["usage"] = None
-        finishes: dict[int, Finish] = {}
-        num_choices = len(self._body.prompts) * self._body.n
-        try:
-            async for chunk in chunks:
-                has_content = chunk.text or chunk.reasoning or chunk.tool_calls or chunk.echo
-                if not (has_content or chunk.finish or self._wants_logprobs):
-                    continue
-                event = header | {"choices": [self._choice(chunk, self._delta(chunk))]}
-                self._started_choices.add(chunk.choice)
-                if chunk.finish:
-                    finishes[chunk.choice] = chunk.finish
-                if len(finishes) == num_choices:
-                    event["trace"] = self._usage_and_trace(finishes)["trace"]
-                yield data_event(event)
-            if include_usage:
-                yield data_event(header | {"choices": []} | self._usage_and_trace(finishes))
-        except SplitserveError as error:
-            yield error_event(error)
-        yield DONE_EVENT
+    def write_last_event(self) -> Json | None:
+        """Return the event with the token counts, if the request asks for it."""
+        if not self._body.stream_options.include_usage:
+            return None
+        return self._event([]) | self._usage_and_trace()
 
-    def _choice(self, output: Chunk | Completion, content: Json) -> Json:
-        """Return an entry of `choices`."""
-        scores = self._logprobs(output) if self._wants_logprobs else None
-        reason: str | None = output.finish.reason if output.finish else None
+    def _record(self, chunk: Chunk) -> None:
+        if self._wants_logprobs:
+            self._logprobs[chunk.choice].add(chunk)
+        if chunk.finish:
+            self._finishes[chunk.choice] = chunk.finish
+
+    def _event(self, choices: list[Json]) -> Json:
+        event: Json = {**self._header, "object": self._chunk_object}
+        if self._body.stream_options.include_usage:
+            event["usage"] = None
+        event["choices"] = choices
+        return event
+
+    def _choice(self, index: int, content: Json) -> Json:
+        """Return an entry of `choices`, with the logprobs that have come since the last one."""
+        scores = self._logprobs[index].take() if self._wants_logprobs else None
+        finish = self._finishes.get(index)
+        reason: str | None = finish.reason if finish else None
         if reason == "tool_calls" and self._uses_legacy_functions:
             reason = "function_call"
-        return {"index": output.choice, **content, "logprobs": scores, "finish_reason": reason}
+        return {"index": index, **content, "logprobs": scores, "finish_reason": reason}
 
-    def _usage_and_trace(self, finishes: Mapping[int, Finish]) -> Json:
-        """Return the reply's `usage` and `trace`, given the `Finish` of each choice by its index.
+    def _usage_and_trace(self) -> Json:
+        """Return the `usage` and the `trace` of a reply whose choices have all finished.
 
         A prompt's tokens count once, however many choices it has. Times are the slowest choice's.
         """
+        finishes = self._finishes
         per_prompt = [finish for choice, finish in finishes.items() if choice % self._body.n == 0]
         num_prompt_tokens = sum(finish.prompt_tokens for finish in per_prompt)
         num_cached_tokens = sum(finish.trace.cached for finish in per_prompt)
@@ -114,16 +142,12 @@ class OpenAIWriter(ABC):
         return {"usage": usage, "trace": asdict(slowest) | counts}
 
     @abstractmethod
-    def _content(self, completion: Completion) -> Json:
+    def _content(self, whole: _WholeChoice) -> Json:
         """Return the fields that hold a whole choice's output."""
 
     @abstractmethod
     def _delta(self, chunk: Chunk) -> Json:
         """Return the fields that hold a streamed chunk's output."""
-
-    @abstractmethod
-    def _logprobs(self, output: Chunk | Completion) -> Json:
-        """Return a choice's `logprobs` for these tokens."""
 
 
 class TextWriter(OpenAIWriter):
@@ -132,25 +156,13 @@ class TextWriter(OpenAIWriter):
     _id_prefix = "cmpl"
     _whole_object = "text_completion"
     _chunk_object = "text_completion"
+    _logprobs_class = TextLogprobs
 
-    def _content(self, completion: Chunk | Completion) -> Json:
-        echoed = completion.echo.text if completion.echo else ""
-        return {"text": echoed + completion.text}
+    def _content(self, whole: _WholeChoice) -> Json:
+        return {"text": whole.text}
 
     def _delta(self, chunk: Chunk) -> Json:
-        return self._content(chunk)
-
-    def _logprobs(self, output: Chunk | Completion) -> Json:
-        tokens = output.tokens
-        offsets = []
-        if echo := output.echo:
-            tokens = echo.tokens + tokens
-            offsets = logprobs.echo_offsets(echo, self._spelling)
-            self._text_lengths[output.choice] = len(echo.text)
-        for token in output.tokens:
-            offsets.append(self._text_lengths[output.choice])
-            self._text_lengths[output.choice] += logprobs.count_characters(token.data)
-        return logprobs.for_text(tokens, offsets, self._spelling)
+        return {"text": _text_of(chunk)}
 
 
 class ChatWriter(OpenAIWriter):
@@ -159,12 +171,12 @@ class ChatWriter(OpenAIWriter):
     _id_prefix = "chatcmpl"
     _whole_object = "chat.completion"
     _chunk_object = "chat.completion.chunk"
+    _logprobs_class = ChatLogprobs
 
-    def _content(self, completion: Completion) -> Json:
-        is_only_calls = completion.tool_calls and not completion.text
-        message: Json = {"role": "assistant", "content": None if is_only_calls else completion.text}
-        calls = [_write_call(call) for call in completion.tool_calls]
-        self._add_reasoning_and_calls(message, completion.reasoning, calls)
+    def _content(self, whole: _WholeChoice) -> Json:
+        is_only_calls = whole.calls and not whole.text
+        message: Json = {"role": "assistant", "content": None if is_only_calls else whole.text}
+        self._add_reasoning_and_calls(message, whole.reasoning, whole.calls)
         return {"message": message}
 
     def _delta(self, chunk: Chunk) -> Json:
@@ -174,11 +186,15 @@ class ChatWriter(OpenAIWriter):
         # If the reply turns out to be only calls, its deltas must join to no content at all.
         if chunk.text or not self._has_tools:
             delta["content"] = chunk.text
-        calls = [{"index": call.index, **_write_call(call)} for call in chunk.tool_calls]
+        calls = [
+            {"index": call.index, **_write_call(call, call.arguments)} for call in chunk.tool_calls
+        ]
         self._add_reasoning_and_calls(delta, chunk.reasoning, calls)
         return {"delta": delta}
 
-    def _add_reasoning_and_calls(self, message: Json, reasoning: str, calls: list[Json]) -> None:
+    def _add_reasoning_and_calls(
+        self, message: Json, reasoning: str | JsonString, calls: list[Json]
+    ) -> None:
         if reasoning:
             message["reasoning_content"] = reasoning
         if calls and self._uses_legacy_functions:
@@ -186,14 +202,15 @@ class ChatWriter(OpenAIWriter):
         elif calls:
             message["tool_calls"] = calls
 
-    def _logprobs(self, output: Chunk | Completion) -> Json:
-        return logprobs.for_chat(output.tokens, self._spelling)
+
+def _text_of(chunk: Chunk) -> str:
+    return chunk.echo.text + chunk.text if chunk.echo else chunk.text
 
 
-def _write_call(call: ToolCall) -> Json:
+def _write_call(call: ToolCall, arguments: str | JsonString) -> Json:
     if not call.id:  # This is a later piece of a streamed call.
-        return {"function": {"arguments": call.arguments}}
-    function = {"name": call.name, "arguments": call.arguments}
+        return {"function": {"arguments": arguments}}
+    function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 

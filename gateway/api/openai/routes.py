@@ -3,17 +3,14 @@
 import time
 from functools import partial
 
-import orjson
 from fastapi import APIRouter, Request, Response
 
+from splitserve.gateway import budget
 from splitserve.gateway.api.http.app import Routes, describe_body
 from splitserve.gateway.api.http.body import Json, read_body
-from splitserve.gateway.api.http.generation import (
-    GenerationResponse,
-    json_response,
-    read_generation_body,
-)
-from splitserve.gateway.api.http.middleware import trace_context_of
+from splitserve.gateway.api.http.generation import GenerationResponse, read_generation_body
+from splitserve.gateway.api.http.json_pieces import JsonArray, JsonString
+from splitserve.gateway.api.http.responses import JsonResponse
 from splitserve.gateway.api.openai.replies import ChatWriter, OpenAIWriter, TextWriter
 from splitserve.gateway.api.openai.requests import (
     ChatBody,
@@ -23,8 +20,9 @@ from splitserve.gateway.api.openai.requests import (
     TokenizeChat,
     TokenizeText,
 )
+from splitserve.gateway.api.reply_work import in_batches
+from splitserve.gateway.api.request_context import trace_context
 from splitserve.gateway.pipeline import GenerationJob, Pipeline
-from splitserve.gateway.preprocess.executor import run_in_thread
 from splitserve.gateway.preprocess.preprocessor import PromptInput
 from splitserve.gateway.schema.base import parse
 
@@ -44,12 +42,12 @@ def _add_completion_routes(router: APIRouter, pipeline: Pipeline) -> None:
     async def complete(
         request: Request, body_class: type[GenerationBody], writer_class: type[OpenAIWriter]
     ) -> Response:
-        body, deadline = await read_generation_body(request, body_class, pipeline)
+        body, deadline = await read_generation_body(request, partial(parse, body_class), pipeline)
         with pipeline.metrics.track_refusals():
             adapter = pipeline.resolve_adapter(body.model)
         model_name = body.model if body.model and adapter else pipeline.model_name
         job = GenerationJob(inputs=[PromptInput(prompt, body) for prompt in body.prompts])
-        chunks = pipeline.generate(job, trace_context_of(request), deadline)
+        chunks = pipeline.generate(job, trace_context.get(), deadline)
         writer = writer_class(model_name, body, pipeline.preprocessor.tokenizer.spelling)
         return GenerationResponse(chunks, writer, stream=body.stream)
 
@@ -67,36 +65,41 @@ def _add_completion_routes(router: APIRouter, pipeline: Pipeline) -> None:
 def _add_tokenizer_routes(router: APIRouter, pipeline: Pipeline) -> None:
     preprocessor = pipeline.preprocessor
 
+    def write_tokens(body: TokenizeText | TokenizeChat) -> Json:
+        if isinstance(body, TokenizeChat):
+            token_ids = preprocessor.tokenize(body)
+        else:
+            token_ids = preprocessor.tokenize(
+                body.prompt, add_special_tokens=body.add_special_tokens
+            )
+        tokens = JsonArray()
+        for batch in in_batches(token_ids):
+            tokens.extend(batch)
+        return {"tokens": tokens, "count": len(token_ids)}
+
+    def write_text(body: Detokenize) -> Json:
+        text = JsonString()
+        text.append(
+            preprocessor.detokenize(body.tokens, skip_special_tokens=body.skip_special_tokens)
+        )
+        return {"text": text}
+
     @router.post("/tokenize", openapi_extra=describe_body(TokenizeText, TokenizeChat))
     @router.post("/v1/tokenize", include_in_schema=False)
     async def tokenize(request: Request) -> Response:
         """Give the token ids of a text, or of a conversation as its chat template renders it."""
         body = await read_body(request, _parse_tokenize_body)
         pipeline.resolve_adapter(body.model)  # This refuses an unknown model.
-        if isinstance(body, TokenizeChat):
-            token_ids = await run_in_thread(partial(preprocessor.tokenize, body), [body])
-        else:
-            encode = partial(
-                preprocessor.tokenize, body.prompt, add_special_tokens=body.add_special_tokens
-            )
-            token_ids = await run_in_thread(encode, [body.prompt])
-        reply = {
-            "tokens": token_ids,
-            "count": len(token_ids),
-            "max_model_len": pipeline.max_model_len,
-        }
-        return json_response(orjson.dumps(reply))
+        reply = await budget.run_in_thread(partial(write_tokens, body))
+        return JsonResponse(reply | {"max_model_len": pipeline.max_model_len})
 
-    @router.post("/detokenize", openapi_extra=describe_body(Detokenize))
+    @router.post("/detokenize", openapi_extra=describe_body(Detokenize), response_model=Json)
     @router.post("/v1/detokenize", include_in_schema=False)
-    async def detokenize(request: Request) -> Json:
+    async def detokenize(request: Request) -> Response:
         """Give the text of some token ids."""
         body = await read_body(request, partial(parse, Detokenize))
         pipeline.resolve_adapter(body.model)  # This refuses an unknown model.
-        decode = partial(
-            preprocessor.detokenize, body.tokens, skip_special_tokens=body.skip_special_tokens
-        )
-        return {"text": await run_in_thread(decode, [body.tokens])}
+        return JsonResponse(await budget.run_in_thread(partial(write_text, body)))
 
 
 def _parse_tokenize_body(fields: object) -> TokenizeText | TokenizeChat:

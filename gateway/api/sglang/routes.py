@@ -7,10 +7,11 @@ from fastapi import APIRouter, Request, Response
 from splitserve.gateway.api.http.app import Routes, describe_body
 from splitserve.gateway.api.http.body import Json
 from splitserve.gateway.api.http.generation import GenerationResponse, read_generation_body
-from splitserve.gateway.api.http.middleware import trace_context_of
+from splitserve.gateway.api.request_context import trace_context
 from splitserve.gateway.api.sglang.replies import GenerateWriter
 from splitserve.gateway.api.sglang.requests import GenerateBody
 from splitserve.gateway.pipeline import GenerationJob, Pipeline
+from splitserve.gateway.schema.base import parse
 
 
 def create_routes(pipeline: Pipeline, *, get_grpc_port: Callable[[], int]) -> Routes:
@@ -20,9 +21,8 @@ def create_routes(pipeline: Pipeline, *, get_grpc_port: Callable[[], int]) -> Ro
     @router.post("/generate", openapi_extra=describe_body(GenerateBody))
     async def generate(request: Request) -> Response:
         """Continue one or more prompts, as SGLang's native API does."""
-        body, deadline = await read_generation_body(request, GenerateBody, pipeline)
-        job = GenerationJob(inputs=body.prompt_inputs())
-        chunks = pipeline.generate(job, trace_context_of(request), deadline)
+        (body, job), deadline = await read_generation_body(request, _read_job, pipeline)
+        chunks = pipeline.generate(job, trace_context.get(), deadline)
         return GenerationResponse(chunks, GenerateWriter(body), stream=body.stream)
 
     @router.get("/model_info")
@@ -38,3 +38,8 @@ def create_routes(pipeline: Pipeline, *, get_grpc_port: Callable[[], int]) -> Ro
         }
 
     return Routes(router, body_classes=[GenerateBody])
+
+
+def _read_job(fields: object) -> tuple[GenerateBody, GenerationJob]:
+    body = parse(GenerateBody, fields)
+    return body, GenerationJob(inputs=body.prompt_inputs())

@@ -12,7 +12,9 @@ import uvloop
 from fastapi import Response
 
 from splitserve.config import GatewayConfig
+from splitserve.gateway.api.http.connection import ConnectionLimits
 from splitserve.gateway.api.http.server import HttpServer
+from splitserve.gateway.budget import Budget
 from splitserve.rpc import network
 from tests.support.servers import until
 
@@ -32,7 +34,7 @@ async def unread_reply(tls_folder=None, unread_seconds=60):
         authority.configure_trust(trust)
         config = GatewayConfig("", ssl_certfile=pem, ssl_keyfile=pem)
         client = trust.wrap_socket(client, server_hostname="a")
-    server = HttpServer(Response(BODY), config)
+    server = HttpServer(Response(BODY), config, ConnectionLimits(Budget(1 << 20), print))
     listener = network.bind("127.0.0.1", 0, "")
     address = listener.getsockname()
     serving = asyncio.create_task(server.serve_until_cancelled(listener, unread_seconds))
