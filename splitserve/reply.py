@@ -110,13 +110,13 @@ def collect(chunks: Iterable[Chunk]) -> list[Completion]:
 
 def join_calls(pieces: Iterable[ToolCall]) -> tuple[ToolCall, ...]:
     """Join the streamed pieces of tool calls into whole calls."""
-    calls: dict[int, ToolCall] = {}  # by index
+    pieces_by_call: dict[int, list[ToolCall]] = {}
     for piece in pieces:
-        if call := calls.get(piece.index):
-            calls[piece.index] = replace(call, arguments=call.arguments + piece.arguments)
-        else:
-            calls[piece.index] = piece
-    return tuple(calls.values())
+        pieces_by_call.setdefault(piece.index, []).append(piece)
+    return tuple(
+        replace(call[0], arguments="".join(piece.arguments for piece in call))
+        for call in pieces_by_call.values()
+    )
 
 
 def _join_chunks(chunks: Sequence[Chunk]) -> Completion:

@@ -50,7 +50,9 @@ class OutputParser:
     def __init__(self, shape: ReplyShape, call_id_seed: bytes) -> None:
         self._shape = shape
         self._call_id_seed = call_id_seed
+        self._marker = shape.tool_format.marker.encode()
         self._scanner = Scanner()
+        self._tried_positions: set[int] = set()
         self._output = ParsedOutput()
         self._parsing = self._parse_reply()
         self.num_calls = 0
@@ -59,8 +61,7 @@ class OutputParser:
 
     def feed(self, text: str, *, last: bool) -> None:
         """Add text, and parse as far as it allows. `last` says that no more will come."""
-        self._scanner.text += text
-        self._scanner.ended = last
+        self._scanner.append(text, last=last)
         next(self._parsing, None)
 
     def take(self) -> ParsedOutput:
@@ -72,7 +73,7 @@ class OutputParser:
     def _parse_reply(self) -> Parse[None]:
         yield from self._parse_reasoning()
         shape = self._shape
-        if shape.tool_names and shape.tool_format.marker and shape.calls_after_text:
+        if shape.tool_names and self._marker and shape.calls_after_text:
             yield from self._parse_text_and_calls()
         elif shape.tool_names:
             yield from self._parse_calls()
@@ -85,23 +86,23 @@ class OutputParser:
             return
         if self._shape.thinking == "maybe":
             yield from scanner.skip(WHITESPACE)
-            if not (yield from scanner.accept("<think>")):
+            if not (yield from scanner.accept(b"<think>")):
                 scanner.position = 0  # The whitespace belongs to the text.
                 return
-            yield from scanner.skip("\n")
-        if (yield from scanner.read_until("</think>", self._emit_reasoning)):
-            scanner.read_through("</think>")
-            yield from scanner.skip("\n", max_count=2)
+            yield from scanner.skip(b"\n")
+        if (yield from scanner.read_until(b"</think>", self._emit_reasoning)):
+            scanner.read_through(b"</think>", None)
+            yield from scanner.skip(b"\n", max_count=2)
 
     def _parse_text_and_calls(self) -> Parse[None]:
         """Parse free text, in which a marker such as `<tool_call>` may begin calls anywhere."""
         scanner = self._scanner
-        marker = self._shape.tool_format.marker
+        marker = self._marker
         while not self.at_call_limit:
             if not (yield from scanner.read_until(marker, self._emit_text)):
                 return
             if not (yield from self._parse_calls()):  # No call follows, so the marker is text.
-                self._emit_text(scanner.read_through(marker))
+                scanner.read_through(marker, self._emit_text)
 
     def _parse_calls(self) -> Parse[bool]:
         """Parse consecutive tool calls, and return whether there were any.
@@ -110,27 +111,27 @@ class OutputParser:
         calls, so the separators of every tool format are accepted.
         """
         scanner = self._scanner
-        marker = self._shape.tool_format.marker
+        marker = self._marker
         num_calls_before = self.num_calls
         while not self.at_call_limit:
             start = scanner.position
             yield from scanner.skip(WHITESPACE)
             # Llama's format has no marker, but its models sometimes write this tag.
-            is_marked = yield from scanner.accept(marker or "<|python_tag|>")
-            yield from scanner.skip(WHITESPACE + "[")
+            is_marked = yield from scanner.accept(marker or b"<|python_tag|>")
+            yield from scanner.skip(WHITESPACE + b"[")
             needs_marker = marker and self.num_calls == num_calls_before
             if (needs_marker and not is_marked) or not (yield from self._parse_call()):
                 scanner.position = start
                 break
             self.at_call_limit = not self._shape.several_calls
-            yield from scanner.skip(WHITESPACE + "],;")
-            yield from scanner.accept("</tool_call>")
+            yield from scanner.skip(WHITESPACE + b"],;")
+            yield from scanner.accept(b"</tool_call>")
             yield from scanner.skip(WHITESPACE)
         return self.num_calls > num_calls_before
 
     def _parse_call(self) -> Parse[bool]:
         """Parse one call, and return whether there was one."""
-        if (yield from self._scanner.accept("{")):
+        if (yield from self._scanner.accept(b"{")):
             return (yield from self._parse_json_call())
         return (yield from self._parse_tagged_call())
 
@@ -138,16 +139,18 @@ class OutputParser:
         """Parse Mistral's `name[ARGS]{...}`, or `name[CALL_ID]id[ARGS]{...}`."""
         scanner = self._scanner
         names_by_opening = {
-            name + tag: name for name in self._shape.tool_names for tag in ("[ARGS]", "[CALL_ID]")
+            name.encode() + tag: name
+            for name in self._shape.tool_names
+            for tag in (b"[ARGS]", b"[CALL_ID]")
         }
         opening = yield from scanner.accept(*names_by_opening)
         if not opening:
             return False
         self._begin_call(names_by_opening[opening])
-        if opening.endswith("[CALL_ID]"):  # We give calls ids of our own.
-            yield from scanner.read_until("[ARGS]", lambda call_id: None)
+        if opening.endswith(b"[CALL_ID]"):  # We give calls ids of our own.
+            yield from scanner.read_until(b"[ARGS]", None)
         yield from scanner.skip(WHITESPACE)
-        yield from scanner.accept("[ARGS]")
+        yield from scanner.accept(b"[ARGS]")
         yield from self._stream_arguments()
         return True
 
@@ -160,45 +163,70 @@ class OutputParser:
         scanner = self._scanner
         has_name = False
         has_streamed = False
-        held_arguments = "{}"
-        while key := (yield from self._parse_key()):
+        held_arguments = None
+        while (has_name or self._is_untried()) and (key := (yield from self._parse_key())):
             if not has_name and key not in _CALL_KEYS:
                 return False  # This is some other JSON object.
             may_stream = key in _ARGUMENT_KEYS and has_name and not has_streamed
-            if may_stream and (yield from scanner.peek()) == "{":
+            if may_stream and (yield from scanner.peek()) == b"{":
                 has_streamed = True
                 yield from self._stream_arguments()
                 continue
             value = yield from self._parse_value()
             if key in _ARGUMENT_KEYS:
-                held_arguments = _string_content(value) or value
+                held_arguments = value
             elif key == "name" and not has_name:
-                name = _string_content(value)
+                name = self._string_at(value)
                 if name not in self._shape.tool_names:
                     return False
                 self._begin_call(name)
                 has_name = True
-        is_closed = yield from scanner.accept("}")
+        is_closed = yield from scanner.accept(b"}")
         if has_name and not has_streamed:
             self.call_is_truncated = not is_closed
-            self._emit_arguments(held_arguments if is_closed else "")
+            self._emit_arguments(self._arguments_at(held_arguments) if is_closed else "")
         return has_name
+
+    def _is_untried(self) -> bool:
+        """Return whether this is the first time that a call's name is looked for from here on.
+
+        The parser goes back only after it has found none, so a second search would fail too.
+        """
+        position = self._scanner.position
+        is_untried = position not in self._tried_positions
+        self._tried_positions.add(position)
+        return is_untried
 
     def _parse_key(self) -> Parse[str]:
         """Consume an object's next key and its colon, and return the key, or "" if none comes."""
         scanner = self._scanner
-        yield from scanner.skip(WHITESPACE + ",")
-        if (yield from scanner.peek()) != '"':
+        yield from scanner.skip(WHITESPACE + b",")
+        if (yield from scanner.peek()) != b'"':
             return ""
         key = yield from self._parse_value()
-        yield from scanner.skip(WHITESPACE + ":")
-        return _string_content(key)
+        yield from scanner.skip(WHITESPACE + b":")
+        return self._string_at(key)
 
-    def _parse_value(self) -> Parse[str]:
-        """Consume one JSON value, and return its text."""
-        pieces: list[str] = []
-        yield from self._scanner.read_json_value(pieces.append)
-        return "".join(pieces)
+    def _parse_value(self) -> Parse[slice]:
+        """Consume one JSON value, and return where it is. Most are never needed as text."""
+        start = self._scanner.position
+        yield from self._scanner.read_json_value(None)
+        return slice(start, self._scanner.position)
+
+    def _string_at(self, value: slice) -> str:
+        """Decode a JSON string. Return "" for any other value."""
+        if not self._scanner.has_at(b'"', value.start):
+            return ""
+        try:
+            return str(orjson.loads(self._scanner.text_at(value)))
+        except orjson.JSONDecodeError:
+            return ""
+
+    def _arguments_at(self, value: slice | None) -> str:
+        """Return the text of a call's arguments, which a model may omit or write as a string."""
+        if value is None:
+            return "{}"
+        return self._string_at(value) or self._scanner.text_at(value)
 
     def _stream_arguments(self) -> Parse[None]:
         is_complete = yield from self._scanner.read_json_value(self._emit_arguments)
@@ -220,13 +248,3 @@ class OutputParser:
     def _emit_arguments(self, text: str) -> None:
         piece = ToolCall(index=self.num_calls - 1, id="", name="", arguments=text)
         self._output.calls.append(piece)
-
-
-def _string_content(value: str) -> str:
-    """Decode the text of a JSON string. Return "" for any other text."""
-    if not value.startswith('"'):
-        return ""
-    try:
-        return str(orjson.loads(value))
-    except orjson.JSONDecodeError:
-        return ""

@@ -1,129 +1,196 @@
-"""Reads text that is still arriving.
+"""Reads text that is still arriving, in time that is linear in its length.
 
 A method that may need more text is a generator, which yields until that text has come. So a parser
 is plain sequential code with `yield from`, and its result cannot depend on how the text was cut.
 """
 
+import re
 import sys
+from array import array
 from collections.abc import Callable, Generator
+from itertools import repeat
 from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
 Parse: TypeAlias = Generator[None, None, T]  # a step that may wait for text, and then returns a T
 Sink: TypeAlias = Callable[[str], None]  # receives consumed text, piece by piece
 
-WHITESPACE = " \t\r\n"
+WHITESPACE = b" \t\r\n"
+
+_END_OF_WORD = re.compile(rb'[]["{},]')
+_QUOTE_OR_BRACKET = re.compile(rb'[]["{}]')
+_QUOTE_OR_BACKSLASH = re.compile(rb'["\\]')
 
 
 class Scanner:
-    """A position in a growing text. Its owner appends to `text`, and sets `ended` at the end."""
+    """A position in a growing text. Its owner may set `position` back, to read a part again.
+
+    The text is kept as UTF-8, since a bytearray grows without being copied and a string does not.
+    So positions count bytes, and literals are bytes.
+    """
 
     def __init__(self) -> None:
-        self.text = ""
         self.position = 0
-        self.ended = False
+        self._text = bytearray()
+        self._ended = False
+        # By position, the end of the JSON array or object that is open there. 0 means not known.
+        self._container_ends = array("I")
 
-    def peek(self) -> Parse[str]:
-        """Return the next character without consuming it, or "" at the end of the text."""
-        while self.position == len(self.text) and not self.ended:
+    def append(self, text: str, *, last: bool) -> None:
+        """Add text. `last` says that no more will come."""
+        self._text += text.encode()
+        self._ended = last
+
+    def text_at(self, span: slice) -> str:
+        """Return the text between two positions."""
+        return self._text[span].decode()
+
+    def has_at(self, literal: bytes, position: int) -> bool:
+        """Return whether the text so far has this literal at a position."""
+        return self._text.startswith(literal, position)
+
+    def peek(self) -> Parse[bytes]:
+        """Return the next byte without consuming it, or nothing at the end of the text."""
+        while self.position == len(self._text) and not self._ended:
             yield
-        return self.text[self.position : self.position + 1]
+        return bytes(self._text[self.position : self.position + 1])
 
-    def accept(self, *literals: str) -> Parse[str]:
-        """Consume and return the literal that comes next, or return "" if none does.
+    def accept(self, *literals: bytes) -> Parse[bytes]:
+        """Consume and return the literal that comes next, or return nothing if none does.
 
         No literal may be a prefix of another.
         """
         while True:
             for literal in literals:
-                if self.text.startswith(literal, self.position):
+                if self._text.startswith(literal, self.position):
                     self.position += len(literal)
                     return literal
-            rest = self.text[self.position :]
-            if self.ended or not any(literal.startswith(rest) for literal in literals):
-                return ""
+            if self._ended or not any(self._may_begin(each, self.position) for each in literals):
+                return b""
             yield
 
-    def skip(self, characters: str, max_count: int = sys.maxsize) -> Parse[None]:
-        """Consume any of these characters that come next, up to `max_count` of them."""
+    def skip(self, characters: bytes, max_count: int = sys.maxsize) -> Parse[None]:
+        """Consume any of these ASCII characters that come next, up to `max_count` of them."""
         for _ in range(max_count):
-            character = yield from self.peek()
-            if not character or character not in characters:
+            while self.position == len(self._text):
+                if self._ended:
+                    return
+                yield
+            if self._text[self.position] not in characters:
                 return
             self.position += 1
 
     def read_rest(self, sink: Sink) -> Parse[None]:
         """Send all the remaining text to the sink, as it arrives."""
-        while (yield from self.peek()):
-            self._consume_to(len(self.text), sink)
+        while True:
+            self._consume_to(len(self._text), sink)
+            if self._ended:
+                return
+            yield
 
-    def read_until(self, marker: str, sink: Sink) -> Parse[bool]:
+    def read_until(self, marker: bytes, sink: Sink | None) -> Parse[bool]:
         """Send the text before a marker to the sink, and return whether the marker came.
 
         The marker and the whitespace just before it are not consumed. If no marker comes, all the
         remaining text is.
         """
+        start = self.position  # All that lies between the position and this is whitespace.
         while True:
-            marker_start = self.text.find(marker, self.position)
-            if marker_start < 0 and self.ended:
-                self._consume_to(len(self.text), sink)
+            marker_start = self._text.find(marker, start)
+            if marker_start < 0 and self._ended:
+                self._consume_to(len(self._text), sink)
                 return False
-            end = marker_start if marker_start >= 0 else self._partial_marker_start(marker)
-            before_marker = self.text[self.position : end].rstrip(WHITESPACE)
-            self._consume_to(self.position + len(before_marker), sink)
+            end = marker_start if marker_start >= 0 else self._partial_marker_start(marker, start)
+            if before_marker := self._text[start:end].rstrip(WHITESPACE):
+                self._consume_to(start + len(before_marker), sink)
             if marker_start >= 0:
                 return True
+            start = end
             yield
 
-    def read_through(self, marker: str) -> str:
-        """Consume and return the text up to the end of a marker that `read_until` has found."""
-        start = self.position
-        self.position = self.text.index(marker, start) + len(marker)
-        return self.text[start : self.position]
+    def read_through(self, marker: bytes, sink: Sink | None) -> None:
+        """Send to the sink the text up to the end of a marker that `read_until` has found."""
+        self._consume_to(self._text.index(marker, self.position) + len(marker), sink)
 
-    def read_json_value(self, sink: Sink) -> Parse[bool]:
+    def read_json_value(self, sink: Sink | None) -> Parse[bool]:
         """Send one JSON value to the sink, and return whether it ended before the text did.
 
         The value is not validated: only its quotes and brackets are followed.
         """
-        depth = 0
-        in_string = False
-        escaped = False
-        end = self.position
+        end = yield from self._search(_END_OF_WORD, self.position, sink)
+        found = self._text[end - 1 : end]
+        if found == b'"':
+            end = yield from self._string_end(end, sink)
+        elif found in (b"[", b"{"):
+            end = yield from self._container_end(end, sink)
+        elif found:  # A number or a word has ended before this.
+            end -= 1
+        self._consume_to(min(end, len(self._text)), sink)
+        return end <= len(self._text)
+
+    # The next three methods return a position beyond the text if it ends before they find theirs.
+
+    def _search(self, pattern: re.Pattern[bytes], start: int, sink: Sink | None) -> Parse[int]:
+        """Return the position after the next byte that matches. Consume the text while waiting."""
+        while not (match := pattern.search(self._text, start)):
+            self._consume_to(len(self._text), sink)
+            if self._ended:
+                return len(self._text) + 1
+            start = max(start, len(self._text))
+            yield
+        return match.end()
+
+    def _string_end(self, start: int, sink: Sink | None) -> Parse[int]:
+        """Return the end of the JSON string whose opening quote is just before `start`."""
         while True:
-            if end == len(self.text):
-                self._consume_to(end, sink)
-                if not (yield from self.peek()):
-                    return False
-            character = self.text[end]
-            end += 1
-            if escaped:
-                escaped = False
-            elif in_string:
-                escaped = character == "\\"
-                in_string = character != '"'
-            elif not depth and character in ",]}":  # A number or a word has ended before this.
-                self._consume_to(end - 1, sink)
-                return True
-            elif character == '"':
-                in_string = True
-            elif character in "[{":
-                depth += 1
-            elif character in "]}":
-                depth -= 1
-            if not depth and not in_string and character in '"]}':
-                self._consume_to(end, sink)
-                return True
+            end = yield from self._search(_QUOTE_OR_BACKSLASH, start, sink)
+            if self._text[end - 1 : end] != b"\\":
+                return end
+            start = end + 1
 
-    def _partial_marker_start(self, marker: str) -> int:
+    def _container_end(self, start: int, sink: Sink | None) -> Parse[int]:
+        """Return the end of the JSON array or object whose opening bracket is just before `start`.
+
+        A parser that backtracks may ask about many containers that overlap. So each position that
+        is passed remembers the end of its container, and a later call jumps from there to that end.
+        """
+        known_ends = self._container_ends
+        passed = array("I")  # the positions that were passed in the containers that are still open
+        first_passed = array("I", [0])  # for each of those containers, its first index in `passed`
+        position = start
+        while first_passed:
+            known_ends.extend(repeat(0, position + 1 - len(known_ends)))
+            if known_ends[position]:
+                position = known_ends[position]
+            else:
+                passed.append(position)
+                position = yield from self._search(_QUOTE_OR_BRACKET, position, sink)
+                found = self._text[position - 1 : position]
+                if found == b'"':
+                    position = yield from self._string_end(position, sink)
+                    continue
+                if found in (b"[", b"{"):
+                    first_passed.append(len(passed))
+                    continue
+            first = first_passed.pop()
+            while len(passed) > first:
+                known_ends[passed.pop()] = position
+        return position
+
+    def _may_begin(self, literal: bytes, start: int) -> bool:
+        """Return whether the text from `start` on agrees with the literal, as far as both go."""
+        return literal.startswith(self._text[start : start + len(literal)])
+
+    def _partial_marker_start(self, marker: bytes, earliest: int) -> int:
         """Return where an incomplete marker begins at the end of the text, or else its length."""
-        earliest = max(self.position, len(self.text) - len(marker))
-        for start in range(earliest, len(self.text)):
-            if marker.startswith(self.text[start:]):
+        start = max(earliest, len(self._text) - len(marker))
+        while (start := self._text.find(marker[0], start)) >= 0:
+            if self._may_begin(marker, start):
                 return start
-        return len(self.text)
+            start += 1
+        return len(self._text)
 
-    def _consume_to(self, end: int, sink: Sink) -> None:
-        if end > self.position:
-            sink(self.text[self.position : end])
+    def _consume_to(self, end: int, sink: Sink | None) -> None:
+        if sink and end > self.position:
+            sink(self._text[self.position : end].decode())
         self.position = end

@@ -1,5 +1,6 @@
 """Reasoning, text and tool calls are parsed the same, however the reply is cut into pieces."""
 
+import time
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 from splitserve.gateway.chat.output_parser import OutputParser, ReplyShape
 from splitserve.gateway.chat.tool_formats import HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
-from splitserve.reply import join_calls
+from splitserve.reply import ToolCall, join_calls
 
 FORMATS = HERMES, LLAMA3, MISTRAL, MISTRAL_ARGS
 TRICKY = '{"a": "}\\"</tool_call>\\\\", "b": [1, {"name": "g"}], "é": "🦊"}'
@@ -123,3 +124,48 @@ PIECES += ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>",
 @given(st.lists(st.sampled_from(PIECES), max_size=14), st.sampled_from(FORMATS), st.booleans())
 def test_how_any_text_is_cut_changes_nothing(pieces, tool_format, several):
     read_at_every_split("".join(pieces), shape(tool_format, several_calls=several))
+
+
+def test_a_call_is_found_inside_what_only_began_like_one():
+    false_start = '<tool_call>{"id":[' * 3
+    call = '<tool_call>{"arguments": {"a": ["]", {}]}, "name": "f"}'
+    expected = "", false_start, [("f", '{"a": ["]", {}]}')]
+    assert read_at_every_split(false_start + call, shape(HERMES)) == expected
+
+
+def assert_linear(work, size):
+    """Check that eight times the size takes far less than 64 times the CPU time."""
+
+    def cpu_seconds(size):
+        started = time.thread_time()
+        work(size)
+        return time.thread_time() - started
+
+    assert any(cpu_seconds(8 * size) < 24 * cpu_seconds(size) for _ in range(3))
+
+
+# With this start, every attempt at a call is inside the same string, and at the same depth.
+CONVERGING = '<tool_call>{"id":[\\"'
+HARD_REPLIES = {
+    "never closed": lambda size: ['<tool_call>{"id":['] * size,
+    "closed late": lambda size: ['<tool_call>{"id":['] * size + ["]}"] * size,
+    "held arguments": lambda size: ['<tool_call>{"arguments":['] * size + ["]}"] * size,
+    "shared items": lambda size: [CONVERGING] * size + ['"'] + ['"a",[],'] * size,
+    "shared keys": lambda size: [CONVERGING] * size + ['"]'] + [',"id":1'] * size,
+    "shared space": lambda size: [CONVERGING] * size + ['"]'] + [" " * 20] * size,
+    "whitespace": lambda size: [" " * 20] * (4 * size) + ["a"],
+    "whitespace in reasoning": lambda size: ["<think>"] + ["\n " * 10] * (4 * size),
+    "plain text": lambda size: ["words " * 100] * (4 * size),
+}
+
+
+@pytest.mark.parametrize("name", HARD_REPLIES)
+def test_the_work_is_linear_in_the_reply(name):
+    thinking = "maybe" if "reasoning" in name else "no"
+    reply_shape = shape(HERMES, thinking=thinking)
+    assert_linear(lambda size: read(HARD_REPLIES[name](size), reply_shape), size=200)
+
+
+def test_joining_a_call_is_linear_in_its_pieces():
+    piece = ToolCall(index=0, id="", name="", arguments="a" * 500)
+    assert_linear(lambda size: join_calls([piece] * size), size=1000)
