@@ -10,7 +10,6 @@ import shlex
 import sys
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
 import grpc
 
@@ -21,6 +20,7 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc import network
 from splitserve.rpc.security import Cluster
+from splitserve.transfer.tiers.valkey_url import is_url, parse_url
 
 logger = logging.getLogger(__name__)
 
@@ -221,14 +221,7 @@ def _describe_storage(place: str | None) -> str:
     """Describe the storage tier: its folder, or its Valkey server without the URL's password."""
     if not place:
         return str(default_storage_folder())
-    if "://" not in place:
-        return place
-    url = urlsplit(place)
-    # An unescaped character in a password can end the netloc early, with the password's start
-    # where the host should be.
-    if not url.hostname or place.count("@") != url.netloc.count("@"):
-        return "Valkey"
-    return f"Valkey at {url.netloc.rpartition('@')[2]}"
+    return str(parse_url(place)) if is_url(place) else place
 
 
 def _describe_adapters(info: pb.InfoResponse) -> str:

@@ -4,4 +4,6 @@
 - `host_cache` is one rank's host tier. It copies pages out of the pool and back in.
 - `storage` is one rank's storage tier, over a store: a `folder` or a `valkey` server.
 - `record` is the format of a stored page.
+- `valkey_url` reads a server's URL, and keeps its password out of messages.
+- `fault_log` warns of faults, which are otherwise only cache misses.
 """

@@ -34,7 +34,7 @@ class FolderStore:
     def __str__(self) -> str:
         return str(self._folder)
 
-    def get(self, keys: Sequence[str]) -> list[bytes]:
+    def get(self, keys: Sequence[str], record_bytes: int) -> list[bytes]:
         records = []
         with contextlib.suppress(FileNotFoundError):
             for key in keys:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Sequence
 
@@ -10,9 +9,9 @@ from splitserve.engine.core import EngineCore
 from splitserve.engine.scheduling.fill import TIERS, Delivery, Fill, Filler
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.transfer.rank_group import RankGroup
+from splitserve.transfer.tiers.fault_log import FaultLog
 from splitserve.transfer.tiers.storage import PageChain
 
-logger = logging.getLogger(__name__)
 _PAGES_PER_CALL = 64
 _MAX_QUEUED_CHAINS = 4096  # Beyond this, pages go unsaved.
 _POLL_SECONDS = 0.02
@@ -35,6 +34,7 @@ class TierManager:
         self._unsaved: asyncio.Queue[PageChain] = asyncio.Queue(_MAX_QUEUED_CHAINS)
         self._tasks: dict[Fill, asyncio.Task[None]] = {}
         self._cancelled: set[Fill] = set()
+        self._faults = FaultLog("the tiers")
 
     def attach(self, engine: EngineCore) -> None:
         """Make the tiers the engine's first source of pages, and subscribe to its finished pages.
@@ -61,10 +61,13 @@ class TierManager:
         """Copy pages to the tiers as they are finished, so that an eviction never waits."""
         while True:
             namespace, page_hashes = await self._unsaved.get()
-            # The chain's start is saved last, so that the tiers evict it last.
-            for end in range(len(page_hashes), 0, -_PAGES_PER_CALL):
-                start = max(0, end - _PAGES_PER_CALL)
-                await self._save(namespace, page_hashes[start:end])
+            try:
+                # The chain's start is saved last, so that the tiers evict it last.
+                for end in range(len(page_hashes), 0, -_PAGES_PER_CALL):
+                    start = max(0, end - _PAGES_PER_CALL)
+                    await self._save(namespace, page_hashes[start:end])
+            except Exception as error:
+                self._faults.warn("cannot save pages", error)
             self._unsaved.task_done()
 
     async def finish_saving(self) -> None:
@@ -116,8 +119,8 @@ class TierManager:
         task = self._tasks.pop(fill)
         self._cancelled.discard(fill)
         self._engine.post(self._engine.scheduler.fills.end, fill)
-        if not task.cancelled() and task.exception():
-            logger.warning("no pages from the tiers: %s", task.exception())
+        if not task.cancelled() and (error := task.exception()):
+            self._faults.warn("cannot load pages", error)
 
     async def _load(self, fill: Fill) -> None:
         """Load and deliver the fill's pages, a batch at a time, until the tiers lack one."""

@@ -28,6 +28,7 @@ class RecordFormat:
         self._fingerprint = json.dumps(fingerprint, sort_keys=True, separators=(",", ":")).encode()
         self._fingerprint_digest = hashlib.sha256(self._fingerprint).hexdigest()[:16]
         self.page_bytes = page_bytes
+        self.record_bytes = _HEADER.size + len(self._fingerprint) + page_bytes + _CHECKSUM_BYTES
 
     def key(self, page_hash: bytes) -> str:
         """Return the key under which a page is stored."""

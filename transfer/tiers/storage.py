@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 import queue
 import threading
@@ -14,16 +13,16 @@ from typing import NamedTuple, Protocol
 
 from splitserve.config import default_storage_folder
 from splitserve.errors import StartupError, first_line
+from splitserve.transfer.tiers.fault_log import FaultLog
 from splitserve.transfer.tiers.folder import FolderStore
 from splitserve.transfer.tiers.record import DamagedError, RecordFormat
+from splitserve.transfer.tiers.valkey_url import is_url, parse_url
 
-logger = logging.getLogger(__name__)
 _NUM_READ_THREADS = 4
 _MIN_READ_TIMEOUT_SECONDS = 1.0
 _AVERAGED_PAGES = 32  # In the mean time per page, all earlier reads weigh as much as this many.
 _PROBE_SECONDS = 5.0  # between two measurements of a store that is not in use
 _PROBE_HASH = bytes(16)  # both the namespace and the hash of the page that is read to measure
-_WARNING_SECONDS = 30.0  # between two warnings of the same problem
 _MAX_QUEUED_CHAINS = 4096  # Beyond this, pages go unwritten.
 
 
@@ -40,8 +39,11 @@ class Store(Protocol):
     Its methods may block, and may raise `OSError`.
     """
 
-    def get(self, keys: Sequence[str]) -> list[bytes]:
-        """Return the records of these keys, up to the first that is missing."""
+    def get(self, keys: Sequence[str], record_bytes: int) -> list[bytes]:
+        """Return the records of these keys, up to the first that is missing.
+
+        One that is longer than `record_bytes` is damaged, so its end may be left unread.
+        """
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
         """Mark the keys as used, in order, and return whether each is present."""
@@ -61,14 +63,14 @@ def open_store(location: str | None, max_bytes: int) -> Store | None:
     if location == "none":
         return None
     try:
-        if location and "://" in location:
+        if location and is_url(location):
             from splitserve.transfer.tiers.valkey import ValkeyStore
 
-            return ValkeyStore(location, max_bytes)
+            return ValkeyStore(parse_url(location), max_bytes)
         folder = Path(location).expanduser() if location else default_storage_folder()
         return FolderStore(folder, max_bytes)
     except (OSError, ValueError) as error:
-        raise StartupError(f"cannot use --hicache-storage: {first_line(error)}") from error
+        raise StartupError(f"cannot use --hicache-storage: {first_line(error)}") from None
 
 
 class Storage:
@@ -88,8 +90,7 @@ class Storage:
         self._format = record_format
         self._content_of = content_of
         self.seconds_per_page = math.inf  # until the store has been measured, and after a fault
-        self.failures = 0
-        self._warned_at: dict[str, float] = {}  # by problem
+        self._faults = FaultLog(f"the page store at {store}")
         self._readers = ThreadPoolExecutor(_NUM_READ_THREADS, thread_name_prefix="storage")
         self._probing = self._readers.submit(self._probe)
         self._probed_at = time.monotonic()
@@ -122,11 +123,13 @@ class Storage:
             async with asyncio.timeout(timeout):
                 reading = self._readers.submit(self._read, namespace, page_hashes)
                 return await asyncio.wrap_future(reading)
-        except OSError as error:  # This includes TimeoutError, which has no message.
-            self.seconds_per_page = math.inf
-            self._probed_at = time.monotonic()
-            self._warn("cannot be read", str(error) or f"it took more than {timeout:.1f} s")
-            return []
+        except TimeoutError:
+            self._faults.warn("cannot be read", f"it took more than {timeout:.1f} s")
+        except Exception as error:
+            self._faults.warn("cannot be read", error)
+        self.seconds_per_page = math.inf
+        self._probed_at = time.monotonic()
+        return []
 
     def write(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
         """Queue pages to be written, or to be marked as used if the store has them."""
@@ -137,13 +140,15 @@ class Storage:
         """Read and check pages, and update the moving average in `seconds_per_page`."""
         started = time.perf_counter()
         keys = [self._format.key(page_hash) for page_hash in page_hashes]
+        records = self._store.get(keys, self._format.record_bytes)
         contents = []
-        for page_hash, key, record in zip(page_hashes, keys, self._store.get(keys), strict=False):
+        for page_hash, key, record in zip(page_hashes, keys, records, strict=False):
             try:
                 contents.append(self._format.decode(namespace, page_hash, record))
             except DamagedError as error:
-                self._warn("has a damaged page", f"{key}: {error}")
-                self._store.drop(key)  # Only a page that is absent gets written again.
+                self._faults.warn("has a damaged page", f"{key}: {error}")
+                with contextlib.suppress(OSError):  # The store may be read-only.
+                    self._store.drop(key)  # Only a page that is absent gets written again.
                 break
         if contents and self.seconds_per_page < math.inf:
             seconds_per_page = (time.perf_counter() - started) / len(contents)
@@ -158,16 +163,16 @@ class Storage:
 
     def _probe(self) -> None:
         """Measure `seconds_per_page` afresh, by reading a page of zeros."""
-        key = self._format.key(_PROBE_HASH)
-        with contextlib.suppress(OSError):  # A full disk can still be read.
-            (is_present,) = self._store.touch([key])
-            if not is_present:
-                zeros = bytes(self._format.page_bytes)
-                self._store.put(key, self._format.encode(_PROBE_HASH, _PROBE_HASH, zeros))
         try:
+            if not self._read(_PROBE_HASH, [_PROBE_HASH]):  # It is missing, or was damaged.
+                record = self._format.encode(
+                    _PROBE_HASH, _PROBE_HASH, bytes(self._format.page_bytes)
+                )
+                with contextlib.suppress(OSError):  # A full disk can still be read.
+                    self._store.put(self._format.key(_PROBE_HASH), record)
             self.seconds_per_page = min(self._time_probe_read() for _ in range(3))
-        except OSError as error:
-            self._warn("cannot be read", str(error))
+        except Exception as error:
+            self._faults.warn("cannot be read", error)
 
     def _time_probe_read(self) -> float:
         started = time.perf_counter()
@@ -181,8 +186,8 @@ class Storage:
                 if self.seconds_per_page < math.inf:
                     # A page is useless without those before it, so the last must be evicted first.
                     self._write(namespace, page_hashes[::-1])
-            except OSError as error:
-                self._warn("cannot be written", str(error))
+            except Exception as error:
+                self._faults.warn("cannot be written", error)
             self._unwritten.task_done()
 
     def _write(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
@@ -193,10 +198,3 @@ class Storage:
                 continue
             if content := self._content_of(page_hash):
                 self._store.put(key, self._format.encode(namespace, page_hash, content))
-
-    def _warn(self, problem: str, detail: str) -> None:
-        """Count a failure, and log it unless the same problem was logged a short while ago."""
-        self.failures += 1
-        if time.monotonic() - self._warned_at.get(problem, -math.inf) > _WARNING_SECONDS:
-            self._warned_at[problem] = time.monotonic()
-            logger.warning("the page store at %s %s: %s", self._store, problem, detail)

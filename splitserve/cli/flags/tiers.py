@@ -6,6 +6,7 @@ from splitserve.cli.flags.help_text import explain
 from splitserve.cli.flags.values import number
 from splitserve.config import WorkerConfig
 from splitserve.errors import StartupError
+from splitserve.transfer.tiers.valkey_url import is_url, parse_url
 
 _GIGABYTES = number(float, 0.0001, 1e6)
 
@@ -68,12 +69,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def check(config: WorkerConfig) -> None:
-    """Refuse tiers that could hold nothing, and settings that would have no effect."""
+    """Refuse tiers that could hold nothing, a malformed URL, and settings with no effect."""
     if config.enable_hierarchical_cache:
         if not config.radix_cache:
             raise StartupError(
                 "--enable-hierarchical-cache does not work with --disable-radix-cache"
             )
+        if config.hicache_storage and is_url(config.hicache_storage):
+            parse_url(config.hicache_storage)
     elif config.overrides(
         "hicache_ratio", "hicache_size", "hicache_storage", "hicache_storage_size"
     ):

@@ -5,15 +5,18 @@ import errno
 import os
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.transfer.tiers import storage
 from splitserve.transfer.tiers.folder import FolderStore
 from splitserve.transfer.tiers.host_cache import HostCache
+from splitserve.transfer.tiers.manager import TierManager
 from splitserve.transfer.tiers.record import DamagedError, RecordFormat
 from tests.support.servers import at_once, until
 from tests.support.valkey import valkey
@@ -70,10 +73,10 @@ def test_those_who_share_a_store_keep_it_within_its_size(location, tmp_path):
     for key in keys[100:]:
         stores[0].put(key, key[:4].encode() * 25)
         stores[1].touch(keys[100:101])
-    present = [key for key in keys if stores[2].get([key])]
+    present = [key for key in keys if stores[2].get([key], 100)]
     assert 15 <= len(present) <= 20
     assert present == [keys[100], *keys[1 - len(present) :]]
-    assert stores[3].get([keys[-1], keys[0], keys[-2]]) == [keys[-1][:4].encode() * 25]
+    assert stores[3].get([keys[-1], keys[0], keys[-2]], 100) == [keys[-1][:4].encode() * 25]
     assert foreign_file.exists()
 
 
@@ -81,10 +84,15 @@ class FaultyStore(FolderStore):
     def __init__(self, folder):
         super().__init__(folder, max_bytes=10**6)
         self.before_get = lambda: None
+        self.before_put = lambda: None
 
-    def get(self, keys):
+    def get(self, keys, record_bytes):
         self.before_get()
-        return super().get(keys)
+        return super().get(keys, record_bytes)
+
+    def put(self, key, record):
+        self.before_put()
+        super().put(key, record)
 
 
 async def save_four_pages(store):
@@ -162,3 +170,86 @@ def test_a_full_disk_is_a_warning_and_leaves_no_file(tmp_path, monkeypatch, capl
     asyncio.run(scenario())
     assert caplog.text.count("No space left") == 1
     assert [path.name for path in tmp_path.rglob("*") if path.is_file()] == [".splitserve-usage"]
+
+
+def test_a_damaged_probe_page_is_a_warning_and_is_replaced(location, caplog):
+    store = storage.open_store(location, max_bytes=10**6)
+    probe_hash = bytes(16)
+    key = FORMAT.key(probe_hash)
+    store.put(key, b"noise")
+
+    async def scenario():
+        load = await save_four_pages(store)
+        assert await load("storage") == 4
+
+    asyncio.run(scenario())
+    assert "has a damaged page" in caplog.text
+    (record,) = store.get([key], FORMAT.record_bytes)
+    assert FORMAT.decode(probe_hash, probe_hash, record) == bytes(64)
+
+
+def fail_once(error):
+    errors = [error]
+
+    def fail(*_):
+        if errors:
+            raise errors.pop()
+
+    return fail
+
+
+def test_storage_outlives_any_exception_of_its_store(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(storage, "_PROBE_SECONDS", 0.01)
+    store = FaultyStore(tmp_path)
+
+    async def scenario():
+        async def read():
+            return await tier.read(NAMESPACE, PAGE_HASHES[:1], recompute_seconds=60)
+
+        async def write():
+            tier.write(NAMESPACE, PAGE_HASHES[:1])
+            await until(lambda: not tier.busy)
+
+        store.before_get = fail_once(ValueError("in the probe"))
+        tier = storage.Storage(store, FORMAT, lambda page_hash: memoryview(bytes(64)))
+        async with asyncio.timeout(20):
+            while tier.seconds_per_page == float("inf"):
+                assert await read() == []
+                await asyncio.sleep(0.01)
+        store.before_put = fail_once(MemoryError("in a write"))
+        await write()
+        assert await read() == []
+        await write()
+        assert await read() == [bytes(64)]
+        store.before_get = fail_once(MemoryError("in a read"))
+        assert await read() == []
+
+    asyncio.run(scenario())
+    assert "cannot be read: in the probe" in caplog.text
+    assert "cannot be written: in a write" in caplog.text
+
+
+def test_a_page_that_cannot_be_copied_does_not_stop_the_saving(caplog):
+    fault = fail_once(RuntimeError("not enough memory"))
+    kept = []
+
+    async def call_all(method, request):
+        fault()
+        if method == "Keep":
+            kept.extend(request.names)
+        return []
+
+    async def scenario():
+        table = SimpleNamespace()
+        scheduler = SimpleNamespace(cache=RadixCache(4, page_size=16), table=table)
+        manager = TierManager(SimpleNamespace(call_all=call_all), None, recompute_seconds=60)
+        manager.attach(SimpleNamespace(scheduler=scheduler))
+        saving = asyncio.create_task(manager.save_forever())
+        for page_hash in PAGE_HASHES[:2]:
+            table.on_pages_used(NAMESPACE, [page_hash])
+        await until(lambda: kept or saving.done())
+        assert kept == [PAGE_HASHES[1]]
+        await asyncio.wait_for(manager.finish_saving(), 20)
+
+    asyncio.run(scenario())
+    assert "cannot save pages: not enough memory" in caplog.text
