@@ -85,8 +85,8 @@ def _find_or_start_server(
         yield _Server(url=url, api_key=settings.secret(args, "api_key"), tls=args.tls)
         return
     # Requests that have been answered count too, so a resumed batch starts the same model.
-    named_models = (request.body["model"] for request in requests if request.body.get("model"))
-    model = args.model or next(named_models, None)
+    named_models = (request.body.get("model") for request in requests)
+    model = args.model or next(filter(_is_model_name, named_models), None)
     if not model:
         raise StartupError("no request names a model: give --model or --url")
     server = LocalServer([f"--model={model}", *args.serve_flags])
@@ -94,6 +94,11 @@ def _find_or_start_server(
         yield _Server(url=server.url, api_key=server.api_key, tls=args.tls)
     finally:
         server.stop()
+
+
+def _is_model_name(value: object) -> bool:
+    """Return whether a request's `model` could name one. If not, the server will refuse it."""
+    return isinstance(value, str) and value != "" and value.isprintable()
 
 
 class _Sender:

@@ -168,24 +168,29 @@ class ResultFile:
         would lose it. A last line that was cut short is dropped. So is an error that this command
         wrote for an unknown request, because correcting an input line changes its id.
         """
-        request_ids = {request.id for request in self._requests}
+        custom_ids = {
+            request.id: request.custom_id for request in self._requests if not request.problem
+        }
         for number, line in enumerate(lines, start=1):
-            try:
-                fields = orjson.loads(line)
-                result_id = fields["id"]
-                is_answer = not fields["error"]
-                is_expected = result_id in request_ids or (
-                    not is_answer and result_id.startswith(_ID_PREFIX)
-                )
-            except (ValueError, LookupError, TypeError, AttributeError):
-                is_answer = False
-                is_expected = number == len(lines) and _is_torn_result(line)
+            match _parse_result(line):
+                case {"id": str(result_id), "error": error} if error:
+                    is_expected = result_id.startswith(_ID_PREFIX)
+                case {
+                    "id": str(result_id),
+                    "custom_id": str(custom_id),
+                    "response": dict(),
+                    "error": _,
+                }:
+                    is_expected = custom_ids.get(result_id) == custom_id
+                    self.answers[result_id] = line + b"\n"
+                case None:
+                    is_expected = number == len(lines) and _is_torn_result(line)
+                case _:
+                    is_expected = False
             if not is_expected:
                 raise StartupError(
                     f"result {number} in {self._path} is not of this input: give another file"
                 )
-            if is_answer:
-                self.answers[result_id] = line + b"\n"
 
     def _rewrite(self, lines: Iterable[bytes]) -> None:
         """Replace the file's content. An interruption leaves the old file or the new one, whole."""
@@ -219,6 +224,14 @@ def open_results(
         raise StartupError(f"another batch is writing {path}") from None
     except OSError as error:
         raise StartupError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _parse_result(line: bytes) -> Any:
+    """Return a line's value, or None if it is not JSON."""
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        return None
 
 
 def _is_torn_result(line: bytes) -> bool:

@@ -6,6 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,23 +37,22 @@ class FolderStore:
 
     def get(self, keys: Sequence[str], record_bytes: int) -> list[bytes]:
         records = []
-        with contextlib.suppress(FileNotFoundError):
-            for key in keys:
-                records.append(self._path(key).read_bytes())
+        with contextlib.suppress(FileNotFoundError):  # Another worker may evict it at any time.
+            for path in takewhile(Path.is_file, map(self._path, keys)):
+                with path.open("rb") as file:
+                    records.append(file.read(record_bytes + 1))
         return records
 
     def touch(self, keys: Sequence[str]) -> list[bool]:
         present = []
-        for key in keys:
-            now = time.time_ns()
-            try:
-                os.utime(self._path(key), ns=(now, now))
-            except PermissionError:  # The file is another user's, and can still be read.
-                present.append(True)
-            except FileNotFoundError:
-                present.append(False)
-            else:
-                present.append(True)
+        for path in map(self._path, keys):
+            is_present = path.is_file()
+            if is_present:
+                now = time.time_ns()
+                # The file may have just been evicted, or be another user's and still readable.
+                with contextlib.suppress(FileNotFoundError, PermissionError):
+                    os.utime(path, ns=(now, now))
+            present.append(is_present)
         return present
 
     def put(self, key: str, record: bytes) -> None:
@@ -112,7 +112,7 @@ class FolderStore:
     def _page_files(self) -> list[_PageFile]:
         files = []
         for path in self._folder.glob("??/*.page"):
-            if _PAGE_FILE_NAME.fullmatch(path.name):
+            if _PAGE_FILE_NAME.fullmatch(path.name) and path.is_file():
                 with contextlib.suppress(FileNotFoundError):
                     stat = path.stat()
                     files.append(_PageFile(stat.st_mtime_ns, stat.st_size, path))

@@ -188,6 +188,29 @@ def test_a_damaged_probe_page_is_a_warning_and_is_replaced(location, caplog):
     assert FORMAT.decode(probe_hash, probe_hash, record) == bytes(64)
 
 
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to(path.name)])
+def test_what_is_no_file_is_a_miss_and_does_not_stop_eviction(make, tmp_path):
+    store = FolderStore(tmp_path, max_bytes=250)
+    first, *others = map(FORMAT.key, PAGE_HASHES)
+    store.put(first, bytes(100))
+    (path,) = tmp_path.glob("*/*.page")
+    path.unlink()
+    make(path)
+    assert store.touch([first]) == [False]
+    assert store.get([first], 100) == []
+    for key in others:
+        store.put(key, bytes(100))
+    assert store.touch(others) == [False, True, True]
+
+
+def test_a_file_that_has_grown_is_not_read_whole(tmp_path):
+    store = FolderStore(tmp_path, max_bytes=10**6)
+    key = FORMAT.key(PAGE_HASHES[0])
+    store.put(key, RECORD)
+    os.truncate(next(tmp_path.glob("*/*.page")), 10**7)
+    assert store.get([key], FORMAT.record_bytes) == [RECORD + b"\0"]
+
+
 def fail_once(error):
     errors = [error]
 
