@@ -17,6 +17,7 @@ Sink: TypeAlias = Callable[[str], None]  # receives consumed text, piece by piec
 
 WHITESPACE = b" \t\r\n"
 
+_OPENING_BRACKETS = bytearray(b"["), bytearray(b"{")
 _END_OF_WORD = re.compile(rb'[]["{},]')
 _QUOTE_OR_BRACKET = re.compile(rb'[]["{}]')
 _QUOTE_OR_BACKSLASH = re.compile(rb'["\\]')
@@ -121,7 +122,7 @@ class Scanner:
         found = self._text[end - 1 : end]
         if found == b'"':
             end = yield from self._string_end(end, sink)
-        elif found in (b"[", b"{"):
+        elif found in _OPENING_BRACKETS:
             end = yield from self._container_end(end, sink)
         elif found:  # A number or a word has ended before this.
             end -= 1
@@ -169,7 +170,7 @@ class Scanner:
                 if found == b'"':
                     position = yield from self._string_end(position, sink)
                     continue
-                if found in (b"[", b"{"):
+                if found in _OPENING_BRACKETS:
                     first_passed.append(len(passed))
                     continue
             first = first_passed.pop()
