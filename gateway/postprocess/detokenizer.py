@@ -1,5 +1,6 @@
 """Decodes a choice's bytes to text, and ends the text at a stop string or a stop regex."""
 
+import bisect
 import codecs
 from collections.abc import Sequence
 
@@ -19,10 +20,9 @@ class Detokenizer:
         *,
         keep_stop: bool = False,
     ) -> None:
-        self._stop_strings = [stop for stop in stop_strings if stop]
-        self._stops_by_first_character: dict[str, list[str]] = {}
-        for stop in self._stop_strings:
-            self._stops_by_first_character.setdefault(stop[0], []).append(stop)
+        self._stop_strings = sorted(filter(None, stop_strings))
+        self._first_characters = "".join([stop[0] for stop in self._stop_strings])
+        self._max_stop_length = max(map(len, self._stop_strings), default=0)
         self._regex_matcher = StopRegexMatcher(stop_regexes) if stop_regexes else None
         self._keep_stop = keep_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -70,8 +70,12 @@ class Detokenizer:
 
         If none begins before `limit`, return `limit`.
         """
-        for start in range(limit):
-            for stop in self._stops_by_first_character.get(text[start], ()):
-                if stop.startswith(text[start:]):
+        stops = self._stop_strings
+        for start in range(max(0, len(text) - self._max_stop_length), limit):
+            if text[start] in self._first_characters:
+                tail = text[start:]
+                # If any stop begins with the tail, the next one in sorted order does.
+                index = bisect.bisect_left(stops, tail)
+                if index < len(stops) and stops[index].startswith(tail):
                     return start
         return limit

@@ -1,28 +1,31 @@
-"""Matches stop regexes against text as it grows.
+"""Matches a choice's stop regexes against its text as it grows.
 
-This runs on the event loop, so the CPU time that it may take is limited.
+This may take long or wait for a helper process, so it belongs in `budget.run_in_thread`.
 """
 
-import time
 from collections.abc import Sequence
+from functools import partial
 
-import regex
-
+from splitserve.gateway import budget
 from splitserve.gateway.schema.base import invalid
+from splitserve.gateway.schema.stop_regex import backtracking
+from splitserve.gateway.schema.stop_regex.automaton import Searcher
+from splitserve.gateway.schema.stop_regex.compiler import StopRegex, current_compiler
+from splitserve.gateway.schema.stop_regex.scan import Match, scan
 
-# A choice starts with the full budget of CPU time. Each token earns a little of it back.
-_BUDGET_SECONDS = 0.1
-_SECONDS_PER_TOKEN = 0.0005
-_SEARCH_TIMEOUT_SECONDS = 0.5  # for a single search, which the budget cannot interrupt
+_BYTES_PER_SEARCHER = 400
+_BYTES_PER_THREAD = 50  # A searcher has at most one for each state.
 
 
 class StopRegexMatcher:
-    """The stop regexes of one choice. The request fails if they use up their time budget."""
+    """The stop regexes of one choice."""
 
     def __init__(self, sources: Sequence[str]) -> None:
-        self._patterns = [regex.compile(source) for source in sources]
+        compiler = current_compiler()
+        self._sandbox = compiler.sandbox
+        self._patterns = [compiler.compile(source) for source in sources]
+        self._searchers = [_make_searcher(pattern) for pattern in self._patterns]
         self._text = ""  # All of it is kept, since a pattern may look behind.
-        self._seconds_left = _BUDGET_SECONDS
 
     def scan(
         self, new_text: str, num_held: int, *, may_stop: bool
@@ -33,35 +36,34 @@ class StopRegexMatcher:
         could complete a match. Positions count from the first of the `num_held` characters that
         were held back before `new_text`. If `may_stop` is false, complete matches are ignored.
         """
-        offset = len(self._text) - num_held
-        self._text += new_text
-        self._seconds_left = min(_BUDGET_SECONDS, self._seconds_left + _SECONDS_PER_TOKEN)
+        old_length = len(self._text)
+        offset = old_length - num_held
+        text = self._text = self._text + new_text
+        self._sandbox.count_token()
         matches = []
-        partial_start = len(self._text)
-        for pattern in self._patterns:
-            position = offset
-            while match := self._search(pattern, position, partial=False):
-                if position >= len(self._text):
-                    break
-                if may_stop and match[0]:
-                    matches.append((match.end() - offset, match.start() - offset))
-                    break
-                position = max(match.end(), position + 1)
-            if partial_match := self._search(pattern, position, partial=True):
-                partial_start = min(partial_start, partial_match.start())
+        partial_start = len(text)
+        for pattern, searcher in zip(self._patterns, self._searchers, strict=True):
+            if searcher and searcher.is_cheap(offset, old_length):
+                match = scan(partial(searcher.search, text), offset, len(text), may_stop=may_stop)
+            else:
+                match = self._scan_in_sandbox(pattern, offset, may_stop=may_stop)
+            if match.is_partial:
+                partial_start = min(partial_start, match.start)
+            else:
+                matches.append((match.end - offset, match.start - offset))
         return matches, partial_start - offset
 
-    def _search(
-        self, pattern: "regex.Pattern[str]", position: int, *, partial: bool
-    ) -> "regex.Match[str] | None":
-        started_at = time.thread_time()
+    def _scan_in_sandbox(self, pattern: StopRegex, position: int, *, may_stop: bool) -> Match:
+        args = pattern.source, self._text, position, may_stop
         try:
-            if self._seconds_left <= 0:
-                raise TimeoutError
-            return pattern.search(
-                self._text, position, partial=partial, timeout=_SEARCH_TIMEOUT_SECONDS
-            )
-        except TimeoutError:
-            raise invalid("stop_regex", "takes too long to match") from None
-        finally:
-            self._seconds_left -= time.thread_time() - started_at
+            return self._sandbox.run(backtracking.scan_text, *args, size=pattern.size)
+        except ValueError as error:
+            raise invalid("stop_regex", str(error)) from None
+
+
+def _make_searcher(pattern: StopRegex) -> Searcher | None:
+    if not pattern.automaton:
+        return None
+    num_bytes = _BYTES_PER_SEARCHER + _BYTES_PER_THREAD * pattern.automaton.num_states
+    budget.charge(num_bytes, "its stop regexes")
+    return Searcher(pattern.automaton.initial_state)

@@ -6,15 +6,17 @@ import orjson
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from splitserve.gateway.schema.base import MAX_DOCUMENT_BYTES, Document, StrictModel, invalid
-from splitserve.gateway.schema.stop_regex import check_stop_regex
+from splitserve.gateway.schema.stop_regex.compiler import check_stop_regex
 from splitserve.request import MAX_TOP_LOGPROBS, GrammarPart
 
 MAX_N = 128
 _MAX_LOGIT_BIASES = 4096
+_MAX_TOKEN_ID_CHARACTERS = 18  # Longer numbers are slow to read, and can be made to hash alike.
+_MAX_MODEL_CHARACTERS = 16_384  # The names of a model and an adapter may both be paths.
 
 _GrammarSource = Annotated[str, Field(min_length=1, max_length=MAX_DOCUMENT_BYTES)]
 _StopString = Annotated[str, Field(max_length=1024)]
-_StopStrings = Annotated[list[_StopString], Field(max_length=64)]
+_StopStrings = Annotated[list[_StopString], Field(max_length=64, fail_fast=True)]
 _StopRegex = Annotated[str, Field(max_length=256), AfterValidator(check_stop_regex)]
 _StopRegexes = Annotated[list[_StopRegex], Field(max_length=8, fail_fast=True)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
@@ -31,6 +33,8 @@ def _with_integer_keys(logit_bias: Any) -> object:
         return logit_bias
     if len(logit_bias) > _MAX_LOGIT_BIASES:
         raise ValueError(f"has more than {_MAX_LOGIT_BIASES} entries")
+    if any(isinstance(key, str) and len(key) > _MAX_TOKEN_ID_CHARACTERS for key in logit_bias):
+        raise ValueError("its keys must be token ids")
     try:
         return {int(token_id): bias for token_id, bias in logit_bias.items()}
     except ValueError as error:
@@ -65,7 +69,7 @@ class ResponseFormat(StrictModel):
 class Options(StrictModel):
     """The options for one prompt. `preprocess/defaults.py` fills in those that are None."""
 
-    model: str | None = None
+    model: str | None = Field(None, max_length=_MAX_MODEL_CHARACTERS)
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
@@ -84,7 +88,7 @@ class Options(StrictModel):
     stop_regex: Annotated[
         _StopRegexes, BeforeValidator(_string_as_list, json_schema_input_type=str | _StopRegexes)
     ] = []
-    stop_token_ids: list[int] = Field([], max_length=256)
+    stop_token_ids: list[int] = Field([], max_length=256, fail_fast=True)
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     no_stop_trim: bool = False
@@ -95,7 +99,7 @@ class Options(StrictModel):
     json_schema: Document | None = None
     regex: _GrammarSource | None = None
     ebnf: _GrammarSource | None = None
-    choices: list[str] | None = Field(None, min_length=1, max_length=4096)
+    choices: list[str] | None = Field(None, min_length=1, max_length=4096, fail_fast=True)
 
     @property
     def wants_prompt_logprobs(self) -> bool:

@@ -6,9 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.errors import InvalidRequestError
 from splitserve.gateway.postprocess.detokenizer import Detokenizer
-from splitserve.gateway.schema.stop_regex import check_stop_regex
 from splitserve.pretrained.tokenizer import Tokenizer
 
 
@@ -38,13 +36,11 @@ def test_a_stop_regex_never_leaks(text, pattern):
     assert "".join(result) == text[: match.start() if match else None]
 
 
-def test_a_stop_regex_cannot_hold_up_the_gateway():
-    assert check_stop_regex(r"\d{4}-\d{2}-\d{2}|[0-9a-f]{32}|\w{64}")
-    for pattern in ("a*", "(a{999}){999}", "(?x)(a{999}) {999}", "a{9999}b{9999}", "("):
-        with pytest.raises(ValueError):
-            check_stop_regex(pattern)
-    with pytest.raises(InvalidRequestError, match="too long"):
-        pieces([b"a"] * 200, patterns=[r"(a|aa)+\1b(?!c)"])
+@given(st.text("abc", max_size=8), st.lists(st.text("abc", min_size=1, max_size=4), max_size=4))
+def test_exactly_what_may_begin_a_stop_string_is_held_back(text, stops):
+    starts = [i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in stops)]
+    released = Detokenizer(stops).feed(text.encode(), last=False, may_stop=False)
+    assert released == text[: min(starts, default=None)]
 
 
 def test_characters_arrive_whole():
