@@ -56,10 +56,15 @@ def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
     defaults = SamplingDefaults(folder, tokenizer.end_token, spec.vocab_size)
     for name in defaults.unsupported_settings:
         logger.warning("generation_config.json sets %s, which is not implemented", name)
+    template = ChatTemplate(
+        tokenizer.pretrained,
+        config.chat_template,
+        escape_special_tokens=config.escape_special_tokens,
+    )
     preprocessor = Preprocessor(
         vocab_size=spec.vocab_size,
         tokenizer=tokenizer,
-        template=ChatTemplate(tokenizer.pretrained, config.chat_template),
+        template=template,
         defaults=defaults,
         grammar_backend=config.grammar_backend,
     )

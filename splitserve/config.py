@@ -163,3 +163,4 @@ class GatewayConfig(RoleConfig):
     admin_api_key: str | None = field(default=None, repr=False)
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
+    escape_special_tokens: bool = False

@@ -2,6 +2,8 @@
 
 On the way in:
 - `template`: renders a conversation with the model's chat template.
+- `jinja`: compiles and runs that template, within the request's budget.
+- `control_tokens`: marks the control tokens that the template writes, to tell them from a client's.
 - `message_rewrites`: adapts the messages to what that template can express.
 - `grammar`: builds the grammar that constrains a reply's reasoning, text and tool calls.
 

@@ -7,8 +7,11 @@ refer to those parts as `@g0`, `@g1` and so on.
 
 import json
 import re
+import sys
+from dataclasses import replace
 from typing import Any
 
+from splitserve.gateway.budget import charge
 from splitserve.gateway.chat.output_parser import ReplyShape
 from splitserve.gateway.schema.conversation import Conversation, Function
 from splitserve.gateway.schema.options import Options, schema_part
@@ -20,6 +23,7 @@ _THOUGHT_RULE = 'thought[lazy]: /(.|\\n)*/ "</think>"'
 # Free text, for a tool format that has no marker. Its first character must not begin a tool call.
 _TEXT_THAT_IS_NO_CALL = r"/[^{<\[ \t\r\n](.|\n)*/"
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_MEMORY_PER_PART = 250
 
 
 def needs_grammar(options: Options, chat: Conversation | None) -> bool:
@@ -29,6 +33,33 @@ def needs_grammar(options: Options, chat: Conversation | None) -> bool:
     if chat is None:
         return False
     return chat.must_call or any(tool.strict for tool in chat.callable_tools.values())
+
+
+class SharedGrammars:
+    """The grammars of one request. Its prompts share them, and each is charged once."""
+
+    def __init__(self, backend: GrammarBackend) -> None:
+        self._backend = backend
+        self._grammars: dict[tuple[object, ...], Grammar] = {}
+        self._sources: dict[str, str] = {}
+
+    def get(self, options: Options, chat: Conversation | None, shape: ReplyShape) -> Grammar:
+        """Return what `build_grammar` would. The options and the chat must outlive this object."""
+        # Prompts that share a constraint have the same object, which is too large to compare.
+        constraints = [(name, id(getattr(options, name))) for name in options.constraint_fields]
+        key = shape, id(chat) if shape.tool_names else None, *constraints
+        if key not in self._grammars:
+            grammar = build_grammar(options, chat, shape=shape, backend=self._backend)
+            parts = [replace(part, source=self._share(part.source)) for part in grammar.parts]
+            charge(_MEMORY_PER_PART * len(parts), "its grammars")
+            rules = self._share(grammar.rules)
+            self._grammars[key] = replace(grammar, rules=rules, parts=tuple(parts))
+        return self._grammars[key]
+
+    def _share(self, source: str) -> str:
+        if source not in self._sources:
+            charge(sys.getsizeof(source), "its grammars")
+        return self._sources.setdefault(source, source)
 
 
 def build_grammar(

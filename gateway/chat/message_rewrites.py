@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby, takewhile
 from typing import Any, TypeAlias
 
+from splitserve.gateway.budget import checkpoint
 from splitserve.gateway.chat.tool_formats import ToolFormat
 from splitserve.gateway.schema.conversation import Message
 
@@ -20,6 +21,7 @@ def to_turns(messages: Sequence[Message]) -> list[Turn]:
     """Convert messages to the dicts that a chat template reads."""
     turns = []
     for message in messages:
+        checkpoint()
         # Templates test whether a key is present, so empty fields are left out.
         turn = {name: value for name, value in message if value or name == "content"}
         if message.role == "developer":  # Most templates would drop it.
@@ -56,6 +58,7 @@ def with_short_ids(turns: list[Turn]) -> list[Turn]:
     """Give each call and result an id of nine letters and digits, as Mistral's templates demand."""
     rewritten = []
     for turn in turns:
+        checkpoint()
         if turn["role"] == "tool":
             rewritten.append(turn | {"tool_call_id": _short_id(turn.get("tool_call_id", ""))})
         elif turn.get("tool_calls"):
@@ -76,6 +79,7 @@ def with_single_calls(turns: list[Turn]) -> list[Turn]:
     """Give each tool call a message of its own, as Llama's templates demand."""
     rewritten = []
     for turn in turns:
+        checkpoint()
         if turn.get("tool_calls"):
             rewritten += [turn | {"tool_calls": [call]} for call in turn["tool_calls"]]
         else:
@@ -87,6 +91,7 @@ def with_calls_as_text(turns: list[Turn], tool_format: ToolFormat) -> list[Turn]
     """Write tool calls into the assistant's text, and tool results into the user's."""
     rewritten = []
     for turn in turns:
+        checkpoint()
         if "tool_calls" in turn:
             functions = [call["function"] for call in turn["tool_calls"]]
             calls = [(function["name"], function["arguments"]) for function in functions]
@@ -94,7 +99,7 @@ def with_calls_as_text(turns: list[Turn], tool_format: ToolFormat) -> list[Turn]
             rewritten.append({"role": "assistant", "content": content})
         else:
             rewritten.append(turn)
-    return _with_role_as_user(rewritten, "tool", "<tool_response>\n{}\n</tool_response>")
+    return _with_role_as_user(rewritten, "tool", tool_format.result)
 
 
 def with_tools_described(

@@ -1,8 +1,8 @@
 """How each family of models writes its tool calls."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +19,11 @@ class ToolFormat:
     after_arguments: str
     separator: str
     end: str = ""
+    result: str = "<tool_response>\n{}\n</tool_response>"  # for a template with no form of its own
+
+    def marked(self, mark: Callable[[str], str]) -> "ToolFormat":
+        """Return the format with all of its fixed text passed through `mark`."""
+        return ToolFormat(**{name: mark(text) for name, text in asdict(self).items()})
 
     def write(self, calls: Iterable[tuple[str, object]]) -> str:
         """Write (name, arguments) pairs as the model would. Arguments may be JSON text already."""

@@ -1,6 +1,9 @@
 """Turns a caller's prompt and options into the tokens and parameters that workers run.
 
-- `preprocessor`: renders, tokenizes and checks a prompt, and makes a request for each choice.
+- `preprocessor`: checks a prompt with its options, and makes a request for each choice.
 - `defaults`: fills in the sampling parameters that the caller left out.
-- `programs`: renders the turns of a `splitserve.lang` program, and keeps its earlier tokens.
+- `prompts`: renders any kind of prompt, and gives its token ids.
+- `programs`: renders the turns of a `splitserve.lang` program.
+- `known_tokens`: keeps the token ids of a program's previous call.
+- `tokenizing`: converts between text and ids in small pieces.
 """

@@ -12,6 +12,7 @@ from typing import Any
 import xxhash
 
 from splitserve.errors import InvalidRequestError, StartupError
+from splitserve.gateway.budget import charge
 from splitserve.gateway.schema.base import invalid, parse
 from splitserve.gateway.schema.options import Options
 from splitserve.pretrained.checkpoint import read_json
@@ -21,6 +22,7 @@ from splitserve.request import SamplingParams
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 # The same for settings that are not implemented.
 _UNSUPPORTED_NEUTRAL = {"no_repeat_ngram_size": 0, "num_beams": 1}
+_MEMORY_PER_ENTRY = 100  # of `logit_bias` or `stop_token_ids`. A prompt's choices share them.
 
 
 class SamplingDefaults:
@@ -63,6 +65,8 @@ class SamplingDefaults:
         if options.min_tokens > max_tokens:
             raise invalid("min_tokens", f"is more than max_tokens, which is {max_tokens}")
 
+        num_entries = len(options.logit_bias) + len(options.stop_token_ids)
+        charge(_MEMORY_PER_ENTRY * num_entries, "its sampling parameters")
         end_tokens = frozenset(options.stop_token_ids)
         if constrained or not options.ignore_eos:
             end_tokens |= self.end_tokens

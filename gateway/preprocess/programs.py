@@ -1,23 +1,23 @@
-"""Renders a `splitserve.lang` program's prompt, and reuses the token ids of its previous call."""
+"""Renders a `splitserve.lang` program's prompt."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
 
 from splitserve.common import transcript
-from splitserve.common.transcript import Turns
+from splitserve.common.transcript import Turn, Turns
+from splitserve.gateway.budget import checkpoint, holding
+from splitserve.gateway.chat.control_tokens import unmarked
 from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.schema.base import invalid, parse
 from splitserve.gateway.schema.conversation import Conversation
-from splitserve.pretrained.tokenizer import IdsOnly, Tokenizer
 from splitserve.request import shared_length
 
-MESSAGE_OVERHEAD_CHARACTERS = 100  # about what a chat template adds around a message
-
+_MESSAGE_OVERHEAD_CHARACTERS = 100  # about what a chat template adds around a message
 # This stands in for an unfinished message's content, to find where the template puts it.
 _CONTENT_PLACEHOLDER = "@SPLITSERVE0OPEN0END@"
 _MAX_ROLELESS_TURNS = 256  # Each takes a rendering of its own.
+_MEMORY_PER_CHARACTER = 12  # The text is copied twice while a turn is put into it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class ProgramPrompt:
     choice: str | None = None  # text that follows the turns, and whose tokens are to be scored
     unconditional: bool = False  # Score the choice's tokens alone, without the turns before them.
 
-    @property
+    @cached_property
     def has_roles(self) -> bool:
         """Return whether any turn goes through the chat template."""
         return any(turn.role for turn in self.turns)
@@ -37,27 +37,62 @@ class ProgramPrompt:
     @property
     def estimated_characters(self) -> int:
         """Estimate the length of the rendered text."""
-        in_turns = sum(MESSAGE_OVERHEAD_CHARACTERS + len(turn.text) for turn in self.turns)
+        in_turns = sum(_MESSAGE_OVERHEAD_CHARACTERS + len(turn.text) for turn in self.turns)
         return in_turns + len(self.choice or "")
 
 
-def render(turns: Turns, template: ChatTemplate) -> str:
-    """Return the prompt text for a program's turns, with the last left open to be continued.
+class ProgramRenderer:
+    """Renders the prompts of one request, and repeats little of the work for their common turns."""
 
-    A turn without a role is plain text, which is inserted between the rendered messages. To find
-    its place, the messages before it are rendered alone. The request is refused unless that text is
-    a prefix of the whole.
-    """
-    text = _render_up_to_last_turn(turns, template)
-    roleless = [index for index, turn in enumerate(turns[:-1]) if turn.text and not turn.role]
-    if len(roleless) > _MAX_ROLELESS_TURNS:
-        raise invalid("turns", f"more than {_MAX_ROLELESS_TURNS} have text outside the roles")
-    for index in reversed(roleless):
-        before = _render_messages(transcript.messages(turns[:index]), template)
-        if not text.startswith(before):
-            raise invalid("turns", "the model's chat template has no place for text between roles")
-        text = before + turns[index].text + text[len(before) :]
-    return text + turns[-1].text
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        self._previous_turns: Turns = ()
+        # The length and the hash of the text of the previous prompt's first turns, by their number.
+        self._openings: dict[int, tuple[int, int]] = {}
+
+    def render(self, prompt: ProgramPrompt) -> str:
+        """Return the text for a program's turns, with the last left open to be continued.
+
+        A turn without a role is plain text, which is inserted between the rendered messages. To
+        find its place, the messages before it are rendered alone. The request is refused unless
+        that text is a prefix of the whole.
+        """
+        turns = prompt.turns
+        roleless = [index for index, turn in enumerate(turns[:-1]) if turn.text and not turn.role]
+        if len(roleless) > _MAX_ROLELESS_TURNS:
+            raise invalid("turns", f"more than {_MAX_ROLELESS_TURNS} have text outside the roles")
+        num_shared = shared_length(self._previous_turns, turns)
+        self._previous_turns = turns
+        self._openings = {n: opening for n, opening in self._openings.items() if n <= num_shared}
+
+        num_bytes = _MEMORY_PER_CHARACTER * prompt.estimated_characters
+        with holding(num_bytes, "its turns"):
+            text = _render_up_to_last_turn(turns, self._template)
+            for index in reversed(roleless):
+                checkpoint()
+                length, text_hash = self._opening(turns, index)
+                before = text[:length]
+                if hash(before) != text_hash:
+                    reason = "the model's chat template has no place for text between roles"
+                    raise invalid("turns", reason)
+                text = before + self.text_of(prompt, turns[index]) + text[length:]
+            return text + self.text_of(prompt, turns[-1])
+
+    def text_of(self, prompt: ProgramPrompt, turn: Turn) -> str:
+        """Return a turn's text, for a place where it does not go through the template.
+
+        Outside the roles it is like a plain prompt, so its control tokens are marked as real.
+        """
+        text = unmarked(turn.text)
+        if turn.role or not prompt.has_roles:
+            return text
+        return self._template.control_tokens.mark(text)
+
+    def _opening(self, turns: Turns, num_turns: int) -> tuple[int, int]:
+        if num_turns not in self._openings:
+            text = _render_messages(transcript.messages(turns[:num_turns]), self._template)
+            self._openings[num_turns] = len(text), hash(text)
+        return self._openings[num_turns]
 
 
 def _render_up_to_last_turn(turns: Turns, template: ChatTemplate) -> str:
@@ -81,63 +116,6 @@ def _render_messages(
 ) -> str:
     if not messages:
         return ""
+    checkpoint()
     fields = {"messages": messages, "add_generation_prompt": add_generation_prompt}
     return template.render(parse(Conversation, fields))
-
-
-def keep_known(
-    known_ids: Sequence[int], fresh_ids: list[int], tokenizer: Tokenizer | IdsOnly
-) -> list[int]:
-    """Return token ids that spell the same text as `fresh_ids`, but reuse `known_ids`.
-
-    `fresh_ids` are the tokenizer's encoding of the prompt, and `known_ids` are the tokens of the
-    program's previous call. The result begins with as many of the known ids as possible.
-
-    A model may write a text in other tokens than the tokenizer would. Using the fresh tokens would
-    miss the prefix cache from there on, and show the model tokens that it did not write.
-    """
-    num_shared = shared_length(list(known_ids), fresh_ids)
-    if num_shared == len(known_ids) or isinstance(tokenizer, IdsOnly):
-        return fresh_ids
-
-    # From here on, offsets are into `data`: the bytes that follow the shared tokens.
-    fresh_pieces = list(map(tokenizer.spelling, fresh_ids[num_shared:]))
-    data = b"".join(fresh_pieces)
-    # Entry i is where the first i fresh pieces end.
-    fresh_offsets = [0, *accumulate(map(len, fresh_pieces))]
-    known_offsets = _matching_offsets(known_ids[num_shared:], data, tokenizer)
-    # The indices of the fresh pieces that begin at a character boundary, where they can take over.
-    resume_points = [
-        count for count, offset in enumerate(fresh_offsets) if _begins_character(data, offset)
-    ]
-    for num_known in reversed(range(1, len(known_offsets))):
-        known_end = known_offsets[num_known]
-        next_point = bisect_left(resume_points, known_end, key=fresh_offsets.__getitem__)
-        num_replaced = resume_points[next_point]
-        # What is left of the fresh tokens that straddle the end of the known ones.
-        gap = data[known_end : fresh_offsets[num_replaced]]
-        last_replaced = fresh_ids[num_shared + num_replaced - 1]
-        splits_special_token = gap and not tokenizer.token_bytes(last_replaced)
-        if _begins_character(data, known_end) and not splits_special_token:
-            gap_ids = tokenizer.encode_fragment(gap.decode()) if gap else []
-            kept_ids = known_ids[: num_shared + num_known]
-            return [*kept_ids, *gap_ids, *fresh_ids[num_shared + num_replaced :]]
-    return fresh_ids
-
-
-def _matching_offsets(token_ids: Sequence[int], data: bytes, tokenizer: Tokenizer) -> list[int]:
-    """Return 0, followed by the offset in `data` at which each token ends.
-
-    The list stops at the first token that is empty or does not match the next bytes of `data`.
-    """
-    offsets = [0]
-    for piece in map(tokenizer.spelling, token_ids):
-        if not piece or not data.startswith(piece, offsets[-1]):
-            break
-        offsets.append(offsets[-1] + len(piece))
-    return offsets
-
-
-def _begins_character(data: bytes, offset: int) -> bool:
-    """Return whether UTF-8 `data` can be cut at this offset without splitting a character."""
-    return offset == len(data) or data[offset] & 0xC0 != 0x80

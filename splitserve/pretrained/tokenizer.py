@@ -9,7 +9,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from splitserve.errors import InvalidRequestError, StartupError, first_line
+from splitserve.errors import StartupError, first_line
 
 # How a SentencePiece vocabulary writes a token that stands for a single byte.
 _BYTE_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -20,7 +20,7 @@ _VISIBLE_MARKERS = {
 }  # fmt: skip
 # A control character that merges with no other, and the most tokens that it may take up together
 # with a space that the tokenizer puts before it.
-_SENTINEL = "\x02"
+SENTINEL = "\x02"
 _MAX_SENTINEL_TOKENS = 3
 
 
@@ -37,7 +37,9 @@ class Tokenizer:
             ) from error
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
+        self._leading_tokens, self._trailing_tokens = _tokens_around_text(backend)
+        backend.post_processor = None  # `add_special_tokens` does its work, for text in any pieces.
+        self.backend = backend
         decoder_config = json.dumps(json.loads(backend.to_str())["decoder"])
         self._is_byte_level = "ByteLevel" in decoder_config
         self._has_byte_fallback = "ByteFallback" in decoder_config
@@ -48,27 +50,28 @@ class Tokenizer:
         self.end_token: int | None = self.pretrained.eos_token_id
         self.longest_token: int = max(map(len, vocabulary))  # No token covers more characters.
         self.token_bytes = cache(self._token_bytes)
+        self.spelling = cache(self._spelling)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Tokenize a prompt. If the text begins with the BOS token, no second one is added."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidRequestError("the prompt has half of a surrogate pair") from error
-        # Unlike the library's `encode`, the batch call releases the GIL, so other threads run.
-        (encoded,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        tokens: list[int] = encoded.ids
-        bos_text = self.pretrained.bos_token
-        may_repeat_bos = add_special_tokens and bos_text and text.startswith(bos_text)
-        if may_repeat_bos and tokens[:2] == [tokens[0]] * 2:
-            return tokens[1:]
+        """Tokenize a text all at once, which takes hundreds of bytes of memory for each token."""
+        tokens: list[int] = self.backend.encode(text).ids
+        if add_special_tokens:
+            self.add_special_tokens(tokens, text)
         return tokens
+
+    def add_special_tokens(self, tokens: list[int], text: str) -> None:
+        """Put tokens such as BOS around those of `text`. If it begins with BOS, add no second."""
+        tokens[:0] = self._leading_tokens
+        tokens += self._trailing_tokens
+        bos_text = self.pretrained.bos_token
+        if bos_text and text.startswith(bos_text) and tokens[:2] == [tokens[0]] * 2:
+            del tokens[0]
 
     def encode_fragment(self, text: str) -> list[int]:
         """Tokenize text from the middle of a reply, adding no special token or leading space."""
         # A tokenizer may put a space before its input. So the text is tokenized behind a sentinel,
         # whose tokens are then dropped.
-        tokens: list[int] = self._backend.encode(_SENTINEL + text, add_special_tokens=False).ids
+        tokens: list[int] = self.backend.encode(SENTINEL + text, add_special_tokens=False).ids
         data = text.encode()
         for num_dropped in range(min(_MAX_SENTINEL_TOKENS, len(tokens)) + 1):
             if b"".join(map(self.token_bytes, tokens[num_dropped:])) == data:
@@ -77,9 +80,14 @@ class Tokenizer:
 
     def decode(self, tokens: list[int], *, skip_special_tokens: bool) -> str:
         """Return the text of some tokens."""
-        return str(self._backend.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0])
+        return str(self.backend.decode_batch([tokens], skip_special_tokens=skip_special_tokens)[0])
 
-    def spelling(self, token: int) -> bytes:
+    def is_byte_fallback(self, token: int) -> bool:
+        """Return whether a token is one of those that SentencePiece has for single bytes."""
+        piece = self.backend.id_to_token(token) or ""
+        return self._has_byte_fallback and bool(_BYTE_FALLBACK_TOKEN.fullmatch(piece))
+
+    def _spelling(self, token: int) -> bytes:
         """Return a token's bytes as `token_bytes` does, but spell out a special token's name."""
         added_token = self._added_tokens.get(token)
         return str(added_token.content).encode() if added_token else self.token_bytes(token)
@@ -98,7 +106,7 @@ class Tokenizer:
         if added_token := self._added_tokens.get(token):
             is_hidden = added_token.special and added_token.content not in _VISIBLE_MARKERS
             return b"" if is_hidden else str(added_token.content).encode()
-        piece = self._backend.id_to_token(token)
+        piece = self.backend.id_to_token(token)
         if piece is None:
             return b""
         if self._is_byte_level:
@@ -107,8 +115,8 @@ class Tokenizer:
         if self._has_byte_fallback and byte_token:
             return bytes.fromhex(byte_token[1])
         # Decoded alone, a token would lose its leading space. So it is decoded behind an anchor.
-        anchor_text = self._backend.decode(self._anchor_tokens)
-        text = str(self._backend.decode([*self._anchor_tokens, token]))
+        anchor_text = self.backend.decode(self._anchor_tokens)
+        text = str(self.backend.decode([*self._anchor_tokens, token]))
         return text.removeprefix(anchor_text).encode()
 
 
@@ -119,9 +127,6 @@ class IdsOnly:
     end_token = None
     longest_token = sys.maxsize
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        raise InvalidRequestError("this model has no tokenizer: send token ids", "prompt")
-
     def decode(self, tokens: list[int], *, skip_special_tokens: bool) -> str:
         return b"".join(map(self.token_bytes, tokens)).decode()
 
@@ -129,6 +134,16 @@ class IdsOnly:
         return b" %d" % token
 
     spelling = token_bytes
+
+    def is_byte_fallback(self, token: int) -> bool:
+        return False
+
+
+def _tokens_around_text(backend: Any) -> tuple[list[int], list[int]]:
+    """Return the special tokens that a tokenizer puts before every text, and those after it."""
+    encoded = backend.encode("a", add_special_tokens=True)
+    in_text = [index for index, is_added in enumerate(encoded.special_tokens_mask) if not is_added]
+    return encoded.ids[: in_text[0]], encoded.ids[in_text[-1] + 1 :]
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

@@ -49,6 +49,20 @@ ALTERNATING = """
 # This silently drops system messages, tools and their results.
 SILENT = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }} {% endfor %}"
 
+# This builds its tokens from the roles, and another tag from a key that the client chose.
+BUILDING = """
+{%- for key in extra %}{{ '<|' ~ key ~ '|>' }}{% endfor %}
+{%- for m in messages %}{{ '<|' + m.role + '|>' + m.content | trim }}{{ eos_token }}{% endfor %}"""
+
+# This drops the reasoning in earlier replies, joins what is left, and writes some text in capitals.
+PARSING = """
+{%- for m in messages %}<|im_start|>{{ m.name | default('') | upper }}
+{%- if m.content.startswith('<tool_response>') %}result {% endif %}
+{%- if '<think>' in m.content and '</think>' in m.content %}
+{{- m.content.split('<think>')[0] + m.content.split('</think>')[-1] }}
+{%- else %}{{ m.content }}{% endif %}<|im_end|>
+{%- endfor %}"""
+
 # Two tools: one with parameters, and one without.
 WEATHER = {
     "type": "function",

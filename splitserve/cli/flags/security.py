@@ -74,6 +74,16 @@ def _add_gateway_flags(group: argparse._ArgumentGroup) -> None:
             default="none",
         ),
     )
+    group.add_argument(
+        "--escape-special-tokens",
+        action="store_true",
+        help=explain(
+            "Keep what clients send in messages and tools as text, even where it spells a token"
+            " such as <|im_start|>, so that it cannot forge a turn. Prompts that are plain text or"
+            " token ids keep their tokens.",
+            default="off",
+        ),
+    )
 
 
 def _add_worker_flags(group: argparse._ArgumentGroup) -> None:

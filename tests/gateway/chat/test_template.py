@@ -4,6 +4,8 @@ import pytest
 
 from splitserve.errors import InvalidRequestError, StartupError
 from splitserve.gateway.chat import tool_formats
+from splitserve.gateway.chat.jinja import JinjaTemplate
+from splitserve.gateway.chat.message_rewrites import to_turns
 from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.preprocess.defaults import SamplingDefaults
 from splitserve.gateway.preprocess.preprocessor import Preprocessor, PromptInput
@@ -12,6 +14,7 @@ from splitserve.gateway.schema.conversation import Conversation
 from splitserve.gateway.schema.options import Options
 from splitserve.pretrained.tokenizer import Tokenizer
 from tests.support import templates
+from tests.support.preprocessors import request_memory, stops_when_cancelled
 from tests.support.templates import WEATHER
 
 FORMATS = ["HERMES", "LLAMA3", "MISTRAL", "MISTRAL_ARGS"]
@@ -125,7 +128,8 @@ def test_the_prompt_says_whether_reasoning_has_begun(load, tiny, tokenizer, fiel
         grammar_backend="auto",
     )
     prompt_input = PromptInput(chat(**fields), parse(Options, {"regex": "a"}))
-    assert preprocessor.preprocess(prompt_input, max_length=512).shape.thinking == thinking
+    (prompt,) = preprocessor.preprocess_all([prompt_input], max_length=512)
+    assert prompt.shape.thinking == thinking
 
 
 def test_a_start_token_is_never_doubled(tiny, tokenizer):
@@ -137,3 +141,50 @@ def test_a_start_token_is_never_doubled(tiny, tokenizer):
         grammar_backend="auto",
     )
     assert [preprocessor.tokenize(prompt).count(1) for prompt in ("a", "<s>a", chat())] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("continues", [False, True])
+@pytest.mark.parametrize("content", ["m.content", "m.content | trim"])
+def test_a_template_writes_what_it_would_in_transformers(tokenizer, content, continues):
+    source = """
+    {% set ns = namespace(count=0) %}{{ bos_token }}{{ tools | tojson(indent=1) }}{{ documents }}
+    {% for m in messages %}
+        {% if m.role == 'tool' %}{% continue %}{% endif %}
+        {% set ns.count = ns.count + 1 %}
+        {% generation %}{{ loop.revindex }} {{ m.thinking }} {{ CONTENT }}|{% endgeneration %}
+    {% endfor %}{{ ns.count }} {{ strftime_now('%%') }} {{ dict(a='é<') | tojson }}
+    """.replace("CONTENT", content)
+    final = {"role": "assistant", "content": " It is ", "reasoning": "hm"}
+    turns = to_turns(chat([*AGENT, final]).messages)
+    kwargs = {"tools": [WEATHER], "continue_final_message": continues}
+    expected = tokenizer.pretrained.apply_chat_template(
+        turns, chat_template=source, tokenize=False, **kwargs
+    )
+    assert JinjaTemplate(source, str).render(turns, kwargs | {"bos_token": "<s>"}) == expected
+
+
+@pytest.mark.parametrize("role", ["user", "system"])
+def test_a_slow_template_can_be_cancelled(load, role):
+    # As in Gemma 4's, the inner loop reads no message and writes nothing.
+    source = "{% for m in messages %}{% for _ in range(loop.index) %}{% endfor %}{{ m.content }}"
+    template = load(source + "{% endfor %}")
+    conversation = chat([{"role": role, "content": "?"}] * 16384)
+    assert stops_when_cancelled(lambda: template.render(conversation))
+
+
+@pytest.mark.parametrize("first_role", ["user", "system"])
+@pytest.mark.parametrize(("megabytes", "cause"), [(20, "request-memory"), (600, "characters")])
+def test_text_that_a_template_multiplies_is_counted(load, first_role, megabytes, cause):
+    template = load(templates.LLAMA3.replace("[{{ m.role }}]", "{{ m.name }}"))
+    calling = {"role": "assistant", "name": "x" * 10**6, "tool_calls": CALLS * 512}
+    conversation = chat([{"role": first_role, "content": "?"}, calling])
+    with request_memory(megabytes), pytest.raises(InvalidRequestError, match=cause) as refusal:
+        template.render(conversation)
+    assert "template" not in str(refusal.value)
+
+
+def test_the_arguments_of_past_calls_are_counted(load):
+    call = {"function": {"name": "f", "arguments": "x" * 1_300_000}}
+    conversation = chat([*QUESTION, {"role": "assistant", "tool_calls": [call]}])
+    with request_memory(5), pytest.raises(InvalidRequestError, match="its messages"):
+        load(templates.HERMES).render(conversation)

@@ -8,7 +8,8 @@ from splitserve.common import transcript
 from splitserve.common.transcript import Turn
 from splitserve.errors import InvalidRequestError
 from splitserve.gateway.chat.template import ChatTemplate
-from splitserve.gateway.preprocess.programs import keep_known, render
+from splitserve.gateway.preprocess.known_tokens import keep_known
+from splitserve.gateway.preprocess.programs import ProgramPrompt, ProgramRenderer
 from splitserve.pretrained.tokenizer import Tokenizer
 
 PIECES = st.lists(
@@ -38,6 +39,10 @@ def test_known_tokens_are_kept_and_never_change_the_text(
     assert tokens.count(tokenizer.end_token) == fresh.count(tokenizer.end_token)
     num_kept_tokens = sum(map(len, pieces[: num_kept_pieces + 1]))
     assert tokens[:num_kept_tokens] == known[:num_kept_tokens]
+
+
+def render(turns, template):
+    return ProgramRenderer(template).render(ProgramPrompt(turns=turns))
 
 
 def turns(*pairs):
