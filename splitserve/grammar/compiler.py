@@ -1,7 +1,10 @@
 """Compiles a request's grammar: chooses a library, runs it in a sandbox, and caches the result."""
 
 import asyncio
+import contextlib
 from collections import Counter, OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 from splitserve.errors import InvalidRequestError, first_line
@@ -16,6 +19,9 @@ from splitserve.request import Grammar, GrammarPart
 _COMPILE_LIMITS = ResourceLimits(cpu_seconds=10, memory_bytes=1 << 30)
 _CACHE_BYTES = 256 << 20
 _MAX_CONCURRENT_COMPILES = 2
+# While those are taken, a grammar gets a short attempt, which is enough for any ordinary schema.
+_SHORT_ATTEMPT_SECONDS = 0.5
+_MAX_SHORT_ATTEMPTS = 4
 
 
 def backends(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Backend]:
@@ -70,7 +76,7 @@ class GrammarCompiler:
         cache_bytes: int = _CACHE_BYTES,
     ) -> None:
         """Start the sandbox. This forks, so it must happen before the process has any thread."""
-        self.sandbox = Sandbox(partial(compile_with_best_backend, libraries), limits)
+        self.sandbox = Sandbox(partial(compile_with_best_backend, libraries))
         self._libraries = libraries
         self._limits = limits
         self._cache: OrderedDict[Grammar, Compiled] = OrderedDict()  # least recently used first
@@ -78,6 +84,9 @@ class GrammarCompiler:
         self._pending: dict[Grammar, asyncio.Task[Compiled]] = {}
         self._num_waiters: Counter[Grammar] = Counter()
         self._compile_slots = asyncio.Semaphore(_MAX_CONCURRENT_COMPILES)
+        self._short_slots = asyncio.Semaphore(_MAX_SHORT_ATTEMPTS)
+        # Loading can take as long as compiling, and must not use up the event loop's threads.
+        self._loaders = ThreadPoolExecutor(_MAX_CONCURRENT_COMPILES + _MAX_SHORT_ATTEMPTS)
 
     async def get(self, grammar: Grammar) -> Compiled:
         """Return the compiled form of a grammar, from the cache if it is there.
@@ -100,15 +109,26 @@ class GrammarCompiler:
                 self._pending.pop(grammar).cancel()  # If it still runs, nobody wants its result.
 
     async def _compile(self, grammar: Grammar) -> Compiled:
+        """Compile a grammar and cache it. A cheap one need not wait for those that take long."""
+        if self._compile_slots.locked():
+            # With less memory, a library might refuse a grammar, which would change its masks.
+            limits = replace(self._limits, cpu_seconds=_SHORT_ATTEMPT_SECONDS)
+            with contextlib.suppress(LimitExceededError):
+                async with self._short_slots:
+                    return await self._attempt(grammar, limits)
         try:
             async with self._compile_slots:
-                name, serialized = await self.sandbox.call(grammar)
+                return await self._attempt(grammar, self._limits)
         except LimitExceededError as error:
             seconds = self._limits.cpu_seconds
             mebibytes = self._limits.memory_bytes >> 20
             reason = f"is too complex: it did not compile in {seconds} s and {mebibytes} MiB"
             raise _refusal(grammar, reason) from error
-        compiled = await asyncio.to_thread(self._libraries[name].load, serialized)
+
+    async def _attempt(self, grammar: Grammar, limits: ResourceLimits) -> Compiled:
+        name, serialized = await self.sandbox.call(grammar, limits)
+        loop = asyncio.get_running_loop()
+        compiled = await loop.run_in_executor(self._loaders, self._libraries[name].load, serialized)
         self._add_to_cache(grammar, compiled)
         return compiled
 

@@ -30,6 +30,8 @@ _PARSER_LIMITS = llguidance.LLParserLimits(max_items_in_row=50_000, step_max_ite
 # The library does not report its memory, so the cache charges a grammar by this estimate.
 _BASE_GRAMMAR_BYTES = 1 << 20
 _BYTES_PER_SOURCE_CHARACTER = 16
+_BYTES_PER_FORCED_BYTE = 512
+_MAX_TOKENIZED_BYTES = 4096
 _MAX_ERROR_LINES = 4
 _MAX_ERROR_LENGTH = 300
 
@@ -44,7 +46,12 @@ class _TokenizerAdapter:
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:
-        return self.encode(text.decode())
+        """Tokenize the start of a forced text.
+
+        For each mask the library tokenizes all that the grammar forces, which can be megabytes,
+        and then allows only the first token.
+        """
+        return self.encode(text[:_MAX_TOKENIZED_BYTES].decode(errors="ignore"))
 
 
 class _Constraint(NamedTuple):
@@ -76,9 +83,14 @@ class LLGuidance:
 
     def load(self, serialized: str) -> Compiled:
         initial = self._new_library_matcher(serialized)
+        # The first mask builds much of the lexer, and may search several times further for forced
+        # text than a later one. Each copy inherits that work, so the engine's thread is spared it.
+        initial.compute_bitmask()
+        source_bytes = _BYTES_PER_SOURCE_CHARACTER * len(serialized)
+        lexer_bytes = _BYTES_PER_FORCED_BYTE * len(initial.compute_ff_bytes())
         return Compiled(
             new_matcher=lambda: _Matcher(initial, self._end_token),
-            size_bytes=_BASE_GRAMMAR_BYTES + _BYTES_PER_SOURCE_CHARACTER * len(serialized),
+            size_bytes=_BASE_GRAMMAR_BYTES + source_bytes + lexer_bytes,
         )
 
     def _new_library_matcher(self, serialized: str) -> llguidance.LLMatcher:

@@ -36,7 +36,7 @@ _WALL_SECONDS_PER_CPU_SECOND = 10
 class ResourceLimits:
     """What one call may use."""
 
-    cpu_seconds: int
+    cpu_seconds: float
     memory_bytes: int  # beyond the address space that its process starts with
 
 
@@ -47,15 +47,15 @@ class LimitExceededError(Exception):
 class Sandbox(Generic[Argument, Result]):
     """A function, each call of which runs in a new process that is free to hang or crash."""
 
-    def __init__(self, function: Callable[[Argument], Result], limits: ResourceLimits) -> None:
+    def __init__(self, function: Callable[[Argument], Result]) -> None:
         """Start the fork server."""
         self._control, server_end = socket.socketpair()
         if os.fork() == 0:
-            _run_and_exit(partial(_run_fork_server, server_end, function, limits))
+            _run_and_exit(partial(_run_fork_server, server_end, function))
         server_end.close()
         self._control.setblocking(False)
 
-    async def call(self, argument: Argument) -> Result:
+    async def call(self, argument: Argument, limits: ResourceLimits) -> Result:
         """Run the function. Cancelling this coroutine kills the process that runs it.
 
         A SplitserveError that the function raises is raised here. Any other failure becomes a
@@ -66,7 +66,7 @@ class Sandbox(Generic[Argument, Result]):
             socket.send_fds(self._control, [b"."], [child_end.fileno()])
         reader, writer = await asyncio.open_connection(sock=caller_end)
         try:
-            writer.write(pickle.dumps(argument))
+            writer.write(pickle.dumps(limits) + pickle.dumps(argument))
             outcome: Result | SplitserveError = pickle.loads(await reader.read())
         except (EOFError, pickle.UnpicklingError, ConnectionError) as error:
             raise LimitExceededError from error
@@ -85,9 +85,7 @@ class Sandbox(Generic[Argument, Result]):
         raise SplitserveError("the process that compiles grammars has died")
 
 
-def _run_fork_server(
-    control: socket.socket, function: Callable[[Argument], Result], limits: ResourceLimits
-) -> None:
+def _run_fork_server(control: socket.socket, function: Callable[[Argument], Result]) -> None:
     """Fork a child for each socket that arrives on `control`, until the worker closes it."""
     die_with_parent()
     os.closerange(_STDERR + 1, control.fileno())
@@ -101,17 +99,16 @@ def _run_fork_server(
             return
         with socket.socket(fileno=descriptors[0]) as caller, contextlib.suppress(OSError):
             if os.fork() == 0:
-                _run_and_exit(partial(_serve_call, caller, function, limits))
+                _run_and_exit(partial(_serve_call, caller, function))
 
 
-def _serve_call(
-    caller: socket.socket, function: Callable[[Argument], Result], limits: ResourceLimits
-) -> None:
-    """Read one argument from the caller, run the function, and send back its result or error."""
+def _serve_call(caller: socket.socket, function: Callable[[Argument], Result]) -> None:
+    """Read the limits and the argument, run the function, and send back its result or error."""
     die_with_parent()
     os.dup2(os.open(os.devnull, os.O_WRONLY), _STDERR)  # A library's warnings quote the request.
-    _apply_limits(limits)
-    argument = pickle.load(caller.makefile("rb"))
+    stream = caller.makefile("rb")
+    _apply_limits(pickle.load(stream))
+    argument = pickle.load(stream)
 
     # If the caller hangs up, SIGIO ends this process, even in the middle of native code.
     usual_flags = fcntl.fcntl(caller, fcntl.F_GETFL)
@@ -132,13 +129,15 @@ def _serve_call(
 def _apply_limits(limits: ResourceLimits) -> None:
     rlimits = {
         resource.RLIMIT_AS: psutil.Process().memory_info().vms + limits.memory_bytes,
-        resource.RLIMIT_CPU: limits.cpu_seconds,
         resource.RLIMIT_CORE: 0,
     }
     for kind, limit in rlimits.items():
         resource.setrlimit(kind, (limit, limit))
+    # Either timer's signal ends the process.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_PROF, limits.cpu_seconds)
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_WALL_SECONDS_PER_CPU_SECOND * limits.cpu_seconds)
+    signal.setitimer(signal.ITIMER_REAL, _WALL_SECONDS_PER_CPU_SECOND * limits.cpu_seconds)
 
 
 def _run_and_exit(work: Callable[[], None]) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ _LOG_PREFIX = re.compile(r"\[[\d:]+\] \S+:\d+: ")  # the time and a line of the 
 _ANY_UNICODE_ESCAPE = '"u" [A-Fa-f0-9] [A-Fa-f0-9] '
 _NON_SURROGATE_ESCAPE = '"u" ([A-CEFa-cef0-9] [A-Fa-f0-9] | [Dd] [0-7]) '
 _MAX_FORCED_BYTES = 128
+_MAX_FORCED_SECONDS = 0.01
 
 
 class _Vocabulary(NamedTuple):
@@ -84,7 +86,7 @@ class _Matcher:
         self._matcher.rollback(num_tokens)
 
     def forced(self) -> bytes:
-        """Return the text that must come next, up to `_MAX_FORCED_BYTES`.
+        """Return the text that must come next, up to a limit of bytes and of time.
 
         This advances for as long as the mask allows exactly one byte, and then rolls back. The
         library's own search has no bound, and some grammars force text for ever.
@@ -92,7 +94,8 @@ class _Matcher:
         vocabulary = self._vocabulary
         words = np.empty(num_mask_words(vocabulary.end_token), np.int32)
         text = b""
-        while len(text) < _MAX_FORCED_BYTES:
+        deadline = time.thread_time() + _MAX_FORCED_SECONDS
+        while len(text) < _MAX_FORCED_BYTES and time.thread_time() < deadline:
             may_end = self.write_mask(words)
             if may_end:
                 break

@@ -16,7 +16,7 @@ from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.grammar.interface import Compiled
 from splitserve.grammar.sandbox import ResourceLimits
 from splitserve.request import Grammar, GrammarPart
-from tests.support.servers import wait_until
+from tests.support.servers import until, wait_until
 
 
 class Faulty:
@@ -27,6 +27,8 @@ class Faulty:
 
     def compile(self, grammar):
         while grammar.rules == "hang":
+            pass
+        while grammar.rules == "toil" and time.process_time() < 0.7:
             pass
         if grammar.rules == "block":
             time.sleep(100)
@@ -42,8 +44,8 @@ class Faulty:
         return Compiled(new_matcher=lambda: serialized, size_bytes=100)
 
 
-def grammar(rules):
-    return Grammar(rules, (GrammarPart(kind="regex", source="", field="regex"),))
+def grammar(rules, source=""):
+    return Grammar(rules, (GrammarPart(kind="regex", source=source, field="regex"),))
 
 
 @pytest.fixture
@@ -75,6 +77,28 @@ def test_a_compile_that_goes_wrong_costs_one_request(compiler, fault):
     assert failure.field == "regex"
     assert sound.new_matcher() == "a"
     wait_until(lambda: not compiler.fork_server.children(), 5)
+
+
+def test_a_cheap_grammar_does_not_wait_for_those_that_take_long(compiler):
+    async def scenario():
+        slow = [asyncio.create_task(compiler.get(grammar("block", name))) for name in "abc"]
+        await asyncio.sleep(0)
+        assert (await compiler.get(grammar("a"))).new_matcher() == "a"
+        assert not any(task.done() for task in slow)
+
+    asyncio.run(scenario())
+
+
+def test_a_grammar_that_outlasts_its_short_attempt_gets_a_full_one(compiler):
+    async def scenario():
+        slow = [asyncio.create_task(compiler.get(grammar("block", name))) for name in "ab"]
+        waiting = asyncio.create_task(compiler.get(grammar("toil")))
+        for num_children in (3, 2):
+            await until(lambda count=num_children: len(compiler.fork_server.children()) == count)
+        slow[0].cancel()
+        assert (await waiting).new_matcher() == "toil"
+
+    asyncio.run(scenario())
 
 
 def test_a_compile_that_nobody_waits_for_is_killed(compiler):
