@@ -2,7 +2,7 @@
 
 from splitserve.engine.core import EngineCore
 from splitserve.engine.scheduling.sequence import Listener, Sequence
-from splitserve.observability.tracing import Context
+from splitserve.observability.tracing import REQUEST_ID, Context
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import Request
 from splitserve.rpc import wire
@@ -23,4 +23,9 @@ def start_prompt(
         adapter=message.adapter,
     )
     engine.check(request)
-    return engine.submit(request, listener, sources=wire.decode_sources(message.lenders, context))
+    return engine.submit(
+        request,
+        listener,
+        sources=wire.decode_sources(message.lenders, context),
+        job=context.get(REQUEST_ID) or None,  # All the prompts of an API call carry its id.
+    )

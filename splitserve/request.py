@@ -168,7 +168,7 @@ class Token:
     top: tuple[tuple[int, float], ...]  # the likeliest tokens, as pairs of an id and a logprob
     finish: Literal["stop", "length"] | None  # why the output ends, on its last token
     trace: Trace  # up to this token, since a stop string can end a request at any of them
-    prompt_scores: tuple[Score, ...] = ()  # on the first token, if the request has a `scoring`
+    prompt_scores: Sequence[Score] = ()  # on the first token, if the request has a `scoring`
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

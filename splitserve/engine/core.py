@@ -1,7 +1,8 @@
 """The engine's loop, and the calls that other threads make to it.
 
 The loop has a thread of its own, which alone changes the scheduler and the cache. Other threads
-post functions to its inbox, and it runs them between steps.
+post functions to its inbox, and it runs them between steps. What they read directly must be safe
+to read at any moment: a single value, a list that only grows, or a dict in a single operation.
 """
 
 import asyncio
@@ -10,8 +11,9 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -28,6 +30,20 @@ from splitserve.request import Request, Retention, Source
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 _DRAINING_MESSAGE = "the worker is draining"
+
+
+@dataclass(eq=False)
+class Reservation:
+    """Requests that the worker has accepted, and will submit later.
+
+    They count as load, keep their adapter loaded, and may still be submitted during a drain.
+    """
+
+    num_requests: int
+    num_prompt_tokens: int  # that are still to be computed or fetched
+    adapter: str
+    fail: Callable[[SplitserveError], None]
+    arrival_time: float
 
 
 class EngineCore:
@@ -54,13 +70,15 @@ class EngineCore:
         self._vocab_size = vocab_size
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._pending_steps: deque[PendingStep] = deque()  # one for each step in flight
-        self._live: set[Sequence] = set()  # Those that have ended stay until `live` is called.
+        self._live: set[Sequence] = set()  # Those that have ended stay until it is next read.
+        self._reservations: set[Reservation] = set()
         self._stopping = False
 
-    def check(self, request: Request) -> None:
+    def check(self, request: Request, num_checked_tokens: int = 0) -> None:
         """Raise if a request would stall the queue or make a kernel read out of bounds.
 
-        A worker checks this itself, because it cannot rely on the sender to have done so.
+        A worker checks this itself, because it cannot rely on the sender to have done so. The first
+        `num_checked_tokens` of the prompt have passed already, as part of another request.
         """
         params = request.params
         # The last token that is sampled is never computed, so it takes no place in the pool.
@@ -70,9 +88,9 @@ class EngineCore:
             raise InvalidRequestError(
                 f"this worker serves 1 to {self.max_length} tokens, not {request.max_length}"
             )
-        token_ids = request.prompt + request.output
-        if len(token_ids) > max_computed_tokens:
+        if len(request.prompt) + len(request.output) > max_computed_tokens:
             raise InvalidRequestError("the request has no tokens left to generate")
+        token_ids = request.prompt[num_checked_tokens:] + request.output
         if params:
             biased_tokens = [token for token, _ in params.logit_bias]
             token_ids += (*params.end_tokens, *biased_tokens)
@@ -80,8 +98,23 @@ class EngineCore:
             token_ids += scoring.targets
             if scoring.end > len(request.prompt) - num_uncomputed:
                 raise InvalidRequestError("only positions of the prompt can be scored")
-        if min(token_ids) < 0 or max(token_ids) >= self._vocab_size:
+        if token_ids and (min(token_ids) < 0 or max(token_ids) >= self._vocab_size):
             raise InvalidRequestError(f"token ids must be below {self._vocab_size}")
+
+    def reserve(self, reservation: Reservation) -> None:
+        """Accept requests that will be submitted later, or raise if they cannot be."""
+        self._check_is_available(reservation.adapter)
+        self._reservations.add(reservation)
+        if reservation.adapter:
+            self.post(self.scheduler.table.reserved_adapters.update, [reservation.adapter])
+
+    def end_reservation(self, reservation: Reservation) -> None:
+        """Undo `reserve`, unless that has been done."""
+        if reservation not in self._reservations:
+            return
+        self._reservations.remove(reservation)
+        if reservation.adapter:
+            self.post(self.scheduler.table.reserved_adapters.subtract, [reservation.adapter])
 
     def submit(
         self,
@@ -91,31 +124,44 @@ class EngineCore:
         logits_processor: LogitsProcessor | None = None,
         page_hashes: Iterable[bytes] = (),
         retention: Retention | None = None,
+        job: Hashable = None,
+        reservation: Reservation | None = None,
     ) -> Sequence:
         """Queue a request that has passed `check`, and return its sequence.
 
         `sources` are the workers that its pages may be fetched from. `page_hashes` are any hashes
         of its first pages that the caller has, so that a prefix that several requests share is
-        hashed only once.
+        hashed only once. The requests of one API call have equal `job`s.
         """
-        if request.adapter and request.adapter not in self.adapters:
-            raise UnavailableError("the worker does not have the request's adapter")
-        sequence = self._new_sequence(
-            request,
-            listener,
+        if not reservation:
+            self._check_is_available(request.adapter)
+        sequence = Sequence(
+            request=request,
+            listener=listener,
             sources=[*self.first_sources, *sources],
-            logits_processor=logits_processor,
             page_hashes=list(page_hashes),
+            page_size=self.scheduler.cache.page_size,
+            now=reservation.arrival_time if reservation else time.monotonic(),
+            logits_processor=logits_processor,
+            job=job,
         )
         sequence.retention = retention
+        self._live.add(sequence)
         self.post(self.scheduler.add, sequence)
         return sequence
 
     def lease_cached(self, request: Request, listener: Listener) -> Sequence:
         """Hold the cached pages of a prompt, for another worker to read, until `cancel`."""
-        sequence = self._new_sequence(
-            request, listener, sources=[], logits_processor=None, page_hashes=[]
+        self._check_is_available(adapter="")
+        sequence = Sequence(
+            request=request,
+            listener=listener,
+            sources=[],
+            page_hashes=[],
+            page_size=self.scheduler.cache.page_size,
+            now=time.monotonic(),
         )
+        self._live.add(sequence)
         self.post(self.scheduler.lease_cached, sequence)
         return sequence
 
@@ -126,24 +172,29 @@ class EngineCore:
             self.post(self.scheduler.cancel, sequence)
 
     def fail_all(self) -> None:
-        """Fail every live sequence as unavailable, so that it is retried on another worker."""
-        for sequence in self.live():
+        """Fail every live request as unavailable, so that it is retried on another worker."""
+        for reservation in list(self._reservations):
+            reservation.fail(UnavailableError(_DRAINING_MESSAGE))
+        for sequence in self._live_sequences():
             self.post(self.scheduler.table.fail, sequence, UnavailableError(_DRAINING_MESSAGE))
 
     def release_program(self, program: str) -> None:
         """Stop retaining the pages of a program that has ended."""
         self.post(self.scheduler.table.release_program, program)
 
-    def live(self) -> set[Sequence]:
-        """Return the sequences that have neither ended nor been cancelled."""
-        self._live = {
-            sequence for sequence in self._live if sequence.status is not SequenceStatus.DONE
-        }
-        return self._live
+    def live(self) -> set[Sequence | Reservation]:
+        """Return the sequences and reservations that have neither ended nor been cancelled."""
+        return self._live_sequences() | self._reservations
 
     def load(self) -> WorkerLoad:
         """Return how much work the engine has, without waiting for a step."""
-        return measure_load(self.live(), self.scheduler.cache)
+        load = measure_load(self._live_sequences(), self.scheduler.cache)
+        reserved = self._reservations
+        return replace(
+            load,
+            waiting=load.waiting + sum(item.num_requests for item in reserved),
+            backlog_tokens=load.backlog_tokens + sum(item.num_prompt_tokens for item in reserved),
+        )
 
     def post(self, function: Callable[..., object], *args: object) -> None:
         """Run a function on the engine's thread between two steps, in the order of posting."""
@@ -167,28 +218,17 @@ class EngineCore:
             self._stopping = True
             self._wake()
 
-    def _new_sequence(
-        self,
-        request: Request,
-        listener: Listener,
-        *,
-        sources: list[Source],
-        logits_processor: LogitsProcessor | None,
-        page_hashes: list[bytes],
-    ) -> Sequence:
+    def _check_is_available(self, adapter: str) -> None:
+        if adapter and adapter not in self.adapters:
+            raise UnavailableError("the worker does not have the request's adapter")
         if self.draining:
             raise UnavailableError(_DRAINING_MESSAGE)
-        sequence = Sequence(
-            request=request,
-            listener=listener,
-            sources=sources,
-            page_hashes=page_hashes,
-            page_size=self.scheduler.cache.page_size,
-            now=time.monotonic(),
-            logits_processor=logits_processor,
-        )
-        self._live.add(sequence)
-        return sequence
+
+    def _live_sequences(self) -> set[Sequence]:
+        self._live = {
+            sequence for sequence in self._live if sequence.status is not SequenceStatus.DONE
+        }
+        return self._live
 
     def _wake(self) -> None:
         """Make the loop go round once more, even if it is idle."""
@@ -198,7 +238,8 @@ class EngineCore:
         """Schedule, launch and commit steps until stopped. This is the engine's thread."""
         threading.current_thread().name = "engine"
         while not self._stopping:
-            while not self._inbox.empty():
+            # Only what has been posted by now, or a stream of calls would hold up the steps.
+            for _ in range(self._inbox.qsize()):
                 self._run_posted_function()
             step = self.scheduler.schedule()
             if step:

@@ -6,8 +6,9 @@ They depend only on the prompt and the output so far, so a resumed request can r
 
 import time
 from array import array
+from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +23,7 @@ _MAX_OVERRUN_SECONDS = 1.0
 # A grammar is too slow for drafts once the time that its masks take beyond 2 ms adds up to 20 ms.
 _FAST_MASK_SECONDS = 0.002
 _MAX_LAG_SECONDS = 0.02
+_MEAN_WEIGHT = 0.25  # of the latest mask, in the mean time of a mask
 
 _ALL_BITS = -1  # a word of a mask that allows all its 32 tokens
 
@@ -33,18 +35,18 @@ class RowEdits:
     The three arrays go into the matching fields of `kernels.interface.LogitEdits`.
     """
 
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    scales: "array[float]" = field(default_factory=lambda: array("f"))
-    offsets: "array[float]" = field(default_factory=lambda: array("f"))
+    tokens: "array[int]"
+    scales: "array[float]"
+    offsets: "array[float]"
 
     def copy(self) -> "RowEdits":
         """Return a copy that later edits do not change."""
         return RowEdits(self.tokens[:], self.scales[:], self.offsets[:])
 
 
-@dataclass
+@dataclass(eq=False)
 class MaskTimeBudget:
-    """Limits the CPU time that a request's grammar masks take. Its choices share one budget.
+    """Limits the CPU time that a request's grammar masks take. All its sequences share one budget.
 
     Each mask may take 10 ms. A request fails once the time beyond that adds up to 1 s, and faster
     masks earn that time back. The limit exists because under an ambiguous grammar each mask takes
@@ -52,9 +54,13 @@ class MaskTimeBudget:
     """
 
     seconds_left: float = _MAX_OVERRUN_SECONDS
+    mean_seconds: float = 0.0  # what a mask has lately taken
+    lag_seconds: float = 0.0  # the time that the grammar has lately taken beyond a fast one's
 
     def spend(self, seconds: float) -> None:
         """Charge the time that one mask took, and raise if that uses up the budget."""
+        self.mean_seconds += _MEAN_WEIGHT * (seconds - self.mean_seconds)
+        self.lag_seconds = max(0, self.lag_seconds + seconds - _FAST_MASK_SECONDS)
         allowance = min(_MAX_OVERRUN_SECONDS, self.seconds_left + _SECONDS_PER_MASK)
         self.seconds_left = allowance - seconds
         self.check()
@@ -80,20 +86,26 @@ class LogitsProcessor:
     ) -> None:
         """Start from the request's prompt, and replay any output that it already has."""
         assert request.params
-        self.edits = RowEdits()
         self._params = request.params
         self._matcher = matcher
-        self._mask_time_budget = mask_time_budget or MaskTimeBudget()
-        self._lag_seconds = 0.0  # the time that the grammar has lately taken beyond a fast one's
+        self.mask_time_budget = mask_time_budget or MaskTimeBudget()
         self._prompt_length = len(request.prompt)
         self._output: list[int] = []  # It may end in draft tokens, which `_advance` undoes.
         self._has_penalties = _has_penalties(self._params)
         self._logit_bias = dict(self._params.logit_bias)
         self._output_counts: Counter[int] = Counter()
-        self._edit_indices: dict[int, int] = {}  # where each edited token is in `edits`
-        # Only the repetition penalty applies to the prompt's tokens.
-        self._prompt_tokens = set(request.prompt if self._params.repetition_penalty != 1 else ())
-        for token in (*self._logit_bias, *self._prompt_tokens):
+        # Only the repetition penalty applies to the prompt's tokens. They come first in `edits`, in
+        # sorted order, so that even a long prompt's take no memory beyond those arrays.
+        repetition_penalty = self._params.repetition_penalty
+        prompt_tokens = sorted(set(request.prompt)) if repetition_penalty != 1 else []
+        self._num_prompt_edits = len(prompt_tokens)
+        self.edits = RowEdits(
+            tokens=array("i", prompt_tokens),
+            scales=array("f", [repetition_penalty]) * len(prompt_tokens),
+            offsets=array("f", [0.0]) * len(prompt_tokens),
+        )
+        self._edit_indices: dict[int, int] = {}  # where each other edited token is in `edits`
+        for token in self._logit_bias:
             self._update_edit(token, count_change=0)
         for token in request.output:
             self._append(token)
@@ -109,7 +121,7 @@ class LogitsProcessor:
 
         Each draft token needs a mask, which would hold up the batch and use up the time budget.
         """
-        return self._lag_seconds > _MAX_LAG_SECONDS
+        return self.mask_time_budget.lag_seconds > _MAX_LAG_SECONDS
 
     def prepare(self, length: int, last_token: int, mask: NDArray[np.int32]) -> bool:
         """Update `edits` for the token after `last_token`, and write its mask if it needs one.
@@ -117,14 +129,12 @@ class LogitsProcessor:
         `length` is the sequence's length with `last_token`. Return whether `mask` was written.
         """
         start_time = time.thread_time()
-        self._mask_time_budget.check()
+        self.mask_time_budget.check()
         self._advance(length, last_token)
         needs_mask = self.has_grammar or self._is_below_min_tokens
         if needs_mask:
             self.write_mask(mask)
-        seconds = time.thread_time() - start_time
-        self._lag_seconds = max(0, self._lag_seconds + seconds - _FAST_MASK_SECONDS)
-        self._mask_time_budget.spend(seconds)
+        self.mask_time_budget.spend(time.thread_time() - start_time)
         return needs_mask
 
     def forced_text(self, length: int, last_token: int) -> bytes:
@@ -139,7 +149,7 @@ class LogitsProcessor:
         except SplitserveError:
             return b""
         finally:
-            self._lag_seconds += time.thread_time() - start_time
+            self.mask_time_budget.lag_seconds += time.thread_time() - start_time
 
     def write_mask(self, mask: NDArray[np.int32]) -> None:
         """Set the bits in `mask` of the tokens that may come next, and raise if there are none.
@@ -207,10 +217,13 @@ class LogitsProcessor:
         self._output_counts[token] = count
         penalty = params.presence_penalty + params.frequency_penalty * count if count else 0.0
         offset = self._logit_bias.get(token, 0.0) - penalty
-        scale = params.repetition_penalty if count or token in self._prompt_tokens else 1.0
 
         edits = self.edits
-        index = self._edit_indices.setdefault(token, len(self._edit_indices))
+        index = bisect_left(edits.tokens, token, hi=self._num_prompt_edits)
+        is_in_prompt = index < self._num_prompt_edits and edits.tokens[index] == token
+        if not is_in_prompt:
+            index = self._edit_indices.setdefault(token, len(edits.tokens))
+        scale = params.repetition_penalty if count or is_in_prompt else 1.0
         if index < len(edits.tokens):
             edits.scales[index] = scale
             edits.offsets[index] = offset

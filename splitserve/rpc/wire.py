@@ -4,7 +4,7 @@ Several dataclasses of `splitserve.request` have the same field names as their m
 converted by name. `encode_output` and `decode_output` run for every token.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -23,6 +23,8 @@ from splitserve.request import (
     shared_length,
 )
 
+_ERROR_END_CHARACTERS = 500  # A long error keeps this much of its start and of its end.
+
 
 def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
     """Encode requests, given by branch id, as one Submit. All must share a namespace and adapter.
@@ -31,7 +33,8 @@ def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
     request's prompt.
     """
     first = next(iter(branches.values()))
-    grammars = list(dict.fromkeys(branch.grammar for branch in branches.values() if branch.grammar))
+    grammars = dict.fromkeys(branch.grammar for branch in branches.values() if branch.grammar)
+    grammar_indexes = {grammar: index for index, grammar in enumerate(grammars)}
     submit = pb.Submit(prompt=first.prompt, namespace=first.namespace, adapter=first.adapter)
     submit.grammars.extend(pb.Grammar(**asdict(grammar)) for grammar in grammars)
     for branch_id, request in branches.items():
@@ -47,27 +50,35 @@ def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
             scoring=encode_scoring(request.scoring),
             shared_tokens=num_shared_tokens,
             suffix=request.prompt[num_shared_tokens:],
-            grammar=grammars.index(request.grammar) if request.grammar else None,
+            grammar=grammar_indexes[request.grammar] if request.grammar else None,
         )
     return submit
 
 
-def decode_requests(submit: pb.Submit) -> dict[int, Request]:
-    """Return a Submit's requests, by branch id."""
-    first_prompt = tuple(submit.prompt)
-    grammars = [_decode_grammar(grammar) for grammar in submit.grammars]
-    return {
-        branch.id: Request(
-            prompt=first_prompt[: branch.shared_tokens] + tuple(branch.suffix),
-            namespace=submit.namespace,
+class SubmitReader:
+    """Decodes a Submit's branches one at a time, since together they can be far larger than it."""
+
+    def __init__(self, submit: pb.Submit) -> None:
+        self.first_prompt = tuple(submit.prompt)
+        self._submit = submit
+        self._grammars: dict[int, Grammar] = {}  # by their indexes in the message
+
+    def request(self, branch: pb.Branch) -> Request:
+        """Return a branch's request."""
+        return Request(
+            prompt=self.first_prompt[: branch.shared_tokens] + tuple(branch.suffix),
+            namespace=self._submit.namespace,
             params=_decode_params(branch.params),
             output=tuple(branch.output),
-            grammar=grammars[branch.grammar] if branch.HasField("grammar") else None,
+            grammar=self._grammar(branch.grammar) if branch.HasField("grammar") else None,
             scoring=decode_scoring(branch.scoring),
-            adapter=submit.adapter,
+            adapter=self._submit.adapter,
         )
-        for branch in submit.branches
-    }
+
+    def _grammar(self, index: int) -> Grammar:
+        if index not in self._grammars:
+            self._grammars[index] = _decode_grammar(self._submit.grammars[index])
+        return self._grammars[index]
 
 
 def encode_sources(sources: Iterable[Source]) -> list[pb.Source]:
@@ -110,33 +121,55 @@ def decode_scoring(scoring: pb.Scoring) -> Scoring | None:
 
 def encode_scores(scores: Iterable[Score]) -> list[pb.Score]:
     """Encode the logprobs of prompt tokens."""
-    return [
-        pb.Score(id=score.token, logprob=score.logprob, **_encode_top(score.top))
-        for score in scores
-    ]
+    return list(map(_encode_score, scores))
 
 
 def decode_scores(scores: Iterable[pb.Score]) -> tuple[Score, ...]:
     """Decode the logprobs of prompt tokens."""
-    return tuple(
-        Score(token=score.id, logprob=score.logprob, top=_decode_top(score)) for score in scores
-    )
+    return tuple(map(_decode_score, scores))
+
+
+class _LazyScores(Sequence[Score]):
+    """A message's prompt logprobs, each decoded only when it is read. There can be millions."""
+
+    def __init__(self, scores: Sequence[pb.Score]) -> None:
+        self._scores = scores
+
+    def __len__(self) -> int:
+        return len(self._scores)
+
+    def __iter__(self) -> Iterator[Score]:
+        return map(_decode_score, self._scores)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _LazyScores(self._scores[index])
+        return _decode_score(self._scores[index])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and tuple(self) == tuple(other)
 
 
 def encode_output(branch_id: int, event: Token | SplitserveError) -> pb.Output:
     """Encode a branch's next token, or the error that ends it."""
     if isinstance(event, SplitserveError):
-        error = pb.Error(grpc_status=event.grpc_status, message=str(event), field=event.field)
+        error = pb.Error(
+            grpc_status=event.grpc_status,
+            message=_fit_error_text(str(event)),
+            field=_fit_error_text(event.field or ""),
+        )
         return pb.Output(id=branch_id, error=error)
     token = pb.Token(
         id=event.id,
         logprob=event.logprob,
         finish=event.finish,
         trace=pb.Trace(**vars(event.trace)),
-        prompt_scores=encode_scores(event.prompt_scores),
         **_encode_top(event.top),
     )
-    return pb.Output(id=branch_id, token=token)
+    output = pb.Output(id=branch_id, token=token)
+    for score in event.prompt_scores:  # One by one, so that no single call holds the GIL for long.
+        output.token.prompt_scores.append(_encode_score(score))
+    return output
 
 
 def decode_output(output: pb.Output) -> Token | SplitserveError:
@@ -151,7 +184,7 @@ def decode_output(output: pb.Output) -> Token | SplitserveError:
         top=_decode_top(token),
         finish=token.finish or None,
         trace=Trace.read(token.trace),
-        prompt_scores=decode_scores(token.prompt_scores) if token.prompt_scores else (),
+        prompt_scores=_LazyScores(token.prompt_scores) if token.prompt_scores else (),
     )
 
 
@@ -159,6 +192,21 @@ def fields_of(message: Any, **overrides: object) -> dict[str, Any]:
     """Return all of a protobuf message's fields by name, with `overrides` in place of some."""
     fields = {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
     return fields | overrides
+
+
+def _fit_error_text(text: str) -> str:
+    """Make text that may quote a request short and valid UTF-8. Each branch gets a copy of it."""
+    if len(text) > 2 * _ERROR_END_CHARACTERS:
+        text = f"{text[:_ERROR_END_CHARACTERS]}...{text[-_ERROR_END_CHARACTERS:]}"
+    return text.encode(errors="replace").decode()
+
+
+def _encode_score(score: Score) -> pb.Score:
+    return pb.Score(id=score.token, logprob=score.logprob, **_encode_top(score.top))
+
+
+def _decode_score(score: pb.Score) -> Score:
+    return Score(token=score.id, logprob=score.logprob, top=_decode_top(score))
 
 
 def _decode_grammar(grammar: pb.Grammar) -> Grammar:

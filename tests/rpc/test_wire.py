@@ -4,6 +4,7 @@ from dataclasses import fields
 
 import pytest
 
+from splitserve.errors import InvalidRequestError
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import Score, Token, Trace
 from splitserve.rpc import wire
@@ -27,3 +28,20 @@ def test_a_token_is_decoded_as_it_was_encoded(token):
     output = pb.Output.FromString(wire.encode_output(3, token).SerializeToString())
     assert output.id == 3
     assert wire.decode_output(output) == token
+
+
+def test_prompt_logprobs_are_decoded_only_when_they_are_read(monkeypatch):
+    token = Token(id=0, logprob=0.0, top=(), finish=None, trace=Trace(), prompt_scores=SCORES * 50)
+    output = wire.encode_output(3, token)
+    with monkeypatch.context() as patch:
+        patch.setattr(wire, "Score", None)
+        scores = wire.decode_output(output).prompt_scores
+        assert len(scores) == 100
+    assert (scores[-1], list(scores[1:3])) == (SCORES[1], [SCORES[1], SCORES[0]])
+
+
+def test_an_error_that_quotes_a_request_is_cut_short_and_can_be_encoded():
+    field = "schema.\ud800" + "k" * 200_000
+    output = wire.encode_output(3, InvalidRequestError(f"{field}: the reason", field))
+    assert output.ByteSize() < 4096
+    assert str(wire.decode_output(output)).endswith(": the reason")

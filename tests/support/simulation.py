@@ -74,7 +74,15 @@ class Simulation:
         self.num_source_cached_tokens = 0  # what a fill's source claims to have had in its cache
 
     def submit(
-        self, prompt, max_tokens=None, *, sources=(), salt=None, scored_from=None, cached_only=False
+        self,
+        prompt,
+        max_tokens=None,
+        *,
+        sources=(),
+        salt=None,
+        scored_from=None,
+        cached_only=False,
+        job=None,
     ):
         """Add a request, and return its sequence. Without `max_tokens` it is a lease."""
         params = None
@@ -95,6 +103,7 @@ class Simulation:
             page_hashes=[],
             page_size=PAGE_SIZE,
             now=self.now,
+            job=job,
         )
         self.events[sequence] = events
         self.scorings[sequence] = scoring

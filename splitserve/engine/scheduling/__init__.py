@@ -5,7 +5,7 @@ Where to look:
 - What one step computes is decided by `Scheduler.schedule`, and `Scheduler.commit` applies its
   outputs (scheduler.py).
 - A sequence is admitted by `AdmissionController.admit_waiting`, and preempted by
-  `AdmissionController._preempt_newest` (admission.py).
+  `AdmissionController._preempt` (admission.py).
 - A page, which vLLM calls a block, is evicted by `RadixCache._evict` when `RadixCache.allocate`
   finds too few free ones (radix_cache.py).
 
@@ -13,6 +13,8 @@ The other files:
 
 - sequence.py: a request's state, and the `Slice` of it that one step computes.
 - sequence_table.py: every change of a sequence's status, and of the pages that it holds.
+- batching.py: which sequences are in a step, and how the prompts share its budgets.
+- fairness.py: the order in which API calls take turns, and the queue.
 - step.py: the slices that run together.
 - policy.py: the scheduling order and budgets, which differ between prefill and decode workers.
 - fill.py and fill_handler.py: fills, which get pages from another worker or from the tiers.

@@ -1,12 +1,11 @@
 """Admits and preempts sequences, which decides who gets pages when there are too few for all."""
 
+from splitserve.engine.scheduling.fairness import arrival_time, in_turns, num_ahead, turns
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.sequence import Sequence, SequenceStatus
 from splitserve.engine.scheduling.sequence_table import SequenceTable
 from splitserve.errors import UnavailableError
-
-# Only this many of the oldest waiting sequences are considered, so a long queue slows no step.
-_MAX_CANDIDATES = 128
+from splitserve.request import Source
 
 
 class AdmissionController:
@@ -25,7 +24,7 @@ class AdmissionController:
         """
         table = self._table
         growing = filter(table.num_missing_pages, table.running)
-        for sequence in sorted(growing, key=_arrival_time):
+        for sequence in sorted(growing, key=arrival_time):
             while sequence.status is SequenceStatus.RUNNING:  # It may be preempted itself.
                 num_missing = table.num_missing_pages(sequence)
                 if not num_missing:
@@ -35,34 +34,44 @@ class AdmissionController:
                 elif table.may_release_pages_soon:
                     return False  # See what comes free before taking anyone's pages.
                 else:
-                    self._preempt_newest()
+                    self._preempt(self._last_in_turn())
         return True
 
-    def admit_waiting(self) -> None:
-        """Admit waiting sequences in the policy's order, up to the first that does not fit."""
+    def admit_waiting(self) -> bool:
+        """Admit waiting sequences in turn, up to the first that does not fit.
+
+        Return False if that one can preempt others once the steps in flight have ended.
+        """
         table = self._table
         policy = self._policy
-        if not table.waiting or len(table.admitted) >= policy.max_running:
-            return
-        candidates = table.waiting[:_MAX_CANDIDATES]
-        for sequence in candidates:
-            num_matched_pages = self._cache.num_matched_pages(sequence.cacheable_hashes)
-            sequence.num_matched_tokens = num_matched_pages * self._cache.page_size
-        for sequence in policy.in_order(candidates, table.clock()):
-            if len(table.admitted) >= policy.max_running:
-                return
+        if not table.waiting or not self._has_place(table.waiting.next_turn(table.working)):
+            return True
+        may_start_fill = True
+        for sequence, turn in self._candidates():
+            # A sequence that lacks only what one step computes need not wait to start a fill.
+            if not may_start_fill and self._source(sequence, policy.prompt_budget_while_decoding):
+                continue
             if table.awaited_producer(sequence):
                 continue  # Its next page will soon be in the cache.
-            if not self._has_adapter_slot(sequence):
-                return  # Those behind it wait too, or the adapters in use might never free a slot.
-            prefix_pages = self._cache.match(sequence.cacheable_hashes)
-            if self._fits(sequence, prefix_pages, table.admitted):
-                table.admit(sequence, prefix_pages, self._min_fill_tokens(sequence))
-            elif table.may_hold_pages:
-                return  # Those behind it wait too, or small requests would starve a large one.
-            else:
-                message = "the pool has too few usable pages: a stalled transfer holds the rest"
-                table.fail(sequence, UnavailableError(message))
+            if not self._has_place(turn):
+                break
+            self._look_up(sequence)  # Those admitted before it may have evicted its prefix.
+            source = self._source(sequence, self._min_fill_tokens(sequence))
+            if source and not self._has_place_to_fill(sequence, turn):
+                may_start_fill = False
+                if self._source(sequence, policy.prompt_budget_while_decoding):
+                    continue
+                source = None
+            while not self._try_to_admit(sequence, source):
+                victim = self._victim_for(sequence, turn)
+                if not victim:
+                    # Those behind it wait too, or small requests would starve a large one, and the
+                    # adapters in use might never free a slot.
+                    return True
+                if table.may_release_pages_soon:
+                    return False
+                self._preempt(victim)
+        return True
 
     def can_reserve(self, sequence: Sequence) -> bool:
         """Return whether the pool still has the pages that a sequence's fill needs.
@@ -71,13 +80,76 @@ class AdmissionController:
         """
         return self._fits(sequence, sequence.page_table, self._table.running)
 
-    def _preempt_newest(self) -> None:
-        """Send the admitted sequence that arrived last back to the queue, to free its pages."""
+    def _candidates(self) -> list[tuple[Sequence, int]]:
+        """Return the next waiting sequences and their turns, by turn and then by the policy."""
+        working = self._table.working
+        candidates = self._table.waiting.candidates(working)
+        for sequence in candidates:
+            self._look_up(sequence)
+        turn_of = turns(self._policy.in_order(candidates, self._table.clock()), earlier=working)
+        return sorted(turn_of.items(), key=lambda candidate: candidate[1])
+
+    def _look_up(self, sequence: Sequence) -> None:
+        num_matched_pages = self._cache.num_matched_pages(sequence.cacheable_hashes)
+        sequence.num_matched_tokens = num_matched_pages * self._cache.page_size
+
+    def _has_place(self, turn: int) -> bool:
+        """Return whether a step has a place for a newcomer, perhaps that of a later turn."""
+        return num_ahead(turn, self._table.runnable) < self._policy.max_running
+
+    def _has_place_to_fill(self, sequence: Sequence, turn: int) -> bool:
+        """Return whether a sequence would still have a place if every fill ended now.
+
+        Otherwise its pages would arrive only to wait. Younger running sequences do not count, since
+        they have only borrowed their places from the fills.
+        """
+        rivals = [
+            other
+            for other in self._table.working
+            if other.status is SequenceStatus.FILLING or other.arrival_time <= sequence.arrival_time
+        ]
+        return num_ahead(turn, rivals) < self._policy.max_running
+
+    def _source(self, sequence: Sequence, min_tokens: int) -> Source | None:
+        """Return the first source that has at least `min_tokens` that the cache lacks, if any."""
+        if not self._table.filler:
+            return None
+        return sequence.source_to_fill_from(sequence.num_matched_tokens, min_tokens)
+
+    def _try_to_admit(self, sequence: Sequence, source: Source | None) -> bool:
+        """Admit a sequence, or fail it if it will never fit. Return False if it must wait."""
         table = self._table
-        # A sequence without params is a lease: another worker may be reading its pages.
-        preemptible = [sequence for sequence in reversed(table.admitted) if sequence.params]
-        table.requeue(max(preemptible, key=_arrival_time))
-        table.totals.preemptions += 1
+        if not self._has_adapter_slot(sequence, table.admitted):
+            return False
+        prefix_pages = self._cache.match(sequence.cacheable_hashes)
+        if self._fits(sequence, prefix_pages, table.admitted):
+            table.admit(sequence, prefix_pages, source)
+        elif table.may_hold_pages:
+            return False
+        else:
+            message = "the pool has too few usable pages: a stalled transfer holds the rest"
+            table.fail(sequence, UnavailableError(message))
+        return True
+
+    def _victim_for(self, sequence: Sequence, turn: int) -> Sequence | None:
+        """Return a sequence of a later turn that should give its pages to a newcomer, if any."""
+        admitted = self._table.admitted
+        turn_of = turns(sorted(self._table.working, key=arrival_time))
+        later = {other for other in turn_of if turn_of[other] > turn and other.is_preemptible}
+        staying = [other for other in admitted if other not in later]
+        if not later or not self._has_adapter_slot(sequence, staying):
+            return None
+        return self._last_in_turn()
+
+    def _last_in_turn(self) -> Sequence:
+        """Return the preemptible sequence with the latest turn, and of several the newest."""
+        in_order = in_turns(sorted(self._table.working, key=arrival_time))
+        return next(sequence for sequence in reversed(in_order) if sequence.is_preemptible)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Send an admitted sequence back to the queue, to free its pages."""
+        self._table.requeue(sequence)
+        self._table.totals.preemptions += 1
 
     def _min_fill_tokens(self, sequence: Sequence) -> int:
         """Return how many tokens a sequence must lack to make fetching them worthwhile."""
@@ -88,10 +160,10 @@ class AdmissionController:
             return max(policy.min_fill_tokens, policy.prompt_budget_while_decoding)
         return policy.min_fill_tokens
 
-    def _has_adapter_slot(self, sequence: Sequence) -> bool:
+    def _has_adapter_slot(self, sequence: Sequence, others: list[Sequence]) -> bool:
         if not sequence.adapter:
             return True
-        adapters_in_use = {other.adapter for other in self._table.admitted if other.adapter}
+        adapters_in_use = {other.adapter for other in others if other.adapter}
         return len(adapters_in_use | {sequence.adapter}) <= self._policy.max_adapters
 
     def _fits(self, sequence: Sequence, prefix_pages: list[int], others: list[Sequence]) -> bool:
@@ -110,7 +182,3 @@ class AdmissionController:
         length = len(sequence.tokens)
         growth = min(self._policy.headroom_tokens, sequence.num_tokens_left)
         return self._cache.num_pages_for(length + growth) - self._cache.num_pages_for(length)
-
-
-def _arrival_time(sequence: Sequence) -> float:
-    return sequence.arrival_time

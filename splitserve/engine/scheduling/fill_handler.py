@@ -82,7 +82,8 @@ class FillHandler:
         cancelled = [sequence for sequence in self._table.fill_of if sequence.is_cancelled]
         if not cancelled:
             return
-        awaited = set(map(self._table.awaited_producer, self._table.waiting))
+        candidates = self._table.waiting.candidates(self._table.working)
+        awaited = set(map(self._table.awaited_producer, candidates))
         for sequence in cancelled:
             if sequence not in awaited:
                 self._table.finish(sequence)

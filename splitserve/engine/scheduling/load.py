@@ -36,7 +36,11 @@ class WorkerTotals:
 
 
 def measure_load(live: Collection[Sequence], cache: RadixCache) -> WorkerLoad:
-    """Return how much work the live sequences are. This only reads, so any thread may call it."""
+    """Return how much work the live sequences are.
+
+    Any thread may call it. The engine's thread may change a sequence between any two reads, so the
+    figures are approximate, and no read here may rely on an earlier one of the same attribute.
+    """
     # Sequences whose first missing page is the same will share the work, so they count once.
     backlogs: dict[bytes | Sequence, int] = {}
     for sequence in live:

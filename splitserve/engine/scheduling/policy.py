@@ -20,7 +20,7 @@ class Policy:
     """The order in which the scheduler serves sequences, and its limits on a step."""
 
     order: Order
-    max_running: int  # admitted sequences, whether running or filling
+    max_running: int  # the places for sequences in a step
     prompt_budget: int  # prompt tokens in one step
     prompt_budget_while_decoding: int  # the same, while decoding sequences wait for each step
     score_budget: int  # prompt logprobs in one step, each of which takes a row of logits

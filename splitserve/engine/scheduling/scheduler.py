@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from itertools import repeat
 from typing import Protocol, cast
 
-from splitserve.common.arithmetic import ceil_div
 from splitserve.engine.scheduling.admission import AdmissionController
+from splitserve.engine.scheduling.batching import placed, take_slices
 from splitserve.engine.scheduling.fill import Filler
 from splitserve.engine.scheduling.fill_handler import FillHandler
 from splitserve.engine.scheduling.policy import Policy
@@ -52,7 +52,7 @@ class Scheduler:
         proposer: DraftProposer | None = None,
     ) -> None:
         self.cache = cache
-        self._policy = policy
+        self.policy = policy
         self._proposer = proposer
         self.table = SequenceTable(cache, filler, clock)
         self._admission = AdmissionController(self.table, policy)
@@ -60,7 +60,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Put a new sequence at the end of the queue."""
-        self.table.waiting.append(sequence)
+        self.table.waiting.add(sequence)
 
     def lease_cached(self, sequence: Sequence) -> None:
         """Hold the pages of a sequence's cached prefix, for another worker to read.
@@ -70,7 +70,7 @@ class Scheduler:
         prefix_pages = self.cache.match(sequence.page_hashes)
         sequence.truncate_to_lease(len(prefix_pages))
         self.add(sequence)
-        self.table.admit(sequence, prefix_pages, self._policy.min_fill_tokens)
+        self.table.admit(sequence, prefix_pages, source=None)
 
     def cancel(self, sequence: Sequence) -> None:
         """End a sequence. During a fill, it ends only once no other sequence awaits its pages."""
@@ -88,11 +88,12 @@ class Scheduler:
         table.retention.expire(table.clock())
         if table.in_flight and self._should_wait_for_drafts():
             return None
-        all_have_pages = self._admission.grow_running()
-        if not all_have_pages and table.in_flight:
-            return None  # Nobody can be preempted until the steps in flight have ended.
-        self._admission.admit_waiting()
-        slices = self._take_slices()
+        # Nobody can be preempted until the steps in flight have ended.
+        if not self._admission.grow_running() and table.in_flight:
+            return None
+        if not self._admission.admit_waiting() and table.in_flight:
+            return None
+        slices = take_slices(table, self.policy)
         if not slices:
             return None
         if self._proposer and not table.in_flight and _is_decode_only(slices):
@@ -135,57 +136,9 @@ class Scheduler:
             return False
         if any(slice_.num_draft_tokens for slice_ in self.table.in_flight[-1].slices.values()):
             return True  # Where a sequence goes on depends on how much of its draft is accepted.
-        running = self.table.running
+        running = placed(self.table, self.policy)
         all_decoding = all(sequence.is_decoding for sequence in running)
         return all_decoding and self._proposer.wants_to_wait(running)
-
-    def _take_slices(self) -> dict[Sequence, Slice]:
-        """Schedule one token of each decoding sequence, then prompts as far as the budgets go."""
-        now = self.table.clock()
-        policy = self._policy
-        running = self.table.running
-        decoding = [sequence for sequence in running if sequence.is_decoding]
-        prefilling = [sequence for sequence in running if not sequence.is_decoding]
-        prefilling = policy.in_order(prefilling, now)
-
-        slices = self._take_decode_slices(decoding, now)
-        token_budget = policy.prompt_budget_while_decoding if decoding else policy.prompt_budget
-        score_budget = policy.score_budget
-        for sequence in prefilling:
-            num_tokens = sequence.tokens_within_budget(token_budget, score_budget)
-            if not num_tokens:
-                continue
-            slice_ = sequence.take_slice(num_tokens, now)
-            slices[sequence] = slice_
-            token_budget -= num_tokens
-            if slice_.scoring:
-                score_budget -= len(slice_.scoring.targets)
-        return slices
-
-    def _take_decode_slices(self, decoding: list[Sequence], now: float) -> dict[Sequence, Slice]:
-        """Return a slice of one token for each decoding sequence that can go on in this step.
-
-        A sequence can go on if it has a token that is not yet scheduled, and a page for it.
-        """
-        table = self.table
-        carries = table.in_flight[-1].sample_indices() if table.in_flight else {}
-        ready = [
-            sequence
-            for sequence in decoding
-            if sequence.num_scheduled_tokens < sequence.expected_length
-            and not table.num_missing_pages(sequence)
-        ]
-        if self._policy.num_stages > 1:
-            # The first stage cannot take a token that the last stage has yet to sample. So each
-            # step takes only a share of the sequences, which leaves work for the other stages.
-            share = ceil_div(len(decoding), self._policy.num_stages)
-            sampled = [
-                sequence
-                for sequence in ready
-                if sequence.num_scheduled_tokens < len(sequence.tokens)
-            ]
-            ready = sampled[:share]
-        return {sequence: sequence.take_slice(1, now, carries.get(sequence)) for sequence in ready}
 
     def _commit_slice(
         self, sequence: Sequence, slice_: Slice, outputs: list[Score | SplitserveError]

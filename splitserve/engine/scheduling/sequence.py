@@ -9,7 +9,7 @@ A sequence goes back to WAITING, with no pages, when it is preempted, when its f
 when the pool has too few pages for its fill. It can go to DONE from any status.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -31,7 +31,7 @@ class SequenceStatus(Enum):
 
     WAITING = auto()  # It is in the queue, and holds no pages.
     FILLING = auto()  # Its pages are coming from another worker or from the tiers.
-    RUNNING = auto()  # Steps may compute it.
+    RUNNING = auto()  # Steps may compute it, whenever its turn gives it a place.
     DONE = auto()
 
 
@@ -111,8 +111,13 @@ class Sequence:
         page_size: int,
         now: float,
         logits_processor: "LogitsProcessor | None" = None,
+        job: Hashable = None,
     ) -> None:
-        """Start a waiting sequence. `page_hashes` are those that the caller already knows."""
+        """Start a waiting sequence. `page_hashes` are those that the caller already knows.
+
+        The sequences of one API call have equal `job`s. With None, it is a job of its own.
+        """
+        self.job = object() if job is None else job
         self.params = request.params
         self.namespace = request.namespace
         self.adapter = request.adapter
@@ -129,7 +134,8 @@ class Sequence:
         self.tokens = [*request.prompt, *request.output]
         self.scores: list[Score] = []  # the prompt logprobs so far
 
-        self.page_hashes = list(page_hashes)  # one for each full page of `tokens`
+        # One for each full page of `tokens`. Other threads read this list, so it only ever grows.
+        self.page_hashes = list(page_hashes)
         self.page_table: list[int] = []  # vLLM calls it the block table
         self.num_matched_tokens = 0  # in the prefix cache, when admission last looked
         self.num_scheduled_tokens = 0  # computed, or given to a step in flight
@@ -191,6 +197,30 @@ class Sequence:
         """True if it is past its prefill, so that each step computes only its newest token."""
         return self.params is not None and self.num_scheduled_tokens >= self.max_cached_tokens
 
+    @property
+    def num_unscheduled_tokens(self) -> int:
+        """How many of its known tokens no step has been given."""
+        return len(self.tokens) - self.num_scheduled_tokens
+
+    @property
+    def has_work_left(self) -> bool:
+        """False for a lease whose pages are all ready, which only waits for its reader."""
+        return self.params is not None or self.num_computed_tokens < len(self.tokens)
+
+    @property
+    def is_preemptible(self) -> bool:
+        """False for a lease that has announced pages, since another worker may be reading them."""
+        if self.params or self.status is SequenceStatus.FILLING:
+            return True
+        return self.has_work_left and not self.num_computed_tokens
+
+    def source_to_fill_from(self, start: int, min_tokens: int) -> Source | None:
+        """Return the first source that can supply at least `min_tokens` from position `start`."""
+        for source in self.sources:
+            if self.tokens_from(source) - start >= min_tokens:
+                return source
+        return None
+
     def tokens_from(self, source: Source) -> int:
         """Return how many of the sequence's first tokens a source can supply.
 
@@ -207,7 +237,7 @@ class Sequence:
 
         Their tokens do not count as prompt tokens in this worker's statistics.
         """
-        del self.page_hashes[num_pages:]
+        self.page_hashes = self.page_hashes[:num_pages]
         del self.tokens[num_pages * self._page_size :]
         self.prompt_length = 0
         self.stats = RequestStats(0, self.arrival_time)
@@ -221,7 +251,7 @@ class Sequence:
     def tokens_within_budget(self, token_budget: int, score_budget: int) -> int:
         """Return how many tokens to schedule, given budgets of tokens and of prompt logprobs."""
         start = self.num_scheduled_tokens
-        num_tokens = min(token_budget, len(self.tokens) - start)
+        num_tokens = min(token_budget, self.num_unscheduled_tokens)
         scoring = self.scoring_left(start, start + num_tokens)
         if scoring and len(scoring.targets) > score_budget:
             return scoring.start + score_budget - start

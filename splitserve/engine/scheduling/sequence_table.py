@@ -1,9 +1,9 @@
 """The table of live sequences. No other code changes their status or releases their pages."""
 
-from bisect import insort
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
+from splitserve.engine.scheduling.fairness import JobQueue
 from splitserve.engine.scheduling.fill import Fill, Filler
 from splitserve.engine.scheduling.load import WorkerTotals
 from splitserve.engine.scheduling.radix_cache import RadixCache
@@ -25,8 +25,8 @@ class SequenceTable:
     ) -> None:
         self.cache = cache
         self.clock = clock
-        self._filler = filler
-        self.waiting: list[Sequence] = []  # oldest first
+        self.filler = filler
+        self.waiting = JobQueue()
         self.admitted: list[Sequence] = []  # filling or running
         self.in_flight: deque[Step] = deque()  # scheduled and not yet committed, oldest first
         self.fill_of: dict[Sequence, Fill] = {}
@@ -34,6 +34,7 @@ class SequenceTable:
         self.events: list[tuple[Listener, Event]] = []  # for the engine to deliver
         self.totals = WorkerTotals()
         self.retention = RetentionTracker(cache)
+        self.reserved_adapters: Counter[str] = Counter()  # for sequences that are yet to be added
         # Called with a namespace and page hashes when those pages are published, and again when
         # a sequence that used them finishes. The tiers save pages through it.
         self.on_pages_used: Callable[[bytes, list[bytes]], None] | None = None
@@ -44,6 +45,16 @@ class SequenceTable:
     def running(self) -> list[Sequence]:
         """The admitted sequences that are not waiting for a fill."""
         return [sequence for sequence in self.admitted if sequence.status is SequenceStatus.RUNNING]
+
+    @property
+    def working(self) -> list[Sequence]:
+        """The admitted sequences that have something left to compute or to fetch."""
+        return [sequence for sequence in self.admitted if sequence.has_work_left]
+
+    @property
+    def runnable(self) -> list[Sequence]:
+        """The running sequences that have something left to compute. Each needs a place."""
+        return [sequence for sequence in self.running if sequence.has_work_left]
 
     @property
     def may_hold_pages(self) -> bool:
@@ -61,7 +72,7 @@ class SequenceTable:
         sequences = [*self.waiting, *self.admitted]
         for step in self.in_flight:
             sequences.extend(step.slices)
-        return {sequence.adapter for sequence in sequences}
+        return {sequence.adapter for sequence in sequences}.union(+self.reserved_adapters)
 
     def num_missing_pages(self, sequence: Sequence) -> int:
         """Return how many more pages a sequence needs to hold all its tokens."""
@@ -77,10 +88,11 @@ class SequenceTable:
 
     # Changes of status.
 
-    def admit(self, sequence: Sequence, prefix_pages: list[int], min_fill_tokens: int) -> None:
+    def admit(self, sequence: Sequence, prefix_pages: list[int], source: Source | None) -> None:
         """Take a sequence out of the queue with its cached prefix, and fill or compute the rest.
 
-        The rest is marked as pending, so that sequences with the same prefix wait for it.
+        The rest is filled if there is a `source`. Either way it is marked as pending, so that
+        sequences with the same prefix wait for it.
         """
         self.waiting.remove(sequence)
         self.admitted.append(sequence)
@@ -90,12 +102,10 @@ class SequenceTable:
         sequence.num_published_pages = len(prefix_pages)
         prefix_end = len(prefix_pages) * self.cache.page_size
         self.totals.cache_tokens += self.mark_computed(sequence, prefix_end, cached_end=prefix_end)
-        if self._filler:
-            for source in sequence.sources:
-                if sequence.tokens_from(source) - prefix_end >= min_fill_tokens:
-                    self._filler.start(self._open_fill(sequence, source, prefix_end))
-                    return
-        self.start_running(sequence)
+        if self.filler and source:
+            self.filler.start(self._open_fill(sequence, source, prefix_end))
+        else:
+            self.start_running(sequence)
 
     def start_running(self, sequence: Sequence) -> None:
         """Let steps compute an admitted sequence, whose fill is complete if it had one."""
@@ -114,7 +124,7 @@ class SequenceTable:
         self._remove_admitted(sequence)
         sequence.status = SequenceStatus.WAITING
         sequence.stats.enter("queue", self.clock())
-        insort(self.waiting, sequence, key=lambda queued: queued.arrival_time)
+        self.waiting.add(sequence)
         if sequence.is_cancelled:
             self.finish(sequence)
 
@@ -224,8 +234,8 @@ class SequenceTable:
         """Undo `admit`: cancel the sequence's fill, and release everything that it holds."""
         self.admitted.remove(sequence)
         fill = self.fill_of.pop(sequence, None)
-        if self._filler and fill:
-            self._filler.cancel(fill)
+        if self.filler and fill:
+            self.filler.cancel(fill)
         self.cache.unmark_pending(sequence.page_hashes[sequence.num_published_pages :], sequence)
         self._release(sequence.page_table)
         sequence.page_table = []

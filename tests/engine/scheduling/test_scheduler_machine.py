@@ -1,4 +1,7 @@
-"""Any interleaving of arrivals, steps, cancellations and faults keeps answers and pages right."""
+"""Any interleaving of arrivals, steps, cancellations and faults keeps answers and pages right.
+
+It also starts work whenever it can.
+"""
 
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -23,14 +26,16 @@ class Machine(RuleBasedStateMachine):
     """Each rule is something that can happen to a scheduler, and each invariant must survive it."""
 
     @initialize(
-        num_pages=st.integers(6, 12),
+        num_pages=st.integers(6, 12) | st.just(40),
         reuse=st.sampled_from([True, True, False]),
         order=st.sampled_from([arrival_order, longest_prefix_first]),
         headroom=st.sampled_from([0, 3]),
         drafts=st.booleans(),
         num_stages=st.sampled_from([1, 1, 3]),
+        max_running=st.sampled_from([1, 2, 4]),
     )
-    def start(self, num_pages, reuse, order, headroom, drafts, num_stages):
+    def start(self, num_pages, reuse, order, headroom, drafts, num_stages, max_running):
+        self.max_running = max_running
         proposer = None
         if drafts and num_stages == 1:
             proposer = Speculator(
@@ -42,7 +47,7 @@ class Machine(RuleBasedStateMachine):
             proposer=proposer,
             order=order,
             headroom_tokens=headroom,
-            max_running=4,
+            max_running=max_running,
             num_stages=num_stages,
             max_adapters=1,
         )
@@ -57,12 +62,13 @@ class Machine(RuleBasedStateMachine):
         salt=st.sampled_from([None, None, "other"]),
         scored_from=st.sampled_from([None, None, 0, 5]),
         program=st.sampled_from([None, None, "a", "b"]),
+        job=st.sampled_from([None, "x", "x", "y"]),
     )
-    def submit(self, prompt, max_tokens, sources, salt, scored_from, program):
+    def submit(self, prompt, max_tokens, sources, salt, scored_from, program, job):
         if not max_tokens:  # A prefill worker fetches only what other workers have cached.
             sources = [source for source in sources if isinstance(source, Source)]
         sequence = self.sim.submit(
-            prompt, max_tokens, sources=sources, salt=salt, scored_from=scored_from
+            prompt, max_tokens, sources=sources, salt=salt, scored_from=scored_from, job=job
         )
         sequence.adapter = program or ""
         sequence.retention = Retention(program, 0.005) if program else None
@@ -102,6 +108,41 @@ class Machine(RuleBasedStateMachine):
     def whole_steps(self, count):
         for _ in range(count):
             self.sim.step()
+
+    @precondition(lambda self: not self.sim.table.in_flight)
+    @rule()
+    def work_starts_when_it_can(self):
+        """A tiny request needs only a page and a place. Fills and larger jobs must yield places."""
+        sim = self.sim
+        sim.step()
+        live = [*sim.table.waiting, *sim.table.admitted]
+        tiny = sim.submit([0], 1)
+        step = sim.scheduler.schedule()
+        # Whoever is ahead may want the same pages, or an adapter slot, and is then waited for.
+        blockers = [
+            other for other in sim.table.waiting if other.adapter or not self.surely_fits(other)
+        ]
+        jobs = {other.job for other in live if self.is_computing(other)}
+        if not blockers and len(jobs) < self.max_running:
+            assert tiny.status is SequenceStatus.RUNNING
+            assert step
+        if step:
+            sim.commit()
+
+    def is_computing(self, sequence):
+        is_ready_lease = not sequence.params and sequence.num_computed_tokens == len(
+            sequence.tokens
+        )
+        return sequence.status is SequenceStatus.RUNNING and not is_ready_lease
+
+    def surely_fits(self, sequence):
+        """Return whether the pool has a sequence's pages, besides all that others may take."""
+        cache = self.sim.cache
+        num_pages = sum(
+            cache.num_pages_for(len(other.tokens) + 3) - len(other.page_table)
+            for other in (sequence, *self.sim.table.admitted)
+        )
+        return num_pages <= cache.num_available_pages()
 
     @precondition(lambda self: self.sim.table.in_flight)
     @rule()
@@ -146,9 +187,9 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def sequences_hold_their_own_context(self):
         admitted = self.sim.table.admitted
-        assert sum(bool(sequence.prompt_length) for sequence in admitted) <= 4
         assert len({sequence.adapter for sequence in admitted} - {""}) <= 1
         for step in self.sim.table.in_flight:
+            assert len(step.slices) <= self.max_running
             scorings = [slice_.scoring for slice_ in step.slices.values() if slice_.scoring]
             assert sum(len(scoring.targets) for scoring in scorings) <= 2
         for sequence in admitted:

@@ -1,0 +1,105 @@
+"""Chooses the sequences of a step, and shares the step's budgets among their prompts."""
+
+from collections import defaultdict
+
+from splitserve.common.arithmetic import ceil_div
+from splitserve.engine.scheduling.fairness import arrival_time, in_turns, turns
+from splitserve.engine.scheduling.policy import Policy
+from splitserve.engine.scheduling.sequence import Sequence, Slice
+from splitserve.engine.scheduling.sequence_table import SequenceTable
+
+# In a step that other jobs wait for, one job's grammar masks may take about this long.
+_MAX_MASK_SECONDS = 0.02
+
+
+def placed(table: SequenceTable, policy: Policy) -> list[Sequence]:
+    """Return the sequences that have a place in the next step. The others keep their pages."""
+    runnable = table.runnable
+    if len(runnable) > policy.max_running:
+        runnable = in_turns(sorted(runnable, key=arrival_time))[: policy.max_running]
+    return _within_mask_time(runnable)
+
+
+def take_slices(table: SequenceTable, policy: Policy) -> dict[Sequence, Slice]:
+    """Schedule one token of each decoding sequence, then prompts as far as the budgets go."""
+    sequences = placed(table, policy)
+    decoding = [sequence for sequence in sequences if sequence.is_decoding]
+    prefilling = [
+        sequence
+        for sequence in sequences
+        if not sequence.is_decoding and sequence.num_unscheduled_tokens
+    ]
+    now = table.clock()
+    slices = _take_decode_slices(table, policy, decoding, now)
+    if prefilling:
+        slices |= _take_prompt_slices(
+            policy.in_order(prefilling, now),
+            token_budget=policy.prompt_budget_while_decoding if decoding else policy.prompt_budget,
+            score_budget=policy.score_budget,
+            now=now,
+        )
+    return slices
+
+
+def _within_mask_time(sequences: list[Sequence]) -> list[Sequence]:
+    """Leave out a job's later sequences if its masks would hold up the other jobs for too long."""
+    if all(sequence.job == sequences[0].job for sequence in sequences):
+        return sequences
+    seconds_by_job: defaultdict[object, float] = defaultdict(float)
+    kept = []
+    for sequence in sequences:
+        if processor := sequence.logits_processor:
+            if seconds_by_job[sequence.job] > _MAX_MASK_SECONDS:
+                continue
+            seconds_by_job[sequence.job] += processor.mask_time_budget.mean_seconds
+        kept.append(sequence)
+    return kept
+
+
+def _take_decode_slices(
+    table: SequenceTable, policy: Policy, decoding: list[Sequence], now: float
+) -> dict[Sequence, Slice]:
+    """Return a slice of one token for each decoding sequence that can go on in this step.
+
+    A sequence can go on if it has a token that is not yet scheduled, and a page for it.
+    """
+    carries = table.in_flight[-1].sample_indices() if table.in_flight else {}
+    ready = [
+        sequence
+        for sequence in decoding
+        if sequence.num_scheduled_tokens < sequence.expected_length
+        and not table.num_missing_pages(sequence)
+    ]
+    if policy.num_stages > 1:
+        # The first stage cannot take a token that the last stage has yet to sample. So each
+        # step takes only a share of the sequences, which leaves work for the other stages.
+        share = ceil_div(len(decoding), policy.num_stages)
+        ready = [sequence for sequence in ready if sequence.num_unscheduled_tokens > 0][:share]
+    return {sequence: sequence.take_slice(1, now, carries.get(sequence)) for sequence in ready}
+
+
+def _take_prompt_slices(
+    prompts: list[Sequence], token_budget: int, score_budget: int, now: float
+) -> dict[Sequence, Slice]:
+    """Give the budgets to prompts by their turns, and within a turn in the order given.
+
+    If another job's first prompt is shorter than the one at the front, it gets up to half of each
+    budget first. So a short prompt does not wait for a long one, and the long one still advances.
+    """
+    turn_of = turns(prompts)
+    first_prompts = [sequence for sequence in prompts if turn_of[sequence] == 0]
+    shortest = min(first_prompts, key=lambda sequence: sequence.num_unscheduled_tokens)
+    slices = {}
+    for sequence in dict.fromkeys([shortest, *in_turns(prompts)]):
+        if sequence is shortest and sequence is not prompts[0]:
+            num_tokens = sequence.tokens_within_budget(token_budget // 2, score_budget // 2)
+        else:
+            num_tokens = sequence.tokens_within_budget(token_budget, score_budget)
+        if not num_tokens:
+            continue
+        slice_ = sequence.take_slice(num_tokens, now)
+        slices[sequence] = slice_
+        token_budget -= num_tokens
+        if slice_.scoring:
+            score_budget -= len(slice_.scoring.targets)
+    return slices
