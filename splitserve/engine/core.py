@@ -7,6 +7,7 @@ to read at any moment: a single value, a list that only grows, or a dict in a si
 
 import asyncio
 import logging
+import math
 import queue
 import threading
 import time
@@ -133,7 +134,10 @@ class EngineCore:
         of its first pages that the caller has, so that a prefix that several requests share is
         hashed only once. The requests of one API call have equal `job`s.
         """
-        if not reservation:
+        if reservation:
+            # Its requests arrived together, but their times must still say which is first.
+            reservation.arrival_time = math.nextafter(reservation.arrival_time, math.inf)
+        else:
             self._check_is_available(request.adapter)
         sequence = Sequence(
             request=request,
@@ -295,6 +299,9 @@ class EngineCore:
         self, events: list[tuple[Listener, Event]], cache_changes: dict[bytes, bool]
     ) -> None:
         for listener, event in events:
-            listener(event)
+            try:
+                listener(event)
+            except Exception:  # The other requests of the step must still get their events.
+                logger.exception("an output could not be delivered")
         for cache_listener in self.cache_listeners:
             cache_listener(cache_changes)

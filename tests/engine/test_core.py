@@ -39,6 +39,23 @@ def test_a_step_that_fails_ends_its_requests_and_the_next_is_served(tiny):
     assert token.finish == "length"
 
 
+def test_a_listener_that_raises_costs_no_other_request_its_token(tiny):
+    model = load_model(WorkerConfig(str(tiny)))
+    engine = model.create_engine(decode_policy(model.config, arrival_order))
+
+    async def scenario():
+        events = asyncio.Queue()
+        for listener in (lambda event: 1 / 0, events.put_nowait):
+            engine.submit(Request((1, 2, 3), b"", GREEDY), listener)
+        running = asyncio.create_task(engine.run())
+        try:
+            return await asyncio.wait_for(events.get(), 30)
+        finally:
+            running.cancel()
+
+    assert asyncio.run(scenario()).finish == "length"
+
+
 class Matcher:
     """A grammar that calls `fault`, and then allows every token."""
 

@@ -17,6 +17,8 @@ def placed(table: SequenceTable, policy: Policy) -> list[Sequence]:
     runnable = table.runnable
     if len(runnable) > policy.max_running:
         runnable = in_turns(sorted(runnable, key=arrival_time))[: policy.max_running]
+    if len({sequence.job for sequence in table.admitted}) == 1:
+        return runnable
     return _within_mask_time(runnable)
 
 
@@ -43,8 +45,6 @@ def take_slices(table: SequenceTable, policy: Policy) -> dict[Sequence, Slice]:
 
 def _within_mask_time(sequences: list[Sequence]) -> list[Sequence]:
     """Leave out a job's later sequences if its masks would hold up the other jobs for too long."""
-    if all(sequence.job == sequences[0].job for sequence in sequences):
-        return sequences
     seconds_by_job: defaultdict[object, float] = defaultdict(float)
     kept = []
     for sequence in sequences:
