@@ -1,11 +1,11 @@
 """One attempt to run a request: it chooses the workers, and streams the tokens back."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Container, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
 from splitserve.common.page_hash import hash_pages
+from splitserve.gateway.budget import TimeSlice
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.cluster.generate_stream import TokensByChoice
 from splitserve.gateway.cluster.router import Booking, Placement
@@ -29,15 +29,8 @@ class CallContext:
     open_ended: bool
     retention: Retention | None = None
     job_id: int = 0  # tells workers which requests belong to one API call
-    _attempt_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-
-    async def wait_for_turn(self) -> None:
-        """Return to only one of a job's groups in each pass of the event loop.
-
-        When a worker is lost, thousands of them may want to start an attempt at once.
-        """
-        async with self._attempt_lock:
-            await asyncio.sleep(0)
+    # A job's groups share this. When a worker is lost, thousands may start an attempt at once.
+    time_slice: TimeSlice = field(default_factory=TimeSlice)
 
 
 class Attempt:

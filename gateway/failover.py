@@ -61,7 +61,7 @@ class Dispatcher:
     async def generate(self) -> AsyncGenerator[TokensByChoice]:
         """Yield the choices' tokens, from as many workers as it takes, until none is unfinished."""
         while self._unfinished:
-            await self._call.wait_for_turn()
+            await self._call.time_slice.yield_if_over()
             self._check_may_retry()
             workers = self._candidate_workers()
             if not workers:

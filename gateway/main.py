@@ -109,12 +109,14 @@ async def _run(
     )
     async with probe_server, asyncio.TaskGroup() as tasks:
         watching = tasks.create_task(pipeline.fleet.watch())
+        trimming = tasks.create_task(budget.process_memory.trim_forever())
         serving = tasks.create_task(
             _serve(config, pipeline, http_server=http_server, guard=guard, grpc_port=grpc_port)
         )
         await drain.wait()
         await _drain(pipeline, http_server, config.drain_timeout)
         watching.cancel()
+        trimming.cancel()
         serving.cancel()
 
 

@@ -11,6 +11,7 @@ Outside a request, as at start-up, `charge`, `holding` and `checkpoint` do nothi
 
 - `account`: what one request has used, and those functions.
 - `memory`: the bytes that all requests hold, and the rule for sharing them.
+- `process_memory`: returns freed memory to the system.
 - `lanes`: the queues in which work waits for a thread.
 - `time_slice`: bounds how long one request keeps the event loop.
 """

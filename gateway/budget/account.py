@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-import psutil
-
 from splitserve.errors import OverloadedError
 from splitserve.gateway.budget.lanes import Lane, Turn
 from splitserve.gateway.budget.memory import MemoryBudget, leaves_room
+from splitserve.gateway.budget.process_memory import ProcessMemory
 from splitserve.system.host import core_count
 
 T = TypeVar("T")
@@ -30,7 +29,6 @@ _TURN_SECONDS = 0.005
 _BACKLOG_SECONDS_PER_TURN = 16
 _BACKLOG_SECONDS_PER_TOKEN = 4 * _EXPECTED_SECONDS_PER_BYTE
 _MAX_BACKLOG_SECONDS_PER_JOB = 2
-_PRESSURE_SHARE = 0.25  # of the memory budget
 _MAX_SLOW_TURNS = 4  # More threads would only take the GIL from the event loop.
 # A job that waits at a checkpoint keeps its thread. The lanes limit how many threads run.
 _MAX_THREADS = 4096
@@ -45,6 +43,7 @@ class Budget:
     def __init__(self, memory_bytes: int, queued_tokens: int = 0) -> None:
         """Make a budget whose backlog has room to tokenize at least `queued_tokens`."""
         self.memory = MemoryBudget(memory_bytes)
+        self.process_memory = ProcessMemory(self.memory)
         # This guards `memory`. It is reentrant, because a destructor may give memory back.
         self.lock = threading.RLock()
         num_slow_turns = min(_MAX_SLOW_TURNS, max(1, core_count() // 2))
@@ -55,8 +54,7 @@ class Budget:
         self._max_backlog_seconds = max(
             _BACKLOG_SECONDS_PER_TURN * num_slow_turns, _BACKLOG_SECONDS_PER_TOKEN * queued_tokens
         )
-        self._process = psutil.Process()
-        self._idle_bytes = self._process.memory_info().rss
+        self.next_slice = asyncio.Lock()  # Tasks that have used up a `TimeSlice` queue here.
 
     def check_backlog(self, cost_seconds: float) -> None:
         """Raise if the slow lane has too much work waiting to take a request of this cost."""
@@ -68,11 +66,6 @@ class Budget:
             raise OverloadedError(
                 "the server is overloaded: too many large requests are waiting for its CPU"
             )
-
-    def is_under_pressure(self) -> bool:
-        """Return whether the process has really grown by a good part of the memory budget."""
-        growth_bytes: int = self._process.memory_info().rss - self._idle_bytes
-        return growth_bytes > _PRESSURE_SHARE * self.memory.limit_bytes
 
     @contextmanager
     def open_account(self) -> Iterator["Account"]:

@@ -1,7 +1,9 @@
-"""Keeps one request from holding the event loop for long."""
+"""Keeps requests with much to do from holding the event loop for long."""
 
 import asyncio
 import time
+
+from splitserve.gateway.budget.account import current_account
 
 _SLICE_SECONDS = 0.002
 
@@ -13,7 +15,12 @@ class TimeSlice:
         self._ends_at = time.monotonic() + _SLICE_SECONDS
 
     async def yield_if_over(self) -> None:
-        """If the slice is used up, let other tasks run, and then start a new one."""
+        """If the slice is used up, let other tasks run, and then start a new one.
+
+        Only one such task goes on in each pass of the loop, so a pass stays short however many
+        there are.
+        """
         if time.monotonic() > self._ends_at:
-            await asyncio.sleep(0)
+            async with current_account().budget.next_slice:
+                await asyncio.sleep(0)
             self._ends_at = time.monotonic() + _SLICE_SECONDS

@@ -31,6 +31,8 @@ def test_only_a_request_that_kills_its_workers_is_given_up(at_once):
 
     async def scenario():
         async with AsyncExitStack() as stack:
+            budget = Budget(1 << 20)
+            stack.enter_context(budget.open_account())
             workers = [await stack.enter_async_context(listening("127.0.0.1")) for _ in range(5)]
             addresses = [worker.address for worker in workers]
             fleet = await stack.enter_async_context(watching(*addresses))
@@ -50,7 +52,7 @@ def test_only_a_request_that_kills_its_workers_is_given_up(at_once):
                 unfinished,
                 call=CallContext(trace_context={}, deadline=Deadline(), open_ended=False),
                 fleet=fleet,
-                metrics=Metrics(fleet, Capacity(fleet, GatewayConfig("")), Budget(1 << 20)),
+                metrics=Metrics(fleet, Capacity(fleet, GatewayConfig("")), budget),
             )
             async for new_tokens in dispatcher.generate():
                 unfinished.clear()

@@ -33,6 +33,7 @@ _HEALTH_PREFIX = "/grpc.health."
 _WRONG_KEY = "the API key is missing or wrong"
 _RECEIVE_TIMEOUT_SECONDS = 120.0
 _RECEIVE_POLL_SECONDS = 0.02
+_MAX_UNCHECKED_READS = 4
 
 # What a request takes in protobuf's own form, which is dropped once it has been converted.
 _PARSED_BYTES_PER_FIELD = 32
@@ -51,6 +52,7 @@ class Guard(grpc.aio.ServerInterceptor):
         self._api_key = api_key
         self._budget = budget
         self._metrics = metrics
+        self._unchecked_reads = asyncio.Semaphore(_MAX_UNCHECKED_READS)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
@@ -84,7 +86,7 @@ class Guard(grpc.aio.ServerInterceptor):
 
     async def _call(self, request_type: Descriptor, handler: Any, context: Any) -> None:
         """Read a call's requests, and run its method."""
-        requests = _read_requests(context, request_type, handler.request_deserializer)
+        requests = self._read_requests(context, request_type, handler.request_deserializer)
         if handler.request_streaming:  # Only reflection is such a method.
             async for response in handler.stream_stream(requests, context):
                 await send(context, response)
@@ -95,6 +97,39 @@ class Guard(grpc.aio.ServerInterceptor):
             await handler.unary_stream(request, context)
         else:
             await send(context, await handler.unary_unary(request, context))
+
+    async def _read_requests(
+        self, context: Any, request_type: Descriptor, deserialize: Callable[[bytes], object]
+    ) -> AsyncIterator[object]:
+        while (data := await self._receive(context)) is not None:
+            with budget.holding(len(data), "its message"):
+                budget.current_account().expect_work_on(len(data))
+                parse = partial(_parse, data, request_type, deserialize)
+                request = await budget.run_in_thread(parse)
+            del data, parse
+            yield request
+
+    async def _receive(self, context: Any) -> bytes | None:
+        """Return the bytes of a call's next message, or None if it has no more.
+
+        Once asked for a message, gRPC takes in all of it, and does not say how much has come. A
+        small one comes at once. One that takes longer, while the process is short of memory, is
+        charged as the largest that there can be. Only a few are asked for between two checks.
+        """
+        reading: asyncio.Future[object] | None = None
+        try:
+            async with self._unchecked_reads:
+                reading = asyncio.ensure_future(context.read())
+                await asyncio.wait([reading], timeout=_RECEIVE_POLL_SECONDS)
+            while not reading.done() and not self._budget.process_memory.is_under_pressure():
+                await asyncio.wait([reading], timeout=_RECEIVE_POLL_SECONDS)
+            num_bytes = 0 if reading.done() else MAX_REQUEST_BYTES
+            with budget.holding(num_bytes, "a message that is still arriving"):
+                data = await reading
+        finally:
+            if reading:
+                reading.cancel()
+        return data if isinstance(data, bytes) else None
 
 
 async def send(context: Any, response: object) -> None:
@@ -124,36 +159,6 @@ async def _read_only_request(requests: AsyncIterator[object]) -> object:
         raise DeadlineError(
             f"the request did not arrive in {_RECEIVE_TIMEOUT_SECONDS:g} s"
         ) from None
-
-
-async def _read_requests(
-    context: Any, request_type: Descriptor, deserialize: Callable[[bytes], object]
-) -> AsyncIterator[object]:
-    while (data := await _receive(context)) is not None:
-        with budget.holding(len(data), "its message"):
-            budget.current_account().expect_work_on(len(data))
-            request = await budget.run_in_thread(partial(_parse, data, request_type, deserialize))
-        del data
-        yield request
-
-
-async def _receive(context: Any) -> bytes | None:
-    """Return the bytes of a call's next message, or None if it has no more.
-
-    gRPC does not say how much of a message has come. A small one comes at once. One that takes
-    longer, while the process is short of memory, is charged as the largest that there can be.
-    """
-    account = budget.current_account()
-    reading = asyncio.ensure_future(context.read())
-    try:
-        while not (await asyncio.wait([reading], timeout=_RECEIVE_POLL_SECONDS))[0]:
-            if account.budget.is_under_pressure():
-                with budget.holding(MAX_REQUEST_BYTES, "a message that is still arriving"):
-                    await reading
-    finally:
-        reading.cancel()
-    data = reading.result()
-    return data if isinstance(data, bytes) else None
 
 
 def _parse(data: bytes, request_type: Descriptor, deserialize: Callable[[bytes], object]) -> object:

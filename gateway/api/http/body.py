@@ -30,10 +30,12 @@ async def read_body(request: Request, validate: Callable[[object], T]) -> T:
     account = budget.current_account()
     _check_size(int(request.headers.get("content-length", 0)))
     body = bytearray()
+    time_slice = budget.TimeSlice()
     async for data in request.stream():
         _check_size(len(body) + len(data))
         account.charge(len(data), "its body")
         body += data
+        await time_slice.yield_if_over()
     account.expect_work_on(len(body))
     result = await budget.run_in_thread(lambda: validate(_decode(body)))
     account.refund(len(body))

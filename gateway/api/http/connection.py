@@ -27,6 +27,7 @@ _FEED_BYTES = 16 << 10  # The limits are checked after each such part of what ha
 # A request may fall this far behind the minimum pace.
 _PATIENCE_SECONDS = 20.0
 _MIN_BODY_BYTES_PER_SECOND = 4096
+_LINGER_SECONDS = 1.0
 
 
 class ConnectionLimits:
@@ -58,9 +59,14 @@ class LimitedConnection(HttpToolsProtocol):
         self._account = Account(limits.budget)  # for a head that does not arrive all at once
         self._head_bytes = 0  # received since the last head or piece of a body ended
         self._in_head = False
+        self._is_refused = False
         self._open_cycles: deque[RequestResponseCycle] = deque()  # requests without a full reply
         self._due_at = 0.0  # by when more of the request must have come
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def _is_ending(self) -> bool:
+        return self._is_refused or self.transport.is_closing()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -77,7 +83,7 @@ class LimitedConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         for start in range(0, len(data), _FEED_BYTES):
-            if self.transport.is_closing():
+            if self._is_ending:
                 return
             part = data[start : start + _FEED_BYTES]
             self._head_bytes += len(part)
@@ -92,7 +98,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._due_at = self.loop.time() + self._limits.patience_seconds
 
     def on_headers_complete(self) -> None:
-        if self.transport.is_closing() or self._refuse_large_head():
+        if self._is_ending or self._refuse_large_head():
             return
         super().on_headers_complete()
         self._in_head = False
@@ -104,7 +110,7 @@ class LimitedConnection(HttpToolsProtocol):
             self._refuse(400, f"more than {_MAX_PIPELINED_REQUESTS} requests are pipelined")
 
     def on_body(self, body: bytes) -> None:
-        if self.transport.is_closing():
+        if self._is_ending:
             return
         super().on_body(body)
         self._head_bytes = 0
@@ -112,7 +118,7 @@ class LimitedConnection(HttpToolsProtocol):
         self._due_at = min(latest, self._due_at + len(body) / _MIN_BODY_BYTES_PER_SECOND)
 
     def on_message_complete(self) -> None:
-        if self.transport.is_closing():
+        if self._is_ending:
             return
         super().on_message_complete()
         self._head_bytes = 0
@@ -125,14 +131,14 @@ class LimitedConnection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._open_cycles.popleft()
-        if not self._open_cycles and not self.transport.is_closing():
+        if not self._open_cycles and not self._is_ending:
             self._account.refund(self._account.held_bytes)
             self._limits.waiting[self] = None
         super().on_response_complete()
 
     def _check_sizes(self, num_new_bytes: int) -> None:
         """Refuse a head that has grown too large, and charge for one that is still incomplete."""
-        if self.transport.is_closing() or not self._head_bytes or self._refuse_large_head():
+        if self._is_ending or not self._head_bytes or self._refuse_large_head():
             return
         try:
             self._account.charge(num_new_bytes, "its headers")
@@ -179,7 +185,13 @@ class LimitedConnection(HttpToolsProtocol):
         if not is_answered and not any(cycle.response_started for cycle in self._open_cycles):
             self.transport.write(_error_reply(status, message))
         self._disconnect_requests()
-        self.transport.close()
+        self._stop_clock()
+        self._is_refused = True
+        self._limits.waiting[self] = None
+        # Closed while it still sends, a client would see a reset and not the error.
+        self.loop.call_later(_LINGER_SECONDS, self.transport.abort)
+        if self.transport.can_write_eof():
+            self.transport.write_eof()
 
     def _disconnect_requests(self) -> None:
         """Tell every open request that its client has gone. uvicorn tells only the newest."""
