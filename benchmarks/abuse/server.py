@@ -68,7 +68,7 @@ class Server:
             for role in ("gateway", "prefill", "decode")
             if role in child.cmdline()
         }
-        self._peak_bytes = 0
+        self._samples: list[int] = []  # of `gateway_bytes`
         threading.Thread(target=self._watch_memory, daemon=True).start()
 
     def gateway_bytes(self) -> int:
@@ -78,8 +78,8 @@ class Server:
 
     def take_peak_bytes(self) -> int:
         """Return the highest `gateway_bytes` since the last call."""
-        peak_bytes = max(self._peak_bytes, self.gateway_bytes())
-        self._peak_bytes = 0
+        peak_bytes = max([self.gateway_bytes(), *self._samples])
+        self._samples.clear()
         return peak_bytes
 
     def gateway_cpu_seconds(self) -> float:
@@ -99,7 +99,7 @@ class Server:
     def _watch_memory(self) -> None:
         with suppress(psutil.Error):
             while True:
-                self._peak_bytes = max(self._peak_bytes, self.gateway_bytes())
+                self._samples.append(self.gateway_bytes())
                 for process in self.roles.values():
                     if process.memory_info().rss > _MEMORY_CAP_BYTES:
                         process.kill()

@@ -24,6 +24,10 @@ _FREE_CPU_SHARE = 0.05  # of a request's lifetime, so that a long stream does no
 # A job is due this many times its cost after it starts. So cheap jobs go first, and none starves.
 _DELAY_PER_SECOND_OF_COST = 20
 _TURN_SECONDS = 0.005
+# A long call into C, such as parsing megabytes, holds the GIL. The job then rests, and keeps its
+# turn. Otherwise the event loop would get only one step between such calls.
+_LONG_STRETCH_SECONDS = 0.025
+_MAX_REST_SECONDS = 0.1
 # The slow lane's backlog is shared as memory is. A job counts for no more than a few seconds,
 # since a longer one is overtaken.
 _BACKLOG_SECONDS_PER_TURN = 16
@@ -205,7 +209,7 @@ class _Job:
     def checkpoint(self) -> None:
         if time.monotonic() < self._turn_ends_at:
             return
-        self._charge_cpu_time()
+        self._end_stretch()
         lane, due_at = self._place()
         if lane is self._lane:
             self._turn = lane.swap(due_at)
@@ -227,7 +231,7 @@ class _Job:
         try:
             return function()
         finally:
-            self._charge_cpu_time()
+            self._end_stretch()
 
     def _place(self) -> tuple[Lane, float]:
         """Return the lane that the request's cost puts this job in, and when it is due there."""
@@ -236,7 +240,11 @@ class _Job:
         lane = budget.slow_lane if cost_seconds > _CHEAP_SECONDS else budget.fast_lane
         return lane, self._started_at + _DELAY_PER_SECOND_OF_COST * cost_seconds
 
-    def _charge_cpu_time(self) -> None:
+    def _end_stretch(self) -> None:
+        """Charge the CPU time since the last checkpoint, and rest if that was long."""
         thread_time = time.thread_time()
-        self._account.cpu_seconds += thread_time - self._charged_thread_time
+        seconds = thread_time - self._charged_thread_time
+        self._account.cpu_seconds += seconds
         self._charged_thread_time = thread_time
+        if seconds > _LONG_STRETCH_SECONDS:
+            time.sleep(min(seconds, _MAX_REST_SECONDS))

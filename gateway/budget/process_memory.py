@@ -12,7 +12,6 @@ _M_MMAP_THRESHOLD = -3  # an option of glibc's `mallopt`
 _MMAP_BYTES = 1 << 20  # A block of this size goes back to the system as soon as it is freed.
 _CHECK_SECONDS = 0.1
 _MAX_SLACK_BYTES = 48 << 20
-_PRESSURE_SHARE = 0.2  # of the memory budget
 _NEVER = 2**31 - 1
 
 
@@ -24,9 +23,10 @@ class ProcessMemory:
         self._process = psutil.Process()
         self._idle_bytes: int = self._process.memory_info().rss
 
-    def is_under_pressure(self) -> bool:
-        """Return whether the process has grown by a good part of the memory budget."""
-        return self._growth_bytes() > _PRESSURE_SHARE * self._memory.limit_bytes
+    def uncharged_bytes(self) -> int:
+        """Return how much the process has grown beyond what requests are charged for."""
+        resident_bytes: int = self._process.memory_info().rss
+        return max(0, resident_bytes - self._idle_bytes - self._memory.used_bytes)
 
     async def trim_forever(self) -> None:
         """Give memory back to the system whenever much has gathered that no request is charged for.
@@ -40,17 +40,10 @@ class ProcessMemory:
         kept_bytes = 0  # what could not be given back, such as the router's index
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
-            if self._uncharged_bytes() > kept_bytes + _MAX_SLACK_BYTES:
+            if self.uncharged_bytes() > kept_bytes + _MAX_SLACK_BYTES:
                 await asyncio.to_thread(libc.malloc_trim, 0)
-            if self._uncharged_bytes() > kept_bytes + _MAX_SLACK_BYTES:
+            if self.uncharged_bytes() > kept_bytes + _MAX_SLACK_BYTES:
                 gc.collect()
                 await asyncio.to_thread(libc.malloc_trim, 0)
-                kept_bytes = self._uncharged_bytes()
-            kept_bytes = min(kept_bytes, self._uncharged_bytes())
-
-    def _growth_bytes(self) -> int:
-        resident_bytes: int = self._process.memory_info().rss
-        return resident_bytes - self._idle_bytes
-
-    def _uncharged_bytes(self) -> int:
-        return max(0, self._growth_bytes() - self._memory.used_bytes)
+                kept_bytes = self.uncharged_bytes()
+            kept_bytes = min(kept_bytes, self.uncharged_bytes())

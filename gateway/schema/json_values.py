@@ -32,6 +32,7 @@ def load_json(text: bytes | bytearray, size: JsonSize) -> Any:
 
     The request is charged an upper bound while the text is parsed, and the real size after that.
     """
+    budget.checkpoint()
     is_narrow = text.isascii() and b"\\u" not in text
     string_bytes = len(text) if is_narrow else len(text) * _MAX_BYTES_PER_CHARACTER
     value_bytes = size.num_commas * _BYTES_PER_VALUE + size.num_brackets * _BYTES_PER_CONTAINER

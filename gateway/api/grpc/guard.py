@@ -19,11 +19,11 @@ from google.protobuf.message import DecodeError
 from splitserve.errors import DeadlineError, InvalidRequestError
 from splitserve.gateway import budget
 from splitserve.gateway.api.grpc.message_size import measure
+from splitserve.gateway.api.grpc.receiver import Receiver
 from splitserve.gateway.api.request_context import begin_request
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS
 from splitserve.observability.tracing import REQUEST_ID
-from splitserve.rpc.network import MAX_REQUEST_BYTES
 from splitserve.rpc.security import is_authorized
 from splitserve.rpc.status import abort_on_error
 
@@ -32,8 +32,6 @@ logger = logging.getLogger(__name__)
 _HEALTH_PREFIX = "/grpc.health."
 _WRONG_KEY = "the API key is missing or wrong"
 _RECEIVE_TIMEOUT_SECONDS = 120.0
-_RECEIVE_POLL_SECONDS = 0.02
-_MAX_UNCHECKED_READS = 4
 
 # What a request takes in protobuf's own form, which is dropped once it has been converted.
 _PARSED_BYTES_PER_FIELD = 32
@@ -52,7 +50,7 @@ class Guard(grpc.aio.ServerInterceptor):
         self._api_key = api_key
         self._budget = budget
         self._metrics = metrics
-        self._unchecked_reads = asyncio.Semaphore(_MAX_UNCHECKED_READS)
+        self._receiver = Receiver(budget.process_memory)
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
@@ -101,35 +99,13 @@ class Guard(grpc.aio.ServerInterceptor):
     async def _read_requests(
         self, context: Any, request_type: Descriptor, deserialize: Callable[[bytes], object]
     ) -> AsyncIterator[object]:
-        while (data := await self._receive(context)) is not None:
+        while (data := await self._receiver.receive(context)) is not None:
             with budget.holding(len(data), "its message"):
                 budget.current_account().expect_work_on(len(data))
                 parse = partial(_parse, data, request_type, deserialize)
                 request = await budget.run_in_thread(parse)
             del data, parse
             yield request
-
-    async def _receive(self, context: Any) -> bytes | None:
-        """Return the bytes of a call's next message, or None if it has no more.
-
-        Once asked for a message, gRPC takes in all of it, and does not say how much has come. A
-        small one comes at once. One that takes longer, while the process is short of memory, is
-        charged as the largest that there can be. Only a few are asked for between two checks.
-        """
-        reading: asyncio.Future[object] | None = None
-        try:
-            async with self._unchecked_reads:
-                reading = asyncio.ensure_future(context.read())
-                await asyncio.wait([reading], timeout=_RECEIVE_POLL_SECONDS)
-            while not reading.done() and not self._budget.process_memory.is_under_pressure():
-                await asyncio.wait([reading], timeout=_RECEIVE_POLL_SECONDS)
-            num_bytes = 0 if reading.done() else MAX_REQUEST_BYTES
-            with budget.holding(num_bytes, "a message that is still arriving"):
-                data = await reading
-        finally:
-            if reading:
-                reading.cancel()
-        return data if isinstance(data, bytes) else None
 
 
 async def send(context: Any, response: object) -> None:

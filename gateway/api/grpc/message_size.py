@@ -5,6 +5,7 @@ message says little about the memory that it will take.
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
@@ -17,6 +18,7 @@ from splitserve.gateway.schema.base import invalid
 # No list of messages or strings may be this long. The schema has the lower limit of each.
 _MAX_ENTRIES = 32768
 _MAX_FIELDS = 4_000_000  # on the wire, where a packed list is one
+_PIECE_BYTES = 256 << 10
 
 # The wire types of protobuf.
 _VARINT = 0
@@ -63,9 +65,12 @@ def _measure(data: memoryview, descriptor: Descriptor, size: MessageSize, path: 
             size.num_messages += 1
             _measure(value, field.message_type, size, f"{path}{field.name}.")
         elif field.type == FieldDescriptor.TYPE_STRING:
-            size.string_bytes += _string_bytes(value.tobytes())
+            # In Python, one emoji makes every character of a string take four bytes.
+            is_ascii = all(piece.isascii() for piece in _pieces(value))
+            size.string_bytes += len(value) if is_ascii else 4 * len(value)
         else:
-            size.num_packed_numbers += len(value.tobytes().translate(None, _VARINT_CONTINUATIONS))
+            for piece in _pieces(value):
+                size.num_packed_numbers += len(piece.translate(None, _VARINT_CONTINUATIONS))
 
 
 def _read_field(data: memoryview, position: int) -> tuple[int, memoryview | None, int]:
@@ -97,6 +102,7 @@ def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
     raise DecodeError("a number is cut off, or too long")
 
 
-def _string_bytes(utf8: bytes) -> int:
-    """Bound a string's size in Python, where one emoji makes every character take four bytes."""
-    return len(utf8) if utf8.isascii() else 4 * len(utf8)
+def _pieces(data: memoryview) -> Iterator[bytes]:
+    for start in range(0, len(data), _PIECE_BYTES):
+        budget.checkpoint()
+        yield data[start : start + _PIECE_BYTES].tobytes()

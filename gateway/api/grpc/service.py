@@ -111,6 +111,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
 
 def _deserialize(method: MethodDescriptor, data: bytes) -> object:
     request = getattr(pb, method.input_type.name).FromString(data)
+    budget.checkpoint()
     read = _READERS.get(method.name)
     return read(request) if read else request
 
