@@ -95,10 +95,9 @@ class Account:
         self._started_at = time.monotonic()
         self._is_closed = False
 
-    @property
-    def cost_seconds(self) -> float:
-        """Return the CPU time that decides the request's lane, and its place there."""
-        free_seconds = _FREE_CPU_SHARE * (time.monotonic() - self._started_at)
+    def cost_seconds(self, at: float) -> float:
+        """Return the request's CPU time, less what its lifetime up to `at` entitles it to."""
+        free_seconds = _FREE_CPU_SHARE * (at - self._started_at)
         return max(0, max(self._expected_seconds, self.cpu_seconds) - free_seconds)
 
     def expect_work_on(self, num_bytes: int) -> None:
@@ -161,7 +160,7 @@ async def run_in_thread(function: Callable[[], T]) -> T:
     """
     account = current_account()
     job = _Job(account)
-    account.budget.backlog[job] = min(account.cost_seconds, _MAX_BACKLOG_SECONDS_PER_JOB)
+    account.budget.backlog[job] = min(job.cost_seconds, _MAX_BACKLOG_SECONDS_PER_JOB)
     try:
         return await job.run(function)
     finally:
@@ -186,8 +185,14 @@ class _Job:
         self._is_cancelled = False
         self._turn_ends_at = 0.0
         self._charged_thread_time = 0.0
+        self._cpu_seconds = 0.0
         self._lane, due_at = self._place()
         self._turn: Turn = self._lane.request(due_at)
+
+    @property
+    def cost_seconds(self) -> float:
+        """Return the CPU time that decides the job's lane, and its place there."""
+        return max(self._cpu_seconds, self._account.cost_seconds(at=self._started_at))
 
     async def run(self, function: Callable[[], T]) -> T:
         try:
@@ -234,9 +239,9 @@ class _Job:
             self._end_stretch()
 
     def _place(self) -> tuple[Lane, float]:
-        """Return the lane that the request's cost puts this job in, and when it is due there."""
+        """Return the lane that its cost puts this job in, and when it is due there."""
         budget = self._account.budget
-        cost_seconds = self._account.cost_seconds
+        cost_seconds = self.cost_seconds
         lane = budget.slow_lane if cost_seconds > _CHEAP_SECONDS else budget.fast_lane
         return lane, self._started_at + _DELAY_PER_SECOND_OF_COST * cost_seconds
 
@@ -245,6 +250,7 @@ class _Job:
         thread_time = time.thread_time()
         seconds = thread_time - self._charged_thread_time
         self._account.cpu_seconds += seconds
+        self._cpu_seconds += seconds
         self._charged_thread_time = thread_time
         if seconds > _LONG_STRETCH_SECONDS:
             time.sleep(min(seconds, _MAX_REST_SECONDS))

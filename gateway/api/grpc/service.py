@@ -27,8 +27,7 @@ from splitserve.reply import Chunk
 
 SERVER_OPTIONS = [
     # By default, gRPC drops a client that pings more often than every five minutes.
-    ("grpc.http2.min_ping_interval_without_data_ms", 500),
-    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_ping_strikes", 0),
     ("grpc.server_handshake_timeout_ms", 20_000),
     ("grpc.max_connection_idle_ms", 300_000),
 ]
