@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,8 +12,8 @@ from splitserve.observability import logs, tracing
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.rpc import wire
 from splitserve.rpc.security import Cluster
-from splitserve.transfer.nixl_agent import TransferError
-from splitserve.transfer.peer import DeclinedError, Lease, Peer
+from splitserve.transfer.errors import DeclinedError, TransferError
+from splitserve.transfer.peer import Lease, Peer
 from splitserve.transfer.pool_reader import PoolReader
 
 logger = logging.getLogger(__name__)
@@ -43,7 +42,6 @@ class PageClient:
         self._last_used: dict[str, float] = {}  # by address
         self._closing: set[asyncio.Task[None]] = set()  # The loop holds its tasks only weakly.
         self._tasks: dict[Fill, asyncio.Task[None]] = {}
-        self._stalled_reads: Counter[str] = Counter()  # by the peer's boot id
 
     def start(self, fill: Fill) -> None:
         self._loop.call_soon_threadsafe(self._start, fill)
@@ -82,14 +80,16 @@ class PageClient:
             # A new address often replaces one that will never come back.
             self._close_unused_peers()
             self._peers[address] = Peer(
-                address=address, reader=self._reader, timeout=self._timeout, cluster=self._cluster
+                address=address,
+                reader=self._reader,
+                fingerprint=self._fingerprint,
+                timeout=self._timeout,
+                cluster=self._cluster,
             )
         self._last_used[address] = time.monotonic()
         return self._peers[address]
 
     def _close_unused_peers(self) -> None:
-        if self._stalled_reads:  # Such a read outlives its fill, and still uses its connection.
-            return
         in_use = {fill.source.address for fill in self._tasks}
         for address, last_used in list(self._last_used.items()):
             if time.monotonic() - last_used > _UNUSED_PEER_SECONDS and address not in in_use:
@@ -163,8 +163,8 @@ class PageClient:
     ) -> None:
         """Read pages from a peer.
 
-        However this ends, even by cancellation, either NIXL has stopped writing to the local pages
-        or they are in quarantine.
+        However this ends, even by cancellation, either nothing will write to the local pages any
+        more, or they are in quarantine.
         """
         reading = asyncio.create_task(
             self._read_or_quarantine(
@@ -180,27 +180,25 @@ class PageClient:
     async def _read_or_quarantine(
         self, peer: Peer, pool: pb.Pool, remote_pages: list[int], local_pages: list[int]
     ) -> None:
-        if self._stalled_reads[pool.boot_id]:
-            raise TransferError("an earlier read from it has not ended")
         read = asyncio.create_task(self._reader.read(pool, remote_pages, local_pages))
         await asyncio.wait([read], timeout=self._timeout)
-        if not read.done():
-            self._quarantine(read, pool.boot_id, local_pages)
-            raise TransferError(f"a read did not end in {self._timeout:g} s")
-        if error := read.exception():
-            peer.unpair(pool)
+        if read.done():
+            error = read.exception()
+        else:
+            self._quarantine(read, local_pages)
+            error = TransferError(f"a read did not end in {self._timeout:g} s")
+        if error:
+            peer.suspend_if_paired(pool)
             raise error
 
-    def _quarantine(self, read: asyncio.Task[None], boot_id: str, pages: list[int]) -> None:
-        """Keep a stalled read's pages out of use, and read no more from its peer, until it ends."""
+    def _quarantine(self, read: asyncio.Task[None], pages: list[int]) -> None:
+        """Keep a stalled read's pages out of use until it ends."""
 
         def end_quarantine(read: asyncio.Task[None]) -> None:
             if not read.cancelled():
                 logger.info("a stalled read has ended: %s", read.exception() or "it completed")
-                self._stalled_reads -= Counter([boot_id])  # This drops a count that reaches 0.
                 self.engine.post(self.engine.scheduler.cache.end_quarantine, pages)
 
-        self._stalled_reads[boot_id] += 1
         self.engine.post(self.engine.scheduler.cache.quarantine, pages)
         read.add_done_callback(end_quarantine)
 

@@ -1,9 +1,10 @@
-"""Chooses the network devices that NIXL may use.
+"""Chooses the network devices that pages move over.
 
 NIXL has no authentication, so by default it gets one interface, and never all of them.
 """
 
 import os
+import socket
 from pathlib import Path
 
 import psutil
@@ -22,6 +23,30 @@ def choose(host: str, requested: str | None) -> str:
     if devices := requested or os.environ.get("UCX_NET_DEVICES"):
         _check_devices(devices)
         return devices
+    return _interface_of(host)
+
+
+def ip_address(devices: str, host: str) -> str | None:
+    """Return the address at which to serve pages over TCP, or None if no device has one.
+
+    `devices` is a result of `choose`. Of their addresses `host` comes first, and then IPv4.
+    """
+    names = devices.split(",")
+    if "all" in names:
+        names = [network.interface_of(host) or _default_route_interface() or "lo"]
+    entries_by_name = psutil.net_if_addrs()
+    addresses = [
+        entry.address
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for name in names
+        for entry in entries_by_name.get(name, [])
+        # An address with a "%" is link-local, and means nothing on another machine.
+        if entry.family == family and "%" not in entry.address
+    ]
+    return host if host in addresses else next(iter(addresses), None)
+
+
+def _interface_of(host: str) -> str:
     if network.is_loopback(host):
         return "lo"
     listens_everywhere = host in ("0.0.0.0", "::")

@@ -2,28 +2,28 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import grpc
 
+from splitserve.errors import SplitserveError
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc.security import Cluster
-from splitserve.transfer.nixl_agent import TransferError
+from splitserve.transfer.errors import DeclinedError, SilenceError, TransferError
 from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.server import DRAINING_METADATUM
 
 logger = logging.getLogger(__name__)
 _MEASURE_SECONDS = 1.0  # how long a first fill waits for the bandwidth to be measured
+_PROBE_PAUSE_SECONDS = 0.25
+_MAX_PROBING_SECONDS = 600  # after a suspended peer was last wanted
 # Anything slower gets a warning. PCIe gives GPUs more than this, and TCP less.
 _SLOW_GPU_BYTES_PER_SECOND = 5e9
 _SLOW_HOST_BYTES_PER_SECOND = 1e8
-
-
-class DeclinedError(TransferError):
-    """The peer is healthy, but is draining or no longer has the pages. This is no failure."""
 
 
 class Lease:
@@ -67,7 +67,7 @@ class Lease:
                 raise DeclinedError(reason) from error
             raise TransferError(reason) from error
         except TimeoutError as error:
-            raise TransferError(f"it was silent for {self._timeout:g} s") from error
+            raise SilenceError(f"it was silent for {self._timeout:g} s") from error
         if not isinstance(response, pb.PrefillResponse):
             raise TransferError("it ended the lease")
         return response
@@ -77,24 +77,64 @@ class Peer:
     """The worker at one address.
 
     The process behind the address may be replaced, and is known by its boot id. Before the first
-    read from a process, the two workers are paired: NIXL connects, and the bandwidth is measured.
+    read from a process, the two workers are paired: the ranks connect, and the bandwidth is
+    measured.
+
+    A peer that falls silent or fails a read is suspended, so that other fills do not wait for it
+    too. Its leases are declined at once, until a probe in the background has read from it again.
     """
 
-    def __init__(self, address: str, reader: PoolReader, timeout: float, cluster: Cluster) -> None:
+    def __init__(
+        self,
+        address: str,
+        reader: PoolReader,
+        fingerprint: dict[str, str],
+        timeout: float,
+        cluster: Cluster,
+    ) -> None:
         self._address = address
         self._reader = reader
+        self._fingerprint = fingerprint
         self._timeout = timeout
-        self._metadata = cluster.metadata
+        self._cluster = cluster
         self._channel = cluster.channel(address)
-        self._stub = rpc.PrefillServiceStub(self._channel)
         self._paired_pool: pb.Pool | None = None
         self._pairing_lock = asyncio.Lock()
+        self._measuring: asyncio.Task[bool] | None = None
+        self._is_suspended = False
+        self._probing: asyncio.Task[None] | None = None
+        self._probe_until = 0.0
 
     @asynccontextmanager
     async def lease(self, opening: pb.Open) -> AsyncIterator[Lease]:
         """Open a lease, and pair with the peer if need be. The lease ends with the block."""
+        if self._is_suspended:
+            self._keep_probing()
+            raise DeclinedError("it has not recovered from an earlier failure")
+        try:
+            async with self._open_lease(opening) as lease:
+                yield lease
+        except SilenceError:
+            self._suspend()
+            raise
+
+    def suspend_if_paired(self, pool: pb.Pool) -> None:
+        """Suspend the peer because a read from `pool` has failed, unless it has been replaced."""
+        if self._paired_pool == pool:
+            self._suspend()
+
+    async def close(self) -> None:
+        """Close the gRPC channel and the ranks' connections."""
+        if self._probing:
+            self._probing.cancel()
+        await self._channel.close()
+        async with self._pairing_lock:
+            await self._unpair()
+
+    @asynccontextmanager
+    async def _open_lease(self, opening: pb.Open) -> AsyncIterator[Lease]:
         known_pool = self._paired_pool
-        call = self._stub.Prefill(metadata=self._metadata)
+        call = rpc.PrefillServiceStub(self._channel).Prefill(metadata=self._cluster.metadata)
         opening.known_boot_id = known_pool.boot_id if known_pool else ""
         try:
             lease = Lease(call, self._timeout)
@@ -103,52 +143,82 @@ class Peer:
                 lease.pool = known_pool
             else:
                 lease.pool = response.pool
-            pairing = asyncio.create_task(self._pair(lease.pool))
-            done, _ = await asyncio.wait([pairing], timeout=self._timeout + _MEASURE_SECONDS)
-            if not done:
-                raise TransferError(f"it could not be paired in {self._timeout:g} s")
-            if error := pairing.result():
-                raise error
+            try:
+                # Cancelling the pairing could leave some ranks connected and others not.
+                pairing = asyncio.shield(self._pair(lease.pool))
+                await asyncio.wait_for(pairing, self._timeout + _MEASURE_SECONDS)
+            except TimeoutError as error:
+                raise TransferError(f"it could not be paired in {self._timeout:g} s") from error
             yield lease
         finally:
             call.cancel()
 
-    async def close(self) -> None:
-        """Close the gRPC channel and the NIXL connection."""
-        await self._channel.close()
-        if self._paired_pool:
-            await self._reader.disconnect(self._paired_pool)
-
-    def unpair(self, pool: pb.Pool) -> None:
-        """Make the next lease reconnect over NIXL, which may drop a peer after a failed read."""
-        if self._paired_pool == pool:
-            self._paired_pool = None
-
-    async def _pair(self, pool: pb.Pool) -> TransferError | None:
-        """Connect to a peer's pool over NIXL, in place of any earlier process at this address.
-
-        An error is returned and not raised, because this task may outlive a caller that timed out.
-        """
+    async def _pair(self, pool: pb.Pool) -> None:
+        """Connect to a peer's pool, in place of any earlier process at this address."""
         async with self._pairing_lock:
             if self._paired_pool == pool:
-                return None
-            if self._paired_pool:
-                await self._reader.disconnect(self._paired_pool)
-                self._paired_pool = None
-            try:
-                await self._reader.connect(pool)
-            except TransferError as error:
-                return error
+                return
+            await self._unpair()
             self._paired_pool = pool
+            await self._reader.connect(pool)
             # A read cannot be cancelled, so the task is kept and left to end in its own time.
             self._measuring = asyncio.create_task(self._measure(pool))
             await asyncio.wait([self._measuring], timeout=_MEASURE_SECONDS)
-        return None
 
-    async def _measure(self, pool: pb.Pool) -> None:
-        with suppress(TransferError):  # The first fill will meet the same fault, and report it.
+    async def _unpair(self) -> None:
+        if pool := self._paired_pool:
+            self._paired_pool = None
+            await self._reader.disconnect(pool)
+
+    async def _measure(self, pool: pb.Pool) -> bool:
+        """Measure and log the bandwidth. Return whether the pool could be read."""
+        try:
             bytes_per_second = await self._reader.measure(pool)
-            _log_bandwidth(self._address, bytes_per_second, on_gpu=pool.shards[0].HasField("gpu"))
+        except SplitserveError:  # A fill will meet the same fault, and report it.
+            return False
+        _log_bandwidth(self._address, bytes_per_second, on_gpu=pool.shards[0].HasField("gpu"))
+        return True
+
+    def _suspend(self) -> None:
+        self._is_suspended = True
+        self._keep_probing()
+
+    def _keep_probing(self) -> None:
+        self._probe_until = time.monotonic() + _MAX_PROBING_SECONDS
+        if not self._probing or self._probing.done():
+            self._probing = asyncio.create_task(self._probe_until_recovered())
+
+    async def _probe_until_recovered(self) -> None:
+        while True:
+            await self._channel.close()  # This also ends the leases that are still waiting.
+            await asyncio.sleep(_PROBE_PAUSE_SECONDS)
+            if time.monotonic() > self._probe_until:
+                return
+            # After a partition, an old connection may not send again for a long time.
+            self._channel = self._cluster.channel(self._address)
+            if await self._probe():
+                self._is_suspended = False
+                return
+
+    async def _probe(self) -> bool:
+        """Return whether the peer grants a lease, and its pool can be read."""
+        if self._measuring and self._measuring.done():
+            self._measuring = None
+        opening = pb.Open(tokens=[0], cached_only=True, fingerprint=self._fingerprint)
+        try:
+            async with self._open_lease(opening) as lease:
+                self._measuring = self._measuring or asyncio.create_task(self._measure(lease.pool))
+        except TransferError:
+            return False
+        done, _ = await asyncio.wait([self._measuring], timeout=self._timeout)
+        if not done:
+            return False
+        if done.pop().result():
+            return True
+        # Reconnecting is the last resort, because UCX keeps the old socket while the peer lives.
+        async with self._pairing_lock:
+            await self._unpair()
+        return False
 
 
 def _is_declined(error: grpc.aio.AioRpcError) -> bool:
@@ -168,4 +238,4 @@ def _log_bandwidth(address: str, bytes_per_second: float, on_gpu: bool) -> None:
     if bytes_per_second >= slow:
         logger.info(message)
     else:
-        logger.warning("%s, which is slow: UCX may be using TCP (see UCX_PROTO_INFO=y)", message)
+        logger.warning("%s, which is slow: they may be moving over TCP", message)

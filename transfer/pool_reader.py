@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.transfer.nixl_agent import TransferError
+from splitserve.transfer.errors import TransferError
 from splitserve.transfer.rank_group import RankGroup
 
 
@@ -20,7 +20,7 @@ class TransferTotals:
 
 
 class PoolReader:
-    """Rank 0's interface to the NIXL agents of all ranks, as if the worker had only one."""
+    """Rank 0's interface to the `ShardReader` of every rank, as if the worker had only one."""
 
     def __init__(self, rank_group: RankGroup) -> None:
         self._rank_group = rank_group
@@ -31,7 +31,7 @@ class PoolReader:
         await self._rank_group.call_all("Connect", pb.ConnectRequest(peer=peer))
 
     async def disconnect(self, peer: pb.Pool) -> None:
-        """Have every rank forget a peer."""
+        """Have every rank forget a peer, once its reads from that peer have ended."""
         await self._rank_group.call_all("Disconnect", pb.DisconnectRequest(boot_id=peer.boot_id))
 
     async def read(
@@ -39,7 +39,7 @@ class PoolReader:
     ) -> None:
         """Copy a peer's pages into this worker's pool.
 
-        Do not cancel this, because NIXL would go on writing. Shield it, and keep the pages held.
+        Do not cancel this, because the ranks would go on writing. Shield it, and hold the pages.
         """
         if len(remote_pages) != len(local_pages) or max(remote_pages) >= peer.pages:
             raise TransferError("the peer announced pages that it cannot have")

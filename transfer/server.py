@@ -1,7 +1,7 @@
 """The Prefill service, through which a worker serves its pages to others.
 
 Each stream is a lease: the pages that it announces are held until it ends. The caller reads them
-over NIXL, so no page passes through here.
+from the ranks' memory, so no page passes through here.
 """
 
 import asyncio

@@ -1,11 +1,12 @@
 """Maps one rank's shard of a page onto the shards of a peer, whose parallel sizes may differ.
 
-A shard of a page is laid out as [kv_head, layer]. Offsets and lengths here are in units of one KV
-head at one layer.
+A shard of a page is laid out as [kv_head, layer]. A unit is one KV head at one layer.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 
@@ -29,6 +30,14 @@ class ShardRead(NamedTuple):
     runs: list[Run]
 
 
+class Spans(NamedTuple):
+    """The runs of several pages, in bytes. The starts are offsets within the two pools."""
+
+    local_starts: np.ndarray
+    remote_starts: np.ndarray
+    lengths: np.ndarray
+
+
 def shard_reads(local: pb.Shard, peer_shards: Sequence[pb.Shard], rank: int) -> list[ShardRead]:
     """Return the reads that fill this rank's part of a page, reading each head of each layer once.
 
@@ -44,6 +53,28 @@ def shard_reads(local: pb.Shard, peer_shards: Sequence[pb.Shard], rank: int) -> 
         if runs := _shared_runs(local, remote):
             reads.append(ShardRead(remote, runs))
     return reads
+
+
+def byte_spans(
+    local: pb.Shard,
+    shard_read: ShardRead,
+    *,
+    remote_pages: Sequence[int],
+    local_pages: Sequence[int],
+    unit_bytes: int,
+) -> Spans:
+    """Return a span for each run of each page."""
+
+    def starts_in(shard: pb.Shard, pages: Sequence[int], run_starts: np.ndarray) -> np.ndarray:
+        page_starts = np.array(pages, np.int64) * shard.heads * shard.layers
+        return np.ravel(page_starts[:, None] + run_starts) * unit_bytes
+
+    local_starts, remote_starts, lengths = np.array(shard_read.runs).T
+    return Spans(
+        local_starts=starts_in(local, local_pages, local_starts),
+        remote_starts=starts_in(shard_read.remote, remote_pages, remote_starts),
+        lengths=np.tile(lengths, len(local_pages)) * unit_bytes,
+    )
 
 
 def _shared_runs(local: pb.Shard, remote: pb.Shard) -> list[Run]:

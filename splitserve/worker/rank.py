@@ -12,7 +12,7 @@ from splitserve.pretrained import checkpoint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.rpc.status import abort_on_error
 from splitserve.system.host import memory_bytes
-from splitserve.transfer.nixl_agent import NixlAgent
+from splitserve.transfer.shard_reader import ShardReader
 from splitserve.transfer.tiers.host_cache import HostCache
 from splitserve.transfer.tiers.record import RecordFormat
 from splitserve.transfer.tiers.storage import open_store
@@ -35,20 +35,21 @@ def _local_or_remote(method: Callable[[Any, Any], Awaitable[Any]]) -> Any:
 
 
 class Rank:
-    """One rank's NIXL agent, tiers and LoRA slots, behind the Rank service."""
+    """One rank's transfers, tiers and LoRA slots, behind the Rank service."""
 
     def __init__(self, model: LoadedModel) -> None:
         config = model.config
         self._index = model.shard.tp_rank
         self._lora_slots = model.runner.slots
-        self._agent = NixlAgent(
+        self._reader = ShardReader(
             pool=model.pool,
             host=config.host,
             interface=config.transfer_interface,
+            timeout=config.transfer_timeout,
             first_head=model.shard.kv_heads(model.spec)[0],
             first_layer=model.shard.layers(model.spec)[0],
         )
-        self.shard = self._agent.shard
+        self.shard = self._reader.shard
         self.leader_gone = asyncio.Event()  # Set when rank 0 ends its Attend call.
         if config.enable_hierarchical_cache:
             self.host_cache = _build_host_cache(model, self.shard)
@@ -62,24 +63,24 @@ class Rank:
 
     @_local_or_remote
     async def Connect(self, request: pb.ConnectRequest) -> pb.ConnectResponse:
-        await self._agent.connect(request.peer, self._index)
+        self._reader.connect(request.peer, self._index)
         return pb.ConnectResponse()
 
     @_local_or_remote
     async def Disconnect(self, request: pb.DisconnectRequest) -> pb.DisconnectResponse:
-        await self._agent.disconnect(request.boot_id)
+        self._reader.disconnect(request.boot_id)
         return pb.DisconnectResponse()
 
     @_local_or_remote
     async def Read(self, request: pb.ReadRequest) -> pb.ReadResponse:
-        num_bytes = await self._agent.read(
+        num_bytes = await self._reader.read(
             request.boot_id, remote_pages=request.theirs, local_pages=request.ours
         )
         return pb.ReadResponse(bytes=num_bytes)
 
     @_local_or_remote
     async def Measure(self, request: pb.MeasureRequest) -> pb.MeasureResponse:
-        bytes_per_second = await self._agent.measure(request.boot_id)
+        bytes_per_second = await self._reader.measure(request.boot_id)
         return pb.MeasureResponse(bytes_per_second=bytes_per_second)
 
     @_local_or_remote

@@ -1,8 +1,8 @@
-"""A decode engine in this process fetches pages from a real prefill worker over real NIXL."""
+"""A decode engine in this process fetches pages from a real prefill worker over NIXL or TCP."""
 
 import asyncio
 import os
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 
 import psutil
 import pytest
@@ -14,14 +14,18 @@ from splitserve.engine.startup.loading import load_model
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.request import Request, SamplingParams, Source
+from splitserve.rpc.network import parse_address
 from splitserve.rpc.security import Cluster
 from splitserve.transfer.client import PageClient
+from splitserve.transfer.errors import TransferError
 from splitserve.transfer.peer import Lease
 from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.rank_group import RankGroup
+from splitserve.transfer.tcp import TcpClient
 from splitserve.worker.rank import Rank
 from tests.support.release import export_release
 from tests.support.servers import COMMAND, Process, until
+from tests.transfer.shard_process import as_released
 
 PARAMS = SamplingParams(
     max_tokens=8, temperature=1.0, top_p=1.0, top_k=0, seed=0, end_tokens=frozenset()
@@ -29,8 +33,8 @@ PARAMS = SamplingParams(
 
 
 @contextmanager
-def prefill_worker(model, transfer_timeout, command=COMMAND, environment=os.environ):
-    flags = "--model", model, "--port", 0, "--transfer-timeout", transfer_timeout
+def prefill_worker(model, transfer_timeout, command=COMMAND, environment=os.environ, port=0):
+    flags = "--model", model, "--port", port, "--transfer-timeout", transfer_timeout
     # Over TCP a read needs the source's help, so freezing the source stalls it.
     environment = environment | {"UCX_TLS": "tcp"}
     with Process(
@@ -50,11 +54,14 @@ class Decode:
     """A decode engine whose only source of pages is the worker at `source_address`."""
 
     def __init__(self, folder, source_address, timeout):
-        config = WorkerConfig(str(folder), max_total_tokens=512, poison_freed_pages=True)
+        config = WorkerConfig(
+            str(folder), max_total_tokens=512, poison_freed_pages=True, transfer_timeout=timeout
+        )
         self.model = load_model(config)
         self.source_address = source_address
         self.cluster = Cluster(config)
-        self.reader = PoolReader(RankGroup(Rank(self.model), followers=(), cluster=self.cluster))
+        self.rank = Rank(self.model)
+        self.reader = PoolReader(RankGroup(self.rank, followers=(), cluster=self.cluster))
         page_client = PageClient(
             reader=self.reader,
             fingerprint=self.model.fingerprint,
@@ -84,6 +91,15 @@ class Decode:
         tokens = [await events.get() for _ in range(8)]
         return [(token.id, token.logprob) for token in tokens], tokens[-1].trace.transferred
 
+    async def until_it_fetches_again(self):
+        async with asyncio.timeout(30):
+            while True:
+                answer, num_transferred = await self.generate(os.urandom(16))
+                assert answer == self.expected
+                if num_transferred:
+                    return
+                await asyncio.sleep(0.1)
+
     async def until(self, condition):
         async with asyncio.timeout(20):
             while not condition(self.engine.page_counts):
@@ -104,8 +120,15 @@ async def running(folder, prefill, timeout=1):
         task.cancel()
 
 
+@pytest.fixture
+def emulated_reads(monkeypatch):
+    """Hide peers' TCP addresses, so that NIXL does the reads, which then cannot be cancelled."""
+    connect = PoolReader.connect
+    monkeypatch.setattr(PoolReader, "connect", lambda self, peer: connect(self, as_released(peer)))
+
+
 @pytest.mark.parametrize("ending", ["resume", "kill"])
-def test_a_stalled_read_is_quarantined_until_it_ends(tiny, prefill, ending):
+def test_a_stalled_read_is_quarantined_until_it_ends(tiny, prefill, ending, emulated_reads):
     source = psutil.Process(prefill.popen.pid)
 
     async def freeze():
@@ -121,8 +144,58 @@ def test_a_stalled_read_is_quarantined_until_it_ends(tiny, prefill, ending):
             getattr(source, ending)()
             await decode.until(lambda pages: not pages.quarantined)
             assert await decode.generate(b"stalled") == (decode.expected, 0)
-            num_transferred = 99 if ending == "resume" else 0
-            assert await decode.generate(b"later") == (decode.expected, num_transferred)
+            if ending == "resume":
+                await decode.until_it_fetches_again()
+            else:
+                assert await decode.generate(b"later") == (decode.expected, 0)
+
+    asyncio.run(scenario())
+
+
+def test_only_one_fill_waits_for_a_silent_peer_and_its_boot_id_is_forgotten(tiny, prefill):
+    source = psutil.Process(prefill.popen.pid)
+
+    async def scenario(stack):
+        async with running(tiny, prefill) as decode:
+            source.suspend()
+            for namespace in (b"first", b"second", b"third"):
+                assert await decode.generate(namespace) == (decode.expected, 0)
+            assert decode.reader.totals.failures == 1
+            source.resume()
+            await decode.until_it_fetches_again()
+
+            async def kill():
+                prefill.popen.kill()
+                prefill.popen.wait()
+
+            decode.before_next_read(kill)
+            assert await decode.generate(b"killed") == (decode.expected, 0)
+            _, port = parse_address(prefill.address)
+            await asyncio.to_thread(stack.enter_context, prefill_worker(tiny, 1, port=port))
+            await decode.until_it_fetches_again()
+            shard_reader = decode.rank._reader
+            await until(lambda: len(shard_reader._connections) + len(shard_reader._closing) == 1)
+
+    with ExitStack() as stack:
+        asyncio.run(scenario(stack))
+
+
+def test_a_peer_that_answers_but_cannot_be_read_stays_suspended(tiny, prefill, monkeypatch):
+    blocked = []
+
+    def block(client, target, spans, known_failures):
+        blocked.append(client)
+        raise TransferError("a firewall is in the way")
+
+    async def scenario():
+        async with running(tiny, prefill) as decode:
+            monkeypatch.setattr(TcpClient, "_read_or_hang_up", block)
+            assert await decode.generate(b"blocked") == (decode.expected, 0)
+            await until(lambda: len(blocked) >= 3)
+            assert await decode.generate(b"skipped") == (decode.expected, 0)
+            assert decode.reader.totals.failures == 1
+            monkeypatch.undo()
+            await decode.until_it_fetches_again()
 
     asyncio.run(scenario())
 

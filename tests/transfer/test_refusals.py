@@ -14,8 +14,8 @@ from splitserve.errors import InvalidRequestError, NotFoundError, UnavailableErr
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc import network
-from splitserve.transfer.nixl_agent import TransferError
-from splitserve.transfer.peer import DeclinedError, Lease
+from splitserve.transfer.errors import DeclinedError, TransferError
+from splitserve.transfer.peer import Lease
 from splitserve.transfer.server import PageServer, serve_cached
 from tests.support.release import export_release
 

@@ -12,7 +12,7 @@ from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.startup.loading import load_model
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-from splitserve.transfer.nixl_agent import TransferError
+from splitserve.transfer.errors import TransferError
 from splitserve.transfer.peer import Lease
 from splitserve.transfer.server import PageServer, serve_cached
 from splitserve.worker.service import WorkerService

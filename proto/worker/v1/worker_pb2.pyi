@@ -516,7 +516,7 @@ class Pool(_message.Message):
     def __init__(self, boot_id: _Optional[str] = ..., pages: _Optional[int] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("agent_name", "agent_metadata", "address", "gpu", "first_head", "heads", "first_layer", "layers")
+    __slots__ = ("agent_name", "agent_metadata", "address", "gpu", "first_head", "heads", "first_layer", "layers", "tcp_address", "tcp_key")
     AGENT_NAME_FIELD_NUMBER: _ClassVar[int]
     AGENT_METADATA_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -525,6 +525,8 @@ class Shard(_message.Message):
     HEADS_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
+    TCP_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TCP_KEY_FIELD_NUMBER: _ClassVar[int]
     agent_name: str
     agent_metadata: bytes
     address: int
@@ -533,7 +535,9 @@ class Shard(_message.Message):
     heads: int
     first_layer: int
     layers: int
-    def __init__(self, agent_name: _Optional[str] = ..., agent_metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., gpu: _Optional[int] = ..., first_head: _Optional[int] = ..., heads: _Optional[int] = ..., first_layer: _Optional[int] = ..., layers: _Optional[int] = ...) -> None: ...
+    tcp_address: str
+    tcp_key: bytes
+    def __init__(self, agent_name: _Optional[str] = ..., agent_metadata: _Optional[bytes] = ..., address: _Optional[int] = ..., gpu: _Optional[int] = ..., first_head: _Optional[int] = ..., heads: _Optional[int] = ..., first_layer: _Optional[int] = ..., layers: _Optional[int] = ..., tcp_address: _Optional[str] = ..., tcp_key: _Optional[bytes] = ...) -> None: ...
 
 class AttendRequest(_message.Message):
     __slots__ = ()

@@ -415,8 +415,8 @@ class PrefillServiceServicer(object):
     """
 
     def Prefill(self, request_iterator, context):
-        """Computes a prompt and announces its pages, which the caller then reads over NIXL. Each request
-        gets exactly one response.
+        """Computes a prompt and announces its pages, which the caller then reads from the Pool. Each
+        request gets exactly one response.
 
         The stream is a lease: announced pages stay as they are until it ends. So a response proves
         that whatever was read before its request was valid. The worker ends a stream that stays
@@ -559,14 +559,14 @@ class RankServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Connect(self, request, context):
-        """Prepares NIXL to read from a peer.
+        """Begins to connect to a peer, without waiting for it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Disconnect(self, request, context):
-        """Forgets a peer.
+        """Forgets a peer, once the reads from it have ended. It answers at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
