@@ -6,7 +6,6 @@ virtual cables to one bridge, so that the network between them can be partitione
 
 import ctypes
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -35,21 +34,28 @@ class Member:
         self._command = [*wrapper, sys.executable, "-m", "splitserve", role]
         self._command += [f"--host={host}", f"--port={port}"]
         self.process: subprocess.Popen[bytes]
+        self.is_up = False  # Whoever watches the fleet sets this, once the process answers.
+        self.is_stopping = False  # from `stop` until the next `start`
+        self.num_stops = 0
 
     def start(self, *flags: object) -> None:
         """Start the process, with these flags and those of every earlier start."""
         self._command += map(str, flags)
         with self.log.open("a") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
+        self.is_stopping = False
 
-    def stop(self, signal_number: int = signal.SIGKILL) -> int:
-        """Send a signal, wait for the process to end, and return its exit code."""
+    def stop(self, signal_number: int) -> None:
+        """Send a signal that ends the process."""
+        self.is_up = False
+        self.is_stopping = True
+        self.num_stops += 1
         self.process.send_signal(signal_number)
-        return self.process.wait()
 
     def kill_if_started(self) -> None:
         if hasattr(self, "process"):
-            self.stop()
+            self.process.kill()
+            self.process.wait()
 
 
 class Fleet(ExitStack):
@@ -78,6 +84,10 @@ class Fleet(ExitStack):
     @property
     def workers(self) -> list[Member]:
         return [member for member in self.members if member.role != "gateway"]
+
+    @property
+    def gateways(self) -> list[Member]:
+        return [member for member in self.members if member.role == "gateway"]
 
     def add(self, role: str) -> Member:
         """Give a new member an address, without starting it."""

@@ -1,0 +1,72 @@
+"""The requests of a chaos run, and the adapters that some of them use."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save_file
+
+NUM_BODIES = 63
+FIXED_ADAPTER = "fixed"
+CHANGING_ADAPTER = "changing"
+LORA_RANK = 4
+
+_NUM_DOCUMENTS = 5
+_TOKEN_IDS = range(3, 280)
+_MODELS: list[dict[str, Any]] = [{}, {"model": FIXED_ADAPTER}, {}, {"model": CHANGING_ADAPTER}]
+_RECORD = {
+    "type": "object",
+    "properties": {"the first number": {"type": "integer"}, "another": {"type": "boolean"}},
+    "required": ["the first number", "another"],
+}
+# Their number shares no factor with that of the models, so that each meets each.
+_FEATURES: list[dict[str, Any]] = [
+    {"temperature": 0},
+    {"top_p": 0.9},
+    {"n": 3, "presence_penalty": 0.7, "repetition_penalty": 1.2},
+    {"n": 2, "json_schema": {"type": "array", "items": _RECORD, "minItems": 20}},
+    {"echo": True},
+    {"stop": ["the", "q"]},
+    {"regex": "([a-f]{2,5} the )+"},
+]
+
+
+def make_body(index: int) -> dict[str, Any]:
+    """Return the request with this index. Its prompt begins with one of a few shared documents."""
+    rng = random.Random(index)
+    document_length = rng.choice([0, 40, 130, 200])
+    document = random.Random(index % _NUM_DOCUMENTS).choices(_TOKEN_IDS, k=document_length)
+    question = rng.choices(_TOKEN_IDS, k=rng.randint(1, 60))
+    return {
+        "prompt": document + question,
+        "stream": True,
+        "max_tokens": rng.randint(1, rng.choice([20, 20, 40, 100])),
+        "seed": index,
+        "ignore_eos": True,
+        "logprobs": 0,
+        **_FEATURES[index % len(_FEATURES)],
+        **_MODELS[index % len(_MODELS)],
+    }
+
+
+def save_adapter(model: Path, folder: Path, seed: int) -> Path:
+    """Save a random adapter for the model's query and value projections, in PEFT's format."""
+    config = json.loads((model / "config.json").read_text())
+    width = config["hidden_size"]
+    head_size = config.get("head_dim") or width // config["num_attention_heads"]
+    num_heads = {"q_proj": config["num_attention_heads"], "v_proj": config["num_key_value_heads"]}
+    rng = np.random.default_rng(seed)
+    tensors = {}
+    for layer in range(config["num_hidden_layers"]):
+        for projection, heads in num_heads.items():
+            module = f"base_model.model.model.layers.{layer}.self_attn.{projection}"
+            for letter, shape in ("A", (LORA_RANK, width)), ("B", (heads * head_size, LORA_RANK)):
+                weight = rng.normal(scale=0.1, size=shape).astype(np.float32)
+                tensors[f"{module}.lora_{letter}.weight"] = weight
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    options = {"peft_type": "LORA", "r": LORA_RANK, "lora_alpha": LORA_RANK}
+    (folder / "adapter_config.json").write_text(json.dumps(options))
+    return folder
