@@ -50,6 +50,7 @@ class TcpServer(socketserver.ThreadingTCPServer):
             raise StartupError(f"cannot serve pages on {host}: {first_line(error)}") from error
         self.key = os.urandom(_KEY_BYTES)
         self.address = network.address(host, self.server_address[1])
+        self._device = pool.device
         self._memory = _as_bytes(pool)
         self._max_spans = pool.shape[:2].numel()  # one for each head of each page
         self._key_seconds = timeout
@@ -60,7 +61,7 @@ class TcpServer(socketserver.ThreadingTCPServer):
 
     def finish_request(self, request: socket.socket, client_address: object) -> None:  # type: ignore[override]
         """Answer one reader until it hangs up or sends something invalid."""
-        _use_own_cuda_stream(self._memory)
+        _use_own_cuda_stream(self._device)
         with contextlib.suppress(OSError, ValueError), _open_stream(request) as stream:
             request.settimeout(self._key_seconds)
             if not hmac.compare_digest(stream.read(_KEY_BYTES), self.key):
@@ -68,7 +69,8 @@ class TcpServer(socketserver.ThreadingTCPServer):
             request.settimeout(None)
             while True:
                 for start, length in self._read_request(stream):
-                    stream.write(self._memory[start : start + length].cpu().numpy().data)
+                    span = self._memory[start : start + length]
+                    stream.write(span if isinstance(span, memoryview) else span.cpu().numpy().data)
                 stream.flush()
 
     def _read_request(self, stream: io.BufferedRWPair) -> list[list[int]]:
@@ -120,7 +122,7 @@ class TcpClient:
             raise TransferError(f"{self._remote.tcp_address}: {first_line(error)}") from error
 
     def _connect(self, target: torch.Tensor) -> io.BufferedRWPair:
-        _use_own_cuda_stream(target)
+        _use_own_cuda_stream(target.device)
         address = network.parse_address(self._remote.tcp_address)
         connection = self._resources.enter_context(socket.create_connection(address, self._timeout))
         stream = self._resources.enter_context(_open_stream(connection))
@@ -133,18 +135,18 @@ class TcpClient:
             self._resources.close()
 
 
-def _receive(stream: io.BufferedRWPair, memory: torch.Tensor, spans: Spans) -> None:
+def _receive(stream: io.BufferedRWPair, memory: memoryview | torch.Tensor, spans: Spans) -> None:
     """Request spans, and write the response to their places in `memory`."""
     pairs = np.column_stack([spans.remote_starts, spans.lengths])
     stream.write(np.append(len(pairs), pairs).astype(_NUMBER).data)
     stream.flush()
     for start, length in zip(spans.local_starts.tolist(), spans.lengths.tolist(), strict=True):
         span = memory[start : start + length]
-        on_host = torch.empty_like(span, device="cpu") if span.is_cuda else span
-        if stream.readinto(on_host.numpy().data) < length:
+        on_host = span if isinstance(span, memoryview) else memoryview(bytearray(length))
+        if stream.readinto(on_host) < length:
             raise ConnectionError("it hung up")
-        if span.is_cuda:
-            span.copy_(on_host)
+        if isinstance(span, torch.Tensor):
+            span.copy_(torch.frombuffer(on_host, dtype=torch.uint8))
 
 
 def _read_numbers(stream: io.BufferedRWPair, count: int) -> np.ndarray:
@@ -161,11 +163,16 @@ def _open_stream(connection: socket.socket) -> io.BufferedRWPair:
     return cast(io.BufferedRWPair, connection.makefile("rwb", _BUFFER_BYTES))
 
 
-def _as_bytes(pool: torch.Tensor) -> torch.Tensor:
-    return pool.view(-1).view(torch.uint8)
+def _as_bytes(pool: torch.Tensor) -> memoryview | torch.Tensor:
+    """Return the pool's bytes, which stay a tensor only on a GPU.
+
+    Each call on a tensor gives up the GIL, and getting it back takes longer than sending a span.
+    """
+    flat = pool.view(-1).view(torch.uint8)
+    return flat if pool.is_cuda else flat.numpy().data
 
 
-def _use_own_cuda_stream(memory: torch.Tensor) -> None:
+def _use_own_cuda_stream(device: torch.device) -> None:
     """On a GPU, keep this thread's copies from queueing behind the model's kernels."""
-    if memory.is_cuda:
-        torch.cuda.set_stream(torch.cuda.Stream(memory.device))
+    if device.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream(device))

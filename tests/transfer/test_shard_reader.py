@@ -16,7 +16,7 @@ import torch
 
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.rpc.network import parse_address
-from splitserve.transfer import net_device
+from splitserve.transfer import net_device, tcp
 from splitserve.transfer.errors import TransferError
 from tests.support.servers import until, wait_until
 from tests.transfer.shard_process import CONTENT, PAGES, as_released, make_reader, pool_of
@@ -195,15 +195,17 @@ def test_nothing_is_left_of_a_peer_that_has_been_disconnected(lender):
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("transport", ["nixl", "tcp"])
-def test_a_page_is_put_together_from_ranks_that_divide_it_otherwise(transport):
+@pytest.mark.parametrize("transport", ["nixl", "tcp", "tcp, staged"])
+def test_a_page_is_put_together_from_ranks_that_divide_it_otherwise(transport, monkeypatch):
+    if transport == "tcp, staged":  # as a GPU's pool is
+        monkeypatch.setattr(tcp, "_as_bytes", lambda pool: pool.view(-1).view(torch.uint8))
     stages = [
         make_reader(CONTENT[:, :, :2].clone()),
         make_reader(CONTENT[:, :, 2:].clone(), first_layer=2),
     ]
     peer = pool_of(*stages)
     for shard in peer.shards:
-        shard.ClearField("agent_metadata" if transport == "tcp" else "tcp_key")
+        shard.ClearField("tcp_key" if transport == "nixl" else "agent_metadata")
     target = torch.zeros_like(CONTENT[:, 1:])
     reader = make_reader(target, first_head=1)
 
