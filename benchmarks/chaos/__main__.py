@@ -30,21 +30,20 @@ WORKER_FLAGS = [
     "--chunked-prefill-size=96",
     "--transfer-timeout=2",
     "--drain-timeout=0.2",
-    "--quantization=int8",
-    "--kv-cache-dtype=fp8_e4m3",
     "--enable-hierarchical-cache",
     "--hicache-storage-size=0.002",
     f"--max-lora-rank={LORA_RANK}",
     "--max-loras-per-batch=2",
 ]
+QUANTIZATION_FLAGS = ["--quantization=int8", "--kv-cache-dtype=fp8_e4m3"]
 # Drafts do not pay on a tiny model, so they must be forced.
 DRAFT_FLAGS = ["--disable-adaptive-speculation", "--speculative-num-steps=3"]
 
 
-def start_members(fleet: Fleet, model: Path, scratch: Path) -> None:
+def start_members(fleet: Fleet, model: Path, scratch: Path, more_flags: list[str]) -> None:
     """Start the four workers and the two gateways."""
     adapter = save_adapter(model, scratch / FIXED_ADAPTER, seed=NUM_ADAPTER_VERSIONS)
-    flags = [f"--model={model}", *WORKER_FLAGS]
+    flags = [f"--model={model}", *WORKER_FLAGS, *more_flags]
     flags += [f"--hicache-storage={scratch / 'pages'}", f"--lora-paths={FIXED_ADAPTER}={adapter}"]
     for _ in range(2):
         fleet.add("prefill").start(*flags)
@@ -136,6 +135,9 @@ def main() -> None:
     )
     parser.add_argument("--faults", type=int, default=30, help="the number of faults")
     parser.add_argument("--namespaces", action="store_true", help="add network partitions")
+    parser.add_argument(
+        "--unquantized", action="store_true", help="save the time to compile quantized kernels"
+    )
     parser.add_argument("--model", help="a model to serve in place of the tiny random one")
     parser.add_argument("--seed", type=int, default=0, help="the seed of the requests and faults")
     parser.add_argument("--logs", type=Path, help="a folder to keep the processes' logs in")
@@ -155,7 +157,7 @@ def main() -> None:
         log_folder = args.logs or scratch
         log_folder.mkdir(parents=True, exist_ok=True)
         with Fleet(log_folder, namespaces=args.namespaces) as fleet:
-            start_members(fleet, model, scratch)
+            start_members(fleet, model, scratch, [] if args.unquantized else QUANTIZATION_FLAGS)
             problems = uvloop.run(run(fleet, Clients(fleet.gateways, versions, args.seed), args))
     if problems:
         print("\n".join(problems[:20]))

@@ -12,7 +12,7 @@ from benchmarks.chaos.clients import new_http_client
 from benchmarks.fleet import Fleet, Member
 
 POLL_SECONDS = 0.25
-_IDLE_TIMEOUT_SECONDS = 180
+_IDLE_TIMEOUT_SECONDS = 400  # The first start may have to compile kernels.
 _ALARMING_WORDS = "Traceback", "leaked", "Fatal"
 
 

@@ -1,4 +1,4 @@
-"""A fleet passes the checks of benchmarks/chaos.py while faults are injected at random."""
+"""A fleet passes the checks of benchmarks.chaos while faults are injected at random."""
 
 import shutil
 import subprocess
@@ -19,6 +19,7 @@ def can_make_namespaces():
 def test_a_short_chaos_run(tiny):
     """The faults include network partitions if this process may make network namespaces."""
     command = [sys.executable, "-m", "benchmarks.chaos", f"--model={tiny}", "--requests=160"]
+    command += ["--unquantized"]
     command += ["--namespaces", "--faults=5"] if can_make_namespaces() else ["--faults=3"]
     result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
     assert result.returncode == 0, result.stdout + result.stderr
