@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import random
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -82,7 +83,7 @@ class Clients:
                 except (httpx.HTTPError, ReplyError) as error:
                     # The worker that is asked first may be a fault's victim.
                     if gateway.num_stops == num_stops and not str(error).startswith("503"):
-                        self.problems.append(f"an adapter was not loaded: {error!r}")
+                        self._report(f"an adapter was not loaded: {error!r}")
                 await asyncio.sleep(_REPLACE_SECONDS)
 
     async def _replace_adapter(
@@ -94,6 +95,12 @@ class Clients:
         self.counts["adapters loaded"] += 1
         if gateway is self._gateways[0]:
             self._version = version
+
+    def _report(self, problem: str) -> None:
+        """Record a problem. The first is also printed at once, since the run may be long."""
+        if not self.problems:
+            print(time.strftime("%X"), problem, flush=True)
+        self.problems.append(problem)
 
     def _pick_gateway(self) -> Member:
         return self._rng.choice([gateway for gateway in self._gateways if gateway.is_up])
@@ -119,14 +126,14 @@ class Clients:
                 self.counts["ended with their gateway"] += 1
             else:
                 self.counts["lost"] += 1
-                self.problems.append(f"request {index} was lost on {gateway.name}: {error!r}")
+                self._report(f"request {index} was lost on {gateway.name}: {error!r}")
             return
         self.counts["answered"] += 1
         allowed = self._expected_answers[index]
         if len(allowed) > 1 and version is not None and version == self._version:
             allowed = [allowed[version]]
         if answer not in allowed:
-            self.problems.append(f"the answer to request {index} changed, with the salt {salt}")
+            self._report(f"the answer to request {index} changed, with the salt {salt}")
 
 
 def new_http_client() -> httpx.AsyncClient:
