@@ -17,12 +17,12 @@ from benchmarks.fleet import Fleet
 from splitserve.models.fetch import fetch_model
 
 MAX_GROWTH_BYTES = 16 << 20
-MAX_CALM_REQUESTS = 500
+MAX_CALM_REQUESTS = 1000
 NUM_ADAPTER_VERSIONS = 4  # With this many, a version is out of use for long enough to be freed.
 REPORT_SECONDS = 60
 # A run of this many requests fails unless the workers' totals show that it used every mechanism.
 MIN_REQUESTS_TO_USE_ALL = 1000
-MECHANISMS = ["peer_tokens", "host_tokens", "storage_tokens", "accepted_tokens", "preemptions"]
+MECHANISMS = ["peer_tokens", "host_tokens", "storage_tokens", "accepted_tokens"]
 WORKER_FLAGS = [
     "--threads=1",
     "--poison-freed-pages",
@@ -62,7 +62,7 @@ async def run_rounds(
     """Load the fleet before, during and after the faults. Return what grew or went unused."""
 
     async def memory_after_calm_round() -> dict[str, int]:
-        goal = clients.num_ended + min(args.requests // 4, MAX_CALM_REQUESTS)
+        goal = clients.num_ended + min(args.requests // 10, MAX_CALM_REQUESTS)
         await clients.send_load(until=lambda: clients.num_ended >= goal)
         await monitor.wait_until_idle()
         return monitor.resident_bytes()

@@ -36,13 +36,13 @@ _FEATURES: list[dict[str, Any]] = [
 def make_body(index: int) -> dict[str, Any]:
     """Return the request with this index. Its prompt begins with one of a few shared documents."""
     rng = random.Random(index)
-    document_length = rng.choice([0, 40, 130, 200])
+    document_length = rng.choice([0, 40, 40, 100, 200])
     document = random.Random(index % _NUM_DOCUMENTS).choices(_TOKEN_IDS, k=document_length)
     question = rng.choices(_TOKEN_IDS, k=rng.randint(1, 60))
     return {
         "prompt": document + question,
         "stream": True,
-        "max_tokens": rng.randint(1, rng.choice([20, 20, 40, 100])),
+        "max_tokens": rng.randint(1, rng.choice([8, 16, 16, 80])),
         "seed": index,
         "ignore_eos": True,
         "logprobs": 0,
