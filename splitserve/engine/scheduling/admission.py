@@ -44,7 +44,10 @@ class AdmissionController:
         """
         table = self._table
         policy = self._policy
-        if not table.waiting or not self._has_place(table.waiting.next_turn(table.working)):
+        # The first test is the cheaper one, and is enough when every job has one sequence.
+        if not table.waiting or not self._has_place(turn=0):
+            return True
+        if not self._has_place(table.waiting.next_turn(table.working)):
             return True
         may_start_fill = True
         for sequence, turn in self._candidates():

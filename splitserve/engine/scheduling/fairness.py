@@ -92,7 +92,8 @@ def in_turns(sequences: Iterable[Sequence]) -> list[Sequence]:
 
 def num_ahead(turn: int, sequences: Iterable[Sequence]) -> int:
     """Return how many of these sequences go before a newcomer that has this turn."""
-    return sum(min(count, turn + 1) for count in _count_by_job(sequences).values())
+    counts = _count_by_job(sequences).values()
+    return sum([count if count <= turn else turn + 1 for count in counts])
 
 
 def arrival_time(sequence: Sequence) -> float:

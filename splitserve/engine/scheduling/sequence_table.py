@@ -44,7 +44,8 @@ class SequenceTable:
     @property
     def running(self) -> list[Sequence]:
         """The admitted sequences that are not waiting for a fill."""
-        return [sequence for sequence in self.admitted if sequence.status is SequenceStatus.RUNNING]
+        running = SequenceStatus.RUNNING  # This runs in every step, and an enum's lookup is slow.
+        return [sequence for sequence in self.admitted if sequence.status is running]
 
     @property
     def working(self) -> list[Sequence]:

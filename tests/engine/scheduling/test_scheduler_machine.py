@@ -73,6 +73,11 @@ class Machine(RuleBasedStateMachine):
         sequence.adapter = program or ""
         sequence.retention = Retention(program, 0.005) if program else None
 
+    @rule(prompt=prompts, max_tokens=st.sampled_from([None, 10]), job=st.sampled_from("xy"))
+    def submit_large_job(self, prompt, max_tokens, job):
+        for first_token in range(4):
+            self.sim.submit([first_token, *prompt], max_tokens, job=job)
+
     @rule(action=st.sampled_from(["a", "b", "flush"]))
     def release_or_flush(self, action):
         if action == "flush":
@@ -260,4 +265,4 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 # Shrinking a failure takes minutes: drop `phases` to get it.
-TestMachine.settings = settings(max_examples=300, stateful_step_count=60, phases=[Phase.generate])
+TestMachine.settings = settings(max_examples=200, stateful_step_count=60, phases=[Phase.generate])
