@@ -112,7 +112,8 @@ class Preprocessor:
         if num_biases > _MAX_LOGIT_BIASES:
             reason = f"its entries times the choices are more than {_MAX_LOGIT_BIASES}"
             raise invalid("logit_bias", reason)
-        reader = self._reader(max_length, shares_work=len(inputs) > 1)
+        is_fork = len(inputs) > 1 and isinstance(inputs[0].prompt, ProgramPrompt)
+        reader = self._reader(max_length, shares_work=is_fork)
         grammars = SharedGrammars(self._grammar_backend)
         prompts = []
         num_tokens = 0

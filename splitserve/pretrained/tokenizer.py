@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from functools import cache, cached_property
+from itertools import compress, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -142,8 +143,9 @@ class IdsOnly:
 def _tokens_around_text(backend: Any) -> tuple[list[int], list[int]]:
     """Return the special tokens that a tokenizer puts before every text, and those after it."""
     encoded = backend.encode("a", add_special_tokens=True)
-    in_text = [index for index, is_added in enumerate(encoded.special_tokens_mask) if not is_added]
-    return encoded.ids[: in_text[0]], encoded.ids[in_text[-1] + 1 :]
+    is_added = encoded.special_tokens_mask
+    num_leading = len(list(takewhile(bool, is_added)))
+    return encoded.ids[:num_leading], list(compress(encoded.ids, is_added))[num_leading:]
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:

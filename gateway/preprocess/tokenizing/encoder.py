@@ -27,6 +27,7 @@ BYTES_PER_TOKEN = 8  # in a list or a tuple, since all of them share the `int` o
 MEMORY_PER_TOKENIZED_BYTE = 450  # The library takes this much if each byte is a word.
 
 _PIECE_CHARACTERS = 8192
+_MAX_UNCUT_PIECES = 8
 _MIN_MARGIN_CHARACTERS = 48
 _MEMORY_PER_SEAM_TOKEN = 140
 
@@ -137,6 +138,7 @@ class Encoder:
         # token begins in the seam, and a token that a piece's end cuts in two lies outside it.
         self._margin = max(_MIN_MARGIN_CHARACTERS, max(map(len, vocabulary)) + 1)
         self._overlap = 3 * self._margin
+        self._max_uncut_bytes = _MAX_UNCUT_PIECES * piece_characters
         self._piece_length = max(piece_characters, 2 * self._overlap)
 
     def encode(
@@ -147,7 +149,9 @@ class Encoder:
         The caller is to charge for the list. Texts that are given the same `cached`, one after the
         other, have their common start tokenized only once.
         """
-        if len(text) <= self._piece_length:
+        # One call is quicker, since it needs no positions. So a text of a few pieces is not cut.
+        max_bytes = self._piece_length if cached else self._max_uncut_bytes
+        if len(text) <= max_bytes and len(text.encode(errors="replace")) <= max_bytes:
             with self._library_memory(text):
                 # Unlike the library's `encode`, its batch calls release the GIL.
                 return self._shared(self._backend.encode_batch_fast([text])[0].ids)

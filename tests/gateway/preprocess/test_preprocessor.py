@@ -22,10 +22,10 @@ def preprocessor(tiny):
 
 
 def test_only_the_tokens_stay_charged(preprocessor):
-    conversation = parse(Conversation, {"messages": [{"role": "user", "content": "xy" * 20_000}]})
-    with request_memory(10) as account:
+    conversation = parse(Conversation, {"messages": [{"role": "user", "content": "xy" * 40_000}]})
+    with request_memory(20) as account:
         before = account.held_bytes
-        (prompt,) = preprocessor.preprocess_all([PromptInput(conversation, OPTIONS)], 50_000)
+        (prompt,) = preprocessor.preprocess_all([PromptInput(conversation, OPTIONS)], 90_000)
         assert account.held_bytes - before == 8 * len(prompt.requests[0].prompt)
 
 
@@ -35,10 +35,12 @@ def test_the_tokens_of_many_prompts_add_up(preprocessor):
         preprocessor.preprocess_all(inputs, 50_000)
 
 
-@pytest.mark.parametrize(("length", "size"), [(2000, "2002"), (11_000, "more than 1999")])
-def test_a_prompt_that_is_too_long_is_refused(preprocessor, length, size):
+@pytest.mark.parametrize(("length", "size"), [(2000, "2002"), (70_000, "more than 1999")])
+def test_a_prompt_that_is_too_long_is_refused(preprocessor, length, size, monkeypatch):
+    monkeypatch.setattr(preprocessor.tokenizer, "longest_token", 128)
+    text = "x" * length
     with pytest.raises(InvalidRequestError, match=f"has {size} tokens.*maximum context length"):
-        preprocessor.preprocess_all([PromptInput("x" * length, OPTIONS)], 1999)
+        preprocessor.preprocess_all([PromptInput(text, OPTIONS)], 1999)
 
 
 def test_prompts_share_one_grammar(preprocessor):

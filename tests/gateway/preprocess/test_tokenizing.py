@@ -73,7 +73,7 @@ def test_one_end_of_a_long_run_still_affects_the_other(backend):
 @pytest.mark.parametrize("family", BPE_FAMILIES)
 def test_text_without_spaces_needs_little_memory(family):
     backend = trained(family)
-    encoder = Encoder(backend, piece_characters=600)
+    encoder = Encoder(backend, piece_characters=500)
     for unit in ("a", "A", " ", "\n", "中文", "017", "\u0301", "e\u0301", "🦊"):
         text = "x\n" + unit * (5000 // len(unit)) + "\ny"
         with request_memory(0.4e-3 * len(text.encode())):  # It is too little for one piece.
@@ -90,14 +90,14 @@ def test_text_that_cannot_be_cut_is_charged_whole():
 
 
 def test_a_token_takes_eight_bytes():
-    token_ids = Encoder(trained("gpt2")).encode(" the" * 5000)
+    token_ids = Encoder(trained("gpt2")).encode(" the" * 20_000)
     assert max(token_ids) > 256  # Python shares the small numbers by itself.
     assert len(set(map(id, token_ids))) == len(set(token_ids))
 
 
 def test_a_text_is_given_up_once_it_is_too_long():
     # The end could not be tokenized at all.
-    assert Encoder(trained("gpt2")).encode("a b " * 10_000 + "\ud800", max_tokens=100) is None
+    assert Encoder(trained("gpt2")).encode("a b " * 20_000 + "\ud800", max_tokens=100) is None
 
 
 def test_texts_with_a_common_start_share_its_pieces(monkeypatch):
