@@ -32,6 +32,9 @@ secrets:
   # `splitserve`, and is usable as both client and server.
   clusterTls: ""
 
+# Keeps what clients send in messages and tools as text, so that it cannot forge a turn.
+escapeSpecialTokens: false
+
 lora:
   enabled: false
   # Loaded at start. Each name has a Hugging Face name, or a folder that every worker mounts.
@@ -61,6 +64,7 @@ gateway:
   replicas: 2
   extraArgs: []
   extraEnv: []
+  # Under load, a gateway may grow by 1 GB. Allow for that in any memory limit.
   resources:
     requests: {cpu: 1, memory: 1Gi}
   rollingUpdate: {} # maxSurge and maxUnavailable. The default suits the role and the device.
@@ -134,6 +138,9 @@ podSecurityContext:
 # The gateways' Service: HTTP on port 30000, and gRPC on 30001.
 service:
   type: ClusterIP
+  # Without these, it has the cluster's first IP family. For both, set PreferDualStack.
+  ipFamilyPolicy: ""
+  ipFamilies: []
   annotations: {}
 
 # For the HTTP port.

@@ -13,12 +13,15 @@
 - --cluster-tls=/etc/splitserve/cluster-tls
 {{- end }}
 {{- if eq $role "gateway" }}
-{{- /* It listens on every address, because `kubectl port-forward` arrives on loopback. */}}
-- --host=0.0.0.0
+{{- /* It listens on every address, IPv4 and IPv6, because `kubectl port-forward` arrives on loopback. */}}
+- "--host=::"
 - --port={{ include "splitserve.port.http" $ }}
 - --grpc-port={{ include "splitserve.port.grpc" $ }}
 {{- range list "prefill" "decode" }}
 - --{{ . }}-workers={{ include "splitserve.host" (list $ .) }}:{{ include "splitserve.port.worker" $ }}
+{{- end }}
+{{- if $.Values.escapeSpecialTokens }}
+- --escape-special-tokens
 {{- end }}
 {{- if $.Values.secrets.gatewayTls }}
 - --ssl-certfile=/etc/splitserve/gateway-tls/tls.crt

@@ -5,6 +5,7 @@ modelCache:
     persistentVolumeClaim: {claimName: models}
 secrets:
   {hubToken: hub, apiKey: api, adminApiKey: admin, gatewayTls: front, clusterTls: inner}
+escapeSpecialTokens: true
 lora:
   enabled: true
   adapters: {sql: /models/sql, chat: someone/chat}
@@ -51,6 +52,8 @@ decode:
       scaleDown: {stabilizationWindowSeconds: 900}
 service:
   type: LoadBalancer
+  ipFamilyPolicy: PreferDualStack
+  ipFamilies: [IPv4]
   annotations: {internal: "true"}
 ingress:
   {enabled: true, className: edge, host: llm.example, tlsSecret: edge, annotations: {buffer: "off"}}

@@ -43,7 +43,8 @@ class Kubelet:
                 paths = rf"(^|=)({'|'.join(mounts)})(?=/|$)"
                 text = re.sub(paths, lambda match: f"{match[1]}{mounts[match[2]]}", text)
             text = re.sub(r"([\w-]+)\.default\.svc:(\d+)", self._resolve_service, text)
-            return text.replace("0.0.0.0", address)  # A pod has no interface but its own.
+            # A pod has no interface but its own.
+            return f"--host={address}" if text == "--host=::" else text
 
         env = {
             variable["name"]: self._env_value(variable, address, localize)

@@ -66,6 +66,7 @@ def test_the_image_is_built_from_every_linked_folder():
         ({"decode": {"rollingUpdate": {"maxSurge": 0}}}, "maxUnavailable"),
         ({"decode": {"autoscaling": {"enabled": True, "minReplicas": 9}}}, "above maxReplicas"),
         ({"secrets": {"hubToken": "hf_notASecretsName"}}, "secrets.hubToken"),
+        ({"service": {"ipFamilies": ["ipv6"]}}, "service.ipFamilies"),
         ({"ingress": {"enabled": True}}, "ingress.host is required"),
         ({"gateway": TWO_NODES}, "only workers have ranks"),
         ({"workers": {"parallel": {"tp": 0}}}, "workers.parallel.tp"),
@@ -100,6 +101,25 @@ def test_the_command_line_takes_every_flag():
         assert args.lora_paths == ["chat=someone/chat", "sql=/models/sql"]
         assert (args.max_lora_rank, args.max_loras_per_batch, args.max_loaded_loras) == (16, 2, 8)
         assert (args.hicache_size, args.hicache_storage_size) == (0.5, 1e6)
+
+
+def test_special_tokens_are_escaped_only_if_asked():
+    assert parsed(render(escapeSpecialTokens=True), "gateway").escape_special_tokens
+    assert not parsed(render(), "gateway").escape_special_tokens
+
+
+@pytest.mark.parametrize("pod_ip", ["10.0.0.7", "fd00::7"])
+def test_each_role_listens_in_its_pods_ip_family(pod_ip):
+    objects = render()
+    for role in ROLES:
+        args = [arg.replace("$(POD_IP)", pod_ip) for arg in container(objects, role)["args"]]
+        assert build_parser().parse_args(args).host == ("::" if role == "gateway" else pod_ip)
+
+
+def test_the_public_service_gets_a_second_ip_family_only_if_asked():
+    families = {"ipFamilyPolicy": "RequireDualStack", "ipFamilies": ["IPv6", "IPv4"]}
+    assert families.items() <= render(service=families)["Service", "gateway"]["spec"].items()
+    assert not families.keys() & render()["Service", "gateway"]["spec"].keys()
 
 
 @pytest.mark.parametrize(
