@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing, closing
 from dataclasses import replace
 
-from splitserve.errors import NotFoundError, UnavailableError
+from splitserve.errors import UnavailableError
 from splitserve.gateway.attempt import Attempt, CallContext
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.cluster.generate_stream import TokensByChoice, WorkerLostError
@@ -60,12 +60,18 @@ class Dispatcher:
 
     async def generate(self) -> AsyncGenerator[TokensByChoice]:
         """Yield the choices' tokens, from as many workers as it takes, until none is unfinished."""
+        with self._fleet.adapter_retention.retaining(self._adapter):
+            async with aclosing(self._make_attempts()) as stream:
+                async for new_tokens in stream:
+                    yield new_tokens
+
+    async def _make_attempts(self) -> AsyncGenerator[TokensByChoice]:
         while self._unfinished:
             await self._call.time_slice.yield_if_over()
             self._check_may_retry()
             workers = self._candidate_workers()
             if not workers:
-                self._check_adapter_is_loaded()
+                self._fleet.adapter_retention.check_available(self._adapter)
                 await self._wait()
                 continue
             try:
@@ -134,13 +140,6 @@ class Dispatcher:
             raise UnavailableError("the server is shutting down")
         if self._num_waits * _RETRY_SECONDS > _MAX_WAIT_SECONDS:
             raise UnavailableError(f"no decode worker took the request in {_MAX_WAIT_SECONDS:g} s")
-
-    def _check_adapter_is_loaded(self) -> None:
-        if not self._adapter:
-            return
-        digests = {entry.digest for entry in self._fleet.adapters.current().values()}
-        if self._adapter not in digests:
-            raise NotFoundError("the request's adapter has been unloaded", "model")
 
     def _report_failover(self, cause: str) -> None:
         if self._last_worker and not self._fleet.stopped:

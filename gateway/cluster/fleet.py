@@ -11,6 +11,7 @@ from splitserve.config import GatewayConfig
 from splitserve.errors import UnavailableError
 from splitserve.gateway.cluster.discovery import WorkerName
 from splitserve.gateway.cluster.lora_registry import LoraRegistry
+from splitserve.gateway.cluster.lora_retention import LoraRetention
 from splitserve.gateway.cluster.router import Router
 from splitserve.gateway.cluster.worker_client import ClientSettings, WorkerClient
 from splitserve.pretrained import fingerprint
@@ -48,6 +49,7 @@ class Fleet:
         )
         self.workers: dict[str, WorkerClient] = {}  # by address, whether up or down
         self.adapters = LoraRegistry(self.workers)
+        self.adapter_retention = LoraRetention(self.adapters, self.workers)
         self.limits = FleetLimits()
         self.stopped = False
         self._watch_tasks: dict[str, asyncio.Task[None]] = {}  # by address
@@ -121,6 +123,7 @@ class Fleet:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.adapters.sync_forever())
+                tasks.create_task(self.adapter_retention.renew_forever())
                 for name in self._names:
                     tasks.create_task(self._resolve_forever(name, tasks))
                 while True:

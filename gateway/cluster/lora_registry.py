@@ -19,6 +19,7 @@ _SYNC_SECONDS = 0.2
 _RETRY_SECONDS = 10.0  # after a worker has failed to load an adapter
 _MIN_STAMP_STEP_SECONDS = 0.001
 _MAX_UNLOADED_ENTRIES = 1024
+_MAX_PATHS = 4096
 
 
 class LoraRegistry:
@@ -28,6 +29,8 @@ class LoraRegistry:
         self._workers = workers  # The fleet keeps this up to date.
         self._from_flags: dict[str, pb.Adapter] = {}  # by name, from the workers' --lora-paths
         self._from_api: dict[str, pb.Adapter] = {}  # by name. These override those from flags.
+        # Where each adapter was last loaded from, by digest, even after it has lost its name.
+        self.paths: dict[str, str] = {}
 
     def current(self) -> dict[str, pb.Adapter]:
         """Return the loaded adapters, by name."""
@@ -89,6 +92,16 @@ class LoraRegistry:
             entries = [entry for entry in _reported_entries(decode_workers) if entry.at_start]
             entries.sort(key=lambda entry: entry.stamp)
             self._from_flags = {entry.name: entry for entry in entries}
+        self._remember_paths()
+
+    def _remember_paths(self) -> None:
+        """Put the loaded adapters last in `paths`. If it has too many, drop the oldest."""
+        for entry in (self._from_flags | self._from_api).values():
+            if entry.path:
+                self.paths.pop(entry.digest, None)
+                self.paths[entry.digest] = entry.path
+        while len(self.paths) > _MAX_PATHS:
+            del self.paths[next(iter(self.paths))]
 
     def _latest_stamp(self, name: str) -> float:
         """Return when an adapter was last loaded or unloaded through the API, or 0 if never."""

@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.2
 _SLOW_RETRY_SECONDS = 2.0  # A wrong token, certificate or model is not put right at once.
 _REFRESH_TIMEOUT_SECONDS = 1.0
+_RETAIN_TIMEOUT_SECONDS = 3.0
 _COMMAND_TIMEOUT_SECONDS = 600.0  # An adapter may have to be downloaded.
 
 
@@ -63,6 +64,7 @@ class WorkerClient:
         # `exact_numerics` their parallel sizes are equal too, and so are the tokens they generate.
         self.numerics = ""
         self.exact_numerics = ""
+        self.retain_problems: dict[str, str] = {}  # why `retain` has failed, by digest
         self.last_update_at = 0.0  # on the monotonic clock
         self.tried = asyncio.Event()  # set once the first connection has succeeded or failed
         self._settings = settings
@@ -131,6 +133,27 @@ class WorkerClient:
             await self.refresh()
         return response.adapter
 
+    async def retain(self, paths: dict[str, str]) -> None:
+        """Ask the worker to keep some adapters a while longer. `paths` has their paths by digest.
+
+        This updates `retain_problems`, and raises nothing if the worker does not answer.
+        """
+        if not paths or not self.info:
+            self.retain_problems = {}
+            return
+        try:
+            response = await rpc.AdapterServiceStub(self._channel).Retain(
+                pb.RetainRequest(paths=paths),
+                timeout=_RETAIN_TIMEOUT_SECONDS,
+                metadata=self._metadata,
+            )
+            self.retain_problems = dict(response.problems)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                self.retain_problems = dict.fromkeys(paths, "the worker is of an older version")
+        except (grpc.aio.UsageError, asyncio.CancelledError):
+            _raise_if_cancelled()
+
     async def _command(self, method: str, request: object) -> Any:
         """Call a unary gRPC method of the worker. Any error that is raised names the worker."""
         worker = f"the {self.role} worker at {self.address}"
@@ -140,10 +163,7 @@ class WorkerClient:
         except grpc.aio.AioRpcError as error:
             raise from_rpc_error(error, prefix=f"{worker}: ") from None
         except (grpc.aio.UsageError, asyncio.CancelledError):
-            # Closing a channel cancels its calls, though nobody has cancelled this task.
-            task = asyncio.current_task()
-            if task and task.cancelling():
-                raise
+            _raise_if_cancelled()
             raise UnavailableError(f"{worker} was lost") from None
 
     async def _follow_until_lost(self) -> float:
@@ -262,10 +282,18 @@ class WorkerClient:
             self._settings.router.forget(self.address)
         self.info = None
         self.problem = problem
+        self.retain_problems = {}
         self._set_max_length(0)
         if stream := self._generate_stream:
             self._generate_stream = None
             stream.close()
+
+
+def _raise_if_cancelled() -> None:
+    """Raise if this task is being cancelled. Closing a channel cancels only its calls."""
+    task = asyncio.current_task()
+    if task and task.cancelling():
+        raise asyncio.CancelledError
 
 
 def _describe_rejection(error: grpc.aio.AioRpcError) -> str:

@@ -61,7 +61,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """Read a file that must hold a JSON object."""
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {first_line(error)}") from error
     if not isinstance(content, dict):
         raise StartupError(f"cannot read {path}: it does not hold a JSON object")
@@ -112,10 +112,15 @@ def _local_folder(name: str) -> Path | None:
 
     Raise StartupError if `name` looks like a path but is not a folder.
     """
-    path = Path(os.path.expanduser(name))
-    if path.is_dir():
-        return path
-    if name.startswith(("/", ".", "~")) or path.exists():
+    try:
+        path = Path(os.path.expanduser(name))
+        if path.is_dir():
+            return path
+        exists = path.exists()
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise StartupError(f"{name} is not a usable path: {reason}") from error
+    if name.startswith(("/", ".", "~")) or exists:
         raise StartupError(f"{name} is not a folder")
     return None
 

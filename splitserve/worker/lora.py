@@ -11,17 +11,19 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.transfer.rank_group import RankGroup
 
 logger = logging.getLogger(__name__)
-# An adapter that has lost its name is served this much longer, as not every gateway knows yet.
+# An adapter is served this much longer after it has lost its name, or a gateway last asked for it.
 _GRACE_SECONDS = 10.0
 _MAX_UNLOADED_ENTRIES = 256
+_MAX_QUOTED_PATH_CHARACTERS = 160
 
 
 class LoraManager:
     """Loads and frees adapters on all ranks, as the list of named adapters changes.
 
     Requests refer to an adapter by the digest of its content, so a name can be given to other
-    weights while they run. An unloaded adapter's entry stays in the list, without a path, so that
-    an older entry cannot bring it back.
+    weights while they run. Their gateway then calls `Retain` until they end, in case they have to
+    move here. An unloaded adapter's entry stays in the list, without a path, so that an older entry
+    cannot bring it back.
     """
 
     def __init__(self, config: WorkerConfig, engine: EngineCore, rank_group: RankGroup) -> None:
@@ -29,7 +31,9 @@ class LoraManager:
         self._engine = engine
         self._rank_group = rank_group
         self.entries: dict[str, pb.Adapter] = {}  # by name, in the order of their changes
-        self._last_named_at: dict[str, float] = {}  # by digest
+        self._last_wanted_at: dict[str, float] = {}  # by digest
+        # The loads that `Retain` has started, by digest. Each ends in its error message, or "".
+        self._reloads: dict[str, asyncio.Task[str]] = {}
         self._lock = asyncio.Lock()
 
     async def load_from_flags(self) -> None:
@@ -55,7 +59,8 @@ class LoraManager:
             entry.problem = ""
             try:
                 if entry.path and entry.digest not in self._engine.adapters:
-                    entry.digest = await self._load(entry)
+                    self._check_room_for(entry.name)
+                    entry.digest = await self._load(entry.path, entry.digest)
             except SplitserveError as error:
                 if not entry.digest:
                     raise
@@ -65,19 +70,36 @@ class LoraManager:
             self._record(entry)
             return entry
 
+    async def Retain(self, request: pb.RetainRequest, context: object) -> pb.RetainResponse:
+        problems = {}
+        for digest, path in request.paths.items():
+            self._last_wanted_at[digest] = time.monotonic()
+            if digest in self._engine.adapters:
+                continue
+            if digest not in self._reloads:
+                self._reloads[digest] = asyncio.create_task(self._reload(path, digest))
+            elif self._reloads[digest].done():
+                problems[digest] = self._reloads[digest].result()
+        return pb.RetainResponse(problems=problems)
+
     async def free_unused_forever(self) -> None:
-        """Keep freeing adapters that no sequence uses and no name has had for `_GRACE_SECONDS`."""
+        """Keep freeing adapters that no sequence uses and none has wanted for `_GRACE_SECONDS`."""
         while self._config.serves_adapters:
             await asyncio.sleep(_GRACE_SECONDS / 4)
             async with self._lock:
                 self._note_named_digests()
                 cutoff = time.monotonic() - _GRACE_SECONDS
-                self._last_named_at = {
-                    digest: named_at
-                    for digest, named_at in self._last_named_at.items()
-                    if named_at > cutoff
+                self._last_wanted_at = {
+                    digest: wanted_at
+                    for digest, wanted_at in self._last_wanted_at.items()
+                    if wanted_at > cutoff
                 }
-                self._engine.adapters.intersection_update(self._last_named_at)
+                self._reloads = {
+                    digest: task
+                    for digest, task in self._reloads.items()
+                    if digest in self._last_wanted_at or not task.done()
+                }
+                self._engine.adapters.intersection_update(self._last_wanted_at)
                 in_use = await self._engine.call(self._engine.scheduler.table.adapters_in_use)
                 request = pb.KeepAdaptersRequest(digests=self._engine.adapters | in_use)
                 await self._rank_group.call_all("KeepAdapters", request)
@@ -93,17 +115,39 @@ class LoraManager:
 
     def _note_named_digests(self) -> None:
         for entry in self.entries.values():
-            self._last_named_at[entry.digest] = time.monotonic()
+            self._last_wanted_at[entry.digest] = time.monotonic()
 
-    async def _load(self, entry: pb.Adapter) -> str:
-        """Load an adapter on every rank, let requests use it, and return its digest."""
-        others = [name for name, other in self.entries.items() if other.path and name != entry.name]
+    def _check_room_for(self, name: str) -> None:
+        others = [other for other in self.entries.values() if other.path and other.name != name]
         if len(others) >= self._config.max_loaded_loras:
             raise InvalidRequestError(f"{len(others)} adapters are loaded: see --max-loaded-loras")
-        request = pb.LoadAdapterRequest(path=entry.path)
-        responses = await self._rank_group.call_all("LoadAdapter", request)
-        digest: str = entry.digest or responses[0].digest
+
+    async def _reload(self, path: str, digest: str) -> str:
+        """Load an adapter that has no name. Return the error message, or "" if there is none."""
+        if not path:
+            return "its path is not known"
+        async with self._lock:
+            try:
+                await self._load(path, digest)
+            except SplitserveError as error:
+                return str(error)
+        return ""
+
+    async def _load(self, path: str, expected_digest: str) -> str:
+        """Load an adapter on every rank, let requests use it, and return its digest."""
+        request = pb.LoadAdapterRequest(path=path)
+        try:
+            responses = await self._rank_group.call_all("LoadAdapter", request)
+        except InvalidRequestError as error:
+            # gRPC carries only the start of a message, and a long path would push the cause out.
+            raise InvalidRequestError(str(error).replace(path, _shorten(path))) from error
+        digest: str = expected_digest or responses[0].digest
         if any(response.digest != digest for response in responses):
-            raise InvalidRequestError(f"{entry.path} has other weights here than elsewhere")
+            raise InvalidRequestError(f"{_shorten(path)} has other weights here than elsewhere")
         self._engine.adapters.add(digest)
         return digest
+
+
+def _shorten(path: str) -> str:
+    is_short = len(path) <= _MAX_QUOTED_PATH_CHARACTERS
+    return path if is_short else f"...{path[-_MAX_QUOTED_PATH_CHARACTERS:]}"

@@ -133,6 +133,8 @@ def test_what_is_not_implemented_is_refused_by_name(fleet, tiny, tmp_path):
         "init_lora_weights": "pissa",
     }
     paths = {"not a folder": tmp_path / "missing"}  # by the cause that the error must name
+    paths["is not a usable path: File name too long"] = "a" * 300
+    paths["File name too long"] = "é" * 4096
     for key, value in unsupported.items():
         paths[key] = shutil.copytree(fleet.paths["a"], tmp_path / key)
         edit_json(paths[key] / "adapter_config.json", **{key: value})

@@ -1,19 +1,19 @@
 """Reads a LoRA adapter as the PEFT library saves it."""
 
-import hashlib
 import json
 import math
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.torch
 from torch import Tensor
 
-from splitserve.errors import StartupError, first_line
-from splitserve.pretrained import checkpoint
+from splitserve.errors import StartupError
+from splitserve.models.lora import files
+from splitserve.models.lora.module_patterns import values_by_module
 
 # Options that matter only in training, or whose effect can be read from the tensors' names.
 _IGNORED_OPTIONS = {
@@ -33,7 +33,7 @@ _RESTRICTED_OPTIONS: dict[str, tuple[object, ...]] = {
 }
 _PEFT_DEFAULT_RANK = 8
 _PEFT_DEFAULT_ALPHA = 8
-_TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<letter>[AB])\.weight")
+_TENSOR_NAME = re.compile(r"base_model\.model\.(?P<module>.{1,200})\.lora_(?P<letter>[AB])\.weight")
 _NUM_DIGEST_DIGITS = 32
 
 
@@ -58,22 +58,26 @@ def read_adapter(folder: Path) -> Adapter:
 
     If it has an option or a tensor that is not implemented, raise a StartupError that names it.
     """
-    config = checkpoint.read_json(folder / "adapter_config.json")
+    config = files.read_config(folder)
     _refuse_unimplemented(config)
-    try:
-        # The file is read once, so the digest is of these very bytes even if the file changes.
-        data = (folder / "adapter_model.safetensors").read_bytes()
-        tensors = safetensors.torch.load(data)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise StartupError(f"cannot read adapter_model.safetensors: {first_line(error)}") from error
-    try:
-        modules = {
-            module: _lora_weights(module, matrices, config)
-            for module, matrices in _group_by_module(tensors).items()
-        }
-    except (TypeError, AttributeError, re.error) as error:
-        raise StartupError(f"cannot use adapter_config.json: {first_line(error)}") from error
-    return Adapter(digest=_digest(data, modules), modules=modules)
+    tensors, hasher = files.read_tensors(folder)
+    matrices = _group_by_module(tensors)
+    ranks = values_by_module(config, "rank_pattern", list(matrices))
+    alphas = values_by_module(config, "alpha_pattern", list(matrices))
+    modules = {
+        module: _lora_weights(
+            module,
+            matrices[module],
+            rank=ranks.get(module, config.get("r", _PEFT_DEFAULT_RANK)),
+            alpha=alphas.get(module, config.get("lora_alpha", _PEFT_DEFAULT_ALPHA)),
+            use_rslora=bool(config.get("use_rslora")),
+        )
+        for module in matrices
+    }
+    # The digest covers the file of tensors and each module's scale. Page hashes depend on it.
+    scales = sorted((module, weights.scale) for module, weights in modules.items())
+    hasher.update(json.dumps(scales).encode())
+    return Adapter(digest=hasher.hexdigest()[:_NUM_DIGEST_DIGITS], modules=modules)
 
 
 def _refuse_unimplemented(config: dict[str, Any]) -> None:
@@ -84,7 +88,7 @@ def _refuse_unimplemented(config: dict[str, Any]) -> None:
         is_restricted = name in _RESTRICTED_OPTIONS
         implemented = value in _RESTRICTED_OPTIONS[name] if is_restricted else not value
         if not implemented:
-            raise StartupError(f"it has {name}={value!r:.100}, which is not implemented")
+            raise StartupError(f"it has {name:.100}={value!r:.100}, which is not implemented")
 
 
 def _group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -93,9 +97,8 @@ def _group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tenso
     for name, tensor in sorted(tensors.items()):
         match = _TENSOR_NAME.fullmatch(name)
         if not match:
-            raise StartupError(f"it has a tensor named {name}, which is not implemented")
-        if tensor.ndim != 2 or not tensor.is_floating_point() or not tensor.isfinite().all():
-            raise StartupError(f"{name} is not a matrix of finite numbers")
+            raise StartupError(f"it has a tensor named {name:.300}, which is not implemented")
+        _check_matrix(name, tensor)
         matrices = modules.setdefault(match["module"], {})
         matrices[match["letter"]] = tensor
     if not modules:
@@ -103,28 +106,22 @@ def _group_by_module(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tenso
     return modules
 
 
-def _lora_weights(module: str, matrices: dict[str, Tensor], config: dict[str, Any]) -> LoraWeights:
-    default_rank = config.get("r", _PEFT_DEFAULT_RANK)
-    rank = _value_for_module(module, config.get("rank_pattern"), default_rank)
+def _check_matrix(name: str, tensor: Tensor) -> None:
+    try:
+        is_finite = tensor.is_floating_point() and tensor.isfinite().all()
+    except RuntimeError as error:
+        raise StartupError(f"{name} is of {tensor.dtype}, which is not implemented") from error
+    if tensor.ndim != 2 or not is_finite:
+        raise StartupError(f"{name} is not a matrix of finite numbers")
+
+
+def _lora_weights(
+    module: str, matrices: dict[str, Tensor], *, rank: Any, alpha: Any, use_rslora: bool
+) -> LoraWeights:
     if len(matrices) < 2 or not 0 < len(matrices["A"]) == matrices["B"].shape[1] == rank:
-        raise StartupError(f"{module} needs a lora_A and a lora_B of rank {rank!r}")
-    default_alpha = config.get("lora_alpha", _PEFT_DEFAULT_ALPHA)
-    alpha = _value_for_module(module, config.get("alpha_pattern"), default_alpha)
-    divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+        raise StartupError(f"{module} needs a lora_A and a lora_B of rank {rank!r:.100}")
+    # The comparison is false for NaN.
+    if not isinstance(alpha, int | float) or not abs(alpha) <= sys.float_info.max:
+        raise StartupError(f"the lora_alpha of {module} is not a finite number")
+    divisor = math.sqrt(rank) if use_rslora else rank
     return LoraWeights(lora_a=matrices["A"], lora_b=matrices["B"], scale=alpha / divisor)
-
-
-def _value_for_module(module: str, patterns: dict[str, Any] | None, default: Any) -> Any:
-    """Return the value of the first pattern that matches the end of the module's name."""
-    for pattern, value in (patterns or {}).items():
-        if re.search(rf"(^|\.)({pattern})$", module):
-            return value
-    return default
-
-
-def _digest(data: bytes, modules: dict[str, LoraWeights]) -> str:
-    """Hash the file of tensors and each module's scale. Page hashes depend on the result."""
-    scales = sorted((module, weights.scale) for module, weights in modules.items())
-    hasher = hashlib.sha256(data)
-    hasher.update(json.dumps(scales).encode())
-    return hasher.hexdigest()[:_NUM_DIGEST_DIGITS]
