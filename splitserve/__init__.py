@@ -12,7 +12,8 @@ The modules directly in this package hold only plain values and entry points. Ea
 """
 
 import importlib
-from typing import TYPE_CHECKING
+
+TYPE_CHECKING = False  # Type checkers take this for true, and `typing` is slow to import.
 
 # These are imported at their first use, by `__getattr__`. Every process imports this package, and
 # the command line cannot handle Ctrl-C until that is done.

@@ -1,6 +1,7 @@
 """The `splitserve` command.
 
-`main` parses the `flags`, starts the log with `logging_setup`, and runs one command:
+`main` first lets `interrupts` handle Ctrl-C. `commands` then parses the `flags`, starts the log
+with `logging_setup`, and runs one command:
 
 - `serve` runs a whole server. `placement` shares the machine among its workers, `supervisor` keeps
   their processes alive, and `banner` describes the result.

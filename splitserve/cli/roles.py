@@ -47,10 +47,12 @@ def run_role(args: argparse.Namespace) -> NoReturn:
     gc.freeze()  # A full collection over torch's and transformers' objects would stall every reply.
     gc.enable()
 
-    with tracing.exporting(args.command, config.otlp_traces_endpoint):
-        uvloop.run(_serve_until_signalled(role, config.drain_timeout))
-    # Tearing down torch and UCX saves nothing, and on a busy machine it outlasts _EXIT_SECONDS.
-    os._exit(0)
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        with tracing.exporting(args.command, config.otlp_traces_endpoint):
+            runner.run(_serve_until_signalled(role, config.drain_timeout))
+        # Tearing down torch and UCX saves nothing, and on a busy machine it outlasts _EXIT_SECONDS.
+        # So may closing the loop, which waits for any thread that is downloading an adapter.
+        os._exit(0)
 
 
 def _load_gateway(config: GatewayConfig) -> _LoadedRole:

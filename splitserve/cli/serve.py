@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from splitserve.cli import banner, logging_setup, preflight, settings
+from splitserve.cli import banner, interrupts, logging_setup, preflight, settings
 from splitserve.cli.placement import place_workers, reserve_port
 from splitserve.cli.supervisor import ChildSpec, supervise
 from splitserve.client import local_server
@@ -18,8 +18,7 @@ from splitserve.rpc import network
 
 def serve(args: argparse.Namespace) -> None:
     """Start every role, announce the server once all are ready, and supervise until a signal."""
-    for signal_number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signal_number, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     gateway = settings.gateway_config(args)
     roles = (["prefill"] * args.prefill + ["decode"] * args.decode) * args.dp_size
     workers = [settings.worker_config(args, role) for role in roles]
@@ -31,6 +30,7 @@ def serve(args: argparse.Namespace) -> None:
             preflight.check_can_listen(gateway)
             gateway = _reserve_gateway_ports(gateway, resources)
         folder = _fetch_model(args)
+        interrupts.raise_keyboard_interrupt()
         workers = [replace(worker, model=folder) for worker in workers]
         workers = place_workers(workers, args, resources)
         worker_specs = [

@@ -132,17 +132,27 @@ def supervise(specs: list[ChildSpec], on_ready: Callable[[], None]) -> None:
     """
     running: list[ChildProcess] = []
     try:
-        for spec in specs:
-            running.append(ChildProcess(spec, *spec.first_start_flags))
-        _wait_until_ready(running)
+        _start(specs, running)
         # A handler must take no lock, so it appends to a list where an Event might be expected.
         received_signals: list[int] = []
         signal.signal(signal.SIGTERM, lambda number, _: received_signals.append(number))
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(0))  # This is how a server usually ends.
         on_ready()
         _restart_until_signalled(running, received_signals)
         _drain_gateway(running)
     finally:
         _stop(running)
+
+
+def _start(specs: list[ChildSpec], running: list[ChildProcess]) -> None:
+    """Add each child to `running`, and wait until all are ready. If that fails, kill them."""
+    try:
+        for spec in specs:
+            running.append(ChildProcess(spec, *spec.first_start_flags))
+        _wait_until_ready(running)
+    except BaseException:
+        _kill(running)  # SIGINT would make a Python that is still starting print a traceback.
+        raise
 
 
 def _wait_until_ready(running: list[ChildProcess]) -> None:
@@ -199,9 +209,14 @@ def _stop(running: list[ChildProcess]) -> None:
     try:
         _signal_and_wait(running, signal.SIGINT, _STOP_SECONDS)
     finally:
-        for process in running:
-            process.popen.kill()
-            process.popen.wait()
+        _kill(running)
+
+
+def _kill(running: list[ChildProcess]) -> None:
+    for process in running:
+        process.popen.kill()
+    for process in running:
+        process.popen.wait()
 
 
 def _signal_and_wait(processes: list[ChildProcess], signal_number: int, seconds: float) -> None:

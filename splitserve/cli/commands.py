@@ -1,0 +1,57 @@
+"""Parses the flags, runs the chosen command, and turns its errors into an exit code."""
+
+import argparse
+import importlib
+from typing import NoReturn
+
+from splitserve.cli import flags, interrupts, logging_setup
+from splitserve.errors import SplitserveError, StartupError
+from splitserve.system import child_process
+
+_CLIENT_COMMANDS = "chat", "top", "bench", "batch"  # Each is a function in a module of its name.
+
+
+def run() -> None:
+    """Run the command in `sys.argv`."""
+    child_process.die_with_supervisor()
+    try:
+        args = flags.parse()
+        logging_setup.set_up(args)
+        _run_command(args)
+    except* (StartupError, SplitserveError) as errors:
+        _fail(str(_first_error(errors)))
+    except* OSError as errors:
+        error = _first_error(errors)
+        if not isinstance(error, OSError) or not error.filename:
+            raise error from None
+        _fail(f"cannot use {error.filename}: {error.strerror}")
+    except* KeyboardInterrupt:
+        interrupts.exit_at_once()  # A second Ctrl-C may come while Python exits.
+        raise SystemExit(interrupts.EXIT_CODE) from None
+
+
+def _run_command(args: argparse.Namespace) -> None:
+    """Run the chosen command. Only it is imported, so that `--help` and `chat` start quickly."""
+    if args.command in _CLIENT_COMMANDS:
+        module = importlib.import_module(f"splitserve.cli.{args.command}")
+        interrupts.raise_keyboard_interrupt()
+        getattr(module, args.command)(args)
+    elif args.command == "serve":
+        from splitserve.cli.serve import serve
+
+        serve(args)
+    else:
+        from splitserve.cli.roles import run_role
+
+        run_role(args)
+
+
+def _first_error(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def _fail(message: str) -> NoReturn:
+    logging_setup.report_failure(message)
+    raise SystemExit(1) from None
