@@ -29,7 +29,7 @@ def values_by_module(config: dict[str, Any], option: str, modules: list[str]) ->
 
 def _match(patterns: dict[str, Any], modules: list[str]) -> dict[str, Any]:
     """Give each module the value of the first pattern that matches the end of its name."""
-    values = {}
+    values: dict[str, Any] = {}
     for pattern, value in patterns.items():
         if not modules:
             break
