@@ -12,6 +12,7 @@ from splitserve.gateway.schema.stop_regex.scan import Match, scan
 
 _MAX_CACHED_BYTES = 32 << 20
 _BYTES_PER_ENTRY = 2000  # beyond what a compiled pattern reports as its size
+_FREE_COMPILE_SECONDS = 0.01
 
 
 def matches_empty_text(source: str, seconds: float) -> tuple[bool, float]:
@@ -26,8 +27,10 @@ def scan_text(
     source: str, text: str, position: int, may_stop: bool, seconds: float
 ) -> tuple[Match, float]:
     """Call `scan` on a text."""
+    # A large pattern that keeps leaving the cache must not be compiled for free at each token.
+    free_until = time.process_time() + _FREE_COMPILE_SECONDS
     pattern = _cache.compile(source)
-    started_at = time.process_time()
+    started_at = min(free_until, time.process_time())
 
     def search(start: int) -> Match:
         seconds_left = seconds - (time.process_time() - started_at)

@@ -9,7 +9,8 @@ from splitserve.gateway.schema.stop_regex import backtracking, syntax
 from splitserve.gateway.schema.stop_regex.automaton import Searcher
 from splitserve.gateway.schema.stop_regex.sandbox import Sandbox
 
-_MAX_SIZE = 250_000  # That takes about 30 MB, and 0.1 s to compile.
+_MAX_SIZE = 250_000  # That takes about 0.2 s to compile.
+_BYTES_PER_NODE = 120
 
 
 class StopRegex(NamedTuple):
@@ -49,6 +50,7 @@ class StopRegexCompiler:
             raise ValueError(f"is not a usable regular expression: {first_line(error)}") from error
         if size > _MAX_SIZE:
             raise ValueError(f"has more than {_MAX_SIZE} parts once its repeats are written out")
+        budget.charge(size * _BYTES_PER_NODE, "its stop regexes")
         return StopRegex(source=source, size=size, automaton=automaton)
 
     def _matches_empty_text(self, pattern: StopRegex) -> bool:

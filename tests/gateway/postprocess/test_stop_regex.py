@@ -146,12 +146,19 @@ def test_all_choices_share_one_compile_and_one_limit_of_time(account, monkeypatc
             feed([pattern], ["a" * 15 + "-b"])  # One choice alone stays far within the limit.
 
 
-def test_many_different_patterns_are_charged_to_their_request():
+def test_large_patterns_are_not_compiled_again_at_every_token(account):
+    patterns = [f"(?:a{{400}}){{50{digit}}}" for digit in range(4)]  # The cache holds only two.
+    with pytest.raises(InvalidRequestError, match="too long"):
+        feed(patterns, "b" * 20)
+
+
+@pytest.mark.parametrize("repeat", ["a{1,100}", "a{2000}"])
+def test_many_different_patterns_are_charged_to_their_request(repeat):
     with budget.Budget(1 << 20).open_account():
         compiler = current_compiler()
         with pytest.raises(InvalidRequestError, match="its stop regexes"):
             for number in range(100):
-                compiler.compile(f"{number}a{{200}}")
+                compiler.compile(f"{number}{repeat}")
     with budget.Budget(1 << 20).open_account():
         assert current_compiler() is not compiler
 
