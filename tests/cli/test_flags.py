@@ -106,3 +106,12 @@ def test_a_flag_that_would_have_no_effect_names_the_one_that_it_needs(flag, need
     with pytest.raises(StartupError, match=f"needs {needed}"):
         config("serve", flag)
     assert config("serve", flag, needed) != config("serve", needed)
+
+
+@pytest.mark.parametrize("flag", ["--hicache-storage", "--hicache-store", "--page-size"])
+def test_no_refusal_quotes_the_password_in_a_url(flag, monkeypatch):
+    arguments = ["serve", "--enable-hierarchical-cache", f"{flag}=redis://:hunter/2@store:x"]
+    monkeypatch.setattr("sys.argv", ["splitserve", *arguments])
+    with pytest.raises(StartupError, match=flag) as refusal:
+        settings.worker_config(flags.parser.parse())
+    assert "hunter" not in str(refusal.value)

@@ -1,6 +1,7 @@
 """The commands of `splitserve`: what each is for, and which subjects' flags it takes."""
 
 import argparse
+import re
 from typing import NamedTuple, NoReturn
 
 from splitserve.cli.flags import (
@@ -111,6 +112,8 @@ class _Parser(argparse.ArgumentParser):
     """A parser that raises its errors, so that they are reported like any failure to start."""
 
     def error(self, message: str) -> NoReturn:
+        # A misplaced or misspelt flag is quoted with its value, and a URL may hold a password.
+        message = re.sub(r"(?is)://.*(@|password=).*", "://...", message)
         raise StartupError(f"{message} (see {self.prog} --help)")
 
 
