@@ -30,11 +30,17 @@ class PageClient:
     engine: EngineCore  # Set after construction, because an engine needs its filler first.
 
     def __init__(
-        self, reader: PoolReader, fingerprint: dict[str, str], timeout: float, cluster: Cluster
+        self,
+        reader: PoolReader,
+        fingerprint: dict[str, str],
+        parallel: str,
+        timeout: float,
+        cluster: Cluster,
     ) -> None:
         self.totals = reader.totals
         self._reader = reader
         self._fingerprint = fingerprint
+        self._parallel = parallel
         self._timeout = timeout
         self._cluster = cluster
         self._loop = asyncio.get_running_loop()
@@ -128,6 +134,7 @@ class PageClient:
                     transfer_seconds=time.monotonic() - started,
                     scores=wire.decode_scores(chunk.scores),
                     tier_tokens=tier_tokens,
+                    is_foreign=chunk.parallel != self._parallel,
                 )
                 self.engine.post(fills.deliver, fill, delivery)
                 if opening.cached_only:  # The peer announces all that it has in one chunk.

@@ -54,8 +54,9 @@ def serve_cached(
 class _Announcer:
     """Turns a lease's `Progress` events into responses that list the pages the caller lacks."""
 
-    def __init__(self, num_known_pages: int, cached_only: bool) -> None:
+    def __init__(self, num_known_pages: int, cached_only: bool, parallel: str) -> None:
         self._cached_only = cached_only
+        self._parallel = parallel
         # The caller had these from the start, or has been told of them.
         self._num_known_pages = num_known_pages
         self._num_known_scores = 0
@@ -95,6 +96,7 @@ class _Announcer:
             queue_seconds=event.queue_seconds,
             tier_tokens=event.tier_tokens,
             scores=wire.encode_scores(new_scores),
+            parallel="" if event.is_foreign else self._parallel,
         )
 
 
@@ -109,12 +111,14 @@ class PageServer:
         engine: EngineCore,
         pool: pb.Pool,
         fingerprint: dict[str, str],
+        parallel: str,
         lease_seconds: float,
         start: Starter,
     ) -> None:
         self._engine = engine
         self._pool = pool
         self._fingerprint = fingerprint
+        self._parallel = parallel
         self._lease_seconds = lease_seconds
         self._start = start
 
@@ -144,7 +148,7 @@ class PageServer:
         logger.debug("leasing pages", extra={"facts": facts})
         tracing.note(facts)
         num_known_pages = opening.have_tokens // self._engine.scheduler.cache.page_size
-        announcer = _Announcer(num_known_pages, opening.cached_only)
+        announcer = _Announcer(num_known_pages, opening.cached_only, self._parallel)
         sequence = self._start(self._engine, opening, announcer.listen, trace_context)
         try:
             is_paired = opening.known_boot_id == self._pool.boot_id

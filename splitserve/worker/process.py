@@ -60,6 +60,7 @@ class Worker:
         page_client = PageClient(
             reader=PoolReader(self._rank_group),
             fingerprint=model.fingerprint,
+            parallel=model.shard.numerics,
             timeout=config.transfer_timeout,
             cluster=self._cluster,
         )
@@ -128,6 +129,7 @@ class Worker:
             engine=self.engine,
             pool=pb.Pool(boot_id=shards[0].agent_name, pages=len(model.pool), shards=shards),
             fingerprint=model.fingerprint,
+            parallel=model.shard.numerics,
             # Between two messages a reader may wait for its own step, and then for a whole read.
             lease_seconds=3 * model.config.transfer_timeout,
             start=self._start,

@@ -85,18 +85,20 @@ class Rank:
 
     @_local_or_remote
     async def Load(self, request: pb.LoadRequest) -> pb.LoadResponse:
-        num_pages = await self.host_cache.load(
+        loaded = await self.host_cache.load(
             tier=request.tier,
             namespace=request.namespace,
             page_hashes=request.names,
             pages=request.pages,
             recompute_seconds=request.rival_seconds,
         )
-        return pb.LoadResponse(pages=num_pages)
+        return pb.LoadResponse(pages=loaded.num_pages, foreign=loaded.is_foreign)
 
     @_local_or_remote
     async def Stage(self, request: pb.StageRequest) -> pb.StageResponse:
-        await self.host_cache.stage(page_hashes=request.names, pages=request.pages)
+        await self.host_cache.stage(
+            page_hashes=request.names, pages=request.pages, foreign_pages=set(request.foreign_pages)
+        )
         return pb.StageResponse()
 
     @_local_or_remote

@@ -6,6 +6,8 @@ A pool holds 8 pages, host memory holds 16, and each document fills 5.
 import signal
 from typing import NamedTuple
 
+import pytest
+
 from tests.support.prompts import answer
 from tests.support.servers import Server, wait_until
 from tests.support.valkey import valkey
@@ -80,3 +82,26 @@ def test_workers_share_pages_through_valkey_and_outlive_it(smol, tmp_path):
                 assert generate_after_flush(1) == (cold[1], (0, 0, 0))
             assert "cannot be read" in server.log
             assert "hunter2" not in server.log  # This is the password in the store's URL.
+
+
+@pytest.mark.thorough
+def test_storage_gets_nothing_that_depends_on_another_tensor_size(tiny, tmp_path):
+    """The decode worker's pages all come from, or follow, those of the prefill worker."""
+    flags = *FLAGS, "--hicache-storage", tmp_path
+    with Server(tiny, *flags, "--prefill-tp-size", 2, "--max-total-tokens", 192) as server:
+        prompt = list(range(10, 93))
+        reply = server.client.generate(prompt, max_tokens=20, ignore_eos=True)
+        # The prefill worker fetches the answer's page, and computes two more pages after it.
+        next_turn = [*prompt, *reply.token_ids, *range(40)]
+        assert server.client.generate(next_turn, max_tokens=1).finish.trace.cached == 96
+        for start in (20, 30):
+            server.client.generate(range(start, start + 83), max_tokens=1)
+        # The decode worker computes a page after those that it loads from host memory.
+        trace = server.client.generate(next_turn, max_tokens=20, ignore_eos=True).finish.trace
+        assert trace.cached_host and not trace.transferred
+        server.wait_until_idle()
+        server.popen.terminate()
+        assert server.popen.wait() == 0
+    records = [path.read_bytes() for path in tmp_path.glob("*/*.page") if "0" * 32 not in path.name]
+    assert all(b'"parallel":"tp=2 ep=1"' in record for record in records)
+    assert len(records) == 3 * 5 * 2  # three documents of five pages, on two ranks

@@ -7,6 +7,7 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager
 import psutil
 import pytest
 
+from splitserve.common.page_hash import hash_pages
 from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.engine.scheduling.policy import arrival_order
@@ -65,6 +66,7 @@ class Decode:
         page_client = PageClient(
             reader=self.reader,
             fingerprint=self.model.fingerprint,
+            parallel=self.model.shard.numerics,
             timeout=timeout,
             cluster=self.cluster,
         )
@@ -239,6 +241,28 @@ def test_a_worker_gives_no_pages_to_a_different_model(tiny, prefill, caplog):
 
     asyncio.run(scenario())
     assert "weights differs" in caplog.text
+
+
+async def are_pages_foreign(folder, prefill):
+    """Fetch a prompt's pages, and return the set of whether each is foreign."""
+    async with running(folder, prefill, timeout=30) as decode:
+        cache = decode.engine.scheduler.cache
+        pages = cache.match(hash_pages(b"paired", range(100), cache.page_size))
+        return set(map(cache.is_foreign, pages))
+
+
+def test_pages_from_a_worker_of_equal_sizes_are_not_foreign(tiny, prefill):
+    assert asyncio.run(are_pages_foreign(tiny, prefill)) == {False}
+
+
+@pytest.mark.thorough
+def test_pages_from_a_worker_of_the_release_are_foreign(tiny, tmp_path):
+    """Its sizes are ours, but it may have fetched the pages from a worker of other sizes."""
+    release = export_release(tmp_path)
+    with prefill_worker(
+        tiny, transfer_timeout=30, command=release.command, environment=release.environment
+    ) as prefill:
+        assert asyncio.run(are_pages_foreign(tiny, prefill)) == {True}
 
 
 async def failures_when_the_source_drains(folder, prefill):

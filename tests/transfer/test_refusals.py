@@ -50,7 +50,9 @@ def engine(model):
 async def serving(engine, start=serve_cached):
     """Run a page server, and yield its address."""
     server = grpc.aio.server()
-    page_server = PageServer(engine, pool=pb.Pool(), fingerprint={}, lease_seconds=30, start=start)
+    page_server = PageServer(
+        engine, pool=pb.Pool(), fingerprint={}, parallel="", lease_seconds=30, start=start
+    )
     rpc.add_PrefillServiceServicer_to_server(page_server, server)
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()

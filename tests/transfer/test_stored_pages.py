@@ -38,6 +38,6 @@ def test_a_stored_sample_holds_what_is_computed_today(version, tmp_path):
             "storage", namespace, page_hashes, pages=[2, 3], recompute_seconds=60
         )
 
-    assert asyncio.run(load()) == 2
+    assert asyncio.run(load()).num_pages == 2
     assert model.pool[:2].abs().mean() > 0.1
     assert torch.equal(model.pool[2:], model.pool[:2])

@@ -58,7 +58,12 @@ def test_a_stuck_engine_ends_its_leases(tiny):
     async def scenario():
         server = grpc.aio.server()
         page_server = PageServer(
-            engine, pool=pb.Pool(), fingerprint={}, lease_seconds=30, start=serve_cached
+            engine,
+            pool=pb.Pool(),
+            fingerprint={},
+            parallel="",
+            lease_seconds=30,
+            start=serve_cached,
         )
         rpc.add_PrefillServiceServicer_to_server(page_server, server)
         port = server.add_insecure_port("127.0.0.1:0")

@@ -7,7 +7,8 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,11 +17,28 @@ from splitserve.transfer.tiers.record import RecordFormat
 from splitserve.transfer.tiers.storage import Storage, Store
 
 
+class Loaded(NamedTuple):
+    """The pages that one load has put in the pool."""
+
+    num_pages: int
+    is_foreign: bool
+
+
+class _Copy(NamedTuple):
+    """A page in host memory."""
+
+    content: memoryview
+    is_foreign: bool
+
+
 class HostCache:
     """A least-recently-used cache of pages in host memory, in front of the storage tier.
 
     Saving takes two calls. `stage` copies pages out of the pool without holding them, so the engine
     may reuse one during its copy. Rank 0 then calls `keep` with the pages that were not reused.
+
+    A foreign page may depend on other parallel sizes than those that storage would file it under.
+    So it is kept in host memory alone, and is still foreign when it is loaded.
     """
 
     def __init__(
@@ -29,10 +47,10 @@ class HostCache:
         self._pool = pool.flatten(1).view(torch.uint8)  # one row of bytes for each page
         self._max_pages = max_pages
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
-        # The contents of pages by their hashes, least recently used first.
-        self._contents: OrderedDict[bytes, memoryview] = OrderedDict()
-        self._staged: dict[bytes, memoryview] = {}
-        self.storage = Storage(store, record_format, self._contents.get) if store else None
+        # By page hash, least recently used first.
+        self._copies: OrderedDict[bytes, _Copy] = OrderedDict()
+        self._staged: dict[bytes, _Copy] = {}
+        self.storage = Storage(store, record_format, self._storable_content) if store else None
         self._seconds_per_page = min(self._time_one_copy() for _ in range(3))
 
     async def load(
@@ -42,33 +60,42 @@ class HostCache:
         page_hashes: Sequence[bytes],
         pages: Sequence[int],
         recompute_seconds: float,
-    ) -> int:
-        """Copy pages from a tier into the pool, up to the first that it lacks. Return how many.
+    ) -> Loaded:
+        """Copy pages from a tier into the pool, up to the first that it lacks.
 
         `recompute_seconds` is the time to compute one page. If the tier is no faster than that,
         nothing is loaded.
         """
-        contents: list[memoryview] = []
+        copies: list[_Copy] = []
         if tier == "host" and self._seconds_per_page < recompute_seconds:
-            contents = self._cached_prefix(page_hashes)
+            copies = self._cached_prefix(page_hashes)
         elif tier == "storage" and self.storage:
             contents = await self.storage.read(namespace, page_hashes, recompute_seconds)
-            self._insert(dict(zip(page_hashes, contents, strict=False)))
-        if contents:
-            await asyncio.to_thread(self._copy_into_pool, contents, pages)
-        return len(contents)
+            copies = [_Copy(content, is_foreign=False) for content in contents]
+            self._insert(dict(zip(page_hashes, copies, strict=False)))
+        if copies:
+            await asyncio.to_thread(self._copy_into_pool, copies, pages)
+        return Loaded(len(copies), is_foreign=any(copy.is_foreign for copy in copies))
 
-    async def stage(self, page_hashes: Sequence[bytes], pages: Sequence[int]) -> None:
-        """Copy out of the pool the pages that host memory lacks, and set them aside for `keep`."""
-        missing = {
-            page_hash: page
-            for page_hash, page in zip(page_hashes, pages, strict=True)
-            if page_hash not in self._contents
-        }
-        copies: list[memoryview] = []
+    async def stage(
+        self, page_hashes: Sequence[bytes], pages: Sequence[int], foreign_pages: Container[int] = ()
+    ) -> None:
+        """Copy out of the pool the pages that host memory lacks, and set them aside for `keep`.
+
+        A page that is not foreign also takes the place of a copy that is.
+        """
+        missing = {}
+        for page_hash, page in zip(page_hashes, pages, strict=True):
+            copy = self._copies.get(page_hash)
+            if not copy or (copy.is_foreign and page not in foreign_pages):
+                missing[page_hash] = page
+        contents: list[memoryview] = []
         if missing:
-            copies = await asyncio.to_thread(self._copy_from_pool, list(missing.values()))
-        self._staged = dict(zip(missing, copies, strict=True))
+            contents = await asyncio.to_thread(self._copy_from_pool, list(missing.values()))
+        self._staged = {
+            page_hash: _Copy(content, is_foreign=page in foreign_pages)
+            for (page_hash, page), content in zip(missing.items(), contents, strict=True)
+        }
 
     def keep(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
         """Add the staged copies of these pages to the host tier, and queue them for storage.
@@ -77,8 +104,8 @@ class HostCache:
         """
         chain = {}
         for page_hash in page_hashes:
-            if content := self._contents.get(page_hash, self._staged.get(page_hash)):
-                chain[page_hash] = content
+            if copy := self._staged.get(page_hash, self._copies.get(page_hash)):
+                chain[page_hash] = copy
         self._staged = {}
         self._insert(chain)
         if self.storage and page_hashes:
@@ -86,33 +113,39 @@ class HostCache:
 
     def clear(self) -> None:
         """Empty the host tier. Storage keeps its pages."""
-        self._contents.clear()
+        self._copies.clear()
 
-    def _cached_prefix(self, page_hashes: Sequence[bytes]) -> list[memoryview]:
-        contents = []
+    def _storable_content(self, page_hash: bytes) -> memoryview | None:
+        copy = self._copies.get(page_hash)
+        return copy.content if copy and not copy.is_foreign else None
+
+    def _cached_prefix(self, page_hashes: Sequence[bytes]) -> list[_Copy]:
+        """Return the copies of the first pages, for as long as all are foreign or none is."""
+        copies: list[_Copy] = []
         for page_hash in page_hashes:
-            if page_hash not in self._contents:
+            copy = self._copies.get(page_hash)
+            if not copy or (copies and copy.is_foreign != copies[0].is_foreign):
                 break
-            contents.append(self._contents[page_hash])
-        return contents
+            copies.append(copy)
+        return copies
 
-    def _insert(self, chain: dict[bytes, memoryview]) -> None:
+    def _insert(self, chain: dict[bytes, _Copy]) -> None:
         """Add consecutive pages of a sequence as the most recently used, and evict the excess."""
         # A page is useless without those before it, so the last must be evicted first.
         for page_hash in reversed(chain):
-            self._contents[page_hash] = chain[page_hash]
-            self._contents.move_to_end(page_hash)
-        while len(self._contents) > self._max_pages:
-            self._contents.popitem(last=False)
+            self._copies[page_hash] = chain[page_hash]
+            self._copies.move_to_end(page_hash)
+        while len(self._copies) > self._max_pages:
+            self._copies.popitem(last=False)
 
     def _copy_from_pool(self, pages: Sequence[int]) -> list[memoryview]:
         with self._on_copy_stream():
             return [self._pool[page].to("cpu", copy=True).numpy().data for page in pages]
 
-    def _copy_into_pool(self, contents: Sequence[memoryview], pages: Sequence[int]) -> None:
+    def _copy_into_pool(self, copies: Sequence[_Copy], pages: Sequence[int]) -> None:
         with self._on_copy_stream():
-            for content, page in zip(contents, pages, strict=False):
-                _write_page(self._pool[page], content)
+            for copy, page in zip(copies, pages, strict=False):
+                _write_page(self._pool[page], copy.content)
 
     def _time_one_copy(self) -> float:
         """Return the seconds that it takes to load one page from host memory."""

@@ -90,18 +90,21 @@ class TierManager:
     async def _save(self, namespace: bytes, page_hashes: Sequence[bytes]) -> None:
         """Have every rank save these pages, except any that the engine reuses during the copy."""
         # A location is a page of the pool, and a count of how often that has been emptied.
-        locate = self._engine.scheduler.cache.locate
+        cache = self._engine.scheduler.cache
         locations = {}
         for page_hash in page_hashes:
-            if location := locate(page_hash):
+            if location := cache.locate(page_hash):
                 locations[page_hash] = location
         pages = [page for page, _ in locations.values()]
-        await self._rank_group.call_all("Stage", pb.StageRequest(names=locations, pages=pages))
+        request = pb.StageRequest(
+            names=locations, pages=pages, foreign_pages=filter(cache.is_foreign, pages)
+        )
+        await self._rank_group.call_all("Stage", request)
         # A page that had left the pool was not copied, but the tiers may have it already.
         intact = [
             page_hash
             for page_hash in page_hashes
-            if page_hash not in locations or locate(page_hash) == locations[page_hash]
+            if page_hash not in locations or cache.locate(page_hash) == locations[page_hash]
         ]
         await self._rank_group.call_all("Keep", pb.KeepRequest(namespace=namespace, names=intact))
 
@@ -134,7 +137,8 @@ class TierManager:
             started = time.monotonic()
             pages = unfilled_pages[:_PAGES_PER_CALL]
             page_hashes = fill.sequence.page_hashes[num_filled : num_filled + len(pages)]
-            tier, num_loaded = await self._load_from_nearest(fill.namespace, page_hashes, pages)
+            tier, loaded = await self._load_from_nearest(fill.namespace, page_hashes, pages)
+            num_loaded = loaded.pages
             if not num_loaded:
                 return
             unfilled_pages = unfilled_pages[num_loaded:]
@@ -144,15 +148,16 @@ class TierManager:
                 queue_seconds=0,
                 transfer_seconds=time.monotonic() - started,
                 tier_tokens={tier: num_loaded * page_size},
+                is_foreign=loaded.foreign,
             )
             self._engine.post(fills.deliver, fill, delivery)
 
     async def _load_from_nearest(
         self, namespace: bytes, page_hashes: list[bytes], pages: list[int]
-    ) -> tuple[str, int]:
+    ) -> tuple[str, pb.LoadResponse]:
         """Load pages from the first tier, host or else storage, that has the first on every rank.
 
-        Return the tier, and the number of pages that all the ranks got from it.
+        Return the tier, and the pages that all the ranks got from it.
         """
         for tier in ("host", "storage"):
             request = pb.LoadRequest(
@@ -166,4 +171,5 @@ class TierManager:
             num_loaded = min(response.pages for response in responses)
             if num_loaded:
                 break
-        return tier, num_loaded
+        is_foreign = any(response.foreign for response in responses)
+        return tier, pb.LoadResponse(pages=num_loaded, foreign=is_foreign)

@@ -77,7 +77,7 @@ class Storage:
     """Reads and writes one rank's pages in a store, on background threads.
 
     It keeps timing the store, and reads only while that is faster than computing the pages. A write
-    takes its bytes from `content_of`, which returns a page by its hash if host memory still has it.
+    takes its bytes from `content_of`, which returns a page by its hash, or None to skip it.
     """
 
     def __init__(

@@ -481,7 +481,7 @@ class Confirm(_message.Message):
     def __init__(self) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("pool", "pages", "end_tokens", "cached_tokens", "queue_seconds", "scores", "tier_tokens")
+    __slots__ = ("pool", "pages", "end_tokens", "cached_tokens", "queue_seconds", "scores", "tier_tokens", "parallel")
     class TierTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -496,6 +496,7 @@ class PrefillResponse(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     TIER_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PARALLEL_FIELD_NUMBER: _ClassVar[int]
     pool: Pool
     pages: _containers.RepeatedScalarFieldContainer[int]
     end_tokens: int
@@ -503,7 +504,8 @@ class PrefillResponse(_message.Message):
     queue_seconds: float
     scores: _containers.RepeatedCompositeFieldContainer[Score]
     tier_tokens: _containers.ScalarMap[str, int]
-    def __init__(self, pool: _Optional[_Union[Pool, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., end_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., tier_tokens: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    parallel: str
+    def __init__(self, pool: _Optional[_Union[Pool, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., end_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., tier_tokens: _Optional[_Mapping[str, int]] = ..., parallel: _Optional[str] = ...) -> None: ...
 
 class Pool(_message.Message):
     __slots__ = ("boot_id", "pages", "shards")
@@ -612,18 +614,22 @@ class LoadRequest(_message.Message):
     def __init__(self, tier: _Optional[str] = ..., namespace: _Optional[bytes] = ..., names: _Optional[_Iterable[bytes]] = ..., pages: _Optional[_Iterable[int]] = ..., rival_seconds: _Optional[float] = ...) -> None: ...
 
 class LoadResponse(_message.Message):
-    __slots__ = ("pages",)
+    __slots__ = ("pages", "foreign")
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    FOREIGN_FIELD_NUMBER: _ClassVar[int]
     pages: int
-    def __init__(self, pages: _Optional[int] = ...) -> None: ...
+    foreign: bool
+    def __init__(self, pages: _Optional[int] = ..., foreign: bool = ...) -> None: ...
 
 class StageRequest(_message.Message):
-    __slots__ = ("names", "pages")
+    __slots__ = ("names", "pages", "foreign_pages")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    FOREIGN_PAGES_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[bytes]
     pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, names: _Optional[_Iterable[bytes]] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    foreign_pages: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, names: _Optional[_Iterable[bytes]] = ..., pages: _Optional[_Iterable[int]] = ..., foreign_pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StageResponse(_message.Message):
     __slots__ = ()

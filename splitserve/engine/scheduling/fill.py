@@ -43,6 +43,7 @@ class Delivery:
     scores: tuple[Score, ...] = ()  # the prompt logprobs at this chunk's positions
     # How many tokens were loaded from each tier, here or by the source.
     tier_tokens: Mapping[str, int] = field(default_factory=dict)
+    is_foreign: bool = False  # The pages may differ from what this worker would compute.
 
 
 class Filler(Protocol):

@@ -41,6 +41,7 @@ class FillHandler:
             return
         sequence = fill.sequence
         sequence.scores += delivery.scores
+        sequence.is_foreign |= delivery.is_foreign
 
         stats = sequence.stats
         if fill.source is not TIERS:

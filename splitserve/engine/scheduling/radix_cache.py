@@ -59,6 +59,7 @@ class RadixCache:
 
         self._page_by_hash: dict[bytes, int] = {}
         self._hash_by_page: dict[int, bytes] = {}
+        self._foreign_pages: set[int] = set()
         self._retain_counts: Counter[bytes] = Counter()
         self._producers: dict[bytes, object] = {}  # who will publish each pending page
         self._changes: dict[bytes, bool] = {}
@@ -118,6 +119,14 @@ class RadixCache:
             return None  # The engine's thread evicted it between the two reads.
         return page, discard_count
 
+    def is_foreign(self, page: int) -> bool:
+        """Return whether a published page may differ from what this worker would compute.
+
+        It may if it depends on keys and values from a worker of other parallel sizes. Any thread
+        may call this between two calls of `locate`.
+        """
+        return page in self._foreign_pages
+
     def producer(self, page_hash: bytes) -> object | None:
         """Return whoever is computing or filling a pending page, or None."""
         return self._producers.get(page_hash)
@@ -159,7 +168,7 @@ class RadixCache:
             else:
                 self._evictable[page] = None
 
-    def publish(self, page: int, page_hash: bytes) -> int:
+    def publish(self, page: int, page_hash: bytes, *, is_foreign: bool = False) -> int:
         """Enter a full page in the prefix cache, and return the page that now has this hash.
 
         If another page already has the hash, that page is returned, held for the caller. The caller
@@ -168,6 +177,8 @@ class RadixCache:
         if not self._reuse:
             return page
         self._producers.pop(page_hash, None)
+        if is_foreign:  # This comes first, since another thread may find the page at once.
+            self._foreign_pages.add(page)
         published_page = self._page_by_hash.setdefault(page_hash, page)
         self._hash_by_page[published_page] = page_hash
         if published_page == page:
@@ -238,5 +249,6 @@ class RadixCache:
 
     def _discard(self, page: int) -> None:
         self._discard_counts[page] += 1
+        self._foreign_pages.discard(page)
         self._on_discard(page)
         self._free_pages.append(page)

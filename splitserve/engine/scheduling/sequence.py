@@ -88,6 +88,7 @@ class Progress:
     queue_seconds: float
     scores: tuple[Score, ...]  # the prompt logprobs that it asked for, at positions before `end`
     tier_tokens: dict[str, int]  # how many tokens were loaded from each tier
+    is_foreign: bool  # Some of the pages may differ from what this worker would compute.
 
 
 Event: TypeAlias = Token | Progress | SplitserveError
@@ -141,6 +142,7 @@ class Sequence:
         self.num_scheduled_tokens = 0  # computed, or given to a step in flight
         self.num_computed_tokens = 0  # with their keys and values in the pool
         self.num_published_pages = 0  # entered in the prefix cache
+        self.is_foreign = False  # It has used a foreign page, so all that it computes is foreign.
 
         self._page_size = page_size
         self._scoring = request.scoring
@@ -312,6 +314,7 @@ class Sequence:
             queue_seconds=self.stats.trace().queue_ms / 1e3,
             scores=tuple(self.scores[:num_scores]),
             tier_tokens=dict(self.stats.tier_tokens),
+            is_foreign=self.is_foreign,
         )
 
     @property

@@ -101,6 +101,8 @@ class SequenceTable:
         self.cache.mark_pending(sequence.prefix_hashes[len(prefix_pages) :], sequence)
         sequence.page_table = prefix_pages
         sequence.num_published_pages = len(prefix_pages)
+        # The children of a foreign page are foreign, so the last page tells.
+        sequence.is_foreign = bool(prefix_pages) and self.cache.is_foreign(prefix_pages[-1])
         prefix_end = len(prefix_pages) * self.cache.page_size
         self.totals.cache_tokens += self.mark_computed(sequence, prefix_end, cached_end=prefix_end)
         if self.filler and source:
@@ -179,7 +181,10 @@ class SequenceTable:
         num_full_pages = end // self.cache.page_size
         for index in range(sequence.num_published_pages, num_full_pages):
             page = sequence.page_table[index]
-            published_page = self.cache.publish(page, sequence.page_hashes[index])
+            published_page = self.cache.publish(
+                page, sequence.page_hashes[index], is_foreign=sequence.is_foreign
+            )
+            sequence.is_foreign |= self.cache.is_foreign(published_page)
             sequence.page_table[index] = published_page
             if published_page != page:  # Another sequence computed the same page first.
                 self._release([page])

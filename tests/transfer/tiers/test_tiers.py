@@ -109,7 +109,7 @@ async def save_four_pages(store):
         await until(lambda: not host_cache.storage.busy)
 
     async def load(tier, recompute_seconds=60):
-        num_loaded = await host_cache.load(
+        num_loaded, _ = await host_cache.load(
             tier, NAMESPACE, PAGE_HASHES, pages=range(4, 8), recompute_seconds=recompute_seconds
         )
         assert torch.equal(pool[4 : 4 + num_loaded], pool[:num_loaded])
@@ -276,3 +276,29 @@ def test_a_page_that_cannot_be_copied_does_not_stop_the_saving(caplog):
 
     asyncio.run(scenario())
     assert "cannot save pages: not enough memory" in caplog.text
+
+
+def test_a_foreign_page_stays_in_host_memory_until_our_own_replaces_it(tmp_path):
+    pool = torch.arange(8 * 16, dtype=torch.float32).view(8, 16)
+    host_cache = HostCache(pool, 8, FolderStore(tmp_path, max_bytes=10**6), FORMAT)
+
+    async def save(pages, foreign_pages):
+        await host_cache.stage(PAGE_HASHES[:2], pages, foreign_pages)
+        host_cache.keep(NAMESPACE, PAGE_HASHES[:2])
+        await until(lambda: not host_cache.storage.busy)
+
+    async def load(tier, start):
+        return await host_cache.load(tier, NAMESPACE, PAGE_HASHES[start:], [6, 7], 60)
+
+    async def scenario():
+        await host_cache.storage.ready()
+        await save([0, 1], foreign_pages={1})
+        assert [await load("host", 0), await load("host", 1)] == [(1, False), (1, True)]
+        assert await load("storage", 0) == (1, False)
+        await save([0, 2], foreign_pages=set())
+        await save([0, 1], foreign_pages={1})
+        for tier in ("host", "storage"):
+            assert await load(tier, 0) == (2, False)
+            assert torch.equal(pool[7], pool[2])
+
+    asyncio.run(scenario())
