@@ -9,4 +9,5 @@
 - `generate_stream`: sends requests to a decode worker, and receives their tokens.
 - `coalescer`: delivers those tokens in batches while the gateway is busy.
 - `lora_registry`: keeps the same LoRA adapters loaded on every worker.
+- `lora_retention`: keeps an adapter that has lost its name for as long as a request uses it.
 """

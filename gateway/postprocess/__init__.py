@@ -3,7 +3,7 @@
 - `choice`: takes one choice's tokens through the steps below and `chat.output_parser`, and decides
   its finish reason.
 - `detokenizer`: decodes bytes to text, and matches stop strings (`Detokenizer.feed`).
-- `stop_regex`: matches stop regexes for the detokenizer, within a time budget.
+- `stop_regex`: matches stop regexes for the detokenizer, with the engines of `schema.stop_regex`.
 
 Workers know only token ids, so they end a sequence at a stop token but never at a stop string.
 """

@@ -5,7 +5,7 @@
 - `options`: sampling parameters, stop conditions and structured output.
 - `conversation`: chat messages and tools.
 - `prompts`: a field that holds one prompt or a list of them.
-- `stop_regex`: the check that a stop regex is usable. It is matched in `postprocess`.
+- `stop_regex/`: checks and compiles stop regexes, and has the engines that `postprocess` runs.
 
 The docstrings of pydantic models appear in the OpenAPI document, and so do their names.
 """

@@ -97,6 +97,7 @@ class Worker:
         page_server = await self._prepare()
         server, port = self._cluster.server(config.host, config.port)
         rpc.add_WorkerServiceServicer_to_server(self._worker_service, server)
+        rpc.add_AdapterServiceServicer_to_server(self._lora_manager, server)
         rpc.add_PrefillServiceServicer_to_server(page_server, server)
         for add_service in add_services:
             add_service(server)

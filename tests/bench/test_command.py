@@ -205,7 +205,7 @@ def test_finished_rounds_outlive_the_command(signal_number, status, request, tmp
 
 def test_imports_are_light(request):
     code = (
-        "import sys, splitserve.cli.main; assert 'aiohttp' not in sys.modules;"
+        "import sys, splitserve.cli.commands; assert 'aiohttp' not in sys.modules;"
         " import splitserve.cli.bench; assert not {'torch', 'matplotlib'} & {*sys.modules}"
     )
     subprocess.run([sys.executable, "-c", code], check=True, cwd=request.config.rootpath)

@@ -137,7 +137,7 @@ def test_a_busy_port_names_its_flag():
 def test_a_role_without_a_probe_port_does_not_import_aiohttp():
     script = """
 import asyncio, sys
-import splitserve.cli.main
+import splitserve.cli.commands
 from splitserve.config import WorkerConfig
 from splitserve.observability import probes
 
