@@ -60,12 +60,6 @@ class Dispatcher:
 
     async def generate(self) -> AsyncGenerator[TokensByChoice]:
         """Yield the choices' tokens, from as many workers as it takes, until none is unfinished."""
-        with self._fleet.adapter_retention.retaining(self._adapter):
-            async with aclosing(self._make_attempts()) as stream:
-                async for new_tokens in stream:
-                    yield new_tokens
-
-    async def _make_attempts(self) -> AsyncGenerator[TokensByChoice]:
         while self._unfinished:
             await self._call.time_slice.yield_if_over()
             self._check_may_retry()

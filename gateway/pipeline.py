@@ -148,7 +148,9 @@ class Pipeline:
         num_choices = sum(item.options.n for item in inputs)
         if num_choices > MAX_CHOICES:
             raise invalid("prompt", f"the prompts times n are more than {MAX_CHOICES}")
-        with self.capacity.admit(num_choices) as claim:
+        with self.capacity.admit(num_choices) as claim, ExitStack() as stack:
+            for digest in {item.adapter for item in inputs}:
+                stack.enter_context(self.fleet.adapter_retention.retaining(digest))
             preprocess = partial(self._preprocess, job, inputs, self.fleet.max_length)
             groups = await budget.run_in_thread(preprocess)
             self.capacity.queue_tokens(claim, sum(group.num_tokens for group in groups))

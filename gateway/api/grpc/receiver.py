@@ -52,7 +52,7 @@ class Receiver:
     def _start_read(self, context: Any) -> "asyncio.Future[object]":
         if not self._uncharged_reads:
             self._bytes_before = self._process_memory.uncharged_bytes()
-        reading = asyncio.ensure_future(context.read())
+        reading: asyncio.Future[object] = asyncio.ensure_future(context.read())
         self._uncharged_reads.add(reading)
         return reading
 
