@@ -43,7 +43,8 @@ class JinjaTemplate:
         for loop in list(tree.find_all(nodes.For)):
             call = nodes.Filter(nodes.Const(None), "checkpoint", [], [], None, None)
             loop.body.insert(0, nodes.ExprStmt(call).set_lineno(loop.lineno))
-        self._template = _environment().from_string(tree.set_environment(_environment()))
+        tree.set_environment(_environment())
+        self._template = _environment().from_string(tree)
 
     def render(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
         """Return the text for these turns.
