@@ -71,10 +71,15 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
     """Return a TCP socket that is bound to a port. If it is busy, the error suggests `flag`.
 
     `flag` is the command-line flag that sets the port. Until the socket listens it only reserves
-    the port, and a server can still bind it.
+    the port, and a server can still bind it. As in gRPC, the host "::" is every address of both IP
+    families, or of IPv4 on a machine without IPv6.
     """
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if host == "::":
+        bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     try:
         bound.bind((host, port))
     except OSError as error:

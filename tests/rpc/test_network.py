@@ -1,4 +1,6 @@
-"""Parsing and writing HOST:PORT."""
+"""Parsing and writing HOST:PORT, and binding it."""
+
+import socket
 
 import pytest
 
@@ -28,3 +30,9 @@ def test_an_ipv6_host_needs_no_brackets():
 def test_other_text_is_refused(text):
     with pytest.raises(ValueError, match="is not HOST:PORT"):
         network.parse_address(text)
+
+
+def test_the_ipv6_wildcard_falls_back_on_a_machine_without_ipv6(monkeypatch):
+    monkeypatch.setattr(socket, "has_dualstack_ipv6", lambda: False)
+    with network.bind("::", 0, "--port") as bound:  # It never listens.
+        assert bound.getsockname()[0] == "0.0.0.0"
