@@ -1,6 +1,7 @@
 """Renders each kind of prompt as text, and gives its token ids."""
 
 import sys
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -12,13 +13,13 @@ from splitserve.gateway.chat.jinja import MAX_PROMPT_CHARACTERS
 from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.preprocess.known_tokens import keep_known
 from splitserve.gateway.preprocess.programs import ProgramPrompt, ProgramRenderer
-from splitserve.gateway.preprocess.tokenizing.encoder import Encoder, PieceCache
+from splitserve.gateway.preprocess.tokenizing.encoder import Encoder, PieceCache, shared_ids
 from splitserve.gateway.preprocess.tokenizing.escaping import EscapingEncoder
 from splitserve.gateway.schema.base import invalid
 from splitserve.gateway.schema.conversation import Conversation
 from splitserve.pretrained.tokenizer import IdsOnly, Tokenizer
 
-Prompt: TypeAlias = str | Conversation | ProgramPrompt | list[int]
+Prompt: TypeAlias = "str | Conversation | ProgramPrompt | list[int] | array[int]"
 
 _BATCH_TOKENS = 1 << 16
 
@@ -84,9 +85,10 @@ class PromptReader:
 
     def encode(self, prompt: Prompt, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Return the token ids of a prompt that has been rendered as `text`."""
-        if isinstance(prompt, list):
-            token_ids = prompt
-        elif isinstance(prompt, ProgramPrompt):
+        if isinstance(prompt, list | array):
+            check_token_ids(prompt, self._vocab_size, field_of(prompt))
+            return list(map(shared_ids(self._vocab_size).__getitem__, prompt))
+        if isinstance(prompt, ProgramPrompt):
             token_ids = self._encode_program(prompt, text)
         else:
             token_ids = self._encode_text(prompt, text, self.max_length, add_special_tokens)

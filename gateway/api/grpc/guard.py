@@ -40,7 +40,7 @@ _PARSED_BYTES_PER_NUMBER = 4
 # What it takes after that, in Python's objects.
 _BYTES_PER_FIELD = 80
 _BYTES_PER_MESSAGE = 600
-_BYTES_PER_NUMBER = 8
+_BYTES_PER_NUMBER = 4
 
 
 class Guard(grpc.aio.ServerInterceptor):

@@ -1,5 +1,6 @@
 """Converts the public gRPC messages to the gateway's own types, and back."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -16,6 +17,8 @@ from splitserve.gateway.schema.options import Options
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Chunk, ScoredToken
 from splitserve.request import MAX_CHOICES
+
+_BYTES_PER_LISTED_ID = 40
 
 
 def read_options(request: pb.GenerateRequest) -> Options:
@@ -43,7 +46,8 @@ def read_prompt(prompt: pb.Prompt) -> Prompt:
         case "text":
             return prompt.text
         case "tokens":
-            return read_token_ids(prompt.tokens.ids)
+            _check_length(prompt.tokens.ids)
+            return array("I", prompt.tokens.ids)  # A call may have 33 million, over its prompts.
         case "messages":
             return _read_conversation(prompt.messages)
     raise invalid("prompt", "give text, messages or tokens")
@@ -51,9 +55,8 @@ def read_prompt(prompt: pb.Prompt) -> Prompt:
 
 def read_token_ids(token_ids: Sequence[int]) -> list[int]:
     """Copy a repeated field of token ids to a list. Refuse the request if there are too many."""
-    if len(token_ids) > MAX_TOKEN_IDS:
-        raise invalid("tokens", f"there are more than {MAX_TOKEN_IDS}")
-    budget.checkpoint()
+    _check_length(token_ids)
+    budget.charge(_BYTES_PER_LISTED_ID * len(token_ids), "its tokens")
     return list(token_ids)
 
 
@@ -81,6 +84,12 @@ def response_parts(chunk: Chunk) -> Iterator[pb.GenerateResponse]:
     yield response
     for tokens in in_batches(chunk.echo.tokens if chunk.echo else ()):
         yield pb.GenerateResponse(echo=pb.Echo(tokens=map(_write_token, tokens)))
+
+
+def _check_length(token_ids: Sequence[int]) -> None:
+    budget.checkpoint()
+    if len(token_ids) > MAX_TOKEN_IDS:
+        raise invalid("tokens", f"there are more than {MAX_TOKEN_IDS}")
 
 
 def _read_conversation(messages: pb.Messages) -> Conversation:

@@ -6,6 +6,7 @@ tokens is a word's encoding if each pair of neighbours is the encoding of its ow
 are joined only where a word begins. Where no seam holds, the piece grows until one does.
 """
 
+import functools
 import sys
 from array import array
 from bisect import bisect_left
@@ -128,7 +129,7 @@ class Encoder:
     def __init__(self, backend: Any, piece_characters: int = _PIECE_CHARACTERS) -> None:
         self._backend = backend
         vocabulary = backend.get_vocab()
-        self._shared_ids = list(range(max(vocabulary.values()) + 1))
+        self._shared_ids = shared_ids(max(vocabulary.values()) + 1)
         model = backend.model
         self._is_bpe = isinstance(model, BPE)
         self._may_drop_bytes = self._is_bpe and not (
@@ -287,3 +288,9 @@ class Encoder:
         what = f"{len(text)} characters that must be tokenized in one piece"
         with holding(MEMORY_PER_TOKENIZED_BYTE * num_bytes, what):
             yield
+
+
+@functools.cache
+def shared_ids(vocab_size: int) -> list[int]:
+    """Return one `int` object for each token id, for all lists of tokens to refer to."""
+    return list(range(vocab_size))
