@@ -121,7 +121,10 @@ async def run(fleet: Fleet, clients: Clients, args: argparse.Namespace) -> list[
             watching.cancel()
             reporting.cancel()
     except* FleetError as errors:
-        problems = list(map(repr, errors.exceptions))
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        problems = [str(error)]
     return [*problems, *monitor.problems_in_logs(), *clients.problems]
 
 

@@ -35,7 +35,7 @@ class Monitor:
         return sum(map(Counter, self._totals_by_pid.values()), Counter())
 
     async def watch_forever(self) -> None:
-        """Keep each member's `is_up` true to life. Raise if one dies that was not stopped."""
+        """Keep updating each member's `is_up`. Raise if one dies that was not stopped."""
         async with new_http_client() as http:
             while True:
                 for member in self._fleet.members:
