@@ -42,7 +42,7 @@ def make_body(index: int) -> dict[str, Any]:
     return {
         "prompt": document + question,
         "stream": True,
-        "max_tokens": rng.randint(1, rng.choice([8, 16, 16, 80])),
+        "max_tokens": rng.randint(1, rng.choice([4, 8, 8, 8, 16, 80])),
         "seed": index,
         "ignore_eos": True,
         "logprobs": 0,
