@@ -206,7 +206,7 @@ def large_choice_for_many_prompts(client):
     yield _complete(client, patience=4, prompt=["One"] * 2048, choices=["\x01" * 250_000])
 
 
-@_case(200, 400, cause="regex")
+@_case(200, 400, cause="grammar.*too many expressions")
 def long_forced_text(client):
     yield _complete(client, regex="(a{1000}){1000}", max_tokens=20)
 
