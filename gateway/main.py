@@ -86,8 +86,7 @@ async def _run(
     config: GatewayConfig, pipeline: Pipeline, budget: Budget, drain: asyncio.Event
 ) -> None:
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
-    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))  # for connections
+    resource.setrlimit(resource.RLIMIT_NOFILE, (_max_files(), _max_files()))  # for connections
     grpc_port: asyncio.Future[int] = asyncio.Future()  # It is set before HTTP is served.
     app = create_app(
         sglang_routes.create_routes(pipeline, get_grpc_port=grpc_port.result),
@@ -137,7 +136,10 @@ async def _serve(
         flag="--grpc-port",
         guard=guard,
         tls=credentials,
-        more_options=grpc_service.SERVER_OPTIONS,
+        more_options=[
+            *grpc_service.SERVER_OPTIONS,
+            ("grpc.max_allowed_incoming_connections", _max_files() // 8),
+        ],
     )
     grpc_port.set_result(port)
     listener = network.bind(config.host, config.port, "--port")
@@ -149,6 +151,11 @@ async def _serve(
         http_address = network.address(config.host, listener.getsockname()[1])
         grpc_address = network.address(config.host, port)
         logger.info("HTTP on %s, gRPC on %s", http_address, grpc_address)
+
+
+def _max_files() -> int:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return hard_limit
 
 
 async def _drain(pipeline: Pipeline, http_server: HttpServer, timeout: float) -> None:

@@ -114,6 +114,11 @@ def compressed_grpc_message(client):
     yield client.call("Generate", request, compression=grpc.Compression.Gzip)
 
 
+@_case(LEFT)
+def silent_grpc_calls(client):
+    yield client.open_silent_calls(1000, patience=2)
+
+
 @_case(400, cause="not a valid")
 def malformed_grpc_messages(client):
     for method in ("Generate", "Fork", "Tokenize", "Detokenize", "Render", "Release"):
@@ -211,12 +216,10 @@ def long_forced_text(client):
     yield _complete(client, regex="(a{1000}){1000}", max_tokens=20)
 
 
-@_case(400, LEFT, cause="json_schema", is_short=False)
+@_case(200, 400, LEFT, cause="grammar", is_short=False)
 def slow_grammars(client):
     for number in range(8):
-        value = {"type": "string", "pattern": f"^[a-z]{{1,{900 + number}}}(x|y){{1,200}}$"}
-        schema = {"type": "object", "properties": {f"p{index}": value for index in range(200)}}
-        yield _complete(client, patience=8, json_schema=schema)
+        yield _complete(client, patience=8, regex=f"(a{{1000}}){{{1001 + number}}}")
 
 
 @_case(200, max_cpu_seconds=200, is_short=False)

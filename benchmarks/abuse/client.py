@@ -83,6 +83,16 @@ class Client:
                 return Outcome(error.http_status, str(error))
         return Outcome(200)
 
+    async def open_silent_calls(self, num_calls: int, *, patience: float) -> Outcome:
+        """Start health checks, which need no key, and never send their messages."""
+        async with grpc.aio.insecure_channel(self.server.grpc_address) as channel:
+            start = channel.stream_stream("/grpc.health.v1.Health/Check")
+            calls = [start() for _ in range(num_calls)]
+            await asyncio.sleep(patience)
+            for call in calls:
+                call.cancel()
+        return Outcome(LEFT)
+
     async def send_raw(
         self, parts: Iterable[bytes], *, patience: float | None = None, read: bool = True
     ) -> Outcome:

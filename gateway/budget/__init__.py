@@ -9,22 +9,16 @@ that works for a request finds the account through the functions here, and follo
 
 Outside a request, as at start-up, `charge`, `holding` and `checkpoint` do nothing.
 
-- `account`: what one request has used, and those functions.
+- `account`: the budget, and what one request has used of it.
+- `jobs`: `run_in_thread` and `checkpoint`.
 - `memory`: the bytes that all requests hold, and the rule for sharing them.
 - `process_memory`: returns freed memory to the system.
 - `lanes`: the queues in which work waits for a thread.
 - `time_slice`: bounds how long one request keeps the event loop.
 """
 
-from splitserve.gateway.budget.account import (
-    Account,
-    Budget,
-    charge,
-    checkpoint,
-    current_account,
-    holding,
-    run_in_thread,
-)
+from splitserve.gateway.budget.account import Account, Budget, charge, current_account, holding
+from splitserve.gateway.budget.jobs import checkpoint, run_in_thread
 from splitserve.gateway.budget.time_slice import TimeSlice
 
 __all__ = [

@@ -9,7 +9,7 @@ class MemoryBudget:
     """The bytes that all requests hold together.
 
     A request may hold at most four times as much as it leaves free. So one request can have 80% of
-    the budget, and however many large ones come, there is still room for a smaller one.
+    the budget, and large ones of any one size leave room for a smaller one.
     """
 
     def __init__(self, limit_bytes: int) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import itertools
 
 import psutil
 
@@ -11,7 +12,9 @@ from splitserve.gateway.budget.memory import MemoryBudget
 _M_MMAP_THRESHOLD = -3  # an option of glibc's `mallopt`
 _MMAP_BYTES = 1 << 20  # A block of this size goes back to the system as soon as it is freed.
 _CHECK_SECONDS = 0.1
+_CHECKS_PER_RETRY = 50
 _MAX_SLACK_BYTES = 48 << 20
+_MAX_BUSY_GARBAGE_BYTES = 192 << 20  # A collection is slow while requests hold much.
 _NEVER = 2**31 - 1
 
 
@@ -38,11 +41,15 @@ class ProcessMemory:
         libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_BYTES)
         gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
         kept_bytes = 0  # what could not be given back, such as the router's index
-        while True:
+        for tick in itertools.count():
             await asyncio.sleep(_CHECK_SECONDS)
+            is_quiet = self._memory.used_bytes < _MAX_SLACK_BYTES
+            if is_quiet and tick % _CHECKS_PER_RETRY == 0:
+                kept_bytes = 0  # It may have become garbage since.
             if self.uncharged_bytes() > kept_bytes + _MAX_SLACK_BYTES:
                 await asyncio.to_thread(libc.malloc_trim, 0)
-            if self.uncharged_bytes() > kept_bytes + _MAX_SLACK_BYTES:
+            max_garbage_bytes = _MAX_SLACK_BYTES if is_quiet else _MAX_BUSY_GARBAGE_BYTES
+            if self.uncharged_bytes() > kept_bytes + max_garbage_bytes:
                 gc.collect()
                 await asyncio.to_thread(libc.malloc_trim, 0)
                 kept_bytes = self.uncharged_bytes()

@@ -19,9 +19,8 @@ from splitserve.request import Grammar, GrammarPart
 _COMPILE_LIMITS = ResourceLimits(cpu_seconds=10, memory_bytes=1 << 30)
 _CACHE_BYTES = 256 << 20
 _MAX_CONCURRENT_COMPILES = 2
-# While those are taken, a grammar gets a short attempt, which is enough for any ordinary schema.
-_SHORT_ATTEMPT_SECONDS = 0.5
-_MAX_SHORT_ATTEMPTS = 4
+# While those are taken, a grammar gets short attempts, which are enough for any ordinary schema.
+_SHORT_ATTEMPTS = {0.1: 8, 0.5: 2}  # the CPU seconds of each, and how many may run at once
 
 
 def backends(tokenizer: Tokenizer, vocab_size: int) -> dict[str, Backend]:
@@ -84,9 +83,11 @@ class GrammarCompiler:
         self._pending: dict[Grammar, asyncio.Task[Compiled]] = {}
         self._num_waiters: Counter[Grammar] = Counter()
         self._compile_slots = asyncio.Semaphore(_MAX_CONCURRENT_COMPILES)
-        self._short_slots = asyncio.Semaphore(_MAX_SHORT_ATTEMPTS)
+        self._short_slots = {
+            seconds: asyncio.Semaphore(count) for seconds, count in _SHORT_ATTEMPTS.items()
+        }
         # Loading can take as long as compiling, and must not use up the event loop's threads.
-        self._loaders = ThreadPoolExecutor(_MAX_CONCURRENT_COMPILES + _MAX_SHORT_ATTEMPTS)
+        self._loaders = ThreadPoolExecutor(_MAX_CONCURRENT_COMPILES + sum(_SHORT_ATTEMPTS.values()))
 
     async def get(self, grammar: Grammar) -> Compiled:
         """Return the compiled form of a grammar, from the cache if it is there.
@@ -110,11 +111,13 @@ class GrammarCompiler:
 
     async def _compile(self, grammar: Grammar) -> Compiled:
         """Compile a grammar and cache it. A cheap one need not wait for those that take long."""
-        if self._compile_slots.locked():
+        for short_seconds, slots in self._short_slots.items():
+            if not self._compile_slots.locked():
+                break
             # With less memory, a library might refuse a grammar, which would change its masks.
-            limits = replace(self._limits, cpu_seconds=_SHORT_ATTEMPT_SECONDS)
+            limits = replace(self._limits, cpu_seconds=short_seconds)
             with contextlib.suppress(LimitExceededError):
-                async with self._short_slots:
+                async with slots:
                     return await self._attempt(grammar, limits)
         try:
             async with self._compile_slots:

@@ -21,6 +21,7 @@ from splitserve.gateway import budget
 from splitserve.gateway.api.grpc.message_size import measure
 from splitserve.gateway.api.grpc.receiver import Receiver
 from splitserve.gateway.api.request_context import begin_request
+from splitserve.gateway.budget import Budget
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS
 from splitserve.observability.tracing import REQUEST_ID
@@ -30,6 +31,7 @@ from splitserve.rpc.status import abort_on_error
 logger = logging.getLogger(__name__)
 
 _HEALTH_PREFIX = "/grpc.health."
+_HEALTH_BUDGET_BYTES = 32 << 20
 _WRONG_KEY = "the API key is missing or wrong"
 _RECEIVE_TIMEOUT_SECONDS = 120.0
 
@@ -46,9 +48,11 @@ _BYTES_PER_NUMBER = 4
 class Guard(grpc.aio.ServerInterceptor):
     """Runs every call of the server. A method's deserializer runs in a thread, and may be slow."""
 
-    def __init__(self, api_key: str | None, *, budget: budget.Budget, metrics: Metrics) -> None:
+    def __init__(self, api_key: str | None, *, budget: Budget, metrics: Metrics) -> None:
         self._api_key = api_key
         self._budget = budget
+        # Health checks need no key, so they cannot take memory from requests.
+        self._health_budget = Budget(_HEALTH_BUDGET_BYTES)
         self._metrics = metrics
         self._receiver = Receiver(budget.process_memory)
 
@@ -64,7 +68,8 @@ class Guard(grpc.aio.ServerInterceptor):
     async def _serve(self, method: str, handler: Any, _: object, context: Any) -> None:
         metadata = dict(context.invocation_metadata())
         request_id = begin_request(metadata)
-        key = None if method.startswith(_HEALTH_PREFIX) else self._api_key
+        is_health = method.startswith(_HEALTH_PREFIX)
+        key = None if is_health else self._api_key
         if not is_authorized(metadata.get("authorization", ""), key):
             self._metrics.record_refusal(401, _WRONG_KEY)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, _WRONG_KEY)
@@ -72,10 +77,10 @@ class Guard(grpc.aio.ServerInterceptor):
             await context.abort(grpc.StatusCode.UNIMPLEMENTED, "the server has no such method")
         if handler.response_streaming:
             await context.send_initial_metadata([(REQUEST_ID, request_id)])
+        call_budget = self._health_budget if is_health else self._budget
         try:
-            async with abort_on_error(context):
-                with self._budget.open_account():
-                    await self._call(_request_type(method), handler, context)
+            async with abort_on_error(context), call_budget.serve_request():
+                await self._call(_request_type(method), handler, context)
         except grpc.aio.BaseError:  # The call has been aborted, or its client has gone.
             raise
         except Exception:
@@ -103,7 +108,7 @@ class Guard(grpc.aio.ServerInterceptor):
             with budget.holding(len(data), "its message"):
                 budget.current_account().expect_work_on(len(data))
                 parse = partial(_parse, data, request_type, deserialize)
-                request = await budget.run_in_thread(parse)
+                request = await budget.run_in_thread(parse, may_hold_gil=True)
             del data, parse
             yield request
 

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from splitserve.errors import InvalidRequestError
 from splitserve.gateway import budget
-from splitserve.gateway.schema.base import invalid
+from splitserve.gateway.schema.base import MAX_TOKEN_IDS, invalid
 
 # No list of messages or strings may be this long. The schema has the lower limit of each.
 _MAX_ENTRIES = 32768
@@ -45,9 +45,28 @@ def measure(data: bytes, descriptor: Descriptor) -> MessageSize:
     return size
 
 
+def split_between_fields(data: bytes) -> Iterator[memoryview]:
+    """Yield parts of a message that has been measured. Merged in turn, they give the message.
+
+    Parsing holds the GIL, so there is a checkpoint after each part.
+    """
+    view = memoryview(data)
+    start = 0
+    end = 0
+    while len(data) - start > _PIECE_BYTES:
+        budget.checkpoint()
+        _, _, end = _read_field(view, end)
+        if end - start >= _PIECE_BYTES:
+            yield view[start:end]
+            start = end
+    yield view[start:]
+    budget.checkpoint()
+
+
 def _measure(data: memoryview, descriptor: Descriptor, size: MessageSize, path: str) -> None:
     """Add a message to `size`. No message of ours holds its own type, so the depth is bounded."""
     num_entries: Counter[int] = Counter()  # by field number
+    num_numbers: Counter[int] = Counter()  # in packed lists
     position = 0
     while position < len(data):
         budget.checkpoint()
@@ -69,8 +88,13 @@ def _measure(data: memoryview, descriptor: Descriptor, size: MessageSize, path: 
             is_ascii = all(piece.isascii() for piece in _pieces(value))
             size.string_bytes += len(value) if is_ascii else 4 * len(value)
         else:
-            for piece in _pieces(value):
-                size.num_packed_numbers += len(piece.translate(None, _VARINT_CONTINUATIONS))
+            count = sum(
+                len(piece.translate(None, _VARINT_CONTINUATIONS)) for piece in _pieces(value)
+            )
+            size.num_packed_numbers += count
+            num_numbers[number] += count
+            if num_numbers[number] > MAX_TOKEN_IDS:
+                raise invalid(path + field.name, f"there are more than {MAX_TOKEN_IDS}")
 
 
 def _read_field(data: memoryview, position: int) -> tuple[int, memoryview | None, int]:

@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 from splitserve.gateway import budget
 from splitserve.gateway.api.grpc import messages
 from splitserve.gateway.api.grpc.guard import send
+from splitserve.gateway.api.grpc.message_size import split_between_fields
 from splitserve.gateway.api.grpc.programs import ForkCall, read_turns
 from splitserve.gateway.api.reply_work import convert_chunk
 from splitserve.gateway.api.request_context import trace_context
@@ -28,6 +29,9 @@ from splitserve.reply import Chunk
 SERVER_OPTIONS = [
     # By default, gRPC drops a client that pings more often than every five minutes.
     ("grpc.http2.max_ping_strikes", 0),
+    # Otherwise gRPC widens its window, and takes in messages that nobody has asked for yet.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 256 << 10),
     ("grpc.server_handshake_timeout_ms", 20_000),
     ("grpc.max_connection_idle_ms", 300_000),
 ]
@@ -109,8 +113,9 @@ _READERS: dict[str, Callable[[Any], object]] = {
 
 
 def _deserialize(method: MethodDescriptor, data: bytes) -> object:
-    request = getattr(pb, method.input_type.name).FromString(data)
-    budget.checkpoint()
+    request = getattr(pb, method.input_type.name)()
+    for part in split_between_fields(data):
+        request.MergeFromString(part)
     read = _READERS.get(method.name)
     return read(request) if read else request
 

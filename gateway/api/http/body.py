@@ -37,7 +37,7 @@ async def read_body(request: Request, validate: Callable[[object], T]) -> T:
         body += data
         await time_slice.yield_if_over()
     account.expect_work_on(len(body))
-    result = await budget.run_in_thread(lambda: validate(_decode(body)))
+    result = await budget.run_in_thread(lambda: validate(_decode(body)), may_hold_gil=True)
     account.refund(len(body))
     return result
 

@@ -93,6 +93,7 @@ class LimitedConnection(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
+        self._unset_keepalive_if_required()
         self._in_head = True
         self._start_clock()
         self._due_at = self.loop.time() + self._limits.patience_seconds

@@ -61,16 +61,24 @@ class RequestMiddleware:
             await self._run_route(path, scope, receive, send_with_id)
 
     async def _run_route(self, path: str, scope: Scope, receive: Receive, send: Send) -> None:
+        has_replied = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_replied
+            has_replied = True
+            await send(message)
+
         try:
-            with self._budget.open_account():
+            async with self._budget.serve_request():
                 if path in _ADMIN_PATHS:  # A change to the fleet is not left half done.
-                    await self._app(scope, receive, send)
+                    await self._app(scope, receive, send_and_note)
                 else:
-                    await _run_until_disconnect(self._app, scope, receive, send)
+                    await _run_until_disconnect(self._app, scope, receive, send_and_note)
         except OverloadedError as error:  # The app answers for those that its routes raise.
             self._metrics.record_refusal(error.http_status, str(error))
-            response = await error_response(Request(scope), error)
-            await response(scope, receive, send)
+            if not has_replied:  # Otherwise uvicorn breaks the connection.
+                response = await error_response(Request(scope), error)
+                await response(scope, receive, send)
 
     def _required_key(self, path: str) -> tuple[str | None, str]:
         """Return the key that a path needs, if any, and what an error should call that key."""

@@ -1,5 +1,6 @@
 """How requests share the gateway's memory."""
 
+import asyncio
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -34,6 +35,28 @@ def test_large_requests_always_leave_room_for_a_small_one(charges):
             accounts[index].charge(megabytes * MEGABYTE, "a part")
     assert shared.memory.used_bytes == sum(account.held_bytes for account in accounts)
     Account(shared).charge(MEGABYTE, "a small request")
+
+
+def test_ever_smaller_requests_cannot_use_it_all():
+    shared = Budget(100 * MEGABYTE)
+
+    async def hoard():
+        async with shared.serve_request():
+            free_bytes = shared.memory.limit_bytes - shared.memory.used_bytes
+            budget.charge(max(0, int(0.8 * free_bytes) - 10_000), "its unread reply")
+            await asyncio.Future()
+
+    async def scenario():
+        hoarders = [asyncio.create_task(hoard()) for _ in range(6)]
+        await asyncio.sleep(0)
+        async with shared.serve_request():
+            budget.charge(MEGABYTE // 2, "a small request")
+        with pytest.raises(OverloadedError, match="held the most"):
+            await hoarders[0]
+        assert not hoarders[2].done()
+
+    asyncio.run(scenario())
+    assert shared.memory.used_bytes == 0
 
 
 def test_all_is_given_back_once_however_a_request_ends():

@@ -77,7 +77,7 @@ def test_endless_work_delays_no_other_and_ends_with_its_request(shared, num_byte
         await until(lambda: (shared.slow_lane._num_free, shared.fast_lane._num_free) == (1, 2))
 
     asyncio.run(scenario())
-    assert not shared.backlog
+    assert not shared.num_jobs
 
 
 def test_large_requests_of_one_size_are_served_in_order_and_not_side_by_side(shared):
@@ -106,6 +106,18 @@ def test_a_long_backlog_refuses_large_requests_but_not_small_ones(shared):
         assert all(isinstance(error, OverloadedError) for error in refused)
         assert await request(shared, lambda: "small", 1000) == "small"
         await cancel(hogs)
+
+    asyncio.run(scenario())
+
+
+def test_a_request_counts_once_in_the_backlog_however_many_jobs_it_has(shared):
+    async def scenario():
+        with shared.open_account() as account:
+            account.expect_work_on(MEGABYTE)
+            jobs = [asyncio.create_task(budget.run_in_thread(Endless())) for _ in range(32)]
+            await asyncio.sleep(0)
+            assert await request(shared, lambda: "medium", MEGABYTE // 10) == "medium"
+            await cancel(jobs)
 
     asyncio.run(scenario())
 

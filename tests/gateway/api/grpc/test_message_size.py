@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.errors import InvalidRequestError
-from splitserve.gateway.api.grpc.message_size import MessageSize, measure
+from splitserve.gateway.api.grpc.message_size import MessageSize, measure, split_between_fields
 from splitserve.proto.v1 import inference_pb2 as pb
 
 REQUEST = pb.GenerateRequest(
@@ -36,6 +36,15 @@ def test_damage_is_only_ever_a_decode_error(position, num_removed, inserted):
     data = REQUEST[:position] + inserted + REQUEST[position + num_removed :]
     with suppress(DecodeError):
         assert measure(data, pb.GenerateRequest.DESCRIPTOR).num_fields <= len(data) // 2
+
+
+def test_the_parts_of_a_large_message_merge_to_the_whole():
+    request = pb.GenerateRequest(prompts=[{"text": letter * 200_000} for letter in "abcde"], n=2)
+    parts = list(split_between_fields(request.SerializeToString()))
+    merged = pb.GenerateRequest()
+    for part in parts:
+        merged.MergeFromString(part)
+    assert (len(parts), merged) == (3, request)
 
 
 def test_the_fields_of_a_newer_client_are_skipped():

@@ -162,6 +162,19 @@ def test_a_slow_reply_is_not_a_slow_request_and_ends_when_its_client_leaves():
     uvloop.run(scenario())
 
 
+def test_a_retry_right_behind_a_refused_body_has_no_idle_timer():
+    async def scenario():
+        async with serving() as server:
+            reader, writer = await server.send(post(b"/echo", b"", length=2, headers=b""))
+            assert b"401" in await reader.readline()
+            (connection,) = server.limits.waiting
+            writer.write(b"{}" + post(b"/hang"))
+            await until(lambda: server.hanging)
+            assert connection.timeout_keep_alive_task is None
+
+    uvloop.run(scenario())
+
+
 def test_the_longest_waiting_connection_makes_room_but_never_a_busy_one():
     async def scenario():
         async with serving() as server:
