@@ -27,7 +27,7 @@ from splitserve.request import MAX_CHOICES, Retention
 
 UNREAD_SECONDS = 300.0  # how long a finished reply waits for a client that has stopped reading
 # A job's prompts that have been sent to workers, and have no output yet, take about this much.
-_WINDOW_BYTES = 8 << 20
+_WINDOW_BYTES = 4 << 20
 _MIN_WINDOW_GROUPS = 4
 _MEMORY_PER_SENT_BYTE = 6  # for the message, the hashes of its pages and the router's records
 
