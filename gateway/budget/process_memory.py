@@ -12,7 +12,7 @@ from splitserve.gateway.budget.memory import MemoryBudget
 _M_MMAP_THRESHOLD = -3  # an option of glibc's `mallopt`
 _MMAP_BYTES = 1 << 20  # A block of this size goes back to the system as soon as it is freed.
 _CHECK_SECONDS = 0.1
-_CHECKS_PER_RETRY = 50
+_CHECKS_PER_COLLECTION = 200  # while requests hold little
 _MAX_SLACK_BYTES = 48 << 20
 _MAX_BUSY_GARBAGE_BYTES = 192 << 20  # A collection is slow while requests hold much.
 _NEVER = 2**31 - 1
@@ -44,12 +44,11 @@ class ProcessMemory:
         for tick in itertools.count():
             await asyncio.sleep(_CHECK_SECONDS)
             is_quiet = self._memory.used_bytes < _MAX_SLACK_BYTES
-            if is_quiet and tick % _CHECKS_PER_RETRY == 0:
-                kept_bytes = 0  # It may have become garbage since.
+            is_due = is_quiet and tick % _CHECKS_PER_COLLECTION == 0
             if self.uncharged_bytes() > kept_bytes + _MAX_SLACK_BYTES:
                 await asyncio.to_thread(libc.malloc_trim, 0)
             max_garbage_bytes = _MAX_SLACK_BYTES if is_quiet else _MAX_BUSY_GARBAGE_BYTES
-            if self.uncharged_bytes() > kept_bytes + max_garbage_bytes:
+            if is_due or self.uncharged_bytes() > kept_bytes + max_garbage_bytes:
                 gc.collect()
                 await asyncio.to_thread(libc.malloc_trim, 0)
                 kept_bytes = self.uncharged_bytes()
