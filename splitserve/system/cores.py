@@ -6,7 +6,6 @@ thread leaves after its present task. Races are harmless: the table decides only
 runs.
 """
 
-import ctypes
 import mmap
 import os
 from collections.abc import Iterator
@@ -14,8 +13,9 @@ from contextlib import contextmanager
 from itertools import pairwise
 from typing import BinaryIO
 
+from splitserve.system.host import open_memory_file
+
 _SLOT_BYTES = 8
-_MFD_CLOEXEC = 1
 
 
 def new_table(num_cores: int) -> BinaryIO:
@@ -24,14 +24,9 @@ def new_table(num_cores: int) -> BinaryIO:
     The table is an anonymous file in memory. It needs no writable folder, its writes never reach
     a disk, and it disappears with the last process that has it open.
     """
-    # Python builds for old C libraries, such as conda-forge's, have no `os.memfd_create`.
-    libc = ctypes.CDLL(None, use_errno=True)
-    descriptor = libc.memfd_create(b"splitserve-cores", _MFD_CLOEXEC)
-    if descriptor < 0:
-        error_number = ctypes.get_errno()
-        raise OSError(error_number, os.strerror(error_number))
-    os.ftruncate(descriptor, num_cores * _SLOT_BYTES)
-    return open(descriptor, "r+b")
+    table = open_memory_file("splitserve-cores")
+    table.truncate(num_cores * _SLOT_BYTES)
+    return table
 
 
 def partition_cores(num_cores: int, num_workers: int) -> list[range]:

@@ -6,12 +6,14 @@ import os
 import signal
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _CGROUP_V2_PREFIX = "0::/"  # of a line in /proc/self/cgroup
 _PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
 
 
 def core_count() -> int:
@@ -39,6 +41,16 @@ def gpu_count() -> int:
     import torch
 
     return torch.cuda.device_count()
+
+
+def open_memory_file(name: str) -> BinaryIO:
+    """Create an anonymous file in memory. `name` appears only in /proc."""
+    # Python builds for old C libraries, such as conda-forge's, have no `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        error_number = ctypes.get_errno()
+        raise OSError(error_number, os.strerror(error_number))
+    return open(descriptor, "r+b")
 
 
 def die_with_parent() -> None:

@@ -1,7 +1,6 @@
 """Reads an adapter's two files, which may be of any size or kind, without holding the GIL long."""
 
 import hashlib
-import os
 import stat
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from splitserve.errors import StartupError, first_line
 from splitserve.pretrained import checkpoint
-from splitserve.system.host import memory_bytes
+from splitserve.system.host import memory_bytes, open_memory_file
 
 _MAX_JSON_BYTES = 4 << 20  # for the config, and for the header of the tensors
 _HEADER_LENGTH_BYTES = 8
@@ -40,7 +39,7 @@ def read_tensors(folder: Path) -> TensorFile:
     try:
         # The tensors come from a copy in memory, so they are the very bytes that were hashed even
         # if the file changes. safetensors maps a file, but would copy `bytes` with the GIL held.
-        with path.open("rb") as file, open(os.memfd_create("adapter"), "wb") as copy:
+        with path.open("rb") as file, open_memory_file("adapter") as copy:
             if int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little") > _MAX_JSON_BYTES:
                 raise ValueError(f"its header is larger than {_MAX_JSON_BYTES} bytes")
             file.seek(0)
