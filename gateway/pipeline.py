@@ -87,7 +87,7 @@ class Pipeline:
             if name in adapters:
                 return adapters[name].digest
         others = " or an adapter that /v1/models lists" if adapters else ""
-        message = f"the model {model!r:.200} is not served here: use {self.model_name!r}{others}"
+        message = f"the model {model[:200]!r} is not served here: use {self.model_name!r}{others}"
         raise NotFoundError(message, "model")
 
     async def generate(

@@ -12,7 +12,6 @@ from splitserve.request import MAX_TOP_LOGPROBS, GrammarPart
 MAX_N = 128
 _MAX_LOGIT_BIASES = 4096
 _MAX_TOKEN_ID_CHARACTERS = 18  # Longer numbers are slow to read, and can be made to hash alike.
-_MAX_MODEL_CHARACTERS = 16_384  # The names of a model and an adapter may both be paths.
 
 _GrammarSource = Annotated[str, Field(min_length=1, max_length=MAX_DOCUMENT_BYTES)]
 _StopString = Annotated[str, Field(max_length=1024)]
@@ -69,7 +68,7 @@ class ResponseFormat(StrictModel):
 class Options(StrictModel):
     """The options for one prompt. `preprocess/defaults.py` fills in those that are None."""
 
-    model: str | None = Field(None, max_length=_MAX_MODEL_CHARACTERS)
+    model: str | None = None
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
