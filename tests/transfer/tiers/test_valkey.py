@@ -30,7 +30,7 @@ def server(running_server):
     """An empty server with the default policy. Its `client` is another user of it."""
     host, port = running_server.address.split(":")
     with redis.Redis(host, int(port), password="hunter2") as client:
-        client.flushall()
+        client.execute_command("FLUSHALL SYNC")  # By default the memory is freed later.
         client.config_set("maxmemory", MAXMEMORY, "maxmemory-policy", "noeviction")
         running_server.client = client
         yield running_server
