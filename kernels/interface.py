@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from splitserve.kernels.blocks import Block
 from splitserve.kernels.quantized import Quantized
 
 MAX_STEPS_IN_FLIGHT = 2
@@ -278,6 +279,10 @@ class Kernels(Protocol):
         `--deterministic`.
         """
 
+    @property
+    def torch_device(self) -> torch.device:
+        """The device that holds the weights, and that is the quickest at preparing them."""
+
     # Loading.
 
     def matrix(self, weight: torch.Tensor | Quantized) -> Matrix:
@@ -289,8 +294,11 @@ class Kernels(Protocol):
         None of them may have permuted columns (`Quantized.order`).
         """
 
-    def replace(self, stack: Stack, index: int, weight: torch.Tensor) -> None:
-        """Overwrite matrix `index` of an unquantized stack, in place.
+    def pin(self, values: torch.Tensor) -> torch.Tensor:
+        """Return a copy in host memory that `replace` can read without waiting. Any thread may."""
+
+    def replace(self, stack: Stack, index: int, blocks: Sequence[Block]) -> None:
+        """Overwrite matrix `index` of an unquantized stack, in place, with blocks and zeros.
 
         Only the steps that are started after this call see the new weights.
         """
@@ -354,11 +362,23 @@ class Kernels(Protocol):
         The sums start from `onto` if it is given, and may overwrite it.
         """
 
-    def exchange(self, function: Exchange, x: Rows | None, width: int, inputs: Inputs) -> Rows:
+    def exchange(
+        self,
+        function: Exchange,
+        x: Rows | None,
+        width: int,
+        inputs: Inputs,
+        *,
+        point_to_point: bool = False,
+    ) -> Rows:
         """Call `function(x, out)` at this point of every step, and return `out`.
 
-        `out` has `width` columns, and as many rows as `x`. If `x` is None, the function is given a
-        tensor with a row for each token of the batch and no columns.
+        `out` has `width` columns, and as many rows as `x`. If their shapes are equal, they may be
+        one tensor. If `x` is None, the function is given a tensor with a row for each token of the
+        batch and no columns.
+
+        `point_to_point` marks a pipeline's receives, which must be the first calls of the pass, and
+        its sends, which must be the last.
         """
 
     def join(self, left: Rows | None, right: Rows) -> Rows:

@@ -64,7 +64,8 @@ class Quantized:
         group_size = (
             self.group_size if within_one_group else math.gcd(self.group_size, columns.start)
         )
-        source_groups = torch.arange(columns.start, columns.stop, group_size) // self.group_size
+        starts = torch.arange(columns.start, columns.stop, group_size, device=self.codes.device)
+        source_groups = starts // self.group_size
         return Quantized(
             format=self.format,
             codes=whole_rows.codes[:, columns],

@@ -4,12 +4,13 @@ The methods are described in `interface.py`. Here `Rows` and `Matrix` are plain 
 is the `Batch` itself, and a program simply calls the forward pass.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from splitserve.kernels.blocks import Block, write_blocks
 from splitserve.kernels.interface import (
     Attention,
     Batch,
@@ -63,6 +64,7 @@ class ReferenceKernels:
     """The reference back end, which is written to be read and is slow."""
 
     variant = "reference"
+    torch_device = torch.device("cpu")
 
     def matrix(self, weight: Tensor | Quantized) -> Tensor:
         return weight.float() if isinstance(weight, Tensor) else weight.dequantize()
@@ -70,8 +72,11 @@ class ReferenceKernels:
     def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> Tensor:
         return torch.stack([self.matrix(weight) for weight in weights])
 
-    def replace(self, stack: Tensor, index: int, weight: Tensor) -> None:
-        stack[index] = weight
+    def pin(self, values: Tensor) -> Tensor:
+        return values.clone()
+
+    def replace(self, stack: Tensor, index: int, blocks: Sequence[Block]) -> None:
+        write_blocks(stack[index], blocks)
 
     def constant(self, values: Tensor) -> Tensor:
         return values.float()
@@ -160,7 +165,15 @@ class ReferenceKernels:
         member_weights = groups.weights[groups.is_member]
         return onto.index_add(0, groups.member_rows, members * member_weights[:, None])
 
-    def exchange(self, function: Exchange, x: Tensor | None, width: int, inputs: Batch) -> Tensor:
+    def exchange(
+        self,
+        function: Exchange,
+        x: Tensor | None,
+        width: int,
+        inputs: Batch,
+        *,
+        point_to_point: bool = False,
+    ) -> Tensor:
         if x is None:
             x = torch.empty(len(inputs.tokens), 0)
         out = x.new_empty(len(x), width)

@@ -27,10 +27,15 @@ DEFAULT_QUEUE_FACTOR = 4
 _MAX_SCORED_TOKENS = 512
 
 
+def cache_folder() -> Path:
+    """Return the folder for all that splitserve keeps from one start to the next."""
+    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(cache_home, "splitserve").expanduser()
+
+
 def default_storage_folder() -> Path:
     """Return where the tiered cache stores pages if `hicache_storage` is None."""
-    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(cache_home, "splitserve", "pages").expanduser()
+    return cache_folder() / "pages"
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,7 @@ class WorkerConfig(RoleConfig):
     dtype: str = "auto"
     kv_cache_dtype: str = "auto"
     quantization: str | None = None
+    activation_dtype: str = "auto"
 
     # Speculative decoding.
     speculative_algorithm: str | None = None

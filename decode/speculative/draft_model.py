@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from splitserve.decode.speculative.cost_model import Draft, DraftKind, StepCost
 from splitserve.engine.runner import ModelRunner
-from splitserve.engine.scheduling.sequence import Sequence, Slice
+from splitserve.engine.scheduling.sequence import PageTable, Sequence, Slice
 from splitserve.request import Score
 
 _PRIOR_ACCEPTANCE_RATE = 0.7
@@ -17,8 +17,8 @@ _PRIOR_ACCEPTANCE_RATE = 0.7
 class _LastRun(NamedTuple):
     """What the draft model last computed for a sequence."""
 
-    page_table: list[int]  # the sequence's own list object, which preemption replaces
-    page_table_copy: list[int]  # what that list held at the time
+    page_table: PageTable  # the sequence's own object, which preemption replaces
+    page_table_copy: PageTable  # what it held at the time
     length: int  # of the sequence at the time
     draft: list[int]  # the tokens that were computed beyond that length
 
@@ -60,7 +60,7 @@ class DraftPoolTracker:
             self._hash_by_page[page] = page_hashes[index] if index < len(page_hashes) else b""
         self._last_runs[sequence] = _LastRun(
             page_table=sequence.page_table,
-            page_table_copy=list(sequence.page_table),
+            page_table_copy=sequence.page_table[:],
             length=len(sequence.tokens),
             draft=draft,
         )

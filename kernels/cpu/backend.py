@@ -5,13 +5,14 @@ The methods that a forward pass calls compute nothing. Each appends an op or two
 operands of each kind of op mean. Loading weights and sampling are not recorded, and run at once.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from splitserve.kernels.blocks import Block, write_blocks
 from splitserve.kernels.cpu.arena import Arena
 from splitserve.kernels.cpu.attention import attention_scratch_size
 from splitserve.kernels.cpu.groups import routing_scratch_size
@@ -61,6 +62,7 @@ class CpuKernels:
     """
 
     variant = "cpu-fma" if HAS_FMA else "cpu"
+    torch_device = torch.device("cpu")
 
     def __init__(self, cores: Cores) -> None:
         self._threads = ThreadPool(cores)
@@ -85,7 +87,11 @@ class CpuKernels:
                 pack(weight.scales, stack.scaling.scales.chunk(count)[index])
         return stack
 
-    def replace(self, stack: PackedMatrix, index: int, weight: Tensor) -> None:
+    def pin(self, values: Tensor) -> Tensor:
+        return values.clone()
+
+    def replace(self, stack: PackedMatrix, index: int, blocks: Sequence[Block]) -> None:
+        weight = write_blocks(stack.panels.new_empty(stack.width, stack.depth), blocks)
         panels_per_matrix = pad_to_tiles(stack.width) // LANES
         pack(weight, stack.panels.split(panels_per_matrix)[index])
 
@@ -190,7 +196,15 @@ class CpuKernels:
         )
         return out if onto is None else onto
 
-    def exchange(self, function: Exchange, x: Buffer | None, width: int, inputs: None) -> Buffer:
+    def exchange(
+        self,
+        function: Exchange,
+        x: Buffer | None,
+        width: int,
+        inputs: None,
+        *,
+        point_to_point: bool = False,
+    ) -> Buffer:
         if x is None:
             x = self._recording.new_buffer(0, outputs_only=False)
         out = self._recording.new_buffer(width, outputs_only=x.outputs_only)

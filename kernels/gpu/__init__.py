@@ -2,8 +2,9 @@
 
 `backend` implements the `Kernels` interface, and is the place to start reading. `program` runs a
 forward pass, `staging` copies its inputs to the device, and `device` holds the CUDA calls.
-`flashinfer_attention` drives FlashInfer, and `interpreter` speeds up runs without a GPU. The other
-modules hold Triton kernels, each below the Python function that launches it.
+`products` chooses how matrices are multiplied, by the times that `tuning` measures. The two
+`flashinfer_` modules drive and build FlashInfer, and `interpreter` speeds up runs without a GPU.
+Most other modules hold Triton kernels, each below the Python function that launches it.
 
 In those modules, a *program* is one instance of a kernel, and the *grid* is the array of programs
 that one launch runs. A kernel's parameter that ends in `_ptr` is a tensor's address. One in

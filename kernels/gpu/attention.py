@@ -45,6 +45,12 @@ class _Tiling(NamedTuple):
     num_stages: int
 
 
+def _float32_tiling(group_size: int) -> _Tiling:
+    """Return a tiling for float32, whose tiles must fit in registers as it has no tensor cores."""
+    num_queries = max(MIN_DOT_SIZE, triton.next_power_of_2(group_size))
+    return _Tiling(TILE_QUERIES=num_queries, BLOCK_KEYS=MIN_DOT_SIZE, num_warps=8, num_stages=1)
+
+
 def _choose_tiling(padded_head_dim: int, itemsize: int, *, split: bool) -> _Tiling:
     large_head = padded_head_dim * itemsize > _LARGE_HEAD_BYTES
     if split:
@@ -78,6 +84,8 @@ class TritonAttention:
         split = inputs.decode_only and group_size <= _SPLIT_TILE_QUERIES and not self._deterministic
         padded_head_dim = max(MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
         tiling = _choose_tiling(padded_head_dim, max(queries.itemsize, kv.itemsize), split=split)
+        if queries.dtype == torch.float32 and not self._deterministic:
+            tiling = _float32_tiling(group_size)
 
         out = torch.empty_like(queries)
         if split:

@@ -1,22 +1,25 @@
 """The `Kernels` interface on a GPU. Its methods only queue work, which a fence waits for."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from splitserve.kernels.blocks import Block, write_blocks
 from splitserve.kernels.gpu import grouped, rowwise, sampling
 from splitserve.kernels.gpu.attention import TritonAttention
 from splitserve.kernels.gpu.device import Device, Event
 from splitserve.kernels.gpu.embedding import embed
 from splitserve.kernels.gpu.grouped import Groups, Members
-from splitserve.kernels.gpu.matmul import invariant_linear
+from splitserve.kernels.gpu.logit_edits import apply_logit_edits
+from splitserve.kernels.gpu.products import Products
 from splitserve.kernels.gpu.program import GpuProgram
-from splitserve.kernels.gpu.quantized import GpuMatrix, GpuQuantized, quantized_linear
+from splitserve.kernels.gpu.quantized import GpuMatrix, GpuQuantized
 from splitserve.kernels.gpu.staging import ArraySpec, ArrayStager, BatchStager, StagedBatch
 from splitserve.kernels.gpu.states import move_states
+from splitserve.kernels.gpu.tuning import Tuner
 from splitserve.kernels.interface import (
     MAX_STEPS_IN_FLIGHT,
     NO_SAMPLES,
@@ -62,11 +65,19 @@ class GpuKernels:
         attention: AttentionBackend,
         dtype: torch.dtype,
         *,
+        tuner: Tuner,
         deterministic: bool,
+        fp8_activations: bool = False,
     ) -> None:
         self.device = device
+        self.torch_device = device.torch_device
         # Only a deterministic worker promises exact bits, so only its peers need the same GPU.
         self.variant = f"gpu-deterministic on {device.name}" if deterministic else "gpu"
+        if fp8_activations:
+            self.variant += ", fp8 activations"
+        self._products = Products(
+            device, tuner, deterministic=deterministic, fp8_activations=fp8_activations
+        )
         self._dtype = dtype
         self._deterministic = deterministic
         self._attention = attention
@@ -75,8 +86,8 @@ class GpuKernels:
 
     def matrix(self, weight: Tensor | Quantized) -> GpuMatrix:
         if isinstance(weight, Quantized):
-            return GpuQuantized.upload(weight, self.device.torch_device)
-        return weight.to(self.device.torch_device, copy=True).contiguous()
+            return GpuQuantized.upload(weight, self.torch_device)
+        return weight.to(self.torch_device, copy=True).contiguous()
 
     def stack(self, weights: Iterable[Tensor | Quantized], count: int) -> GpuMatrix:
         """Upload the weights as one stack, whose tensors have the expert or slot as first axis."""
@@ -91,16 +102,20 @@ class GpuKernels:
             return matrix._replace(codes=codes, zeros=zeros, scales=scales)
         return stacks[0]
 
-    def replace(self, stack: Tensor, index: int, weight: Tensor) -> None:
-        with self.device.current():
-            stack[index].copy_(self.device.pin(weight.to(stack.dtype)), non_blocking=True)
+    def pin(self, values: Tensor) -> Tensor:
+        self.device.make_current()
+        return self.device.pin(values)
+
+    def replace(self, stack: Tensor, index: int, blocks: Sequence[Block]) -> None:
+        self.device.make_current()
+        write_blocks(stack[index], blocks)
 
     def constant(self, values: Tensor) -> Tensor:
-        return values.to(self.device.torch_device, torch.float32, copy=True)
+        return values.to(self.torch_device, torch.float32, copy=True)
 
     def pool(self, shape: PoolShape, dtype: torch.dtype) -> Tensor:
         self._page_size = shape.page_size
-        return torch.zeros(shape, dtype=dtype, device=self.device.torch_device)
+        return torch.zeros(shape, dtype=dtype, device=self.torch_device)
 
     def compile(self, forward: Forward, limits: Limits) -> GpuProgram:
         """Return the program for a forward pass, and allocate the buffers that sampling needs."""
@@ -127,11 +142,7 @@ class GpuKernels:
         return embed(table, inputs.tokens, first_token=first, dtype=self._dtype)
 
     def linear(self, x: Tensor, weight: GpuMatrix, bias: Tensor | None = None) -> Tensor:
-        if isinstance(weight, GpuQuantized):
-            return quantized_linear(x, weight, bias, deterministic=self._deterministic)
-        if self._deterministic and len(x):
-            return invariant_linear(x, weight, bias)
-        return torch.nn.functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
+        return self._products.linear(x, weight, bias)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         return rowwise.add_rms_norm(x, residual, norm)
@@ -164,13 +175,19 @@ class GpuKernels:
         return Members(x, members_per_row=groups.group_ids.shape[1], group_ids=None)
 
     def grouped_linear(self, members: Members, stack: GpuMatrix, groups: Groups) -> Members:
-        return grouped.linear(members, stack, groups)
+        return self._products.grouped_linear(members, stack, groups)
 
     def combine(self, members: Members, groups: Groups, onto: Tensor | None = None) -> Tensor:
         return grouped.combine(members, groups, onto)
 
     def exchange(
-        self, function: Exchange, x: Tensor | None, width: int, inputs: StagedBatch
+        self,
+        function: Exchange,
+        x: Tensor | None,
+        width: int,
+        inputs: StagedBatch,
+        *,
+        point_to_point: bool = False,
     ) -> Tensor:
         """Call `function(x, out)`, and return `out`.
 
@@ -178,7 +195,9 @@ class GpuKernels:
         """
         if x is None:
             x = inputs.tokens.new_empty(len(inputs.tokens), 0, dtype=self._dtype)
-        out = x.new_empty(len(x), width)
+        if point_to_point and inputs.stage_links:
+            return inputs.stage_links.exchange(function, x, width)
+        out = x if width == x.shape[1] else x.new_empty(len(x), width)
         function(x, out)
         return out
 
@@ -194,27 +213,29 @@ class GpuKernels:
         return out
 
     def sample(self, logits: Tensor, settings: Sampling, logit_edits: LogitEdits) -> Samples:
-        with self.device.current():
-            upload = self.device.upload
-            edited_logits = logits
-            if len(logit_edits.edit_rows) or len(logit_edits.mask_rows):
-                edits = {name: upload(array) for name, array in logit_edits._asdict().items()}
-                edited_logits = sampling.apply_logit_edits(logits, edits)
-            staged_settings, _ = self._sampling_stager.stage(settings._asdict())
-            samples = sampling.sample(logits, edited_logits, staged_settings)
-            (top_logprob_rows,) = settings.top_logprobs.nonzero()
-            if not len(top_logprob_rows):
-                return samples
-            return with_top_logprobs(samples, logits, upload(top_logprob_rows))
+        self.device.make_current()
+        upload = self.device.upload
+        edited_logits = logits
+        if len(logit_edits.edit_rows) or len(logit_edits.mask_rows):
+            edits = {name: upload(array) for name, array in logit_edits._asdict().items()}
+            edited_logits = apply_logit_edits(logits, edits)
+        staged_settings, _ = self._sampling_stager.stage(settings._asdict())
+        samples = sampling.sample(
+            logits, edited_logits, staged_settings, deterministic=self._deterministic
+        )
+        (top_logprob_rows,) = settings.top_logprobs.nonzero()
+        if not len(top_logprob_rows):
+            return samples
+        return with_top_logprobs(samples, logits, upload(top_logprob_rows))
 
     def fence(self, samples: Samples) -> Fence:
-        with self.device.current():
-            buffers = next(self._sample_buffers)
-            host_samples = Samples._make(
-                buffer[: values.numel()].view(values.shape).copy_(values, non_blocking=True)
-                for buffer, values in zip(buffers, samples, strict=True)
-            )
-            return _EventFence(self.device.record_event(), host_samples)
+        self.device.make_current()
+        buffers = next(self._sample_buffers)
+        host_samples = Samples._make(
+            buffer[: values.numel()].view(values.shape).copy_(values, non_blocking=True)
+            for buffer, values in zip(buffers, samples, strict=True)
+        )
+        return _EventFence(self.device.record_event(), host_samples)
 
 
 class _EventFence:

@@ -1,12 +1,15 @@
 """Every call that needs a real GPU, and a stand-in device for Triton's CPU interpreter."""
 
-import contextlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Protocol
 
 import numpy as np
 import torch
+from triton.testing import do_bench
+
+_FP8_CAPABILITY = (8, 9)  # Ada, and every later architecture
+_TIMING_WARM_UP_MS = 2
+_TIMING_MS = 10
 
 
 class Event(Protocol):
@@ -26,10 +29,13 @@ class Device:
         self.torch_device = torch.device("cpu")
         self.name = "interpreter"
         self.num_multiprocessors = 8
+        self.has_fp8 = True  # whether it can convert and multiply 8-bit floats
 
-    def current(self) -> AbstractContextManager[object]:
-        """Make this the calling thread's current device, which is where Triton launches."""
-        return contextlib.nullcontext()
+    def make_current(self) -> None:
+        """Make this the calling thread's current device, which is where Triton launches.
+
+        The earlier device is never restored, because using it would create a CUDA context there.
+        """
 
     def pinned_zeros(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         """Allocate host memory that the device can copy to and from while the host goes on."""
@@ -57,6 +63,10 @@ class Device:
         """
         return work
 
+    def milliseconds(self, work: Callable[[], object]) -> float:
+        """Return how long the device takes over `work`, when none of its data is in the cache."""
+        raise NotImplementedError("the interpreter's times say nothing about a GPU")
+
 
 class _InterpreterEvent:
     """An event that never reports its work as finished, although the interpreter does it at once.
@@ -79,10 +89,12 @@ class CudaDevice(Device):
         self.torch_device = torch.device("cuda", index)
         self.name = properties.name
         self.num_multiprocessors = properties.multi_processor_count
+        self.has_fp8 = (properties.major, properties.minor) >= _FP8_CAPABILITY
+        self.make_current()
         self._graph_memory = torch.cuda.graph_pool_handle()  # shared by all the graphs
 
-    def current(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self.torch_device)
+    def make_current(self) -> None:
+        torch.cuda.set_device(self.torch_device)
 
     def pinned_zeros(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(size, dtype=dtype, pin_memory=True)
@@ -97,3 +109,7 @@ class CudaDevice(Device):
         with torch.cuda.graph(graph, pool=self._graph_memory):
             work()
         return graph.replay
+
+    def milliseconds(self, work: Callable[[], object]) -> float:
+        median = do_bench(work, warmup=_TIMING_WARM_UP_MS, rep=_TIMING_MS, return_mode="median")
+        return float(median)

@@ -6,20 +6,66 @@ graph needs buffers that never move. So each window has one wrapper for prefill,
 size of decode graph.
 """
 
+import importlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from splitserve.common.arithmetic import ceil_div
+from splitserve.config import cache_folder
 from splitserve.kernels.gpu.device import Device
-from splitserve.kernels.gpu.staging import StagedBatch
-from splitserve.kernels.interface import Attention
+from splitserve.kernels.gpu.staging import BatchStager, StagedBatch, one_token_batch
+from splitserve.kernels.interface import Attention, Limits
+from splitserve.system import cuda
 
 HEAD_DIMS = (64, 128, 256)  # the head sizes that FlashInfer takes
-_WORKSPACE_BYTES = 256 << 20
 _KV_LAYOUT = "HND"  # FlashInfer's name for pages of [head, token, dim]
 _NO_WINDOW = -1
+# How FlashInfer's scheduler divides attention, which decides how much workspace it needs.
+_BLOCKS_PER_MULTIPROCESSOR = 2
+_TILE_QUERIES = (16, 64, 128)
+_SPARE_WORKSPACE_BYTES = 1 << 20
+
+
+def import_flashinfer() -> Any:
+    """Import FlashInfer, once the environment lets it compile its kernels."""
+    cuda.prepare_to_compile(cache_folder() / "driver")
+    return importlib.import_module("flashinfer")
+
+
+def run_trial(
+    library: Any, device: Device, dtype: torch.dtype, page: Tensor, window: int | None
+) -> None:
+    """Attend over one page with the prefill kernel and the decode kernel, which compiles both."""
+    _, num_kv_heads, _, page_size, head_dim = page.shape
+    attention = FlashInferAttention(library, device, dtype)
+    limits = Limits(max_rows=1, max_sequences=1, context_length=page_size)
+    stager = BatchStager(device, limits, page_size)
+    layer = Attention(kv=page, num_heads=num_kv_heads, rope=torch.empty(page_size), window=window)
+    queries = page.new_zeros(1, num_kv_heads * head_dim, dtype=dtype)
+    for graph_size in (None, 1):
+        inputs = stager.stage(one_token_batch(), graph_size)
+        attention.plan(inputs)
+        attention.attend(queries, layer, inputs)
+        device.record_event().synchronize()
+
+
+def workspace_bytes(layer: Attention, graph_size: int, num_multiprocessors: int) -> int:
+    """Return the room that FlashInfer needs for the partial results of split contexts.
+
+    It keeps a float32 output and a sum for each query of each tile. Prefill splits only until the
+    GPU is full, but a decode graph has a tile for every row and KV head.
+    """
+    _, num_kv_heads, _, _, head_dim = layer.kv.shape
+    group_size = layer.num_heads // num_kv_heads
+    tile_queries = next(size for size in _TILE_QUERIES if size >= group_size)
+    num_graph_tiles = (graph_size + ceil_div(graph_size * group_size, tile_queries)) * num_kv_heads
+    num_queries = max(
+        num_graph_tiles * tile_queries,
+        _BLOCKS_PER_MULTIPROCESSOR * num_multiprocessors * max(_TILE_QUERIES),
+    )
+    return num_queries * (head_dim + 1) * torch.float32.itemsize + _SPARE_WORKSPACE_BYTES
 
 
 class FlashInferAttention:
@@ -31,9 +77,7 @@ class FlashInferAttention:
         self._library = library
         self._device = device
         self._dtype = dtype
-        self._workspace = torch.zeros(
-            _WORKSPACE_BYTES, dtype=torch.uint8, device=device.torch_device
-        )
+        self._workspace = torch.zeros(0, dtype=torch.uint8, device=device.torch_device)
         # A key is a window and a decode graph's size. The size is None for prefill.
         self._wrappers: dict[tuple[int | None, int | None], Any] = {}
         # The first layer that was seen with a window stands for all the layers that have it.
@@ -59,7 +103,8 @@ class FlashInferAttention:
         wrapper = self._wrapper(layer, inputs)
         keys = layer.kv[:, :, 0]
         values = layer.kv[:, :, 1]
-        out: Tensor = wrapper.run(query_heads, (keys, values))
+        out = torch.empty_like(query_heads)  # FlashInfer would fill its own with zeros first.
+        wrapper.run(query_heads, (keys, values), out=out)
         return out.view_as(queries)
 
     def _plan_layer(self, layer: Attention, inputs: StagedBatch) -> None:
@@ -90,13 +135,15 @@ class FlashInferAttention:
         return self._wrappers[key]
 
     def _new_wrapper(self, layer: Attention, inputs: StagedBatch) -> Any:
-        # With "fa2" and tensor cores, prefill and decode share one compiled module, which takes a
-        # minute to build and accepts any number of query heads for each KV head. The kernels that
-        # are specific to Hopper take far longer to build.
-        if not inputs.decode_only:
+        graph_size = len(inputs.tokens) if inputs.decode_only else 0
+        num_bytes = workspace_bytes(layer, graph_size, self._device.num_multiprocessors)
+        if num_bytes > len(self._workspace):  # The earlier wrappers keep the smaller one.
+            self._workspace = self._workspace.new_zeros(num_bytes)
+        if not inputs.decode_only:  # "auto" takes FlashAttention-3 on Hopper.
             return self._library.BatchPrefillWithPagedKVCacheWrapper(
-                self._workspace, _KV_LAYOUT, backend="fa2"
+                self._workspace, _KV_LAYOUT, backend="auto"
             )
+        # With "fa2" and tensor cores, any number of query heads may share a KV head.
         max_context = len(layer.rope)
         page_size = layer.kv.shape[3]
         max_pages = len(inputs.tokens) * ceil_div(max_context, page_size)

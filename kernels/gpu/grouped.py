@@ -9,7 +9,7 @@ The four kernels run in this order:
 
 - `_choose_experts` picks each row's groups. Its grid is [row tile].
 - `_list_members` lists the ids in each group. Its grid is [group].
-- `_grouped_linear` multiplies members by their groups' matrices. Its grid is a flat list of tiles.
+- The kernel in `grouped_product` multiplies members by their groups' matrices.
 - `_combine` adds up each row's members. Its grid is [row, column block].
 """
 
@@ -21,19 +21,10 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.common.arithmetic import ceil_div
-from splitserve.kernels.gpu.matmul import tile_product
-from splitserve.kernels.gpu.quantized import (
-    NARROW_TILING,
-    WIDE_TILING,
-    GpuMatrix,
-    GpuQuantized,
-    quantized_tile_product,
-)
 from splitserve.kernels.interface import Routing
 
 _ROUTING_TILE_ROWS = 16
 _BLOCK_SIZE = 1024
-_NARROW_RATIO = 16  # A matrix with this many inputs for each output gets narrow tiles.
 
 
 class Groups(NamedTuple):
@@ -149,134 +140,6 @@ def _list_members(
         tl.store(list_ptr + num_members + tl.cumsum(in_group.to(tl.int32)) - 1, ids, in_group)
         num_members += tl.sum(in_group.to(tl.int32))
     tl.store(num_members_ptr + group, num_members)
-
-
-def linear(members: Members, stack: GpuMatrix, groups: Groups) -> Members:
-    """Multiply each member by its group's matrix, from a stack of [group, out, in]."""
-    # A stack of floats has no zeros or scales, but the kernel needs some pointer for each.
-    weights, zeros, scales = stack.tensors if isinstance(stack, GpuQuantized) else (stack,) * 3
-    x = members.values
-    depth = x.shape[1]
-    num_groups, width, _ = weights.shape
-    num_rows, num_choices = groups.group_ids.shape
-    num_ids = num_rows * num_choices
-
-    # The matrix alone decides the tile, so the batch cannot change the order of a sum. An adapter's
-    # first matrix has so few outputs that wide tiles would leave most of the GPU idle.
-    tiling = NARROW_TILING if _NARROW_RATIO * width <= depth else WIDE_TILING
-    if isinstance(stack, GpuQuantized):
-        quant_format = stack.format
-        quant_group_size = stack.quant_group_size
-        tiling = tiling.fitted_to(quant_group_size)
-        one_scale_per_step = stack.has_one_scale_per_step(tiling.TILE_DEPTH)
-    else:
-        quant_format = None
-        quant_group_size = 0
-        one_scale_per_step = False
-
-    # The host never reads the groups' sizes, so the grid fits the worst case. There are two bounds:
-    # only the last tile of a group is not full, and no group has more members than there are rows.
-    max_unused_rows = min(num_groups, num_ids) * (tiling.TILE_ROWS - 1)
-    max_row_tiles = min(
-        (num_ids + max_unused_rows) // tiling.TILE_ROWS,
-        num_groups * ceil_div(num_rows, tiling.TILE_ROWS),
-    )
-    out = x.new_empty(num_ids, width)
-    _grouped_linear[(max_row_tiles * ceil_div(width, tiling.TILE_COLUMNS),)](
-        out_ptr=out,
-        x_ptr=x,
-        stack_ptr=weights,
-        zeros_ptr=zeros,
-        scales_ptr=scales,
-        member_ids_ptr=groups.member_ids,
-        num_members_ptr=groups.num_members,
-        num_rows=num_rows,
-        num_groups=num_groups,
-        members_per_row=members.members_per_row,
-        width=width,
-        depth=depth,
-        quant_group_size=quant_group_size,
-        FORMAT=quant_format,
-        ONE_SCALE_PER_STEP=one_scale_per_step,
-        PADDED_NUM_GROUPS=triton.next_power_of_2(num_groups),
-        **tiling._asdict(),
-    )
-    return Members(out, members_per_row=1, group_ids=groups.group_ids)
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def _grouped_linear(
-    out_ptr,
-    x_ptr,
-    stack_ptr,
-    zeros_ptr,
-    scales_ptr,
-    member_ids_ptr,
-    num_members_ptr,
-    num_rows,
-    num_groups,
-    members_per_row,
-    width,
-    depth,
-    quant_group_size,
-    FORMAT: tl.constexpr,  # None for a stack of floats
-    ONE_SCALE_PER_STEP: tl.constexpr,
-    PADDED_NUM_GROUPS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-    TILE_DEPTH: tl.constexpr,
-):
-    """Compute one tile of one group's matrix product.
-
-    The grid is sized for the worst case, so a program that is left over does nothing. Consecutive
-    programs work on the same group, so that its matrix stays in the cache while it is used.
-    """
-    # Find this program's group, by counting the groups whose programs all come before it.
-    groups = tl.arange(0, PADDED_NUM_GROUPS)
-    group_sizes = tl.load(num_members_ptr + groups, groups < num_groups, other=0)
-    programs_by_group = tl.cdiv(group_sizes, TILE_ROWS) * tl.cdiv(width, TILE_COLUMNS)
-    is_earlier = tl.cumsum(programs_by_group) <= tl.program_id(0)
-    group = tl.sum(is_earlier.to(tl.int64))
-    if group < num_groups:
-        tile = tl.program_id(0) - tl.sum(tl.where(is_earlier, programs_by_group, 0))
-        num_members = tl.load(num_members_ptr + group)
-        num_row_tiles = tl.cdiv(num_members, TILE_ROWS)
-        entries = (tile % num_row_tiles * TILE_ROWS + tl.arange(0, TILE_ROWS))[:, None]
-        columns = tile // num_row_tiles * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
-        row_mask = entries < num_members
-        entry_ptrs = member_ids_ptr + group * num_rows + entries
-        member_ids = tl.load(entry_ptrs, row_mask, other=0).to(tl.int64)
-        row_ptrs = x_ptr + member_ids // members_per_row * depth
-        weight_rows = group * width + tl.minimum(columns, width - 1)
-        column_mask = columns[None, :] < width
-        if FORMAT is None:
-            sums = tile_product(
-                row_ptrs=row_ptrs,
-                row_mask=row_mask,
-                weight_ptrs=stack_ptr + weight_rows[None, :] * depth,
-                column_mask=column_mask,
-                depth=depth,
-                TILE_ROWS=TILE_ROWS,
-                TILE_COLUMNS=TILE_COLUMNS,
-                TILE_DEPTH=TILE_DEPTH,
-            )
-        else:
-            sums = quantized_tile_product(
-                row_ptrs=row_ptrs,
-                row_mask=row_mask,
-                codes_ptr=stack_ptr,
-                zeros_ptr=zeros_ptr,
-                scales_ptr=scales_ptr,
-                weight_rows=weight_rows[:, None],
-                depth=depth,
-                quant_group_size=quant_group_size,
-                FORMAT=FORMAT,
-                ONE_SCALE_PER_STEP=ONE_SCALE_PER_STEP,
-                TILE_ROWS=TILE_ROWS,
-                TILE_COLUMNS=TILE_COLUMNS,
-                TILE_DEPTH=TILE_DEPTH,
-            )
-        tl.store(out_ptr + member_ids * width + columns[None, :], sums, row_mask & column_mask)
 
 
 def combine(members: Members, groups: Groups, onto: Tensor | None) -> Tensor:

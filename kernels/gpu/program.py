@@ -2,12 +2,18 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 
-import numpy as np
 import torch
 
 from splitserve.kernels.gpu.device import Device
-from splitserve.kernels.gpu.staging import BatchStager, StagedBatch, one_sequence_per_row
+from splitserve.kernels.gpu.stage_links import StageLinks
+from splitserve.kernels.gpu.staging import (
+    BatchStager,
+    StagedBatch,
+    one_sequence_per_row,
+    one_token_batch,
+)
 from splitserve.kernels.interface import Batch, Forward, Limits
 
 
@@ -55,17 +61,17 @@ class GpuProgram:
         graph_size = self._choose_graph_size(batch)
         if graph_size is not None:
             batch = one_sequence_per_row(batch, self._stager.page_size)
-        with self._device.current():
-            staged = self._stager.stage(batch, graph_size)
-            if previous is not None and len(batch.carried_rows):
-                # The host has not seen these tokens yet, so they are copied on the device.
-                staged.tokens[staged.carried_rows] = previous[staged.carried_from].int()
-            self._plan_attention(staged)
-            if graph_size is None:
-                logits: torch.Tensor = self._forward(staged)
-                return logits
-            self._replay_by_size[graph_size]()
-            return self._graph_logits[:num_rows]
+        self._device.make_current()
+        staged = self._stager.stage(batch, graph_size)
+        if previous is not None and len(batch.carried_rows):
+            # The host has not seen these tokens yet, so they are copied on the device.
+            staged.tokens[staged.carried_rows] = previous[staged.carried_from].int()
+        self._plan_attention(staged)
+        if graph_size is None:
+            logits: torch.Tensor = self._forward(staged)
+            return logits
+        self._replay_by_size[graph_size]()
+        return self._graph_logits[:num_rows]
 
     def capture_graphs(self) -> None:
         """Capture a CUDA graph for each batch size. This writes to page 0 of the pool.
@@ -73,16 +79,10 @@ class GpuProgram:
         The largest graph is captured first, so that the smaller ones can reuse its memory.
         """
         sizes = graph_sizes(self._limits.max_sequences)
-        batch = _one_token_batch()
-        with self._device.current():
-            for size in reversed(sizes):
-                staged = self._stager.stage(batch, size)
-                self._plan_attention(staged)
-                logits = self._forward(staged)  # An eager run compiles the kernels.
-                if size == sizes[-1]:
-                    self._graph_logits = torch.empty_like(logits)
-                self._replay_by_size[size] = self._device.capture(self._graph_body(staged, size))
-                self._device.record_event().synchronize()
+        self._device.make_current()
+        for size in reversed(sizes):
+            self._replay_by_size[size] = self._capture(size)
+            self._device.record_event().synchronize()
         self._graph_sizes = sizes
 
     def _choose_graph_size(self, batch: Batch) -> int | None:
@@ -94,29 +94,27 @@ class GpuProgram:
             return None
         return self._graph_sizes[bisect_left(self._graph_sizes, num_rows)]
 
-    def _graph_body(self, staged: StagedBatch, size: int) -> Callable[[], None]:
-        """Return the function to capture in the CUDA graph for `size` rows.
+    def _capture(self, size: int) -> Callable[[], None]:
+        """Capture the graph for `size` rows, and return the function that runs a step with it.
 
-        The graph reads the buffers of `staged`, into which every later batch is copied.
+        The graph reads the stager's buffers, into which every later batch is copied.
         """
+        links = StageLinks()
+        staged = replace(self._stager.stage(one_token_batch(), size), stage_links=links)
+        self._plan_attention(staged)
+        logits = self._forward(staged)  # An eager run compiles the kernels.
+        if size == self._limits.max_sequences:
+            self._graph_logits = torch.empty_like(logits)
 
         def run_forward() -> None:
+            links.begin_pass()
             self._graph_logits[:size] = self._forward(staged)
 
-        return run_forward
+        replay = self._device.capture(run_forward)
 
+        def run_step() -> None:
+            links.receive()
+            replay()
+            links.send()
 
-def _one_token_batch() -> Batch:
-    """Return the dummy batch for capturing graphs: token 0 at the start of page 0, no adapter."""
-    return Batch(
-        tokens=np.array([0], np.int32),
-        positions=np.array([0], np.int32),
-        sequences=np.array([0], np.int32),
-        row_starts=np.array([0, 1], np.int32),
-        page_starts=np.array([0, 1], np.int32),
-        pages=np.array([0], np.int32),
-        output_rows=np.array([0], np.int32),
-        carried_rows=np.array([], np.int32),
-        carried_from=np.array([], np.int32),
-        adapters=np.array([-1], np.int32),
-    )
+        return run_step

@@ -1,11 +1,12 @@
-"""Products with quantized weights, which are dequantized in registers just before each dot.
+"""Quantized weights on the device, and the product with them that `--deterministic` uses.
 
 A weight is `(code - zero) * scale`. Codes are bytes laid out as [width, depth], and int4 packs two
 in a byte, the low half first. Zeros and scales are [width, quantization group], where a group is a
 run of weights along the depth.
 
 As in `matmul`, the grid is [row tile, column tile] over the output, and a program walks along the
-whole depth in steps.
+whole depth in steps. It dequantizes each step's weights in registers. Stored pages depend on this
+kernel's tile and on its rounding, so neither may change. `tuned_product` is the faster way.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -51,6 +52,12 @@ class GpuQuantized(NamedTuple):
         """The codes, the zeros and the scales."""
         return self.codes, self.zeros, self.scales
 
+    def select(self, rows: slice) -> "GpuQuantized":
+        """Return a view of some of the matrix's rows."""
+        return self._replace(
+            codes=self.codes[rows], zeros=self.zeros[rows], scales=self.scales[rows]
+        )
+
     def has_one_scale_per_step(self, tile_depth: int) -> bool:
         """Return whether every block of `tile_depth` inputs lies within one quantization group."""
         return self.quant_group_size % tile_depth == 0 or self.quant_group_size >= self.depth
@@ -78,27 +85,14 @@ class Tiling(NamedTuple):
         return self._replace(TILE_DEPTH=min(self.TILE_DEPTH, max_depth))
 
 
-NARROW_TILING = Tiling(TILE_ROWS=16, TILE_COLUMNS=32, TILE_DEPTH=128, num_stages=4)
-WIDE_TILING = Tiling(TILE_ROWS=64, TILE_COLUMNS=128, TILE_DEPTH=64)
-_DETERMINISTIC_TILING = Tiling(TILE_ROWS=64, TILE_COLUMNS=64, TILE_DEPTH=64)
+_INVARIANT_TILING = Tiling(TILE_ROWS=64, TILE_COLUMNS=64, TILE_DEPTH=64)
 
 
-def _choose_tiling(num_rows: int, deterministic: bool) -> Tiling:
-    if deterministic:
-        return _DETERMINISTIC_TILING
-    # With few rows, memory bandwidth is the limit, and narrow tiles put more of the GPU to reading.
-    return NARROW_TILING if num_rows <= NARROW_TILING.TILE_ROWS else WIDE_TILING
-
-
-def quantized_linear(
-    x: Tensor, weight: GpuQuantized, bias: Tensor | None, *, deterministic: bool
-) -> Tensor:
-    """Return `x @ weight.T + bias`. With `deterministic`, the batch does not change the tiling."""
+def invariant_quantized_linear(x: Tensor, weight: GpuQuantized, bias: Tensor | None) -> Tensor:
+    """Return `x @ weight.T + bias`, with the same bits for a row in any batch."""
     num_rows = len(x)
     width = len(weight.codes)
-    tiling = _choose_tiling(num_rows, deterministic).fitted_to(weight.quant_group_size)
-    if weight.input_order is not None:
-        x = x.index_select(1, weight.input_order)
+    tiling = _INVARIANT_TILING.fitted_to(weight.quant_group_size)
     out = x.new_empty(num_rows, width)
     _quantized_linear[ceil_div(num_rows, tiling.TILE_ROWS), ceil_div(width, tiling.TILE_COLUMNS)](
         out_ptr=out,
@@ -117,6 +111,22 @@ def quantized_linear(
         **tiling._asdict(),
     )
     return out
+
+
+@triton.jit
+def load_codes(
+    codes_ptr, weight_rows, start, depth, FORMAT: tl.constexpr, TILE_DEPTH: tl.constexpr
+):
+    """Load the codes of `TILE_DEPTH` inputs from `start` on, for a column of `weight_rows`."""
+    if FORMAT == "int4":
+        byte_offsets = start // 2 + tl.arange(0, TILE_DEPTH // 2)[None, :]
+        pair_ptrs = codes_ptr + weight_rows * (depth // 2) + byte_offsets
+        pairs = tl.load(pair_ptrs, byte_offsets < depth // 2, other=0)
+        codes = tl.interleave(pairs & 15, pairs >> 4)
+    else:
+        offsets = start + tl.arange(0, TILE_DEPTH)[None, :]
+        codes = tl.load(codes_ptr + weight_rows * depth + offsets, offsets < depth, other=0.0)
+    return codes
 
 
 @triton.jit
@@ -142,13 +152,7 @@ def quantized_tile_product(
         offsets = start + tl.arange(0, TILE_DEPTH)[None, :]
         inputs = tl.load(row_ptrs + offsets, row_mask & (offsets < depth), other=0.0)
 
-        if FORMAT == "int4":
-            byte_offsets = start // 2 + tl.arange(0, TILE_DEPTH // 2)[None, :]
-            pair_ptrs = codes_ptr + weight_rows * (depth // 2) + byte_offsets
-            pairs = tl.load(pair_ptrs, byte_offsets < depth // 2, other=0)
-            codes = tl.interleave(pairs & 15, pairs >> 4)
-        else:
-            codes = tl.load(codes_ptr + weight_rows * depth + offsets, offsets < depth, other=0)
+        codes = load_codes(codes_ptr, weight_rows, start, depth, FORMAT, TILE_DEPTH)
         if FORMAT == "fp8":
             codes = widen(codes)
 

@@ -1,76 +1,45 @@
-"""Logit edits, grammar masks and sampling on the device. `reference.py` defines the results.
+"""Sampling on the device. `reference.py` defines the results.
 
-Logits are [row, token]. The sampling kernel's grid is [row], and a program makes several passes
-over its row, a block of tokens at a time. Nothing is sorted:
+Logits are [row, token]. The grid is [row], and a program makes a few passes over its row, a block
+of tokens at a time. An offset within a block is a *lane*. Nothing is sorted:
 
 - A token's *weight* is `exp((logit - max_logit) / temperature)`, so the largest weight is 1.
-- Top-k, top-p and min-p each become a *threshold* on the weight. A binary search finds those of
-  top-k and top-p, with one pass for each bit.
-- The token with the largest `weight / noise` is drawn. The noise is exponentially distributed, so
-  each token wins with a probability in proportion to its weight.
-
-The mask kernel's grid is [mask, token block]. A mask has one bit for each token, in 32-bit words.
+- The first pass keeps each lane's three largest logits. Top-k's *threshold* on the weight is
+  almost always among them. If it may not be, a binary search makes one pass for each of its bits.
+- The second pass is a race, which the largest `weight / noise` wins. The noise is exponentially
+  distributed, so each token wins with a probability in proportion to its weight.
+- With top-p, a third pass adds up the weights above the winner's. If they reach p, the winner is
+  cut, which happens with a probability below `1 - p`. Those tokens then race and are tested again.
+- The last pass adds up the model's own probabilities, for the logprob.
 """
 
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.interface import Samples
 
-_BLOCK_SIZE = 4096
+_BLOCK_SIZE = tl.constexpr(4096)
+_ALIGNMENT_TOKENS = 16
 
 
-def apply_logit_edits(logits: Tensor, edits: Mapping[str, Tensor]) -> Tensor:
-    """Return an edited float32 copy of the logits. `edits` is a `LogitEdits` on the device."""
-    edited = logits.to(torch.float32, copy=True)
-    scales = edits["edit_scales"]
-    if len(scales):
-        indices = (edits["edit_rows"], edits["edit_tokens"])
-        old = edited[indices]
-        edited[indices] = torch.where(old > 0, old / scales, old * scales) + edits["edit_offsets"]
-    masks = edits["masks"]
-    if len(masks):
-        vocab_size = logits.shape[1]
-        _apply_mask[len(masks), ceil_div(vocab_size, _BLOCK_SIZE)](
-            logits_ptr=edited,
-            mask_rows_ptr=edits["mask_rows"],
-            masks_ptr=masks,
-            logits_stride=edited.stride(0),
-            mask_stride=masks.stride(0),
-            vocab_size=vocab_size,
-            BLOCK_SIZE=_BLOCK_SIZE,
-        )
-    return edited
+class _Row(NamedTuple):
+    """One row of logits, within the kernel. Only the ids in `range(first_id, end_id)` count."""
+
+    logits_ptr: Any
+    vocab_size: Any
+    first_start: Any  # the start of a block that holds `first_id`
+    first_id: Any
+    end_id: Any
 
 
-@triton.jit
-def _apply_mask(
-    logits_ptr,
-    mask_rows_ptr,
-    masks_ptr,
-    logits_stride,
-    mask_stride,
-    vocab_size,
-    BLOCK_SIZE: tl.constexpr,
-):
-    """Set a logit to minus infinity wherever its bit is clear, in one block of one mask."""
-    mask_index = tl.program_id(0).to(tl.int64)
-    tokens = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
-    word_ptrs = masks_ptr + mask_index * mask_stride + tokens // 32
-    # Tokens past the end read as allowed, so nothing is stored for them.
-    words = tl.load(word_ptrs, tokens < vocab_size, other=-1)
-    row = tl.load(mask_rows_ptr + mask_index).to(tl.int64)
-    logit_ptrs = logits_ptr + row * logits_stride + tokens
-    forbidden = ((words >> (tokens % 32)) & 1) == 0
-    tl.store(logit_ptrs, -float("inf"), forbidden)
-
-
-def sample(logits: Tensor, edited_logits: Tensor, settings: Mapping[str, Tensor]) -> Samples:
+def sample(
+    logits: Tensor, edited_logits: Tensor, settings: Mapping[str, Tensor], *, deterministic: bool
+) -> Samples:
     """Draw a token from each row of `edited_logits`, and take its logprob from `logits`.
 
     `settings` is a `Sampling` on the device.
@@ -93,70 +62,99 @@ def sample(logits: Tensor, edited_logits: Tensor, settings: Mapping[str, Tensor]
         noise_keys_ptr=settings["noise_keys"],
         first_ids_ptr=settings["first_ids"],
         end_ids_ptr=settings["end_ids"],
-        BLOCK_SIZE=_BLOCK_SIZE,
+        # Aligned loads are wider, but give threads other lanes, which changes the order of sums.
+        ALIGNMENT=1 if deterministic else _ALIGNMENT_TOKENS,
         num_warps=16,
+        maxnreg=128,  # Otherwise the compiler may spill, to fit two programs on a multiprocessor.
     )
     return Samples(tokens, logprobs)
 
 
 @triton.jit
-def _load_logits(row_ptr, start, num_tokens, BLOCK_SIZE: tl.constexpr):
-    """Load a block of logits as float32, with minus infinity past the end."""
-    tokens = start + tl.arange(0, BLOCK_SIZE)
-    return tl.load(row_ptr + tokens, tokens < num_tokens, other=-float("inf")).to(tl.float32)
+def _load_logits(row, start):
+    """Load a block of logits as float32, with minus infinity for the ids that are not allowed."""
+    tokens = start + tl.arange(0, _BLOCK_SIZE)
+    logits = tl.load(row.logits_ptr + tokens, tokens < row.vocab_size, other=0.0).to(tl.float32)
+    return tl.where((tokens >= row.first_id) & (tokens < row.end_id), logits, -float("inf"))
 
 
 @triton.jit
-def _load_weights(row_ptr, start, num_tokens, max_logit, temperature, BLOCK_SIZE: tl.constexpr):
-    logits = _load_logits(row_ptr, start, num_tokens, BLOCK_SIZE)
+def _weigh(logits, max_logit, temperature):
     return tl.exp((logits - max_logit) / temperature)
 
 
 @triton.jit
-def _best_of_lanes(best_scores, best_starts, BLOCK_SIZE: tl.constexpr):
+def _best_of_lanes(best_scores, best_starts):
     """Finish a blockwise argmax: return the best score, and the first token that has it.
 
-    For each offset within a block, called a lane, `best_scores` has the best score of any block,
-    and `best_starts` has the first token of that block.
+    For each lane, `best_scores` has the best score of any block, and `best_starts` has the first
+    token of that block.
     """
     NO_TOKEN: tl.constexpr = 2**31 - 1
     max_score = tl.max(best_scores)
     is_best = best_scores == max_score
-    return max_score, tl.min(tl.where(is_best, best_starts + tl.arange(0, BLOCK_SIZE), NO_TOKEN))
+    return max_score, tl.min(tl.where(is_best, best_starts + tl.arange(0, _BLOCK_SIZE), NO_TOKEN))
 
 
 @triton.jit
-def _count_and_sum(
-    row_ptr, num_tokens, max_logit, temperature, threshold, BLOCK_SIZE: tl.constexpr
-):
+def _scan(row, raw_row):
+    """Return the largest logit and its token, each lane's three largest, and the raw row's largest.
+
+    The raw row has the model's own logits, all of which count.
+    """
+    firsts = tl.full([_BLOCK_SIZE], -float("inf"), tl.float32)
+    seconds = firsts
+    thirds = firsts
+    raw_maxima = firsts
+    best_starts = tl.zeros([_BLOCK_SIZE], tl.int32)
+    for start in range(0, row.vocab_size, _BLOCK_SIZE):
+        logits = _load_logits(row, start)
+        thirds = tl.maximum(thirds, tl.minimum(seconds, logits))
+        seconds = tl.maximum(seconds, tl.minimum(firsts, logits))
+        is_better = logits > firsts
+        firsts = tl.where(is_better, logits, firsts)
+        best_starts = tl.where(is_better, start, best_starts)
+        raw_logits = _load_logits(raw_row, start)
+        raw_maxima = tl.where(raw_logits > raw_maxima, raw_logits, raw_maxima)
+    max_logit, token = _best_of_lanes(firsts, best_starts)
+    return max_logit, token, (firsts, seconds, thirds), tl.max(raw_maxima)
+
+
+@triton.jit
+def _count_and_sum(row, max_logit, temperature, threshold):
     """Return the number and the sum of the weights at or above `threshold`."""
-    counts = tl.zeros([BLOCK_SIZE], tl.int32)
-    sums = tl.zeros([BLOCK_SIZE], tl.float32)
-    for start in range(0, num_tokens, BLOCK_SIZE):
-        weights = _load_weights(row_ptr, start, num_tokens, max_logit, temperature, BLOCK_SIZE)
+    counts = tl.zeros([_BLOCK_SIZE], tl.int32)
+    sums = tl.zeros([_BLOCK_SIZE], tl.float32)
+    for start in range(row.first_start, row.end_id, _BLOCK_SIZE):
+        weights = _weigh(_load_logits(row, start), max_logit, temperature)
         counts += tl.where(weights < threshold, 0, 1)
         sums += tl.where(weights < threshold, 0.0, weights)
     return tl.sum(counts), tl.sum(sums)
 
 
 @triton.jit
-def _find_threshold(
-    row_ptr, num_tokens, max_logit, temperature, min_count, min_sum, BLOCK_SIZE: tl.constexpr
-):
-    """Return the highest threshold that keeps `min_count` tokens and a weight of `min_sum`.
+def _kth_weight(row, largest_of_lanes, max_logit, temperature, top_k):
+    """Return the highest threshold that keeps `top_k` tokens, or 0 if there are too few.
 
-    A token is kept if its weight is at or above the threshold. Floats between 0 and 1 are ordered
-    like their bits, and use only the low 30 bits. So the search tries to set each of those bits,
-    from the highest down.
+    Floats between 0 and 1 are ordered like their bits, and use only the low 30 bits. So a search
+    tries to set each of those bits, from the highest down.
     """
+    firsts = _weigh(largest_of_lanes[0], max_logit, temperature)
+    seconds = _weigh(largest_of_lanes[1], max_logit, temperature)
+    thirds = _weigh(largest_of_lanes[2], max_logit, temperature)
     bits = tl.zeros([], tl.int32)
     for step in range(30):
         trial_bits = bits | ((1 << 29) >> step)
         threshold = trial_bits.to(tl.float32, bitcast=True)
-        kept_count, kept_sum = _count_and_sum(
-            row_ptr, num_tokens, max_logit, temperature, threshold, BLOCK_SIZE
-        )
-        bits = tl.where((kept_count >= min_count) & (kept_sum >= min_sum), trial_bits, bits)
+        counts = (firsts >= threshold).to(tl.int32) + (seconds >= threshold).to(tl.int32)
+        bits = tl.where(tl.sum(counts) >= top_k, trial_bits, bits)
+    if tl.max(thirds) > bits.to(tl.float32, bitcast=True):  # Some lane has more that count.
+        bits = tl.zeros([], tl.int32)
+        for step in range(30):
+            trial_bits = bits | ((1 << 29) >> step)
+            threshold = trial_bits.to(tl.float32, bitcast=True)
+            count = _count_and_sum(row, max_logit, temperature, threshold)[0]
+            bits = tl.where(count >= top_k, trial_bits, bits)
     return bits.to(tl.float32, bitcast=True)
 
 
@@ -181,43 +179,42 @@ def _noise(tokens, noise_key):
 
 
 @triton.jit
-def _max_and_argmax(row_ptr, num_tokens, BLOCK_SIZE: tl.constexpr):
-    """Return the largest logit, and the first token that has it."""
-    best_logits = tl.full([BLOCK_SIZE], -float("inf"), tl.float32)
-    best_starts = tl.zeros([BLOCK_SIZE], tl.int32)
-    for start in range(0, num_tokens, BLOCK_SIZE):
-        logits = _load_logits(row_ptr, start, num_tokens, BLOCK_SIZE)
-        is_better = logits > best_logits
-        best_logits = tl.where(is_better, logits, best_logits)
+def _race(row, max_logit, temperature, threshold, min_p, noise_key):
+    """Race the tokens whose weights reach both `threshold` and `min_p`.
+
+    Return the winner, its weight, and the sum of all the weights that reach `threshold`.
+    """
+    best_scores = tl.full([_BLOCK_SIZE], -1.0, tl.float32)
+    best_starts = tl.zeros([_BLOCK_SIZE], tl.int32)
+    best_weights = tl.zeros([_BLOCK_SIZE], tl.float32)
+    sums = tl.zeros([_BLOCK_SIZE], tl.float32)
+    min_weight = tl.maximum(threshold, min_p)
+    for start in range(row.first_start, row.end_id, _BLOCK_SIZE):
+        weights = _weigh(_load_logits(row, start), max_logit, temperature)
+        sums += tl.where(weights < threshold, 0.0, weights)
+        scores = weights / _noise(start + tl.arange(0, _BLOCK_SIZE), noise_key)
+        is_better = (weights >= min_weight) & (weights > 0) & (scores > best_scores)
+        best_scores = tl.where(is_better, scores, best_scores)
         best_starts = tl.where(is_better, start, best_starts)
-    return _best_of_lanes(best_logits, best_starts, BLOCK_SIZE)
+        best_weights = tl.where(is_better, weights, best_weights)
+    winner = _best_of_lanes(best_scores, best_starts)[1]
+    is_winner = best_starts + tl.arange(0, _BLOCK_SIZE) == winner
+    return winner, tl.max(tl.where(is_winner, best_weights, 0.0)), tl.sum(sums)
 
 
 @triton.jit
-def _draw(
-    row_ptr,
-    num_tokens,
-    max_logit,
-    temperature,
-    threshold,
-    noise_key,
-    first_id,  # the id of the token at `row_ptr`
-    BLOCK_SIZE: tl.constexpr,
-):
-    """Draw a token: return the offset from `row_ptr` of the largest `weight / noise`.
-
-    Only tokens whose weight reaches `threshold` take part.
-    """
-    best_scores = tl.zeros([BLOCK_SIZE], tl.float32)
-    best_starts = tl.zeros([BLOCK_SIZE], tl.int32)
-    for start in range(0, num_tokens, BLOCK_SIZE):
-        weights = _load_weights(row_ptr, start, num_tokens, max_logit, temperature, BLOCK_SIZE)
-        noise = _noise(first_id + start + tl.arange(0, BLOCK_SIZE), noise_key)
-        scores = tl.where(weights < threshold, 0.0, weights) / noise
-        is_better = scores > best_scores
-        best_scores = tl.where(is_better, scores, best_scores)
-        best_starts = tl.where(is_better, start, best_starts)
-    return _best_of_lanes(best_scores, best_starts, BLOCK_SIZE)[1]
+def _draw(row, max_logit, temperature, threshold, top_p, min_p, noise_key):
+    """Draw a token among those that top-k's `threshold`, top-p and min-p keep."""
+    token, weight, kept_sum = _race(row, max_logit, temperature, threshold, min_p, noise_key)
+    may_be_cut = top_p < 1
+    while may_be_cut:
+        just_above = (weight.to(tl.int32, bitcast=True) + 1).to(tl.float32, bitcast=True)
+        sum_above = _count_and_sum(row, max_logit, temperature, just_above)[1]
+        # Top-p is a share of the weight that top-k has kept. A NaN makes this false.
+        may_be_cut = (sum_above >= top_p * kept_sum) & (sum_above > 0)
+        if may_be_cut:
+            token, weight, _ = _race(row, max_logit, temperature, just_above, min_p, noise_key)
+    return token
 
 
 @triton.jit
@@ -236,65 +233,37 @@ def _sample(
     noise_keys_ptr,
     first_ids_ptr,
     end_ids_ptr,
-    BLOCK_SIZE: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
 ):
     """Draw one row's token from the ids that it allows, and store the token and its logprob."""
-    row = tl.program_id(0).to(tl.int64)
-    first_id = tl.load(first_ids_ptr + row)
-    temperature = tl.load(temperature_ptr + row)
-    row_ptr = edited_logits_ptr + row * edited_stride + first_id
-    num_tokens = tl.load(end_ids_ptr + row) - first_id
-    max_logit, offset = _max_and_argmax(row_ptr, num_tokens, BLOCK_SIZE)
-    if temperature > 0:
-        top_k = tl.load(top_k_ptr + row)
-        top_p = tl.load(top_p_ptr + row)
-        threshold = tl.zeros([], tl.float32)
-        if top_k > 0:
-            threshold = _find_threshold(
-                row_ptr,
-                num_tokens,
-                max_logit,
-                temperature,
-                min_count=top_k,
-                min_sum=0.0,
-                BLOCK_SIZE=BLOCK_SIZE,
-            )
-        if top_p < 1:
-            # Top-p is a share of the weight that top-k has kept.
-            kept_sum = _count_and_sum(
-                row_ptr, num_tokens, max_logit, temperature, threshold, BLOCK_SIZE
-            )[1]
-            top_p_threshold = _find_threshold(
-                row_ptr,
-                num_tokens,
-                max_logit,
-                temperature,
-                min_count=1,
-                min_sum=top_p * kept_sum,
-                BLOCK_SIZE=BLOCK_SIZE,
-            )
-            threshold = tl.maximum(threshold, top_p_threshold)
-        threshold = tl.maximum(threshold, tl.load(min_p_ptr + row))
-        noise_key = tl.load(noise_keys_ptr + row)
-        offset = _draw(
-            row_ptr, num_tokens, max_logit, temperature, threshold, noise_key, first_id, BLOCK_SIZE
-        )
+    index = tl.program_id(0).to(tl.int64)
+    first_id = tl.load(first_ids_ptr + index)
+    end_id = tl.load(end_ids_ptr + index)
+    first_start = first_id // ALIGNMENT * ALIGNMENT
+    row = _Row(edited_logits_ptr + index * edited_stride, vocab_size, first_start, first_id, end_id)
+    raw_row = _Row(logits_ptr + index * logits_stride, vocab_size, 0, 0, vocab_size)
+    max_logit, token, largest_of_lanes, raw_max_logit = _scan(row, raw_row)
 
+    temperature = tl.load(temperature_ptr + index)
+    if temperature > 0:
+        top_k = tl.load(top_k_ptr + index)
+        threshold = tl.zeros([], tl.float32)
+        if (top_k > 0) & (top_k < end_id - first_id):
+            threshold = _kth_weight(row, largest_of_lanes, max_logit, temperature, top_k)
+        token = _draw(
+            row,
+            max_logit,
+            temperature,
+            threshold,
+            top_p=tl.load(top_p_ptr + index),
+            min_p=tl.load(min_p_ptr + index),
+            noise_key=tl.load(noise_keys_ptr + index),
+        )
     # Even from broken logits the token is a real one, because the next step may already use it.
-    token = first_id + tl.minimum(offset, num_tokens - 1)
+    token = tl.minimum(tl.maximum(token, first_id), end_id - 1)
 
     # The logprob comes from the model's own logits, over the whole vocabulary.
-    raw_row_ptr = logits_ptr + row * logits_stride
-    raw_max_logit = _max_and_argmax(raw_row_ptr, vocab_size, BLOCK_SIZE)[0]
-    weight_sum = _count_and_sum(
-        raw_row_ptr,
-        vocab_size,
-        raw_max_logit,
-        temperature=1.0,
-        threshold=0.0,
-        BLOCK_SIZE=BLOCK_SIZE,
-    )[1]
-    tl.store(tokens_ptr + row, token)
-    logprob_ptr = logprobs_ptr + row
-    raw_logit = tl.load(raw_row_ptr + token).to(tl.float32)
-    tl.store(logprob_ptr, raw_logit - raw_max_logit - tl.log(weight_sum))
+    weight_sum = _count_and_sum(raw_row, raw_max_logit, temperature=1.0, threshold=0.0)[1]
+    tl.store(tokens_ptr + index, token)
+    raw_logit = tl.load(raw_row.logits_ptr + token).to(tl.float32)
+    tl.store(logprobs_ptr + index, raw_logit - raw_max_logit - tl.log(weight_sum))

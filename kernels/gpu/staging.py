@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.gpu.device import Device
+from splitserve.kernels.gpu.stage_links import StageLinks
 from splitserve.kernels.interface import MAX_STEPS_IN_FLIGHT, Batch, Limits
 
 _ALIGNMENT_BYTES = 16
@@ -95,6 +96,7 @@ class StagedBatch:
     last_page_lengths: torch.Tensor  # [sequence]: the tokens in its last page, for FlashInfer
     host: Mapping[str, torch.Tensor]  # the same arrays in pinned memory, by name
     decode_only: bool  # whether it has one row for each sequence, and is padded to a graph's size
+    stage_links: StageLinks | None  # set for the passes that a graph is made from
 
 
 class BatchStager:
@@ -133,7 +135,8 @@ class BatchStager:
             "last_page_lengths": last_positions % self.page_size + 1,
         }
         on_device, on_host = self._stager.stage(arrays)
-        return StagedBatch(**on_device, host=on_host, decode_only=graph_size is not None)
+        decode_only = graph_size is not None
+        return StagedBatch(**on_device, host=on_host, decode_only=decode_only, stage_links=None)
 
 
 def one_sequence_per_row(batch: Batch, page_size: int) -> Batch:
@@ -160,12 +163,30 @@ def one_sequence_per_row(batch: Batch, page_size: int) -> Batch:
     )
 
 
+def one_token_batch() -> Batch:
+    """Return the dummy batch of trials and captures: token 0 at the start of page 0, no adapter."""
+    return Batch(
+        tokens=np.array([0], np.int32),
+        positions=np.array([0], np.int32),
+        sequences=np.array([0], np.int32),
+        row_starts=np.array([0, 1], np.int32),
+        page_starts=np.array([0, 1], np.int32),
+        pages=np.array([0], np.int32),
+        output_rows=np.array([0], np.int32),
+        carried_rows=np.array([], np.int32),
+        carried_from=np.array([], np.int32),
+        adapters=np.array([-1], np.int32),
+    )
+
+
 def _pad(batch: Batch, num_rows: int) -> Batch:
     """Pad a batch to `num_rows` rows with dummy sequences of one token.
 
     They attend to page 0, whatever it holds, and their logits are dropped.
     """
     num_padding_rows = num_rows - len(batch.tokens)
+    if not num_padding_rows:
+        return batch
     zeros = np.zeros(num_padding_rows, np.int32)
     row_starts = np.arange(num_rows + 1, dtype=np.int32)
     padding_page_starts = batch.page_starts[-1] + row_starts[1 : num_padding_rows + 1]

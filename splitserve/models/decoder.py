@@ -108,8 +108,9 @@ class Decoder:
             x = self._all_reduce(layer.mlp(kernels, x, adapters), inputs)
 
         if self._collectives and not self._is_last_stage:
-            kernels.exchange(self._collectives.send, x, 0, inputs)
-            return kernels.exchange(self._collectives.send, residual, 0, inputs)
+            send = self._collectives.send
+            kernels.exchange(send, x, 0, inputs, point_to_point=True)
+            return kernels.exchange(send, residual, 0, inputs, point_to_point=True)
         x, _ = kernels.add_rms_norm(x, residual, self._final_norm)
         if taps_final_states:
             tapped_states = kernels.join(tapped_states, x)
@@ -123,8 +124,9 @@ class Decoder:
         kernels = self.kernels
         if self._collectives and not self._is_first_stage:
             receive = self._collectives.receive
-            x = kernels.exchange(receive, None, self.spec.hidden_size, inputs)
-            residual = kernels.exchange(receive, None, self.spec.hidden_size, inputs)
+            width = self.spec.hidden_size
+            x = kernels.exchange(receive, None, width, inputs, point_to_point=True)
+            residual = kernels.exchange(receive, None, width, inputs, point_to_point=True)
             return x, residual
         # A rank embeds the tokens of its part of the vocabulary, and gives zeros for the rest.
         first_token = self._shard.vocabulary(self.spec).start

@@ -1,4 +1,4 @@
-"""The flag that quantizes a model's weights."""
+"""The flags that quantize a model's weights and activations."""
 
 import argparse
 
@@ -18,5 +18,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             " some accuracy. A checkpoint that is already quantized needs no flag: awq and gptq"
             " only check that it is of that kind.",
             default="none",
+        ),
+    )
+    group.add_argument(
+        "--activation-dtype",
+        choices=("auto", "fp8"),
+        help=explain(
+            "With fp8, round the inputs of products with FP8 weights to 8 bits too. That computes"
+            " prompts faster, and costs some accuracy. It needs a GPU from Ada or Hopper on.",
+            default="auto, which keeps activations in the type that the device computes in",
         ),
     )

@@ -73,11 +73,11 @@ class Loader:
         weight = self.weights.matrix(projection)
         if module == EMBEDDING and isinstance(weight, Quantized):
             weight = weight.dequantize().to(self.weights.dtype)
-        return self.kernels.matrix(_quantize_floats(weight, "int8" if self.quant_format else None))
+        return self.kernels.matrix(self._quantize(weight, "int8" if self.quant_format else None))
 
     def matrix(self, weight: Tensor) -> Matrix:
         """Convert a matrix that the caller has built for the kernels, quantizing it if asked."""
-        return self.kernels.matrix(_quantize_floats(weight, self.quant_format))
+        return self.kernels.matrix(self._quantize(weight, self.quant_format))
 
     def norm(self, module: str, size: int | None = None) -> Norm:
         """Load an RMS norm over `size` channels, which defaults to the hidden size."""
@@ -176,7 +176,7 @@ class Loader:
         start = columns.start // group_size * group_size
         stop = min(ceil_div(columns.stop, group_size) * group_size, projection.in_features)
         whole_groups = self.weights.matrix(projection._replace(columns=range(start, stop)))
-        weight = _quantize_floats(whole_groups, self.quant_format)
+        weight = self._quantize(whole_groups, self.quant_format)
         assert isinstance(weight, Quantized)
         within_groups = projection._replace(
             rows=range(len(projection.rows)),
@@ -184,14 +184,13 @@ class Loader:
         )
         return quantized_block(weight, within_groups)
 
-
-def _quantize_floats(
-    weight: Tensor | Quantized, quant_format: QuantFormat | None
-) -> Tensor | Quantized:
-    """Quantize a matrix, unless no format is given or it is quantized already."""
-    if quant_format and isinstance(weight, Tensor):
-        return quantize(weight, quant_format)
-    return weight
+    def _quantize(
+        self, weight: Tensor | Quantized, quant_format: QuantFormat | None
+    ) -> Tensor | Quantized:
+        """Quantize a matrix, unless no format is given or it is quantized already."""
+        if quant_format and isinstance(weight, Tensor):
+            return quantize(weight.to(self.kernels.torch_device), quant_format)
+        return weight
 
 
 def _quant_scheme(weight: Tensor | Quantized) -> Hashable:

@@ -2,13 +2,14 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from splitserve.errors import StartupError
+from splitserve.kernels.blocks import Block
 from splitserve.kernels.interface import Kernels
 from splitserve.models.layers import LowRank
 from splitserve.models.loading import projections
@@ -20,6 +21,13 @@ from splitserve.models.spec import ModelSpec
 _NO_ADAPTER = -1
 
 
+class _SlotBlocks(NamedTuple):
+    """What one adapter puts in the shrink (lora_A) and expand (lora_B) matrices of one layer."""
+
+    shrink: list[Block]
+    expand: list[Block]
+
+
 class AdapterSlots:
     """A fixed number of places for adapters beside each linear layer, reused in LRU order."""
 
@@ -27,8 +35,8 @@ class AdapterSlots:
         self, spec: ModelSpec, kernels: Kernels, dtype: torch.dtype, num_slots: int, max_rank: int
     ) -> None:
         self.num_slots = num_slots
-        # This rank's blocks of every loaded adapter, by the adapter's digest and then by module.
-        self.loaded: dict[str, dict[str, LoraWeights]] = {}
+        # This rank's blocks of every loaded adapter, by the adapter's digest and then by layer.
+        self.loaded: dict[str, dict[FusedProjections, _SlotBlocks]] = {}
         self._kernels = kernels
         self._dtype = dtype
         self._max_rank = max_rank
@@ -39,8 +47,15 @@ class AdapterSlots:
         self._slot_by_digest: OrderedDict[str, int] = OrderedDict()  # least recently used first
 
     def allocate(self, fused: FusedProjections) -> LowRank:
-        """Make the empty slots for one linear layer of the model."""
-        shrink, expand = self._slot_matrices(fused, {})
+        """Make the empty slots for one linear layer of the model.
+
+        Each of the fused projections has its own `max_rank` rows of `shrink` and columns of
+        `expand`. Whatever an adapter does not fill is zero, which changes no bit of a sum.
+        """
+        num_channels = len(fused) * self._max_rank
+        num_rows = sum(len(projection.rows) for projection in fused)
+        shrink = torch.zeros(num_channels, len(fused[0].columns), dtype=self._dtype)
+        expand = torch.zeros(num_rows, num_channels, dtype=self._dtype)
         self._stacks[fused] = LowRank(
             shrink=self._kernels.stack([shrink] * self.num_slots, self.num_slots),
             expand=self._kernels.stack([expand] * self.num_slots, self.num_slots),
@@ -50,17 +65,13 @@ class AdapterSlots:
     def load(self, adapter: Adapter) -> None:
         """Check that an adapter fits the model, and keep this rank's part of it in host memory.
 
-        Any thread may call this.
+        Any thread may call this. It leaves nothing but copying for the engine's thread to do.
         """
         for module, weights in adapter.modules.items():
             self._check(module, weights)
-        blocks = {}
-        for fused in self._stacks:
-            for projection in fused:
-                module = projection.module
-                if module in adapter.modules:
-                    blocks[module] = _block(adapter.modules[module], projection)
-        self.loaded[adapter.digest] = blocks
+        self.loaded[adapter.digest] = {
+            fused: self._slot_blocks(fused, adapter) for fused in self._stacks
+        }
 
     def place(self, digests: Sequence[str]) -> NDArray[np.int32]:
         """Make sure that each of a step's adapters is in a slot, and return their slots.
@@ -83,9 +94,8 @@ class AdapterSlots:
             slot = len(self._slot_by_digest)
         self._slot_by_digest[digest] = slot
         for fused, stacks in self._stacks.items():
-            shrink, expand = self._slot_matrices(fused, blocks)
-            self._kernels.replace(stacks.shrink, slot, shrink)
-            self._kernels.replace(stacks.expand, slot, expand)
+            self._kernels.replace(stacks.shrink, slot, blocks[fused].shrink)
+            self._kernels.replace(stacks.expand, slot, blocks[fused].expand)
 
     def _check(self, module: str, weights: LoraWeights) -> None:
         target = self._targets.get(module)
@@ -102,28 +112,21 @@ class AdapterSlots:
         if lora_rank > self._max_rank:
             raise StartupError(f"its rank is {lora_rank}, and --max-lora-rank is {self._max_rank}")
 
-    def _slot_matrices(
-        self, fused: FusedProjections, blocks: dict[str, LoraWeights]
-    ) -> tuple[Tensor, Tensor]:
-        """Build one adapter's shrink (lora_A) and expand (lora_B) matrices for one linear layer.
-
-        Each of the fused projections has its own `max_rank` rows of `shrink` and columns of
-        `expand`. Whatever the adapter does not fill is zero, which changes no bit of a sum.
-        """
-        num_channels = len(fused) * self._max_rank
-        num_rows = sum(len(projection.rows) for projection in fused)
-        shrink = torch.zeros(num_channels, len(fused[0].columns), dtype=self._dtype)
-        expand = torch.zeros(num_rows, num_channels, dtype=self._dtype)
+    def _slot_blocks(self, fused: FusedProjections, adapter: Adapter) -> _SlotBlocks:
+        """Cut an adapter's matrices for one linear layer down to this rank's rows and columns."""
+        blocks = _SlotBlocks(shrink=[], expand=[])
         first_row = 0
         for index, projection in enumerate(fused):
-            rows = slice(first_row, first_row + len(projection.rows))
-            first_row = rows.stop
-            if weights := blocks.get(projection.module):
+            if weights := adapter.modules.get(projection.module):
                 first_channel = index * self._max_rank
-                channels = slice(first_channel, first_channel + len(weights.lora_a))
-                shrink[channels] = weights.lora_a
-                expand[rows, channels] = weights.lora_b.float() * weights.scale
-        return shrink, expand
+                lora_a = weights.lora_a[:, projection.columns].to(self._dtype)
+                lora_b = (weights.lora_b[projection.rows, :].float() * weights.scale).to(
+                    self._dtype
+                )
+                blocks.shrink.append(Block(first_channel, 0, self._kernels.pin(lora_a)))
+                blocks.expand.append(Block(first_row, first_channel, self._kernels.pin(lora_b)))
+            first_row += len(projection.rows)
+        return blocks
 
 
 def adaptable_projections(spec: ModelSpec) -> list[Projection]:
@@ -142,12 +145,3 @@ def adaptable_projections(spec: ModelSpec) -> list[Projection]:
             )
             targets += gate_up + down
     return targets
-
-
-def _block(weights: LoraWeights, projection: Projection) -> LoraWeights:
-    """Cut an adapter's matrices down to this rank's rows and columns of the projection."""
-    return LoraWeights(
-        lora_a=weights.lora_a[:, projection.columns],
-        lora_b=weights.lora_b[projection.rows, :],
-        scale=weights.scale,
-    )

@@ -17,7 +17,7 @@ _NUM_GPU_CHUNKS = 16
 
 
 def quantize(weight: Tensor, quant_format: QuantFormat) -> Quantized:
-    """Quantize a matrix.
+    """Quantize a matrix, on its own device. Every device gives the same codes and scales.
 
     int4 packs eight columns to a word, so a matrix whose width is not a multiple of 8 gets int8.
     """
@@ -54,8 +54,13 @@ def _quantize_rows(weight: Tensor, quant_format: QuantFormat) -> tuple[Tensor, T
     return codes.flatten(1)[:, :num_columns], zeros[..., 0].byte(), scales[..., 0]
 
 
+def _divide(values: Tensor, divisor: int) -> Tensor:
+    """Divide with correct rounding. On a GPU, `/` would multiply by a plain number's reciprocal."""
+    return values / values.new_full((), divisor)
+
+
 def _round_to_fp8(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    scales = (groups.abs().amax(dim=2, keepdim=True) / _FP8_MAX).clamp(min=_MIN_SCALE)
+    scales = _divide(groups.abs().amax(dim=2, keepdim=True), _FP8_MAX).clamp(min=_MIN_SCALE)
     codes = (groups / scales).to(torch.float8_e4m3fn).view(torch.uint8)
     return codes, torch.zeros_like(scales), scales
 
@@ -70,7 +75,7 @@ def _round_to_integers(
     """
     low = groups.amin(dim=2, keepdim=True).clamp(max=0)
     high = groups.amax(dim=2, keepdim=True).clamp(min=0)
-    scales = ((high - low) / max_code).clamp(min=_MIN_SCALE)
+    scales = _divide(high - low, max_code).clamp(min=_MIN_SCALE)
     zeros = (-low / scales).round()
     steps = (groups / scales).round().clamp(-zeros, max_code - zeros)  # from the zero point
     for _ in range(num_refits):
