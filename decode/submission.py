@@ -25,7 +25,7 @@ from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.grammar.interface import Compiled
 from splitserve.observability import tracing
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Grammar, Request, Retention, Source, Token
+from splitserve.request import Grammar, Request, Retention, Source, Token, Trace
 from splitserve.rpc import wire
 
 logger = logging.getLogger(__name__)
@@ -76,6 +76,8 @@ class Submission:
             fail=self._fail,
             arrival_time=time.monotonic(),
         )
+        self._has_sparse_traces = submit.sparse_traces
+        self._known_traces: dict[int, Trace] = {}  # the last that each branch has sent
         self._last_compiled: dict[Grammar, Compiled] = {}  # It may be too large for the cache.
         # The events of each branch whose first output is being encoded in a thread.
         self._delayed: dict[int, list[Token | SplitserveError]] = {}
@@ -84,6 +86,7 @@ class Submission:
 
     def close_branch(self, branch_id: int) -> None:
         """Cancel a branch's sequence if it is live. After the last branch, end `_run`'s task."""
+        self._known_traces.pop(branch_id, None)
         if sequence := self._branches.pop(branch_id):
             self._engine.cancel(sequence)
             self._job.sequence_slots.release()
@@ -185,13 +188,19 @@ class Submission:
             return
         if branch_id in self._delayed:
             self._delayed[branch_id].append(event)
-        elif isinstance(event, Token) and len(event.prompt_scores) > _MAX_INLINE_SCORES:
+        elif not isinstance(event, Token):
+            self._send(wire.encode_output(branch_id, event), True)
+        elif len(event.prompt_scores) > _MAX_INLINE_SCORES:
             self._delayed[branch_id] = []
             task = asyncio.create_task(self._send_scored(branch_id, event))
             self._encoders.add(task)
             task.add_done_callback(self._encoders.discard)
         else:
-            self._send(wire.encode_output(branch_id, event), _is_last(event))
+            output = wire.encode_output(branch_id, event, self._known_traces.get(branch_id))
+            # The trace of a token with untraced time is not the one that the gateway gets.
+            if self._has_sparse_traces and not event.untraced_ms:
+                self._known_traces[branch_id] = event.trace
+            self._send(output, bool(event.finish))
 
     async def _send_scored(self, branch_id: int, token: Token) -> None:
         """Send a token that has many prompt logprobs, and then the events that came meanwhile."""
@@ -200,14 +209,10 @@ class Submission:
                 return
             output = await asyncio.to_thread(wire.encode_output, branch_id, token)
         if branch_id in self._branches:
-            self._send(output, _is_last(token))
+            self._send(output, bool(token.finish))
         for event in self._delayed.pop(branch_id):
             self._on_event(branch_id, event)
 
     def _fail(self, error: SplitserveError) -> None:
         for branch_id in list(self._branches):
             self._send(wire.encode_output(branch_id, error), True)
-
-
-def _is_last(event: Token | SplitserveError) -> bool:
-    return isinstance(event, SplitserveError) or bool(event.finish)

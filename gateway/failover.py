@@ -17,7 +17,7 @@ from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.cluster.generate_stream import TokensByChoice, WorkerLostError
 from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.gateway.metrics import Metrics
-from splitserve.request import Request, Trace
+from splitserve.request import Request, Token, Trace
 
 logger = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.1
@@ -148,7 +148,7 @@ class _Progress:
     def __init__(self, requests: Mapping[int, Request]) -> None:
         self._requests = dict(requests)
         self._outputs = {choice: list(request.output) for choice, request in requests.items()}
-        self._traces = dict.fromkeys(requests, Trace())
+        self._last_tokens: dict[int, Token] = {}
         self._earlier_traces: dict[int, Trace] = {}  # as they were when this attempt began
         self._started_at = time.monotonic()
         self._num_attempts = 0
@@ -166,7 +166,7 @@ class _Progress:
         # A first attempt that did not wait for a worker has nothing to add to its tokens' traces.
         if self._num_attempts or elapsed_seconds >= _RETRY_SECONDS:
             self._earlier_traces = {
-                choice: _with_waiting_time(self._traces[choice], elapsed_seconds * 1e3)
+                choice: _with_waiting_time(self._trace(choice), elapsed_seconds * 1e3)
                 for choice in unfinished
             }
         self._num_attempts += 1
@@ -187,7 +187,7 @@ class _Progress:
                     replace(token, trace=_combine_traces(earlier, token.trace)) for token in tokens
                 ]
             self._outputs[choice] += [token.id for token in tokens]
-            self._traces[choice] = tokens[-1].trace
+            self._last_tokens[choice] = tokens[-1]
             if (
                 tokens[-1].finish == "length"
                 and self._length(choice) == worker_max_length
@@ -195,6 +195,10 @@ class _Progress:
             ):
                 outgrown.append(choice)
         return outgrown
+
+    def _trace(self, choice: int) -> Trace:
+        token = self._last_tokens.get(choice)
+        return token.full_trace if token else Trace()
 
     def _length(self, choice: int) -> int:
         return len(self._requests[choice].prompt) + len(self._outputs[choice])

@@ -1,7 +1,7 @@
 """A tokenized request and the tokens that answer it, as the values that workers deal in."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 MAX_TOP_LOGPROBS = 20
@@ -143,7 +143,6 @@ class Trace:
     @classmethod
     def read(cls, message: Any) -> "Trace":
         """Build a trace from a protobuf message with the same fields."""
-        # This runs for every token, so the fields are spelled out and not looked up by name.
         return cls(
             cached=message.cached,
             computed=message.computed,
@@ -159,16 +158,25 @@ class Trace:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Token:
-    """One generated token, as a worker reports it."""
+    """One generated token, as a worker reports it. It is not frozen only because that is slow."""
 
     id: int
     logprob: float
     top: tuple[tuple[int, float], ...]  # the likeliest tokens, as pairs of an id and a logprob
     finish: Literal["stop", "length"] | None  # why the output ends, on its last token
-    trace: Trace  # up to this token, since a stop string can end a request at any of them
+    # Tokens share one `Trace` for as long as only their decode time grows. See `full_trace`.
+    trace: Trace
     prompt_scores: Sequence[Score] = ()  # on the first token, if the request has a `scoring`
+    untraced_ms: float = 0  # the decode time since `trace` was taken
+
+    @property
+    def full_trace(self) -> Trace:
+        """The request's work up to this token, since a stop string can end it at any token."""
+        if not self.untraced_ms:
+            return self.trace
+        return replace(self.trace, decode_ms=round(self.trace.decode_ms + self.untraced_ms, 3))
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -15,7 +15,7 @@ from splitserve.gateway.cluster.coalescer import TokenCoalescer
 from splitserve.gateway.cluster.submits import split_branches
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-from splitserve.request import Request, Token
+from splitserve.request import Request, Token, Trace
 from splitserve.rpc import wire
 
 logger = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class GenerateStream:
         self._branch_ids = itertools.count()
         self._on_break = on_break
         self._inboxes: dict[int, _Inbox] = {}  # by the id of each branch that the worker is running
+        self._traces: dict[int, Trace] = {}  # the latest of each of those branches
         # Events wait here, with their inbox and branch id, until the coalescer delivers them.
         self._undelivered: list[tuple[_Inbox, int, Token | SplitserveError]] = []
         self._coalescer = TokenCoalescer(self._deliver)
@@ -128,6 +129,7 @@ class GenerateStream:
 
     def _cancel(self, branch_id: int) -> None:
         """Cancel a branch on the worker, unless it has ended there already."""
+        self._traces.pop(branch_id, None)
         if self._inboxes.pop(branch_id, None):
             self._outbox.put_nowait(pb.GenerateRequest(cancel=pb.Cancel(id=branch_id)))
 
@@ -142,6 +144,18 @@ class GenerateStream:
             if self._outbox.empty():
                 self._outbox_is_empty.set()
 
+    def _receive(self, output: pb.Output) -> None:
+        branch_id = output.id
+        inbox = self._inboxes.get(branch_id)
+        if not inbox:
+            return
+        event = wire.decode_output(output, self._traces.pop(branch_id, None))
+        self._undelivered.append((inbox, branch_id, event))
+        if isinstance(event, SplitserveError) or event.finish:
+            del self._inboxes[branch_id]
+        else:
+            self._traces[branch_id] = event.trace
+
     async def _read(self) -> None:
         """Queue the worker's outputs for their requests. When the stream ends, call `on_break`."""
         try:
@@ -150,11 +164,7 @@ class GenerateStream:
                 if not isinstance(response, pb.GenerateResponse):  # It is gRPC's EOF.
                     break
                 for output in response.outputs:
-                    if inbox := self._inboxes.get(output.id):
-                        event = wire.decode_output(output)
-                        self._undelivered.append((inbox, output.id, event))
-                        if isinstance(event, SplitserveError) or event.finish:
-                            del self._inboxes[output.id]
+                    self._receive(output)
                 self._coalescer.schedule_delivery()
         except grpc.aio.AioRpcError as error:
             logger.debug("a Generate stream broke: %s", error.details())
@@ -166,4 +176,5 @@ class GenerateStream:
 def _encode_submit(branches: Mapping[int, Request], routing: pb.Submit) -> pb.GenerateRequest:
     submit = wire.encode_requests(branches)
     submit.MergeFrom(routing)
+    submit.sparse_traces = True
     return pb.GenerateRequest(submit=submit)

@@ -56,7 +56,7 @@ class ChoiceProcessor:
                 reason=reason,
                 prompt_tokens=len(self._request.prompt),
                 completion_tokens=self._num_output_tokens,
-                trace=token.trace,
+                trace=token.full_trace,
                 matched_stop=self._detokenizer.matched_stop,
             )
         parsed = self._parser.take()

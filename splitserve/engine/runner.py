@@ -1,9 +1,9 @@
 """The model runner, which turns a step's slices into a batch, runs the model on it, and samples."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain, count
+from itertools import count
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from splitserve.engine.logits_processor import RowEdits
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.sequence import Slice, new_page_table
 from splitserve.errors import SplitserveError, first_line
 from splitserve.grammar.interface import num_mask_words
 from splitserve.kernels.interface import (
@@ -61,14 +61,16 @@ class LaunchedStep:
         top_rows = zip(samples.top_tokens.tolist(), samples.top_logprobs.tolist(), strict=True)
         tokens = samples.tokens.tolist()
         logprobs = samples.logprobs.tolist()
-        scores = []
+        scores: list[Score | SplitserveError] = []
         for token, logprob, num_top in zip(tokens, logprobs, self.num_top_logprobs, strict=False):
             top: tuple[tuple[int, float], ...] = ()
             if num_top:
                 top_tokens, top_logprobs = next(top_rows)
                 top = tuple(zip(top_tokens, top_logprobs, strict=True))[:num_top]
             scores.append(Score(token, logprob, top))
-        return [self.failures.get(index, score) for index, score in enumerate(scores)]
+        for index, error in self.failures.items():
+            scores[index] = error
+        return scores
 
 
 class ModelRunner:
@@ -88,17 +90,20 @@ class ModelRunner:
         self.limits = limits
         self.vocabulary = vocabulary
         self.slots = slots
-        self._last_samples = NO_SAMPLES
+        self.last_samples = NO_SAMPLES
         self._last_fence: Fence | None = None
         self._masks = np.zeros((limits.max_output_rows, num_mask_words(vocabulary.size)), np.int32)
         self.program = kernels.compile(forward, limits)
 
-    def launch(self, slices: Collection[Slice]) -> LaunchedStep:
+    def launch(self, slices: Collection[Slice], batch: Batch | None = None) -> LaunchedStep:
         """Start a step's forward pass and sampling.
 
         Its input may include tokens that the step before sampled, which the host has not seen yet.
+        A caller that already has `to_batch(slices)` may pass it.
         """
-        logits = self.forward(to_batch(slices), adapters_of(slices), self._last_samples.tokens)
+        logits = self.forward(
+            batch or to_batch(slices), adapters_of(slices), self.last_samples.tokens
+        )
         rows: list[SamplingRow] = []
         if logits.shape[1]:  # Only rank 0 gets logits.
             rows = [row for slice_ in slices for row in self._sampling_rows(slice_)]
@@ -106,10 +111,10 @@ class ModelRunner:
         # This comes after the forward pass has started, so that a GPU works while masks are made.
         logit_edits, failures = self._run_logits_processors(slices)
         if rows:
-            self._last_samples = self.kernels.sample(logits, Sampling.from_rows(rows), logit_edits)
+            self.last_samples = self.kernels.sample(logits, Sampling.from_rows(rows), logit_edits)
         else:
-            self._last_samples = NO_SAMPLES
-        self._last_fence = self.kernels.fence(self._last_samples)
+            self.last_samples = NO_SAMPLES
+        self._last_fence = self.kernels.fence(self.last_samples)
         return LaunchedStep(
             fence=self._last_fence,
             num_top_logprobs=[row.top_logprobs for row in rows],
@@ -189,7 +194,7 @@ class ModelRunner:
         mask_rows: list[int] = []
         end_row = 0
         for slice_ in slices:
-            end_row += len(slice_.output_positions)
+            end_row += slice_.num_outputs
             processor = slice_.logits_processor
             if not processor:
                 continue
@@ -231,37 +236,45 @@ def to_batch(slices: Collection[Slice]) -> Batch:
     `ModelRunner.forward` maps those indices to LoRA slots.
     """
     adapter_indices = {digest: index for index, digest in enumerate(adapters_of(slices))}
-    row_starts = [0, *accumulate(len(slice_.tokens) for slice_ in slices)]
-    page_starts = [0, *accumulate(len(slice_.page_table) for slice_ in slices)]
-    row_sequences: list[int] = []
-    row_adapters: list[int] = []
+    tokens: list[int] = []
+    pages = new_page_table()
+    row_starts = [0]
+    page_starts = [0]
     output_rows: list[int] = []
     carried_rows: list[int] = []
     carried_from: list[int] = []
-    for index, slice_ in enumerate(slices):
-        first_row = row_starts[index]
-        num_rows = len(slice_.tokens)
-        row_sequences += [index] * num_rows
-        row_adapters += [adapter_indices.get(slice_.adapter, _NO_ADAPTER)] * num_rows
-        for position in slice_.output_positions:
-            output_rows.append(first_row + position - slice_.start)
+    for slice_ in slices:
+        first_row = len(tokens)
+        tokens += slice_.tokens
+        pages.extend(slice_.page_table)
+        row_starts.append(len(tokens))
+        page_starts.append(len(pages))
+        if slice_.scoring:
+            output_rows += (
+                first_row + position - slice_.start for position in slice_.output_positions
+            )
+        else:  # The sampled rows are the last.
+            output_rows += range(len(tokens) - slice_.num_outputs, len(tokens))
         if slice_.carried_from is not None:
             carried_rows.append(first_row)
             carried_from.append(slice_.carried_from)
-    tokens = chain.from_iterable(slice_.tokens for slice_ in slices)
-    positions = chain.from_iterable(range(slice_.start, slice_.end) for slice_ in slices)
-    pages = chain.from_iterable(slice_.page_table for slice_ in slices)
+
+    first_rows = np.array(row_starts, np.int32)
+    sequences = np.arange(len(slices), dtype=np.int32).repeat(np.diff(first_rows))
+    first_positions = np.array([slice_.start for slice_ in slices], np.int32)
+    rows_in_sequence = np.arange(len(tokens), dtype=np.int32) - first_rows[sequences]
+    adapters = [adapter_indices.get(slice_.adapter, _NO_ADAPTER) for slice_ in slices]
     return Batch(
-        tokens=_int32_array(tokens),
-        positions=_int32_array(positions),
-        sequences=_int32_array(row_sequences),
-        row_starts=_int32_array(row_starts),
-        page_starts=_int32_array(page_starts),
-        pages=_int32_array(pages),
-        output_rows=_int32_array(output_rows),
-        carried_rows=_int32_array(carried_rows),
-        carried_from=_int32_array(carried_from),
-        adapters=_int32_array(row_adapters),
+        tokens=np.array(tokens, np.int32),
+        positions=first_positions[sequences] + rows_in_sequence,
+        sequences=sequences,
+        row_starts=first_rows,
+        page_starts=np.array(page_starts, np.int32),
+        pages=np.frombuffer(pages, np.int32),
+        output_rows=np.array(output_rows, np.int32),
+        carried_rows=np.array(carried_rows, np.int32),
+        carried_from=np.array(carried_from, np.int32),
+        adapters=np.array(adapters, np.int32)[sequences],
     )
 
 
@@ -272,10 +285,6 @@ def noise_key(seed: int, position: int) -> int:
     change a token.
     """
     return xxhash.xxh3_64_intdigest(seed.to_bytes(8) + position.to_bytes(8)) >> 1
-
-
-def _int32_array(values: Iterable[int]) -> NDArray[np.int32]:
-    return np.fromiter(values, np.int32)
 
 
 def _to_logit_edits(

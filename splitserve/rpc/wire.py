@@ -150,8 +150,13 @@ class _LazyScores(Sequence[Score]):
         return isinstance(other, Sequence) and tuple(self) == tuple(other)
 
 
-def encode_output(branch_id: int, event: Token | SplitserveError) -> pb.Output:
-    """Encode a branch's next token, or the error that ends it."""
+def encode_output(
+    branch_id: int, event: Token | SplitserveError, known_trace: Trace | None = None
+) -> pb.Output:
+    """Encode a branch's next token, or the error that ends it.
+
+    `known_trace` is a trace that the reader has already, and that is not sent again.
+    """
     if isinstance(event, SplitserveError):
         error = pb.Error(
             grpc_status=event.grpc_status,
@@ -159,21 +164,29 @@ def encode_output(branch_id: int, event: Token | SplitserveError) -> pb.Output:
             field=_fit_error_text(event.field or ""),
         )
         return pb.Output(id=branch_id, error=error)
-    token = pb.Token(
-        id=event.id,
-        logprob=event.logprob,
-        finish=event.finish,
-        trace=pb.Trace(**vars(event.trace)),
-        **_encode_top(event.top),
-    )
-    output = pb.Output(id=branch_id, token=token)
+    output = pb.Output()
+    output.id = branch_id
+    token = output.token  # Setting fields takes half as long as passing them.
+    token.id = event.id
+    token.logprob = event.logprob
+    if event.trace is known_trace:
+        token.untraced_ms = event.untraced_ms
+    else:
+        token.trace.CopyFrom(pb.Trace(**vars(event.full_trace)))
+    if event.finish:
+        token.finish = event.finish
+    if event.top:
+        token.MergeFrom(pb.Token(**_encode_top(event.top)))
     for score in event.prompt_scores:  # One by one, so that no single call holds the GIL for long.
-        output.token.prompt_scores.append(_encode_score(score))
+        token.prompt_scores.append(_encode_score(score))
     return output
 
 
-def decode_output(output: pb.Output) -> Token | SplitserveError:
-    """Decode a branch's next token, or the error that ends it. The error is not raised."""
+def decode_output(output: pb.Output, known_trace: Trace | None = None) -> Token | SplitserveError:
+    """Decode a branch's next token, or the error that ends it. The error is not raised.
+
+    `known_trace` is the trace of the branch's token before.
+    """
     if output.HasField("error"):
         error = output.error
         return from_grpc_status(error.grpc_status, error.message, error.field or None)
@@ -183,7 +196,10 @@ def decode_output(output: pb.Output) -> Token | SplitserveError:
         logprob=token.logprob,
         top=_decode_top(token),
         finish=token.finish or None,
-        trace=Trace.read(token.trace),
+        trace=known_trace
+        if known_trace and not token.HasField("trace")
+        else Trace.read(token.trace),
+        untraced_ms=token.untraced_ms,
         prompt_scores=_LazyScores(token.prompt_scores) if token.prompt_scores else (),
     )
 

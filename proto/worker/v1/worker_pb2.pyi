@@ -203,7 +203,7 @@ class GenerateRequest(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Retention, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter", "job")
+    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter", "job", "sparse_traces")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -221,6 +221,7 @@ class Submit(_message.Message):
     RETENTION_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
+    SPARSE_TRACES_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     branches: _containers.RepeatedCompositeFieldContainer[Branch]
@@ -231,7 +232,8 @@ class Submit(_message.Message):
     retention: Retention
     adapter: str
     job: int
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ..., job: _Optional[int] = ...) -> None: ...
+    sparse_traces: bool
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ..., job: _Optional[int] = ..., sparse_traces: bool = ...) -> None: ...
 
 class Retention(_message.Message):
     __slots__ = ("program", "seconds")
@@ -371,7 +373,7 @@ class Output(_message.Message):
     def __init__(self, id: _Optional[int] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "logprob", "finish", "trace", "top_ids", "top_logprobs", "prompt_scores")
+    __slots__ = ("id", "logprob", "finish", "trace", "top_ids", "top_logprobs", "prompt_scores", "untraced_ms")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
@@ -379,6 +381,7 @@ class Token(_message.Message):
     TOP_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
+    UNTRACED_MS_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprob: float
     finish: str
@@ -386,7 +389,8 @@ class Token(_message.Message):
     top_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     prompt_scores: _containers.RepeatedCompositeFieldContainer[Score]
-    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., finish: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
+    untraced_ms: float
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., finish: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., untraced_ms: _Optional[float] = ...) -> None: ...
 
 class Trace(_message.Message):
     __slots__ = ("cached", "computed", "transferred", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "drafted", "accepted", "cached_host", "cached_storage")

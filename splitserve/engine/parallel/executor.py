@@ -10,6 +10,7 @@ from splitserve.engine.parallel.process_group import ProcessGroup
 from splitserve.engine.runner import LaunchedStep, ModelRunner, adapters_of, to_batch
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.errors import SplitserveError
+from splitserve.kernels.interface import NO_SAMPLES, Batch
 from splitserve.request import Score
 
 
@@ -35,7 +36,6 @@ class DistributedExecutor:
     def __init__(self, runner: ModelRunner, process_group: ProcessGroup) -> None:
         self._runner = runner
         self._process_group = process_group
-        self._last_step: LaunchedStep | None = None
         num_stages = process_group.shard.pp_size
         self._is_pipelined = num_stages > 1
         self.max_steps_in_flight = num_stages if self._is_pipelined else runner.max_steps_in_flight
@@ -49,27 +49,28 @@ class DistributedExecutor:
         batch = to_batch(slices)
         self._runner.limits.check(batch)  # A fault after this point ends the worker.
         with self._process_group.fatal_on_error():
-            if self._last_step and len(batch.carried_rows):  # Only this rank has the samples.
-                batch = batch.with_carried(self._last_step.fence.wait().tokens)
             self._process_group.send_step(batch, adapters_of(slices))
         if self._is_pipelined:
-            return _PipelinedStep(partial(self._launch_here, slices))
-        return self._launch_here(slices)
+            return _PipelinedStep(partial(self._launch_here, slices, batch))
+        return self._launch_here(slices, batch)
 
     def drain(self) -> None:
         """Wait for all the work that this rank has started."""
         self._runner.drain()
 
-    def _launch_here(self, slices: Collection[Slice]) -> LaunchedStep:
+    def _launch_here(self, slices: Collection[Slice], batch: Batch) -> LaunchedStep:
         with self._process_group.fatal_on_error():
-            self._last_step = self._runner.launch(slices)
-        return self._last_step
+            self._process_group.share_carried_tokens(batch, self._runner.last_samples.tokens)
+            return self._runner.launch(slices, batch)
 
 
 def follow(runner: ModelRunner, process_group: ProcessGroup) -> NoReturn:
     """Run this rank's shard of each step that rank 0 sends, until the process ends."""
+    last_fence = runner.kernels.fence(NO_SAMPLES)
     while True:
         with process_group.fatal_on_error():
             batch, adapters = process_group.receive_step()
-            runner.forward(batch, adapters)
-            runner.drain()  # A step's buffers on the host are reused two steps later.
+            runner.forward(batch, adapters, process_group.share_carried_tokens(batch, None))
+            fence = runner.kernels.fence(NO_SAMPLES)
+            last_fence.wait()  # The next step will reuse that step's buffers on the host.
+            last_fence = fence

@@ -48,6 +48,7 @@ class ProcessGroup:
         self.shard = shard
         self.world_size = shard.tp_size * shard.pp_size
         self._sums_in_rank_order = config.device != "cuda" or config.deterministic
+        self._device = f"cuda:{config.base_gpu_id}" if config.device == "cuda" else "cpu"
         self._vocab_shard_size = ceil_div(vocab_size, shard.tp_size)
         self._unfinished_sends: deque[list[Any]] = deque()  # torch's handles, for each step
 
@@ -117,15 +118,32 @@ class ProcessGroup:
         adapter_text = adapter_column.astype(np.uint8).tobytes()
         return Batch._make(columns), adapter_text.decode().split()
 
+    def share_carried_tokens(self, batch: Batch, sampled: Tensor | None) -> Tensor | None:
+        """Return the tokens that rank 0 sampled in the step before, if this batch carries any.
+
+        Only rank 0 passes `sampled`. They go from device to device, so no rank waits for that step.
+        A pipeline never carries a token.
+        """
+        if not len(batch.carried_rows):
+            return None
+        num_tokens = int(batch.carried_from.max()) + 1
+        if sampled is None:
+            sampled = torch.empty(num_tokens, dtype=torch.int32, device=self._device)
+        tokens = sampled[:num_tokens].int()
+        with _communicating(self._backend):
+            dist.broadcast(tokens, src=0, group=self._tp_group)
+        return tokens
+
     def all_reduce(self, partial_sum: Tensor, total: Tensor) -> None:
-        """Sum a tensor over the ranks of this stage, into `total`.
+        """Sum a tensor over the ranks of this stage, into `total`, which may be the same tensor.
 
         A ring all-reduce would sum a row in an order that depends on its place in the batch, and so
         change its rounding. So, except on a GPU without `--deterministic`, the parts are gathered
         and then added in order of rank.
         """
         if not self._sums_in_rank_order and len(partial_sum):
-            total.copy_(partial_sum)
+            if total is not partial_sum:
+                total.copy_(partial_sum)
             with _communicating(self._backend):
                 dist.all_reduce(total, group=self._tp_group)
             return

@@ -23,10 +23,10 @@ class AdmissionController:
         released.
         """
         table = self._table
-        growing = filter(table.num_missing_pages, table.running)
+        growing = [sequence for sequence in table.running if sequence.num_missing_pages]
         for sequence in sorted(growing, key=arrival_time):
             while sequence.status is SequenceStatus.RUNNING:  # It may be preempted itself.
-                num_missing = table.num_missing_pages(sequence)
+                num_missing = sequence.num_missing_pages
                 if not num_missing:
                     break
                 if num_missing <= self._cache.num_available_pages():
@@ -81,7 +81,7 @@ class AdmissionController:
 
         It had them at admission, but the running sequences may have grown into them since.
         """
-        return self._fits(sequence, sequence.page_table, self._table.running)
+        return self._fits(sequence, sequence.page_table.tolist(), self._table.running)
 
     def _candidates(self) -> list[tuple[Sequence, int]]:
         """Return the next waiting sequences and their turns, by turn and then by the policy."""
@@ -177,7 +177,7 @@ class AdmissionController:
         num_needed = self._cache.num_pages_for(len(sequence.tokens)) - len(prefix_pages)
         if others:
             num_needed += sum(map(self._num_headroom_pages, [sequence, *others]))
-            num_needed += sum(map(self._table.num_missing_pages, others))
+            num_needed += sum(other.num_missing_pages for other in others)
         return num_needed <= self._cache.num_available_pages(after_holding=prefix_pages)
 
     def _num_headroom_pages(self, sequence: Sequence) -> int:

@@ -68,7 +68,7 @@ def _take_decode_slices(
         sequence
         for sequence in decoding
         if sequence.num_scheduled_tokens < sequence.expected_length
-        and not table.num_missing_pages(sequence)
+        and not sequence.num_missing_pages
     ]
     if policy.num_stages > 1:
         # The first stage cannot take a token that the last stage has yet to sample. So each

@@ -31,7 +31,9 @@ class FillHandler:
             return None
         self._table.allocate_missing_pages(sequence)
         end_page = self._cache.num_pages_for(len(fill.tokens))
-        fill.undelivered_pages = sequence.page_table[sequence.num_published_pages : end_page]
+        fill.undelivered_pages = sequence.page_table[
+            sequence.num_published_pages : end_page
+        ].tolist()
         self._cache.hold(fill.undelivered_pages)
         return list(fill.undelivered_pages)
 

@@ -27,12 +27,33 @@ class RequestStats:
         self._seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "transfer": 0, "decode": 0}
         self._phase: Phase = "queue"
         self._phase_start = now
+        self._shared_trace: Trace | None = None  # for as long as only decode time is added to it
+        self._shared_trace_time = now
 
     def enter(self, phase: Phase, now: float) -> None:
         """Add the time up to now to the current phase, and begin `phase`."""
-        self._seconds[self._phase] += max(0, now - self._phase_start)
-        self._phase = phase
-        self._phase_start = max(now, self._phase_start)
+        if phase == self._phase == "decode":
+            return  # This happens in every step, and `token_trace` adds the time when it must.
+        self._shared_trace = None
+        self._add_time(phase, now)
+
+    def count_draft_tokens(self, *, drafted: int, accepted: int) -> None:
+        """Count draft tokens that a step has checked, and those that were kept."""
+        self.num_draft_tokens += drafted
+        self.num_accepted_tokens += accepted
+        self._shared_trace = None
+
+    def token_trace(self, now: float) -> tuple[Trace, float]:
+        """Return the trace for a token that is sampled now, and the decode ms that it lacks.
+
+        A `Trace` is costly to build and to send, so the last one is reused while it still holds.
+        """
+        if self._shared_trace:
+            return self._shared_trace, (now - self._shared_trace_time) * 1e3
+        self._add_time("decode", now)
+        self._shared_trace = self.trace()
+        self._shared_trace_time = now
+        return self._shared_trace, 0
 
     def reassign(self, phase: Phase, seconds: float) -> None:
         """Count the first `seconds` of the current phase under `phase` instead.
@@ -55,6 +76,8 @@ class RequestStats:
         Those before `cached_end` came from a cache. Tokens that are computed or fetched again after
         a preemption stay as they were first counted.
         """
+        if self._num_counted_tokens == self._prompt_length:
+            return 0
         end = min(end, self._prompt_length)
         hits_end = min(end, cached_end, self._first_miss)
         self.num_cached_tokens += max(0, hits_end - self._num_counted_tokens)
@@ -63,7 +86,7 @@ class RequestStats:
         return num_new_tokens
 
     def trace(self) -> Trace:
-        """Return the statistics up to the last call of `enter`."""
+        """Return the statistics up to the last change of phase, or the last token's new trace."""
         num_cached = self.num_cached_tokens
         # After a preemption, the tiers may have loaded some tokens twice.
         num_from_host = min(self.tier_tokens["host"], num_cached)
@@ -81,6 +104,11 @@ class RequestStats:
             cached_host=num_from_host,
             cached_storage=num_from_storage,
         )
+
+    def _add_time(self, next_phase: Phase, now: float) -> None:
+        self._seconds[self._phase] += max(0, now - self._phase_start)
+        self._phase = next_phase
+        self._phase_start = max(now, self._phase_start)
 
 
 def _milliseconds(seconds: float) -> float:

@@ -7,8 +7,8 @@ clock of their own.
 
 import math
 from collections.abc import Callable, Iterable
-from itertools import repeat
-from typing import Protocol, cast
+from itertools import islice, repeat
+from typing import Any, Protocol
 
 from splitserve.engine.scheduling.admission import AdmissionController
 from splitserve.engine.scheduling.batching import placed, take_slices
@@ -111,10 +111,12 @@ class Scheduler:
         """
         step = self.table.in_flight.popleft()
         remaining_outputs = iter(outputs)
+        now = self.table.clock()
+        running = SequenceStatus.RUNNING  # An enum's lookup is slow.
         for sequence, slice_ in step.slices.items():
-            slice_outputs = [next(remaining_outputs) for _ in slice_.output_positions]
-            if sequence.status is SequenceStatus.RUNNING:
-                self._commit_slice(sequence, slice_, slice_outputs)
+            slice_outputs = list(islice(remaining_outputs, slice_.num_outputs))
+            if sequence.status is running:
+                self._commit_slice(sequence, slice_, slice_outputs, now)
         for pages in step.deferred_releases:
             self.cache.release(pages)
 
@@ -141,28 +143,30 @@ class Scheduler:
         return all_decoding and self._proposer.wants_to_wait(running)
 
     def _commit_slice(
-        self, sequence: Sequence, slice_: Slice, outputs: list[Score | SplitserveError]
+        self, sequence: Sequence, slice_: Slice, outputs: list[Any], now: float
     ) -> None:
         """Apply one slice's outputs, which are its prompt logprobs and then its samples."""
         table = self.table
         num_scores = len(slice_.scoring.targets) if slice_.scoring else 0
-        if not all(self._check_output(sequence, output) for output in outputs[: num_scores + 1]):
-            return
-        sequence.scores += cast(list[Score], outputs[:num_scores])
-        table.totals.computed_tokens += table.mark_computed(
-            sequence, slice_.end - slice_.num_draft_tokens
-        )
+        for output in outputs[: num_scores + 1]:
+            if not self._check_output(sequence, output):
+                return
+        if num_scores:
+            sequence.scores += outputs[:num_scores]
+        num_drafted = slice_.num_draft_tokens
+        table.totals.computed_tokens += table.mark_computed(sequence, slice_.end - num_drafted)
         if not slice_.sampling_params:
             return
-        sequence.stats.num_draft_tokens += slice_.num_draft_tokens
-        table.totals.drafted_tokens += slice_.num_draft_tokens
-        self._append_token(sequence, cast(Score, outputs[num_scores]))
-        if slice_.num_draft_tokens:
-            draft = slice_.tokens[-slice_.num_draft_tokens :]
-            self._verify_draft(sequence, draft, outputs[num_scores + 1 :])
+        if num_drafted:
+            sequence.stats.count_draft_tokens(drafted=num_drafted, accepted=0)
+            table.totals.drafted_tokens += num_drafted
+        self._append_token(sequence, outputs[num_scores], now)
+        if num_drafted:
+            draft = slice_.tokens[-num_drafted:]
+            self._verify_draft(sequence, draft, outputs[num_scores + 1 :], now)
 
     def _verify_draft(
-        self, sequence: Sequence, draft: list[int], outputs: list[Score | SplitserveError]
+        self, sequence: Sequence, draft: list[int], outputs: list[Any], now: float
     ) -> None:
         """Accept draft tokens for as long as each equals the token sampled at its position.
 
@@ -174,10 +178,10 @@ class Scheduler:
                 return
             if not self._check_output(sequence, output):
                 return
-            sequence.stats.num_accepted_tokens += 1
+            sequence.stats.count_draft_tokens(drafted=0, accepted=1)
             self.table.totals.accepted_tokens += 1
             self.table.mark_computed(sequence, len(sequence.tokens))
-            self._append_token(sequence, cast(Score, output))
+            self._append_token(sequence, output, now)
 
     def _check_output(self, sequence: Sequence, output: Score | SplitserveError) -> bool:
         """Return whether an output is usable. An error or a NaN logprob fails the sequence."""
@@ -189,18 +193,19 @@ class Scheduler:
             return False
         return True
 
-    def _append_token(self, sequence: Sequence, sampled: Score) -> None:
+    def _append_token(self, sequence: Sequence, sampled: Score, now: float) -> None:
         """Add a sampled token to a sequence, emit it, and finish the sequence if it is the last."""
         is_first_token = len(sequence.tokens) == sequence.prompt_length
         finish_reason = sequence.append(sampled.token)
         self.table.totals.generated_tokens += 1
-        sequence.stats.enter("decode", self.table.clock())
+        trace, untraced_ms = sequence.stats.token_trace(now)
         token = Token(
             id=sampled.token,
             logprob=sampled.logprob,
             top=sampled.top,
             finish=finish_reason,
-            trace=sequence.stats.trace(),
+            trace=trace,
+            untraced_ms=untraced_ms,
             prompt_scores=tuple(sequence.scores) if is_first_token else (),
         )
         self.table.emit(sequence, token)

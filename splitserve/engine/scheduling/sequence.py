@@ -9,8 +9,9 @@ A sequence goes back to WAITING, with no pages, when it is preempted, when its f
 when the pool has too few pages for its fill. It can go to DONE from any status.
 """
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from array import array
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -25,6 +26,14 @@ if TYPE_CHECKING:
 
 _PLACEHOLDER_TOKEN = 0
 
+PageTable: TypeAlias = "array[int]"
+"""The pages of a sequence, in order. Every step copies them all, which for an array is quick."""
+
+
+def new_page_table(pages: Iterable[int] = ()) -> PageTable:
+    """Return a page table of these pages, as 32-bit integers."""
+    return array("i", pages)
+
 
 class SequenceStatus(Enum):
     """Where a sequence is in its life."""
@@ -35,13 +44,16 @@ class SequenceStatus(Enum):
     DONE = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Slice:
-    """The consecutive tokens of one sequence that one step computes."""
+    """The consecutive tokens of one sequence that one step computes.
+
+    Nothing changes a slice. It is not frozen only because that would make it slow to build.
+    """
 
     tokens: list[int]
     start: int  # the position of the first token
-    page_table: list[int]  # from position 0 to the slice's last token
+    page_table: "PageTable | list[int]"  # from position 0 to the slice's last token
     # How to sample the next token. It is None if the slice stops short of the sequence's end.
     sampling_params: SamplingParams | None
     # Set if the step in flight is still sampling this slice's only token. It is the index of that
@@ -52,11 +64,14 @@ class Slice:
     # How many of the last tokens are a draft. The step checks each by sampling at its position.
     num_draft_tokens: int = 0
     adapter: str = ""  # the digest of a LoRA adapter
+    end: int = field(init=False)  # the position after the last token
+    num_outputs: int = field(init=False)  # the length of `output_positions`
 
-    @property
-    def end(self) -> int:
-        """The position after the last token."""
-        return self.start + len(self.tokens)
+    def __post_init__(self) -> None:
+        self.end = self.start + len(self.tokens)
+        self.num_outputs = 1 + self.num_draft_tokens if self.sampling_params else 0
+        if self.scoring:
+            self.num_outputs += len(self.scoring.targets)
 
     @property
     def sampled_positions(self) -> range:
@@ -137,7 +152,7 @@ class Sequence:
 
         # One for each full page of `tokens`. Other threads read this list, so it only ever grows.
         self.page_hashes = list(page_hashes)
-        self.page_table: list[int] = []  # vLLM calls it the block table
+        self.page_table = new_page_table()  # vLLM calls it the block table
         self.num_matched_tokens = 0  # in the prefix cache, when admission last looked
         self.num_scheduled_tokens = 0  # computed, or given to a step in flight
         self.num_computed_tokens = 0  # with their keys and values in the pool
@@ -146,6 +161,7 @@ class Sequence:
 
         self._page_size = page_size
         self._scoring = request.scoring
+        self._max_length = request.max_length
         self._hash_full_pages()
 
     @property
@@ -178,9 +194,7 @@ class Sequence:
     @property
     def num_tokens_left(self) -> int:
         """How many more tokens it may generate."""
-        if not self.params:
-            return 0
-        return self.prompt_length + self.params.max_tokens - len(self.tokens)
+        return self._max_length - len(self.tokens) if self.params else 0
 
     @property
     def expected_length(self) -> int:
@@ -190,14 +204,22 @@ class Sequence:
         through the model.
         """
         length = len(self.tokens)
-        if self.num_scheduled_tokens >= length and self.num_tokens_left > 1:
+        if self.num_scheduled_tokens >= length and self.params and length + 1 < self._max_length:
             return length + 1
         return length
 
     @property
+    def num_missing_pages(self) -> int:
+        """How many more pages it needs to hold `expected_length` tokens."""
+        num_places = len(self.page_table) * self._page_size
+        if len(self.tokens) < num_places:  # In most steps there is room.
+            return 0
+        return max(0, ceil_div(self.expected_length - num_places, self._page_size))
+
+    @property
     def is_decoding(self) -> bool:
         """True if it is past its prefill, so that each step computes only its newest token."""
-        return self.params is not None and self.num_scheduled_tokens >= self.max_cached_tokens
+        return self.params is not None and self.num_scheduled_tokens >= len(self.tokens) - 1
 
     @property
     def num_unscheduled_tokens(self) -> int:
@@ -263,7 +285,7 @@ class Sequence:
         """Mark the next `num_tokens` as scheduled, and return them as a `Slice`."""
         start = self.num_scheduled_tokens
         end = start + num_tokens
-        is_generating = self.is_decoding and start >= self.prompt_length
+        is_generating = start >= self.prompt_length and self.is_decoding
         self.stats.enter("decode" if is_generating else "prefill", now)
         self.num_scheduled_tokens = end
         reaches_end = end >= len(self.tokens)
@@ -274,7 +296,7 @@ class Sequence:
             sampling_params=self.params if reaches_end else None,
             carried_from=carried_from,
             logits_processor=self.logits_processor if reaches_end else None,
-            scoring=self.scoring_left(start, end),
+            scoring=self._scoring and self.scoring_left(start, end),
             adapter=self.adapter,
         )
 
@@ -291,12 +313,13 @@ class Sequence:
     def append(self, token: int) -> Literal["stop", "length"] | None:
         """Add an output token, and return the finish reason if it is the last."""
         self.tokens.append(token)
-        self._hash_full_pages()
+        if len(self.tokens) % self._page_size == 0:
+            self._hash_full_pages()
         if self.params and token in self.params.end_tokens:
             return "stop"
         return None if self.num_tokens_left else "length"
 
-    def pages_before(self, end: int) -> list[int]:
+    def pages_before(self, end: int) -> PageTable:
         """Return the pages that hold the tokens before position `end`."""
         return self.page_table[: ceil_div(end, self._page_size)]
 

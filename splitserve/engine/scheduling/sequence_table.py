@@ -8,7 +8,13 @@ from splitserve.engine.scheduling.fill import Fill, Filler
 from splitserve.engine.scheduling.load import WorkerTotals
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.retention import RetentionTracker
-from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
+from splitserve.engine.scheduling.sequence import (
+    Event,
+    Listener,
+    Sequence,
+    SequenceStatus,
+    new_page_table,
+)
 from splitserve.engine.scheduling.step import Step
 from splitserve.errors import SplitserveError
 from splitserve.request import Source
@@ -75,10 +81,6 @@ class SequenceTable:
             sequences.extend(step.slices)
         return {sequence.adapter for sequence in sequences}.union(+self.reserved_adapters)
 
-    def num_missing_pages(self, sequence: Sequence) -> int:
-        """Return how many more pages a sequence needs to hold all its tokens."""
-        return max(0, self.cache.num_pages_for(sequence.expected_length) - len(sequence.page_table))
-
     def awaited_producer(self, sequence: Sequence) -> object | None:
         """Return whoever is computing or filling the first page that a waiting sequence lacks."""
         page_hashes = sequence.cacheable_hashes
@@ -99,7 +101,7 @@ class SequenceTable:
         self.admitted.append(sequence)
         self.cache.hold(prefix_pages)
         self.cache.mark_pending(sequence.prefix_hashes[len(prefix_pages) :], sequence)
-        sequence.page_table = prefix_pages
+        sequence.page_table = new_page_table(prefix_pages)
         sequence.num_published_pages = len(prefix_pages)
         # The children of a foreign page are foreign, so the last page tells.
         sequence.is_foreign = bool(prefix_pages) and self.cache.is_foreign(prefix_pages[-1])
@@ -156,7 +158,7 @@ class SequenceTable:
 
     def allocate_missing_pages(self, sequence: Sequence) -> None:
         """Give a sequence pages for all its tokens. The caller has checked that they exist."""
-        sequence.page_table += self.cache.allocate(self.num_missing_pages(sequence))
+        sequence.page_table.extend(self.cache.allocate(sequence.num_missing_pages))
 
     def allocate_for_draft(self, sequence: Sequence, num_draft_tokens: int) -> int:
         """Try to give a sequence pages for a draft, and return how many draft tokens fit.
@@ -166,7 +168,7 @@ class SequenceTable:
         length = len(sequence.tokens)
         num_missing = self.cache.num_pages_for(length + num_draft_tokens) - len(sequence.page_table)
         if 0 < num_missing <= self.cache.num_available_pages() - len(self.admitted):
-            sequence.page_table += self.cache.allocate(num_missing)
+            sequence.page_table.extend(self.cache.allocate(num_missing))
         return min(num_draft_tokens, len(sequence.page_table) * self.cache.page_size - length)
 
     def mark_computed(self, sequence: Sequence, end: int, cached_end: int = 0) -> int:
@@ -176,21 +178,14 @@ class SequenceTable:
         sequence has in the pool for the first time.
         """
         sequence.num_computed_tokens = end
-        sequence.num_scheduled_tokens = max(end, sequence.num_scheduled_tokens)
+        if end > sequence.num_scheduled_tokens:
+            sequence.num_scheduled_tokens = end
         num_new_tokens = sequence.stats.count_prompt_tokens(end, cached_end)
         num_full_pages = end // self.cache.page_size
-        for index in range(sequence.num_published_pages, num_full_pages):
-            page = sequence.page_table[index]
-            published_page = self.cache.publish(
-                page, sequence.page_hashes[index], is_foreign=sequence.is_foreign
-            )
-            sequence.is_foreign |= self.cache.is_foreign(published_page)
-            sequence.page_table[index] = published_page
-            if published_page != page:  # Another sequence computed the same page first.
-                self._release([page])
-        self._report_pages(sequence, sequence.num_published_pages, num_full_pages)
-        sequence.num_published_pages = num_full_pages
-        self._emit_progress(sequence)
+        if num_full_pages > sequence.num_published_pages:
+            self._publish(sequence, num_full_pages)
+        if sequence.params is None:
+            self._emit_progress(sequence)
         return num_new_tokens
 
     def release_program(self, program: str) -> None:
@@ -207,6 +202,20 @@ class SequenceTable:
     def emit(self, sequence: Sequence, event: Event) -> None:
         """Queue an event for a sequence's listener."""
         self.events.append((sequence.listener, event))
+
+    def _publish(self, sequence: Sequence, end_page: int) -> None:
+        """Enter a sequence's pages before `end_page` in the prefix cache."""
+        for index in range(sequence.num_published_pages, end_page):
+            page = sequence.page_table[index]
+            published_page = self.cache.publish(
+                page, sequence.page_hashes[index], is_foreign=sequence.is_foreign
+            )
+            sequence.is_foreign |= self.cache.is_foreign(published_page)
+            sequence.page_table[index] = published_page
+            if published_page != page:  # Another sequence computed the same page first.
+                self._release([page])
+        self._report_pages(sequence, sequence.num_published_pages, end_page)
+        sequence.num_published_pages = end_page
 
     def _open_fill(self, sequence: Sequence, source: Source, start: int) -> Fill:
         tokens = tuple(sequence.tokens[: sequence.tokens_from(source)])
@@ -243,8 +252,8 @@ class SequenceTable:
         if self.filler and fill:
             self.filler.cancel(fill)
         self.cache.unmark_pending(sequence.page_hashes[sequence.num_published_pages :], sequence)
-        self._release(sequence.page_table)
-        sequence.page_table = []
+        self._release(sequence.page_table.tolist())
+        sequence.page_table = new_page_table()
         sequence.num_scheduled_tokens = 0
         sequence.num_computed_tokens = 0
         sequence.num_published_pages = 0

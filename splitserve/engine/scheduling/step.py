@@ -19,7 +19,7 @@ class Step:
         indices = {}
         num_outputs = 0
         for sequence, slice_ in self.slices.items():
-            num_outputs += len(slice_.output_positions)
+            num_outputs += slice_.num_outputs
             if slice_.sampling_params:
                 indices[sequence] = num_outputs - 1
         return indices
