@@ -36,7 +36,10 @@ class PageClient:
         parallel: str,
         timeout: float,
         cluster: Cluster,
+        min_bytes_per_second: float = 0,
     ) -> None:
+        """Fetch only from peers whose links give each rank `min_bytes_per_second`."""
+        self._min_bytes_per_second = min_bytes_per_second
         self.totals = reader.totals
         self._reader = reader
         self._fingerprint = fingerprint
@@ -91,6 +94,7 @@ class PageClient:
                 fingerprint=self._fingerprint,
                 timeout=self._timeout,
                 cluster=self._cluster,
+                min_bytes_per_second=self._min_bytes_per_second,
             )
         self._last_used[address] = time.monotonic()
         return self._peers[address]

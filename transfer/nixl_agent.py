@@ -25,6 +25,12 @@ _FIRST_POLL_SECONDS = 0.001
 _MAX_POLL_SECONDS = 0.1
 _POLL_GROWTH = 1.2
 _PROGRESS_DELAY_MICROSECONDS = 100_000
+_GPU_UCX_DEFAULTS = {
+    # Without NVLink, UCX would not read another process's GPU memory directly, even on one GPU.
+    "UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+    # Its cache would keep a dead peer's whole pool allocated until this process exits.
+    "UCX_CUDA_IPC_CACHE": "n",
+}
 
 
 class NixlAgent:
@@ -40,6 +46,9 @@ class NixlAgent:
         os.environ["UCX_NET_DEVICES"] = devices
         # Otherwise connecting to a peer that is cut off blocks the reads from all the others.
         os.environ.setdefault("UCX_TCP_CONN_NB", "y")
+        if memories[0].is_cuda:
+            for variable, value in _GPU_UCX_DEFAULTS.items():
+                os.environ.setdefault(variable, value)
         from nixl import _bindings as nixl
 
         self._nixl = nixl

@@ -21,9 +21,10 @@ logger = logging.getLogger(__name__)
 _MEASURE_SECONDS = 1.0  # how long a first fill waits for the bandwidth to be measured
 _PROBE_PAUSE_SECONDS = 0.25
 _MAX_PROBING_SECONDS = 600  # after a suspended peer was last wanted
+_SLOW_LINK_SECONDS = 60  # how long a link that is too slow goes unused before it is measured again
 # Anything slower gets a warning. PCIe gives GPUs more than this, and TCP less.
-_SLOW_GPU_BYTES_PER_SECOND = 5e9
-_SLOW_HOST_BYTES_PER_SECOND = 1e8
+SLOW_GPU_BYTES_PER_SECOND = 5e9
+SLOW_HOST_BYTES_PER_SECOND = 1e8
 
 
 class Lease:
@@ -82,6 +83,7 @@ class Peer:
 
     A peer that falls silent or fails a read is suspended, so that other fills do not wait for it
     too. Its leases are declined at once, until a probe in the background has read from it again.
+    They are also declined while its link gives less than `min_bytes_per_second`.
     """
 
     def __init__(
@@ -91,6 +93,7 @@ class Peer:
         fingerprint: dict[str, str],
         timeout: float,
         cluster: Cluster,
+        min_bytes_per_second: float = 0,
     ) -> None:
         self._address = address
         self._reader = reader
@@ -104,6 +107,9 @@ class Peer:
         self._is_suspended = False
         self._probing: asyncio.Task[None] | None = None
         self._probe_until = 0.0
+        self._min_bytes_per_second = min_bytes_per_second
+        self._too_slow_until: float | None = None  # when to measure a link that is too slow again
+        self._watching: asyncio.Task[None] | None = None
 
     @asynccontextmanager
     async def lease(self, opening: pb.Open) -> AsyncIterator[Lease]:
@@ -111,8 +117,10 @@ class Peer:
         if self._is_suspended:
             self._keep_probing()
             raise DeclinedError("it has not recovered from an earlier failure")
+        self._check_link_is_fast()
         try:
             async with self._open_lease(opening) as lease:
+                self._check_link_is_fast()  # It may just have been measured for the first time.
                 yield lease
         except SilenceError:
             self._suspend()
@@ -125,8 +133,9 @@ class Peer:
 
     async def close(self) -> None:
         """Close the gRPC channel and the ranks' connections."""
-        if self._probing:
-            self._probing.cancel()
+        for task in (self._probing, self._watching):
+            if task:
+                task.cancel()
         await self._channel.close()
         async with self._pairing_lock:
             await self._unpair()
@@ -161,6 +170,7 @@ class Peer:
             await self._unpair()
             self._paired_pool = pool
             await self._reader.connect(pool)
+            self._watch_channel()
             # A read cannot be cancelled, so the task is kept and left to end in its own time.
             self._measuring = asyncio.create_task(self._measure(pool))
             await asyncio.wait([self._measuring], timeout=_MEASURE_SECONDS)
@@ -168,6 +178,7 @@ class Peer:
     async def _unpair(self) -> None:
         if pool := self._paired_pool:
             self._paired_pool = None
+            self._too_slow_until = None
             await self._reader.disconnect(pool)
 
     async def _measure(self, pool: pb.Pool) -> bool:
@@ -177,7 +188,42 @@ class Peer:
         except SplitserveError:  # A fill will meet the same fault, and report it.
             return False
         _log_bandwidth(self._address, bytes_per_second, on_gpu=pool.shards[0].HasField("gpu"))
+        self._too_slow_until = None
+        if bytes_per_second < self._min_bytes_per_second:
+            logger.warning(
+                "computing is faster than fetching from %s, so it is not used", self._address
+            )
+            self._too_slow_until = time.monotonic() + _SLOW_LINK_SECONDS
         return True
+
+    def _check_link_is_fast(self) -> None:
+        """Raise if the link was too slow when last measured. Now and then, measure it again."""
+        if self._too_slow_until is None:
+            return
+        if self._paired_pool and time.monotonic() > self._too_slow_until:
+            self._too_slow_until = time.monotonic() + _SLOW_LINK_SECONDS
+            self._measuring = asyncio.create_task(self._measure(self._paired_pool))
+        raise DeclinedError("its link is slower than computing")
+
+    def _watch_channel(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+        self._watching = asyncio.create_task(self._unpair_when_gone(self._channel))
+
+    async def _unpair_when_gone(self, channel: grpc.aio.Channel) -> None:
+        """Disconnect from the peer as soon as its address takes no connection.
+
+        On a GPU, a connection can keep a dead peer's pool allocated, which its successor needs.
+        """
+        states = grpc.ChannelConnectivity
+        with suppress(grpc.aio.UsageError):  # The channel has been closed.
+            while (state := channel.get_state(try_to_connect=True)) is not states.TRANSIENT_FAILURE:
+                await channel.wait_for_state_change(state)
+            self._watching = None  # From here on it must not be cancelled.
+            lost_pool = self._paired_pool
+            async with self._pairing_lock:
+                if self._paired_pool is lost_pool:  # Its successor may have been paired meanwhile.
+                    await self._unpair()
 
     def _suspend(self) -> None:
         self._is_suspended = True
@@ -196,6 +242,7 @@ class Peer:
                 return
             # After a partition, an old connection may not send again for a long time.
             self._channel = self._cluster.channel(self._address)
+            self._watch_channel()
             if await self._probe():
                 self._is_suspended = False
                 return
@@ -234,7 +281,7 @@ def _is_declined(error: grpc.aio.AioRpcError) -> bool:
 
 def _log_bandwidth(address: str, bytes_per_second: float, on_gpu: bool) -> None:
     message = f"pages move from {address} at {bytes_per_second / 1e9:.2f} GB/s"
-    slow = _SLOW_GPU_BYTES_PER_SECOND if on_gpu else _SLOW_HOST_BYTES_PER_SECOND
+    slow = SLOW_GPU_BYTES_PER_SECOND if on_gpu else SLOW_HOST_BYTES_PER_SECOND
     if bytes_per_second >= slow:
         logger.info(message)
     else:

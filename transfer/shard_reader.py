@@ -30,6 +30,7 @@ class _Connection:
     def __init__(self, shard_reads: list[ShardRead], num_pages: int) -> None:
         self.shard_reads = shard_reads
         self.num_pages = num_pages  # in the peer's pool
+        self.is_direct = True  # until NIXL has failed to read some rank's memory directly
         self.resources = AsyncExitStack()
         self.reads: set[asyncio.Future[list[BaseException | None]]] = set()
 
@@ -121,6 +122,10 @@ class ShardReader:
             )
         return num_bytes / (time.perf_counter() - started)
 
+    def reads_directly(self, boot_id: str) -> bool:
+        """Return whether the reads from a peer so far have used shared memory or RDMA."""
+        return self._connection(boot_id).is_direct
+
     def _connection(self, boot_id: str) -> _Connection:
         if boot_id not in self._connections:
             raise TransferError("it has been disconnected")
@@ -132,16 +137,17 @@ class ShardReader:
         if earlier_closing:  # NIXL has only one connection to a peer.
             await earlier_closing
         return [
-            await self._open_transport(shard_read, connection.resources)
+            await self._open_transport(shard_read, connection)
             for shard_read in connection.shard_reads
         ]
 
-    async def _open_transport(self, shard_read: ShardRead, resources: AsyncExitStack) -> Transport:
-        """Return the best transport to one rank of a peer. `resources` will close it.
+    async def _open_transport(self, shard_read: ShardRead, connection: _Connection) -> Transport:
+        """Return the best transport to one rank of a peer. Closing `connection` closes it.
 
         Only a trial shows whether NIXL can read the rank's memory directly.
         """
         remote = shard_read.remote
+        resources = connection.resources
         try:
             async with AsyncExitStack() as trial:
                 transport = await _nixl_transport(self._agent, remote, trial)
@@ -149,6 +155,7 @@ class ShardReader:
                 resources.push_async_exit(trial.pop_all())
                 return transport
         except TransferError:
+            connection.is_direct = False
             if not remote.tcp_address:
                 return await _nixl_transport(self._emulating_agent, remote, resources)
         client = TcpClient(remote, self._timeout)

@@ -175,4 +175,5 @@ def _as_bytes(pool: torch.Tensor) -> memoryview | torch.Tensor:
 def _use_own_cuda_stream(device: torch.device) -> None:
     """On a GPU, keep this thread's copies from queueing behind the model's kernels."""
     if device.type == "cuda":
+        torch.cuda.set_device(device)  # Otherwise the thread would create a context on GPU 0.
         torch.cuda.set_stream(torch.cuda.Stream(device))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import sys
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc import network
 from splitserve.rpc.security import Cluster
 from splitserve.transfer.client import PageClient
+from splitserve.transfer.peer import SLOW_GPU_BYTES_PER_SECOND
 from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.rank_group import RankGroup
 from splitserve.transfer.server import PageServer, Starter
@@ -30,8 +32,29 @@ from splitserve.worker.service import WorkerService
 logger = logging.getLogger(__name__)
 # The engine's thread needs the GIL back after each kernel call. Python's default wait is 5 ms.
 _GIL_SWITCH_SECONDS = 0.0005
+# A large step makes and frees thousands of objects. With the default of 700, each step would start
+# collections, some of which walk every sequence's tokens.
+_GC_THRESHOLD = 20_000
 _DRAIN_POLL_SECONDS = 0.05
 _FLUSH_SECONDS = 0.3  # for the last errors to reach their callers before the server stops
+
+
+def tune_interpreter() -> None:
+    """Set how often Python switches threads and collects garbage, to suit a worker."""
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    gc.set_threshold(_GC_THRESHOLD)
+
+
+def _min_useful_bandwidth(model: LoadedModel) -> float:
+    """Return the bytes per second below which a worker computes pages instead of fetching them.
+
+    A GPU can compute much faster than TCP delivers. A direct link is always used, since it leaves
+    the GPU to the replies in progress, and so is any link between CPUs.
+    """
+    if model.config.device != "cuda":
+        return 0
+    compute_bytes_per_second = model.pool[0].nbytes / model.compute_seconds_per_page()
+    return min(compute_bytes_per_second, SLOW_GPU_BYTES_PER_SECOND)
 
 
 class Worker:
@@ -63,6 +86,7 @@ class Worker:
             parallel=model.shard.numerics,
             timeout=config.transfer_timeout,
             cluster=self._cluster,
+            min_bytes_per_second=_min_useful_bandwidth(model),
         )
         self._tier_manager: TierManager | None = None
         if config.enable_hierarchical_cache:
@@ -92,7 +116,7 @@ class Worker:
 
         Each of `add_services` registers a service of the role on the gRPC server.
         """
-        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+        tune_interpreter()
         config = self._model.config
         page_server = await self._prepare()
         server, port = self._cluster.server(config.host, config.port)

@@ -4,15 +4,14 @@ No step waits for these copies.
 """
 
 import asyncio
-import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
+from splitserve.transfer.tiers.page_copier import page_copier
 from splitserve.transfer.tiers.record import RecordFormat
 from splitserve.transfer.tiers.storage import Storage, Store
 
@@ -44,9 +43,8 @@ class HostCache:
     def __init__(
         self, pool: torch.Tensor, max_pages: int, store: Store | None, record_format: RecordFormat
     ) -> None:
-        self._pool = pool.flatten(1).view(torch.uint8)  # one row of bytes for each page
+        self._copier = page_copier(pool)
         self._max_pages = max_pages
-        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
         # By page hash, least recently used first.
         self._copies: OrderedDict[bytes, _Copy] = OrderedDict()
         self._staged: dict[bytes, _Copy] = {}
@@ -74,7 +72,8 @@ class HostCache:
             copies = [_Copy(content, is_foreign=False) for content in contents]
             self._insert(dict(zip(page_hashes, copies, strict=False)))
         if copies:
-            await asyncio.to_thread(self._copy_into_pool, copies, pages)
+            contents = [copy.content for copy in copies]
+            await asyncio.to_thread(self._copier.write, pages[: len(copies)], contents)
         return Loaded(len(copies), is_foreign=any(copy.is_foreign for copy in copies))
 
     async def stage(
@@ -91,7 +90,7 @@ class HostCache:
                 missing[page_hash] = page
         contents: list[memoryview] = []
         if missing:
-            contents = await asyncio.to_thread(self._copy_from_pool, list(missing.values()))
+            contents = await asyncio.to_thread(self._copier.read, list(missing.values()))
         self._staged = {
             page_hash: _Copy(content, is_foreign=page in foreign_pages)
             for (page_hash, page), content in zip(missing.items(), contents, strict=True)
@@ -138,43 +137,9 @@ class HostCache:
         while len(self._copies) > self._max_pages:
             self._copies.popitem(last=False)
 
-    def _copy_from_pool(self, pages: Sequence[int]) -> list[memoryview]:
-        with self._on_copy_stream():
-            return [self._pool[page].to("cpu", copy=True).numpy().data for page in pages]
-
-    def _copy_into_pool(self, copies: Sequence[_Copy], pages: Sequence[int]) -> None:
-        with self._on_copy_stream():
-            for copy, page in zip(copies, pages, strict=False):
-                _write_page(self._pool[page], copy.content)
-
     def _time_one_copy(self) -> float:
-        """Return the seconds that it takes to load one page from host memory."""
-        scratch_page = torch.zeros_like(self._pool[0])
-        (content,) = self._copy_from_pool([0])
+        """Return the seconds that it takes to load one page. Page 0 gets its own bytes back."""
+        contents = self._copier.read([0])
         started = time.perf_counter()
-        with self._on_copy_stream():
-            _write_page(scratch_page, content)
+        self._copier.write([0], contents)
         return time.perf_counter() - started
-
-    @contextlib.contextmanager
-    def _on_copy_stream(self) -> Iterator[None]:
-        """On a GPU, run the block's copies on a separate CUDA stream, and wait for them at its end.
-
-        Steps can run in the meantime.
-        """
-        if not self._stream:
-            yield
-            return
-        with torch.cuda.stream(self._stream):
-            yield
-        self._stream.synchronize()
-
-
-def _write_page(page: torch.Tensor, content: memoryview) -> None:
-    values = np.frombuffer(content, np.uint8)
-    if not page.is_cuda:
-        np.copyto(page.numpy(), values)
-        return
-    if not values.flags.writeable:  # torch takes no buffer that is read-only.
-        values = values.copy()
-    page.copy_(torch.from_numpy(values))
