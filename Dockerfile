@@ -18,6 +18,16 @@ ARG PIP_EXTRA_INDEX_URL
 RUN --mount=type=bind,target=/source,rw --mount=type=cache,target=/root/.cache/pip \
     pip install --constraint /source/constraints.txt "/source[${EXTRAS}]"
 
+# FlashInfer's attention is compiled here, so that no pod has to. Every architecture, and every
+# variant of a model, makes that slower: docs/kubernetes.md says how to build fewer.
+ARG GPU_ARCHITECTURES="8.0 9.0 10.0 12.0"
+ARG FLASHINFER_VARIANTS=""
+RUN case ",${EXTRAS}," in *,cuda,*) \
+        python -m splitserve.kernels.gpu.flashinfer_build \
+            --architectures ${GPU_ARCHITECTURES} ${FLASHINFER_VARIANTS} \
+        && rm -rf /root/.cache/flashinfer ;; \
+    esac
+
 # torch asks for the user's name, which an id assigned by the platform lacks.
 ENV USER=splitserve PYTHONUNBUFFERED=1
 USER 10001:10001

@@ -9,7 +9,8 @@ from dataclasses import replace
 from splitserve.config import WorkerConfig
 from splitserve.rpc import network
 from splitserve.system import cores
-from splitserve.system.host import core_count, gpu_count
+from splitserve.system.cuda import gpu_count
+from splitserve.system.host import core_count
 
 _LOOPBACK = "127.0.0.1"
 
@@ -27,20 +28,18 @@ def place_workers(
     core_table_path = f"/proc/{os.getpid()}/fd/{core_table.fileno()}"
     core_shares = cores.partition_cores(num_cores, len(configs))
     device_shares = _assign_devices(configs)
-    num_workers_by_device = Counter(device for devices in device_shares for device in devices)
+    default_memory_shares = memory_shares(configs)
 
     placed = []
     for index, config in enumerate(configs):
-        devices = device_shares[index]
-        num_sharing = max(num_workers_by_device[device] for device in devices)
         host = _LOOPBACK if config.nnodes == 1 else args.host
         config = replace(
             config,
             host=host,
             port=reserve_port(resources, host, port=0, flag="--port"),
             probe_port=None,
-            base_gpu_id=devices.start,
-            memory_share=args.memory_share or 1 / num_sharing,
+            base_gpu_id=device_shares[index].start,
+            memory_share=args.memory_share or default_memory_shares[index],
         )
         if config.dist_init_addr:  # Each worker's ranks meet on a port of their own.
             first_host, first_port = network.parse_address(config.dist_init_addr)
@@ -51,6 +50,15 @@ def place_workers(
             config = replace(config, threads=len(core_share), shared_cores=shared_cores)
         placed.append(config)
     return placed
+
+
+def memory_shares(configs: list[WorkerConfig]) -> list[float]:
+    """Return each worker's share of its devices' memory, if those on one device share equally."""
+    device_shares = _assign_devices(configs)
+    num_workers_by_device = Counter(device for devices in device_shares for device in devices)
+    return [
+        1 / max(num_workers_by_device[device] for device in devices) for devices in device_shares
+    ]
 
 
 def reserve_port(resources: ExitStack, host: str, *, port: int, flag: str) -> int:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
-from splitserve.cli import banner, interrupts, logging_setup, preflight, settings
+from splitserve.cli import banner, interrupts, logging_setup, preflight, settings, topology
 from splitserve.cli.placement import place_workers, reserve_port
 from splitserve.cli.supervisor import ChildSpec, supervise
 from splitserve.client import local_server
@@ -20,8 +20,8 @@ def serve(args: argparse.Namespace) -> None:
     """Start every role, announce the server once all are ready, and supervise until a signal."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     gateway = settings.gateway_config(args)
-    roles = (["prefill"] * args.prefill + ["decode"] * args.decode) * args.dp_size
-    workers = [settings.worker_config(args, role) for role in roles]
+    roles = topology.worker_roles(args, num_prefill=1 if args.prefill is None else args.prefill)
+    configs = {role: settings.worker_config(args, role) for role in roles}
     # The gateway, and each worker's first rank, run on the first machine alone.
     is_first_machine = not args.node_rank
 
@@ -31,7 +31,11 @@ def serve(args: argparse.Namespace) -> None:
             gateway = _reserve_gateway_ports(gateway, resources)
         folder = _fetch_model(args)
         interrupts.raise_keyboard_interrupt()
-        workers = [replace(worker, model=folder) for worker in workers]
+        if args.prefill is None and not topology.has_room(
+            [configs[role] for role in roles], folder
+        ):
+            roles = topology.worker_roles(args, num_prefill=0)
+        workers = [replace(configs[role], model=folder) for role in roles]
         workers = place_workers(workers, args, resources)
         worker_specs = [
             ChildSpec(role=role, config=worker, ports=frozenset({worker.port}))

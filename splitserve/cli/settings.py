@@ -10,7 +10,7 @@ from splitserve.cli.flags import lora, parallel, server, speculation, tiers
 from splitserve.client.serve_flags import flag_name, write_flags
 from splitserve.config import GPU_DEFAULTS, GatewayConfig, RoleConfig, WorkerConfig
 from splitserve.errors import StartupError
-from splitserve.system import host
+from splitserve.system import cuda
 
 _KEY_FIELDS = "api_key", "admin_api_key", "cluster_token"
 # Anyone on a machine can read its command lines, so these are passed on in the environment.
@@ -19,7 +19,7 @@ _SECRET_FIELDS = *_KEY_FIELDS, "hicache_storage"
 
 def worker_config(args: argparse.Namespace, role: str = "decode") -> WorkerConfig:
     """Return the config of a prefill or decode worker, or raise if its flags do not agree."""
-    num_gpus = 0 if args.device == "cpu" else host.gpu_count()
+    num_gpus = 0 if args.device == "cpu" else cuda.gpu_count()
     if args.device == "cuda" and not num_gpus:
         raise StartupError("--device cuda: torch finds no NVIDIA GPU, or was built without CUDA")
     derived = {

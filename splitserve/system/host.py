@@ -32,17 +32,6 @@ def memory_bytes() -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
-def gpu_count() -> int:
-    """Return how many NVIDIA GPUs torch can use. Without a driver, torch is not even imported."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    import torch
-
-    return torch.cuda.device_count()
-
-
 def open_memory_file(name: str) -> BinaryIO:
     """Create an anonymous file in memory. `name` appears only in /proc."""
     # Python builds for old C libraries, such as conda-forge's, have no `os.memfd_create`.

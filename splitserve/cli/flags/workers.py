@@ -16,13 +16,12 @@ def add_count_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--prefill",
         type=COUNT_OR_ZERO,
-        default=_DEFAULT_COUNT,
         metavar="N",
         help=explain(
             "Start this many prefill workers, which compute prompts. With 0 the server is"
             " colocated: the decode workers compute prompts too, which takes less memory, but a"
             " long prompt then slows the replies in progress.",
-            default=_DEFAULT_COUNT,
+            default="1, or 0 if the workers would share a GPU that cannot hold the model twice",
         ),
     )
     group.add_argument(

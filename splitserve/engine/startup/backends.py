@@ -3,12 +3,10 @@
 import importlib.util
 import logging
 import os
-import shutil
-import sysconfig
 
 import torch
 
-from splitserve.config import WorkerConfig
+from splitserve.config import WorkerConfig, cache_folder
 from splitserve.errors import StartupError
 from splitserve.kernels.interface import Kernels
 from splitserve.models.spec import ModelSpec
@@ -16,7 +14,6 @@ from splitserve.system.cores import Cores
 from splitserve.system.host import core_count
 
 logger = logging.getLogger(__name__)
-_HALF_DTYPES = (torch.bfloat16, torch.float16)
 
 
 def uses_triton(config: WorkerConfig) -> bool:
@@ -38,6 +35,8 @@ def choose_kernels(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) ->
     """Return the kernels for a model. Only the back end that is chosen is imported."""
     if uses_triton(config):
         return _gpu_kernels(config, spec, dtype)
+    if config.activation_dtype == "fp8":
+        raise StartupError("--activation-dtype fp8 needs --device cuda")
     return _cpu_kernels(config)
 
 
@@ -52,37 +51,28 @@ def _cpu_kernels(config: WorkerConfig) -> Kernels:
 
 
 def _gpu_kernels(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> Kernels:
-    """Return the GPU kernels, with FlashInfer's attention where it works and Triton's elsewhere."""
     _check_triton(config, dtype)
-    from splitserve.kernels.gpu import attention, flashinfer_attention
-    from splitserve.kernels.gpu.backend import AttentionBackend, GpuKernels
+    from splitserve.engine.startup.gpu_attention import choose_attention
+    from splitserve.kernels.gpu.backend import GpuKernels
     from splitserve.kernels.gpu.device import CudaDevice, Device
+    from splitserve.kernels.gpu.tuning import Tuner
 
-    if (
-        spec.head_dim > attention.MAX_HEAD_DIM
-        or spec.num_heads > attention.MAX_GROUP_SIZE * spec.num_kv_heads
-    ):
-        raise StartupError(
-            f"the GPU kernels take a head_dim up to {attention.MAX_HEAD_DIM}, and up to"
-            f" {attention.MAX_GROUP_SIZE} attention heads for each KV head"
-        )
-    obstacle = _flashinfer_obstacle(config, spec, dtype)
-    if obstacle and config.attention_backend == "flashinfer":
-        raise StartupError(f"--attention-backend flashinfer does not work with {obstacle}")
-
-    device = CudaDevice(config.base_gpu_id) if config.device == "cuda" else Device()
-    backend: AttentionBackend
-    if obstacle or config.attention_backend == "triton":
-        backend = attention.TritonAttention(
-            device.num_multiprocessors, deterministic=config.deterministic
-        )
-    else:
-        with device.current():
-            os.environ["PATH"] = _tool_path()
-            library = importlib.import_module("flashinfer")
-            backend = flashinfer_attention.FlashInferAttention(library, device, dtype)
-    logger.info("%s attention on %s", backend.name, device.name)
-    return GpuKernels(device, backend, dtype, deterministic=config.deterministic)
+    is_real = config.device == "cuda"
+    device = CudaDevice(config.base_gpu_id) if is_real else Device()
+    fp8_activations = config.activation_dtype == "fp8"
+    if fp8_activations and not device.has_fp8:
+        raise StartupError(f"--activation-dtype fp8: the {device.name} has no 8-bit floats")
+    attention = choose_attention(config, spec, device, dtype, choose_kv_dtype(config, dtype))
+    level = logging.WARNING if attention.is_fault else logging.INFO
+    logger.log(level, "attention on %s is %s", device.name, attention)
+    return GpuKernels(
+        device,
+        attention.backend,
+        dtype,
+        tuner=Tuner(device, cache_folder() / "tiles" if is_real else None),
+        deterministic=config.deterministic,
+        fp8_activations=fp8_activations,
+    )
 
 
 def _check_triton(config: WorkerConfig, dtype: torch.dtype) -> None:
@@ -93,42 +83,3 @@ def _check_triton(config: WorkerConfig, dtype: torch.dtype) -> None:
         raise StartupError("Triton's interpreter is wrong in bfloat16: give --dtype float16")
     if not importlib.util.find_spec("triton"):
         raise StartupError("Triton is not installed: install splitserve's cuda extra")
-
-
-def _flashinfer_obstacle(config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype) -> str | None:
-    """Return why FlashInfer cannot be used, or None if it can.
-
-    The text completes the error message "flashinfer does not work with ...".
-    """
-    from splitserve.kernels.gpu import flashinfer_attention
-
-    if config.deterministic:
-        return "--deterministic"
-    if config.device != "cuda":
-        return "--device cpu"
-    if spec.head_dim not in flashinfer_attention.HEAD_DIMS:
-        return f"head_dim={spec.head_dim}"
-    if dtype not in _HALF_DTYPES:
-        return "--dtype float32"
-    if choose_kv_dtype(config, dtype) != dtype:
-        return "a --kv-cache-dtype other than --dtype"
-    if not importlib.util.find_spec("flashinfer"):
-        return "this installation: it lacks the cuda extra"
-    if not _can_compile():
-        return "this machine: it lacks nvcc or ninja, which FlashInfer compiles with"
-    return None
-
-
-def _tool_path() -> str:
-    """Return PATH with this Python environment's scripts added.
-
-    pip puts ninja there, and the environment need not have been activated.
-    """
-    return os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
-
-
-def _can_compile() -> bool:
-    """Return whether the tools that FlashInfer compiles its kernels with are installed."""
-    toolkit = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH") or "/usr/local/cuda"
-    path = os.pathsep.join([_tool_path(), f"{toolkit}/bin"])
-    return all(shutil.which(tool, path=path) for tool in ("nvcc", "ninja"))

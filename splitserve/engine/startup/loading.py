@@ -182,6 +182,8 @@ def _build_model(
 
     if config.device == "cuda":
         trial_runner = new_runner(kernels.pool(one_page, kv_dtype))
+        trials.run_smallest_step(trial_runner, config.page_size)
+        torch.cuda.empty_cache()  # Quantizing and tuning have left memory that no step needs.
         trials.run_largest_step(trial_runner, config.page_size)
         budget = sizing.gpu_budget(config, drafter.weights)
         num_pages = sizing.num_pool_pages(config, budget, page_bytes)

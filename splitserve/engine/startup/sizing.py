@@ -1,5 +1,6 @@
 """Works out how many pages a worker's pool gets, from its memory and what its model takes."""
 
+import logging
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,8 +23,10 @@ from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.pretrained import checkpoint
 from splitserve.system.host import memory_bytes
 
+logger = logging.getLogger(__name__)
+
 _HOST_RUNTIME_BYTES = 1 << 30  # Python, libraries and activations
-_GPU_RUNTIME_BYTES = 2 << 30  # the CUDA context, loaded kernels and graphs
+GPU_RUNTIME_BYTES = 2 << 30  # the CUDA context, loaded kernels and graphs
 _SCALE_BITS = 1  # what scales add to each quantized weight, as an estimate
 _MAX_FUSED_PROJECTIONS = 3  # queries, keys and values
 
@@ -112,8 +115,17 @@ def gpu_budget(config: WorkerConfig, drafter_weight_bytes: int = 0) -> MemoryBud
     # A share of the total, so that two workers on one GPU get the same whichever starts first.
     fraction = config.mem_fraction_static or DEFAULT_GPU_MEMORY_FRACTION
     share_bytes = total_bytes * config.memory_share * fraction
+    available_bytes = used_bytes + free_bytes
+    if available_bytes < share_bytes - GPU_RUNTIME_BYTES and not config.max_total_tokens:
+        logger.warning(
+            "this worker's share of GPU %d is %s, but other processes leave it only %s, so its KV"
+            " cache will be smaller",
+            config.base_gpu_id,
+            _gib(share_bytes),
+            _gib(available_bytes),
+        )
     return MemoryBudget(
-        allowed_bytes=min(share_bytes, used_bytes + free_bytes) - _GPU_RUNTIME_BYTES,
+        allowed_bytes=min(share_bytes, available_bytes) - GPU_RUNTIME_BYTES,
         model_bytes=used_bytes + drafter_weight_bytes,
     )
 

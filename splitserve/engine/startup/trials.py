@@ -51,12 +51,16 @@ def time_step(executor: Executor, slice_: Slice) -> float:
 
 def warm_up(config: WorkerConfig, runner: ModelRunner) -> None:
     """Compile all a runner's kernels and capture its CUDA graphs, so that no request waits."""
-    slice_ = dummy_slice(1, config.page_size, sample=_TRIAL_SAMPLING)
+    run_smallest_step(runner, config.page_size)
+    if uses_triton(config) and not config.disable_cuda_graph:
+        cast("GpuProgram", runner.program).capture_graphs()
+
+
+def run_smallest_step(runner: ModelRunner, page_size: int) -> None:
+    """Run one token with and without logit edits, which compiles and tunes the kernels."""
+    slice_ = dummy_slice(1, page_size, sample=_TRIAL_SAMPLING)
     runner.launch([slice_]).wait()
     runner.launch([replace(slice_, logits_processor=_trial_logits_processor(1))]).wait()
-    # A pipeline stage's sends and receives are not captured.
-    if uses_triton(config) and not config.disable_cuda_graph and config.pp_size == 1:
-        cast("GpuProgram", runner.program).capture_graphs()
 
 
 def run_largest_step(runner: ModelRunner, page_size: int) -> None:

@@ -35,9 +35,14 @@ def online_quant_format(config: WorkerConfig, spec: ModelSpec) -> QuantFormat | 
 
 
 def check_quantization(config: WorkerConfig, spec: ModelSpec) -> None:
-    """Refuse a `--quantization` that is neither the checkpoint's nor one that loading can apply."""
+    """Refuse a `--quantization` that is neither the checkpoint's nor one that loading can apply.
+
+    Also refuse 8-bit activations for weights that are not 8-bit floats.
+    """
     requested = config.quantization
     stored = spec.quant_config.method if spec.quant_config else None
     if requested and requested != stored and not online_quant_format(config, spec):
         problem = f"is already quantized, with {stored}" if stored else "was not published so"
         raise StartupError(f"--quantization {requested}: the checkpoint {problem}")
+    if config.activation_dtype == "fp8" and "fp8" not in (requested, stored):
+        raise StartupError("--activation-dtype fp8 needs an FP8 checkpoint, or --quantization fp8")

@@ -1,0 +1,93 @@
+"""Chooses a GPU worker's attention back end: FlashInfer where it works, and Triton elsewhere."""
+
+import importlib.util
+import logging
+from typing import NamedTuple
+
+import torch
+
+from splitserve.config import WorkerConfig
+from splitserve.errors import StartupError
+from splitserve.kernels.gpu import flashinfer_attention
+from splitserve.kernels.gpu.attention import MAX_GROUP_SIZE, MAX_HEAD_DIM, TritonAttention
+from splitserve.kernels.gpu.backend import AttentionBackend
+from splitserve.kernels.gpu.device import Device
+from splitserve.models.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+_HALF_DTYPES = (torch.bfloat16, torch.float16)
+_ERROR_END_CHARACTERS = 300  # A compiler's output is long, and ends with the cause.
+
+
+class AttentionChoice(NamedTuple):
+    """A back end, and why it is not FlashInfer."""
+
+    backend: AttentionBackend
+    obstacle: str | None = None  # It completes "FlashInfer does not work with ...".
+    is_fault: bool = False  # The obstacle is in the installation, and not in the settings.
+
+    def __str__(self) -> str:
+        if not self.obstacle:
+            return self.backend.name
+        return f"{self.backend.name}, because FlashInfer does not work with {self.obstacle}"
+
+
+def choose_attention(
+    config: WorkerConfig, spec: ModelSpec, device: Device, dtype: torch.dtype, kv_dtype: torch.dtype
+) -> AttentionChoice:
+    """Return the back end for a model. Raise if the one that the flags ask for cannot serve it.
+
+    FlashInfer is compiled and tried here, so that a fault shows before the weights are loaded.
+    """
+    if spec.head_dim > MAX_HEAD_DIM or spec.num_heads > MAX_GROUP_SIZE * spec.num_kv_heads:
+        raise StartupError(
+            f"the GPU kernels take a head_dim up to {MAX_HEAD_DIM}, and up to"
+            f" {MAX_GROUP_SIZE} attention heads for each KV head"
+        )
+    triton = TritonAttention(device.num_multiprocessors, deterministic=config.deterministic)
+    if config.attention_backend == "triton":
+        return AttentionChoice(triton)
+    if obstacle := _obstacle_in_settings(config, spec, dtype, kv_dtype):
+        choice = AttentionChoice(triton, obstacle)
+    elif not importlib.util.find_spec("flashinfer"):
+        choice = AttentionChoice(
+            triton, "this installation: it lacks the cuda extra", is_fault=True
+        )
+    else:
+        try:
+            return AttentionChoice(_start_flashinfer(config, spec, device, dtype, kv_dtype))
+        except Exception as error:  # Its compiler, linker and loader each raise their own.
+            logger.debug("FlashInfer failed", exc_info=True)
+            cause = " ".join(str(error).split())[-_ERROR_END_CHARACTERS:]
+            choice = AttentionChoice(triton, f"this machine: {cause}", is_fault=True)
+    if config.attention_backend == "flashinfer":
+        raise StartupError(f"--attention-backend flashinfer does not work with {choice.obstacle}")
+    return choice
+
+
+def _obstacle_in_settings(
+    config: WorkerConfig, spec: ModelSpec, dtype: torch.dtype, kv_dtype: torch.dtype
+) -> str | None:
+    if config.deterministic:
+        return "--deterministic"
+    if config.device != "cuda":
+        return "--device cpu"
+    if spec.head_dim not in flashinfer_attention.HEAD_DIMS:
+        return f"head_dim={spec.head_dim}"
+    if dtype not in _HALF_DTYPES:
+        return "--dtype float32"
+    if kv_dtype not in (dtype, torch.float8_e4m3fn):
+        return "a --kv-cache-dtype other than --dtype or fp8_e4m3"
+    return None
+
+
+def _start_flashinfer(
+    config: WorkerConfig, spec: ModelSpec, device: Device, dtype: torch.dtype, kv_dtype: torch.dtype
+) -> AttentionBackend:
+    logger.info("loading FlashInfer's kernels, which takes minutes if they have to be compiled")
+    library = flashinfer_attention.import_flashinfer()
+    page_shape = (1, 1, 2, config.page_size, spec.head_dim)
+    page = torch.zeros(page_shape, dtype=kv_dtype, device=device.torch_device)
+    for window in set(spec.sliding_windows):
+        flashinfer_attention.run_trial(library, device, dtype, page, window)
+    return flashinfer_attention.FlashInferAttention(library, device, dtype)
