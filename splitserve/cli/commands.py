@@ -8,7 +8,8 @@ from splitserve.cli import flags, interrupts, logging_setup
 from splitserve.errors import SplitserveError, StartupError
 from splitserve.system import child_process
 
-_CLIENT_COMMANDS = "chat", "top", "bench", "batch"  # Each is a function in a module of its name.
+# Each of these is a function in a module of its name.
+_TOOL_COMMANDS = "chat", "top", "bench", "batch", "doctor"
 
 
 def run() -> None:
@@ -32,7 +33,7 @@ def run() -> None:
 
 def _run_command(args: argparse.Namespace) -> None:
     """Run the chosen command. Only it is imported, so that `--help` and `chat` start quickly."""
-    if args.command in _CLIENT_COMMANDS:
+    if args.command in _TOOL_COMMANDS:
         module = importlib.import_module(f"splitserve.cli.{args.command}")
         interrupts.raise_keyboard_interrupt()
         getattr(module, args.command)(args)

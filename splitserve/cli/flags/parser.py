@@ -70,6 +70,14 @@ _COMMANDS = {
         " --decode-workers of `splitserve gateway`. Workers cooperate only if their model, data"
         " types, quantization and page size are the same.",
     ),
+    "doctor": _CommandHelp(
+        summary="Check this machine before the first start.",
+        description="Check this machine's devices, driver and limits, and try the attention back"
+        " end and a transfer between two processes. Each problem comes with its fix, and makes the"
+        " exit status 1. On a GPU this compiles FlashInfer's kernels, so that no worker has to.\n\n"
+        "Give it the flags that you will give `splitserve serve`. Example:\n\n"
+        "  splitserve doctor --model Qwen/Qwen3-8B --kv-cache-dtype fp8_e4m3",
+    ),
     "chat": _CommandHelp(
         summary="Talk to a running server in the terminal.",
         description="Talk to a running server in the terminal. Each line that you type is a"
@@ -158,6 +166,7 @@ def build_parser() -> argparse.ArgumentParser:
     }
     for command in (SERVE, GATEWAY, PREFILL, DECODE):
         _add_server_flags(commands[command.name], command)
+    _add_server_flags(commands["doctor"], SERVE)
     clients.add_chat_flags(commands["chat"])
     clients.add_top_flags(commands["top"])
     clients.add_batch_flags(commands["batch"])
