@@ -36,8 +36,8 @@ test-all: programs
 
 test-gpu:
 	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(GPU_PYTHON) -m pytest tests/kernels/gpu --ignore tests/kernels/gpu/test_compile.py --ignore tests/kernels/gpu/test_benchmark.py \
-		--continue-on-collection-errors --timeout 480 -ra --tb=short $(ARGS)
+	$(GPU_PYTHON) -m pytest tests/kernels/gpu --ignore tests/kernels/gpu/meta --ignore tests/kernels/gpu/test_benchmark.py \
+		--numprocesses 4 --dist worksteal --continue-on-collection-errors --timeout 420 --session-timeout 420 -ra --tb=short $(ARGS)
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)

@@ -28,7 +28,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SLOW_FOLDERS = "e2e", "helm", "gpu", "cpu"
+SLOW_FOLDERS = "e2e", "helm", "gpu", "meta", "cpu"
 SHARED_SERVERS = {"split", "plain"}  # the names of their fixtures
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -58,7 +58,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=order)
     for item in items:
         group = "servers" if item.path in server_files else item.path.name
-        item.add_marker(pytest.mark.xdist_group(group))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group))
 
 
 def pytest_collection_finish():

@@ -10,12 +10,14 @@ import torch
 from splitserve.kernels.gpu.attention import TritonAttention
 from splitserve.kernels.gpu.backend import GpuKernels
 from splitserve.kernels.gpu.device import CudaDevice, Device
-from splitserve.kernels.gpu.flashinfer_attention import FlashInferAttention
+from splitserve.kernels.gpu.flashinfer_attention import FlashInferAttention, import_flashinfer
+from splitserve.kernels.gpu.tuning import Tuner
 
 ON_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 # The interpreter's bfloat16 products are wrong.
 HALF_DTYPES = [torch.float16, torch.bfloat16] if ON_GPU else [torch.float16]
+SERVED_DTYPE = HALF_DTYPES[-1]
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 
@@ -23,16 +25,22 @@ def assert_close(actual, expected, dtype):
     torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
 
 
-def gpu_kernels(attention="triton", dtype=torch.float16, deterministic=False):
+def skip_unless_served(backend, head_dim, dtype):
+    """On a GPU, keep FlashInfer to the most served variants, as each is slow to compile."""
+    if ON_GPU and backend == "flashinfer" and (head_dim, dtype) != (128, SERVED_DTYPE):
+        pytest.skip(f"FlashInfer is not compiled for {dtype} heads of {head_dim}")
+
+
+def gpu_kernels(attention="triton", dtype=torch.float16, deterministic=False, **options):
     device = CudaDevice(0) if ON_GPU else Device()
     if attention == "triton":
         backend = TritonAttention(device.num_multiprocessors, deterministic=deterministic)
     else:
-        import flashinfer
-
+        flashinfer = import_flashinfer()
         library = flashinfer if ON_GPU else _emulate(flashinfer)
         backend = FlashInferAttention(library, device, dtype)
-    return GpuKernels(device, backend, dtype, deterministic=deterministic)
+    options.setdefault("tuner", Tuner(device, folder=None))
+    return GpuKernels(device, backend, dtype, deterministic=deterministic, **options)
 
 
 def _emulate(flashinfer):
@@ -97,7 +105,7 @@ class _EmulatedWrapper:
         assert key_pool.stride() == value_pool.stride()
 
         page_starts, pages, last_page_lengths, row_starts = self._tables
-        out = torch.empty_like(queries)
+        out = call["out"]
         for sequence, last_page_length in enumerate(last_page_lengths):
             assert 1 <= last_page_length <= page_size
             page_table = pages[page_starts[sequence] : page_starts[sequence + 1]]

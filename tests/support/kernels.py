@@ -9,6 +9,7 @@ import torch
 from splitserve.common.arithmetic import ceil_div
 from splitserve.engine.runner import noise_key, to_batch
 from splitserve.engine.scheduling.sequence import Slice
+from splitserve.kernels.blocks import Block
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.interface import (
     NO_LOGIT_EDITS,
@@ -139,7 +140,8 @@ def adapted_outputs(kernels, adapters, outputs_only, dtype=torch.bfloat16):
 
     program = kernels.compile(forward, LIMITS)
     for slot in (0, 1):
-        kernels.replace(stack, slot, (random(24, 24, seed=slot + 1) / 5).to(dtype))
+        values = (random(20, 23, seed=slot + 1) / 5).to(dtype)
+        kernels.replace(stack, slot, [Block(3, slot, kernels.pin(values))])
     slices = [
         Slice(tokens=[1, 2, 5, 4, 3], start=0, page_table=[], sampling_params=GREEDY, adapter=name)
         for name in adapters

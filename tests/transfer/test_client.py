@@ -217,7 +217,7 @@ def test_a_cancelled_fill_keeps_its_pages_until_its_read_ends(tiny, prefill):
             await reading.wait()
             decode.engine.cancel(sequence)
             await asyncio.sleep(0.3)
-            assert (sequence.page_table, decode.engine.page_counts.held) == ([], 7)
+            assert (list(sequence.page_table), decode.engine.page_counts.held) == ([], 7)
             may_go_on.set()
 
     asyncio.run(scenario())

@@ -96,7 +96,7 @@ def test_a_fill_with_too_few_pages_reserves_nothing_and_its_retry_is_no_hit():
     for _ in range(8):
         sim.step()
     sim.advance_fill(*sim.fills)
-    assert (filled.page_table, filled.status) == ([], SequenceStatus.WAITING)
+    assert (list(filled.page_table), filled.status) == ([], SequenceStatus.WAITING)
     sim.num_source_cached_tokens = 16
     sim.run()
     trace = sim.events[filled][-1].trace

@@ -7,6 +7,7 @@ import torch
 
 from splitserve.engine.runner import to_batch
 from splitserve.engine.scheduling.sequence import Slice
+from splitserve.kernels.blocks import Block
 from splitserve.kernels.interface import Routing
 from splitserve.kernels.reference import ReferenceKernels
 from splitserve.models.layers import Experts, Linear, LowRank
@@ -147,7 +148,8 @@ def test_graphs_follow_the_batch_and_replaced_adapters_and_a_step_may_have_no_ou
         if graphs:
             program.capture_graphs()
         for step, adapters in enumerate((["a", "b", "", "a"], ["", "a", "b"], [""])):
-            kernels.replace(low_rank.expand, step % 2, random(136, 8, seed=step + 5) / 8)
+            values = kernels.pin(random(136, 8, seed=step + 5) / 8)
+            kernels.replace(low_rank.expand, step % 2, [Block(0, 0, values)])
             slices = [
                 Slice(
                     [step + index], start=0, page_table=[0], sampling_params=GREEDY, adapter=adapter

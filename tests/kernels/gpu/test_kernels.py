@@ -7,15 +7,21 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from splitserve.kernels.gpu import sampling
 from splitserve.kernels.interface import Limits, Norm
 from splitserve.kernels.reference import ReferenceKernels
-from tests.support.gpu import HALF_DTYPES, ON_GPU, assert_close, gpu_kernels
+from tests.support.gpu import (
+    HALF_DTYPES,
+    SERVED_DTYPE,
+    assert_close,
+    gpu_kernels,
+    skip_unless_served,
+)
 from tests.support.kernels import (
     assert_same_samples,
     attention,
     draw,
     on_rows,
-    quantized_products,
     random,
     random_logit_edits,
 )
@@ -57,14 +63,14 @@ ATTENTION_CASES = [
     # FlashInfer's tables depend on the group size and the window. A head's size is only passed on.
     *(("flashinfer", 64, *case) for case in GROUP_SIZES_AND_WINDOWS),
     ("flashinfer", 128, 3, 40),
+    ("flashinfer", 128, 4, None),
 ]
 
 
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize(("backend", "head_dim", "group_size", "window"), ATTENTION_CASES)
 def test_rope_and_attention(backend, head_dim, group_size, window, dtype):
-    if ON_GPU and backend == "flashinfer" and (head_dim, dtype) != (64, torch.float16):
-        pytest.skip("FlashInfer takes a minute to compile each variant")
+    skip_unless_served(backend, head_dim, dtype)
     shape = AttentionShape(group_size, head_dim, window=window, kv_dtype=dtype, dtype=dtype)
     assert_attention_matches_the_reference(gpu_kernels(backend, dtype), shape)
 
@@ -75,17 +81,14 @@ def test_odd_shapes_in_float32(group_size, head_dim, page_size):
     assert_attention_matches_the_reference(gpu_kernels(), shape)
 
 
+def test_flashinfer_reads_an_eight_bit_pool():
+    shape = AttentionShape(4, 128, kv_dtype=torch.float8_e4m3fn, dtype=SERVED_DTYPE)
+    assert_attention_matches_the_reference(gpu_kernels("flashinfer", SERVED_DTYPE), shape)
+
+
 def test_an_eight_bit_pool_is_rounded_and_read_as_torch_does():
     shape = AttentionShape(group_size=3, head_dim=64, kv_dtype=torch.float8_e4m3fn)
     assert_attention_matches_the_reference(gpu_kernels(dtype=torch.float32), shape)
-
-
-@pytest.mark.parametrize("dtype", HALF_DTYPES)
-@pytest.mark.parametrize(("num_rows", "deterministic"), [(3, False), (20, False), (3, True)])
-def test_quantized_products(num_rows, deterministic, dtype):
-    kernels = gpu_kernels(dtype=dtype, deterministic=deterministic)
-    actual = quantized_products(kernels, range(num_rows))
-    assert_close(actual, quantized_products(ReferenceKernels(), range(num_rows)), dtype)
 
 
 @pytest.mark.usefixtures("ordered_products")
@@ -134,8 +137,8 @@ def test_the_invariant_product(dtype):
         assert torch.equal(some_rows, whole[5 : 5 + num_rows])
 
 
-def sample_on_gpu(logits, **settings):
-    kernels = gpu_kernels()
+def sample_on_gpu(logits, deterministic=False, **settings):
+    kernels = gpu_kernels(deterministic=deterministic)
     kernels.compile(None, Limits(max_rows=1, max_sequences=len(logits), context_length=1))
     samples = draw(kernels, logits.to(kernels.device.torch_device), **settings)
     return kernels.fence(samples).wait()
@@ -151,6 +154,8 @@ def sample_on_gpu(logits, **settings):
         ({"temperature": 1.3, "top_p": 0.8}, True),
         ({"temperature": 1, "top_k": 50, "top_p": 0.5}, False),
         ({"temperature": 9, "top_k": 10**5}, False),
+        ({"temperature": 9, "top_p": 0.001}, False),
+        ({"temperature": 2, "top_k": 3000, "top_p": 0.3, "min_p": 0.01}, True),
         ({"temperature": 3, "min_p": 0.2, "ids": (5, 4100)}, True),
         ({"temperature": 0, "ids": (4777, 4778)}, False),
     ],
@@ -162,6 +167,26 @@ def test_sampling(settings, edited):
     assert_same_samples(sample_on_gpu(logits, **settings, logit_edits=logit_edits), expected)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_top_k_is_exact_when_its_tokens_share_a_lane_or_tie(deterministic):
+    logits = random(12, 5 * 4096).bfloat16().float()
+    logits[:6, 7::4096] = torch.tensor([5.0, 5.5, 4.5, 5.25, 4.75])
+    logits[6:, 100:108] = 5.0
+    settings = {"temperature": 4, "top_k": 4, "top_p": 0.99, "ids": (3, 20000)}
+    expected = draw(ReferenceKernels(), logits, **settings)
+    assert_same_samples(sample_on_gpu(logits, deterministic, **settings), expected)
+
+
+@pytest.mark.parametrize("settings", [{"top_p": 0.95}, {"top_p": 0.95, "top_k": 20}])
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter can count loads")
+def test_the_usual_sampling_makes_four_passes(settings, monkeypatch):
+    blocks = []
+    load = sampling._load_logits
+    monkeypatch.setattr(sampling, "_load_logits", lambda *args: blocks.append(0) or load(*args))
+    sample_on_gpu(random(1, 4096) * 3, temperature=0.7, **settings)
+    assert len(blocks) == 1 + 4  # The first pass reads the logits both as edited and as they were.
+
+
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_broken_logits_give_a_real_token_and_a_nan_logprob(temperature):
@@ -169,6 +194,6 @@ def test_broken_logits_give_a_real_token_and_a_nan_logprob(temperature):
     logits[0, 17] = math.nan
     logits[1, 17] = math.inf
     logits[2] = math.nan
-    samples = sample_on_gpu(logits, temperature=temperature)
+    samples = sample_on_gpu(logits, temperature=temperature, top_k=5, top_p=0.5)
     assert samples.logprobs.isnan().tolist() == [True, True, True, False]
     assert all(0 <= token < 40 for token in samples.tokens.tolist())

@@ -14,7 +14,7 @@ from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.loading.loader import Loader
 from splitserve.models.loading.weights import RandomWeights
 from splitserve.models.spec import ModelSpec
-from tests.support.gpu import gpu_kernels, needs_gpu
+from tests.support.gpu import ON_GPU, SERVED_DTYPE, gpu_kernels, needs_gpu
 from tests.support.kernels import GREEDY
 
 SPEC = ModelSpec(
@@ -23,7 +23,7 @@ SPEC = ModelSpec(
     intermediate_size=96,
     num_heads=4,
     num_kv_heads=2,
-    head_dim=64,
+    head_dim=128 if ON_GPU else 64,
     max_position_embeddings=64,
     rms_norm_eps=1e-5,
     rope_theta=1e4,
@@ -36,15 +36,16 @@ SPEC = ModelSpec(
     tie_word_embeddings=False,
 )
 PAGE_SIZE = 16
+TOLERANCE = 0.12 if ON_GPU else 0.02  # of a logit, which bfloat16 rounds more
 LIMITS = Limits(max_rows=64, max_sequences=4, context_length=64)
 
 
 def build(backend, graphs, num_pages=8):
     """Return a function from slices to logits, and its pool, which starts out as NaN."""
-    kernels = gpu_kernels(backend)
-    weights = RandomWeights(torch.float16, torch.device("cpu"))
+    kernels = gpu_kernels(backend, SERVED_DTYPE)
+    weights = RandomWeights(SERVED_DTYPE, torch.device("cpu"))
     decoder = Decoder(Loader(SPEC, weights, kernels), LIMITS.context_length)
-    pool = kernels.pool(pool_shape(SPEC, num_pages, PAGE_SIZE), torch.float16)
+    pool = kernels.pool(pool_shape(SPEC, num_pages, PAGE_SIZE), SERVED_DTYPE)
     program = kernels.compile(partial(decoder.forward, pool), LIMITS)
     if graphs:
         program.capture_graphs()
@@ -107,7 +108,9 @@ def test_graph_sizes_end_at_the_limit():
 def test_graphs_match_eager_and_padding_stores_nothing(backend):
     run, pool = build(backend, graphs=True)
     expected = eager_logits(prefill_and_decode, (1, 2, 3, 4))
-    torch.testing.assert_close(prefill_and_decode(run, [1, 2, 3, 4]), expected, atol=2e-2, rtol=0)
+    torch.testing.assert_close(
+        prefill_and_decode(run, [1, 2, 3, 4]), expected, atol=TOLERANCE, rtol=0
+    )
     assert pool[0].isnan().all()
 
 
@@ -115,7 +118,7 @@ def test_graphs_match_eager_and_padding_stores_nothing(backend):
 def test_drafts_are_verified_by_a_graph(backend):
     expected = eager_logits(verify_drafts)
     run, _ = build(backend, graphs=True)
-    torch.testing.assert_close(verify_drafts(run), expected, atol=2e-2, rtol=0)
+    torch.testing.assert_close(verify_drafts(run), expected, atol=TOLERANCE, rtol=0)
 
 
 def test_a_carried_token_is_taken_from_the_step_before():
@@ -135,5 +138,5 @@ def test_pages_beyond_32_bit_offsets(backend):
     run, pool = build(backend, graphs=True, num_pages=num_pages)
     expected = eager_logits(prefill_and_decode, (1, 2, 3, 4))
     far_pages = [1, num_pages // 2, num_pages - 2, num_pages - 1]
-    torch.testing.assert_close(prefill_and_decode(run, far_pages), expected, atol=2e-2, rtol=0)
+    torch.testing.assert_close(prefill_and_decode(run, far_pages), expected, atol=TOLERANCE, rtol=0)
     assert not pool[num_pages - 1, :, :, :, 0].isnan().any()

@@ -38,7 +38,7 @@ def save_config(folder):
         num_hidden_layers=2,
         num_attention_heads=4,
         num_key_value_heads=1,
-        head_dim=64,
+        head_dim=128,
     )
     config.save_pretrained(folder)
     return folder
@@ -96,13 +96,37 @@ def test_a_head_drafts_as_on_the_cpu(deep, heads):
 
 
 def test_a_config_alone_serves_token_ids(tmp_path):
-    flags = "--load-format", "dummy", "--max-total-tokens", 512, "--dtype", "float16"
+    flags = (
+        "--load-format",
+        "dummy",
+        "--max-total-tokens",
+        512,
+        "--dtype",
+        "auto" if ON_GPU else "float16",
+    )
     with Server(save_config(tmp_path), *flags, *SMALL_WORKER_FLAGS) as server:
         result = server.client.generate(range(60), max_tokens=40, seed=1, ignore_eos=True)
         assert result.finish.trace.transferred == 59
         assert tuple(map(int, result.text.split())) == result.token_ids
         with pytest.raises(InvalidRequestError, match="no tokenizer"):
             server.client.generate("Hello")
+
+
+def test_tensor_parallel_ranks_carry_tokens_and_a_pipeline_has_graphs(tmp_path):
+    if 0 < torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs a GPU for each rank")
+    folder = save_tiny("llama", tmp_path, num_hidden_layers=2)
+    flags = "--attention-backend", "triton", "--dtype", "float32", "--max-total-tokens", 512
+    ranks = "--decode-tp-size", 2, "--prefill-pp-size", 2, "--transfer-timeout", 60
+    prompts = [list(range(10, 10 + length)) for length in (26, 2)]
+    with Server(folder, *flags, *ranks, *SMALL_WORKER_FLAGS) as server:
+        generate = partial(
+            server.client.generate, max_tokens=4, temperature=0, ignore_eos=True, echo=True
+        )
+        results = at_once(generate, prompts)
+    assert results[0].finish.trace.transferred == 25
+    for prompt, result in zip(prompts, results, strict=True):
+        assert logprob_error(folder, prompt, result) < 1e-3
 
 
 @needs_gpu

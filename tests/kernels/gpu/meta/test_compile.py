@@ -1,0 +1,91 @@
+"""Every kernel that real models launch, compiled for real GPUs, which needs none."""
+
+import pytest
+import transformers
+
+from tests.kernels.gpu.meta.client import run_scenarios
+
+MAX_SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # by compute capability
+LLAMA_3_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+QWEN3_30B_A3B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+}
+
+
+def scenario(folder, shape, changes=None, **settings):
+    """Return a worker with one layer of a published shape, in bfloat16."""
+    folder /= str(len(list(folder.iterdir())))
+    layers = {"num_hidden_layers": 1, "max_position_embeddings": 8192}
+    transformers.AutoConfig.for_model(**shape | layers | (changes or {})).save_pretrained(folder)
+    sizes = {"max_running_requests": 64, "chunked_prefill_size": 4096, "max_total_tokens": 16384}
+    return {"model": folder, "load_format": "dummy", **sizes, **settings}
+
+
+def real_scenarios(folder, has_fp8):
+    triton = {"attention_backend": "triton"}
+    few_experts = {"num_experts": 8}  # Quantizing each takes time, and changes no kernel.
+    scenarios = {
+        "plain": scenario(folder, LLAMA_3_8B, **triton, enable_lora=True),
+        "deterministic": scenario(folder, LLAMA_3_8B, deterministic=True, enable_lora=True),
+        "8-bit KV": scenario(folder, LLAMA_3_8B, **triton, kv_cache_dtype="fp8_e4m3"),
+        "experts": scenario(folder, QWEN3_30B_A3B, **triton),
+        "deterministic experts": scenario(folder, QWEN3_30B_A3B, deterministic=True),
+    }
+    for head_dim in (64, 256):
+        scenarios[f"head {head_dim}"] = scenario(
+            folder, LLAMA_3_8B, {"head_dim": head_dim}, **triton
+        )
+    for name in ("int8", "int4", "fp8"):
+        for deterministic in (False, True):
+            scenarios[f"{name} {deterministic}"] = scenario(
+                folder, QWEN3_30B_A3B, few_experts, quantization=name, deterministic=deterministic
+            )
+    if has_fp8:
+        scenarios["fp8 activations"] = scenario(
+            folder, QWEN3_30B_A3B, few_experts, quantization="fp8", activation_dtype="fp8"
+        )
+    return scenarios
+
+
+def assert_fits_without_spills(result, capability):
+    assert {
+        name: report["faults"] for name, report in result["reports"].items() if report["faults"]
+    } == {}
+    assert len(result["compiled"]) >= len(result["kernels"]) > 5
+    too_large = [
+        kernel
+        for kernel in result["compiled"]
+        if kernel["spilled_bytes"] or kernel["shared_bytes"] > MAX_SHARED_BYTES[capability]
+    ]
+    assert not too_large, "\n".join(map(str, too_large))
+
+
+# Each architecture has a group of its own, so that both compile at once.
+@pytest.mark.thorough
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    "capability", [pytest.param(sm, marks=pytest.mark.xdist_group(f"sm{sm}")) for sm in (80, 90)]
+)
+def test_no_kernel_spills_or_overflows_shared_memory(capability, tmp_path):
+    scenarios = real_scenarios(tmp_path, has_fp8=capability >= 89)
+    assert_fits_without_spills(run_scenarios(scenarios, capability), capability)
+
+
+def test_float32_attention_does_not_spill(tmp_path):
+    scenarios = {"float32": scenario(tmp_path, LLAMA_3_8B, dtype="float32")}
+    assert_fits_without_spills(run_scenarios(scenarios, 90), 90)

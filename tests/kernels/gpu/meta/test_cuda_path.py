@@ -1,0 +1,130 @@
+"""Loading, capture, prompts, decode, drafts, adapters, tiers and ranks, with `--device cuda`.
+
+A new model family is run here by being in `FAMILIES`. A new kernel must be launched by a scenario.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from splitserve.kernels import gpu
+from splitserve.rpc import network
+from tests.kernels.gpu.meta.client import run_scenarios
+from tests.support.adapters import save_adapter
+from tests.support.checkpoints import FAMILIES, save_tiny
+from tests.support.servers import at_once
+
+SIZES = {"max_running_requests": 20, "chunked_prefill_size": 272, "max_total_tokens": 2048}
+# Wide enough to be quantized, split among ranks, and split along the depth.
+WIDE = {"hidden_size": 96, "intermediate_size": 1024, "head_dim": 64, "num_hidden_layers": 2}
+FLASHINFER = {
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+    "fp8 activations": {"quantization": "fp8", "activation_dtype": "fp8"},
+    "8-bit KV": {"kv_cache_dtype": "fp8_e4m3", "dtype": "float16"},
+    "no graphs": {"disable_cuda_graph": True},
+    "random weights": {"load_format": "dummy"},
+}
+TRITON = {
+    "triton": {"attention_backend": "triton"},
+    "deterministic": {"deterministic": True},
+    "deterministic int4": {"deterministic": True, "quantization": "int4"},
+}
+DRAFTERS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "MEDUSA"
+OTHERS = "adapter", "quantized experts"
+FAULTS = (
+    "mixed devices",
+    "copy within a capture",
+    "blocking copy in a step",
+    "wrong GPU",
+    "late compile",
+)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return {"model": save_tiny("llama", tmp_path_factory.mktemp("wide"), **WIDE), **SIZES}
+
+
+@pytest.fixture(scope="module")
+def result(wide, deep, heads, tmp_path_factory):
+    def tiny(family):
+        return {"model": save_tiny(family, tmp_path_factory.mktemp(family), head_dim=64), **SIZES}
+
+    scenarios = {family: tiny(family) for family in FAMILIES}
+    scenarios |= {name: wide | settings for name, settings in (FLASHINFER | TRITON).items()}
+    adapter = tmp_path_factory.mktemp("adapter")
+    save_adapter(wide["model"], adapter, seed=0, r=8, target_modules="all-linear")
+    scenarios["adapter"] = wide | {"enable_lora": True, "adapter": adapter}
+    scenarios["quantized experts"] = scenarios["mixtral"] | {"quantization": "fp8"}
+    for algorithm in DRAFTERS:
+        paths = {"NGRAM": None, "STANDALONE": wide["model"]}
+        scenarios[algorithm] = SIZES | {
+            "model": wide["model"] if algorithm in paths else deep,
+            "speculative_algorithm": algorithm,
+            "speculative_draft_model_path": paths.get(algorithm, heads.folder / algorithm),
+            "speculative_num_steps": 2,
+            "disable_adaptive_speculation": True,
+        }
+    scenarios |= {fault: wide | {"plant": fault} for fault in FAULTS}
+    return run_scenarios(scenarios)
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, *FLASHINFER, *TRITON, *DRAFTERS, *OTHERS])
+def test_a_worker_uses_the_gpu_without_a_fault(result, name):
+    report = result["reports"][name]
+    assert not report["faults"], "\n".join(report["faults"])
+    assert bool(report["replays"]) == (name != "no graphs")
+    assert bool(report["drafted"]) == (name in DRAFTERS)
+    if name not in DRAFTERS:
+        assert report["attention"] == ("triton" if name in TRITON else "flashinfer")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_found(result, fault):
+    faults = result["reports"][fault]["faults"]
+    assert faults
+    assert all(found.startswith(fault) for found in faults)
+
+
+def test_every_kernel_is_launched(result):
+    sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
+    defined = re.findall(r"@triton\.jit.*\ndef (\w+)", sources)
+    # A kernel is subscripted with its grid. The other functions are called by kernels.
+    assert result["kernels"] == sorted(name for name in defined if f" {name}[" in sources)
+
+
+def test_an_image_builds_every_flashinfer_module_that_a_worker_loads(result):
+    assert any(name.endswith("_sm90") for name in result["modules"])
+    assert any("e4m3" in name for name in result["modules"])
+    assert result["modules_not_prebuilt"] == []
+
+
+def run_ranks(wide, **settings):
+    """Return the report of each of two ranks."""
+    with network.bind("127.0.0.1", 0, "") as reservation:
+        address = network.address("127.0.0.1", reservation.getsockname()[1])
+
+        def run_rank(rank):
+            scenario = wide | settings | {"rank": rank, "dist_init_addr": address}
+            return run_scenarios({"rank": scenario})["reports"]["rank"]
+
+        reports = at_once(run_rank, [0, 1])
+    for report in reports:
+        assert not report["faults"], "\n".join(report["faults"])
+        assert report["replays"]
+    return reports
+
+
+@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_tensor_parallel_ranks_make_the_same_calls_and_carry_tokens(wide, deterministic):
+    first, second = run_ranks(wide, tp_size=2, deterministic=deterministic)
+    assert first["collectives"] == second["collectives"]
+    assert any(name == "broadcast" for name, _, _ in first["collectives"])
+
+
+def test_a_pipeline_has_graphs_and_receives_what_is_sent(wide):
+    last_stage, first_stage = run_ranks(wide, pp_size=2)
+    assert first_stage["collectives"]
+    assert first_stage["collectives"] == [["send", *call[1:]] for call in last_stage["collectives"]]
