@@ -91,7 +91,7 @@ async def submissions(num_sequences: int, context: int) -> AsyncIterator[pb.Gene
         )
         prompt = tuple(random.choices(range(_VOCAB_SIZE), k=context + number % 16))
         submit = wire.encode_requests({number: Request(prompt, namespace=b"", params=params)})
-        submit.sparse_traces = True
+        submit.reads_plain_tokens = True
         yield pb.GenerateRequest(submit=submit)
     await asyncio.Future()
 
@@ -125,7 +125,7 @@ async def step_milliseconds(folder: Path, num_sequences: int, context: int) -> f
         while num_tokens < _STEPS_PER_ROUND * num_sequences:
             response = await anext(responses)
             response.SerializeToString()
-            num_tokens += len(response.outputs)
+            num_tokens += len(response.outputs) + len(response.plain_tokens.ids)
         means.append((time.process_time() - start_time) / (num_tokens / num_sequences))
     assert len(engine.live()) == num_sequences, "some sequences ended early"
     running.cancel()

@@ -17,9 +17,9 @@ import psutil
 import torch
 
 from splitserve.config import WorkerConfig
-from splitserve.engine.runner import to_batch
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.engine.startup.loading import LoadedModel, load_model
+from splitserve.engine.step_inputs import to_batch
 from splitserve.models.fetch import fetch_model
 from splitserve.pretrained.tokenizer import Tokenizer
 from splitserve.request import SamplingParams

@@ -13,6 +13,7 @@ from splitserve.decode.submission import Job, Submission
 from splitserve.engine.core import EngineCore
 from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.rpc.responses import ResponseWriter
 
 
 class DecodeService:
@@ -29,8 +30,8 @@ class DecodeService:
         stream = _GatewayStream(self._engine, self._grammars)
         reader = asyncio.create_task(stream.read(requests))
         try:
-            while outputs := await stream.take_outputs():
-                yield pb.GenerateResponse(outputs=outputs)
+            while response := await stream.take_response():
+                yield response
             await reader
         finally:
             reader.cancel()
@@ -47,8 +48,8 @@ class _GatewayStream:
         self._grammars = grammars
         self._submissions: dict[int, Submission] = {}  # by the id of each open branch
         self._jobs = WeakValueDictionary[int, Job]()  # Each lasts as long as its submissions.
-        self._outputs: list[pb.Output] = []
         self._has_outputs = asyncio.Event()  # It is also set when the stream closes.
+        self._responses = ResponseWriter(on_first_event=self._has_outputs.set)
         self._is_open = True
 
     async def read(self, messages: AsyncIterator[pb.GenerateRequest]) -> None:
@@ -67,14 +68,12 @@ class _GatewayStream:
             self._is_open = False
             self._has_outputs.set()
 
-    async def take_outputs(self) -> list[pb.Output]:
-        """Wait for outputs and return them all. An empty list means that the stream has closed."""
+    async def take_response(self) -> pb.GenerateResponse | None:
+        """Wait for outputs and return them all. None means that the stream has closed."""
         if self._is_open:
             await self._has_outputs.wait()
         self._has_outputs.clear()
-        outputs = self._outputs
-        self._outputs = []
-        return outputs
+        return self._responses.take_response()
 
     def _submit(self, submit: pb.Submit) -> None:
         if not submit.branches:
@@ -83,14 +82,18 @@ class _GatewayStream:
         if submit.job:
             self._jobs[submit.job] = job
         submission = Submission(
-            engine=self._engine, grammars=self._grammars, job=job, submit=submit, send=self._send
+            engine=self._engine,
+            grammars=self._grammars,
+            job=job,
+            submit=submit,
+            send=self._send,
+            send_plain=self._responses.add_plain_token if submit.reads_plain_tokens else None,
         )
         for branch in submit.branches:
             self._submissions[branch.id] = submission
 
     def _send(self, output: pb.Output, is_last: bool) -> None:
-        self._outputs.append(output)
-        self._has_outputs.set()
+        self._responses.add_output(output)
         if is_last:
             self._close_branch(output.id)
 

@@ -25,7 +25,7 @@ from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.grammar.interface import Compiled
 from splitserve.observability import tracing
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Grammar, Request, Retention, Source, Token, Trace
+from splitserve.request import Grammar, Request, Retention, Source, Token
 from splitserve.rpc import wire
 
 logger = logging.getLogger(__name__)
@@ -62,11 +62,14 @@ class Submission:
         job: Job,
         submit: pb.Submit,
         send: Send,
+        send_plain: Callable[[int, Token], None] | None,
     ) -> None:
+        """`send_plain` takes a branch's id and a plain token, if the gateway reads those."""
         self._engine = engine
         self._grammars = grammars
         self._job = job
         self._send = send
+        self._send_plain = send_plain
         # Each open branch's sequence, which is None until it has been given to the engine.
         self._branches: dict[int, Sequence | None] = {branch.id: None for branch in submit.branches}
         self._reservation = Reservation(
@@ -76,8 +79,6 @@ class Submission:
             fail=self._fail,
             arrival_time=time.monotonic(),
         )
-        self._has_sparse_traces = submit.sparse_traces
-        self._known_traces: dict[int, Trace] = {}  # the last that each branch has sent
         self._last_compiled: dict[Grammar, Compiled] = {}  # It may be too large for the cache.
         # The events of each branch whose first output is being encoded in a thread.
         self._delayed: dict[int, list[Token | SplitserveError]] = {}
@@ -86,7 +87,6 @@ class Submission:
 
     def close_branch(self, branch_id: int) -> None:
         """Cancel a branch's sequence if it is live. After the last branch, end `_run`'s task."""
-        self._known_traces.pop(branch_id, None)
         if sequence := self._branches.pop(branch_id):
             self._engine.cancel(sequence)
             self._job.sequence_slots.release()
@@ -190,17 +190,15 @@ class Submission:
             self._delayed[branch_id].append(event)
         elif not isinstance(event, Token):
             self._send(wire.encode_output(branch_id, event), True)
+        elif self._send_plain and event.is_plain:
+            self._send_plain(branch_id, event)
         elif len(event.prompt_scores) > _MAX_INLINE_SCORES:
             self._delayed[branch_id] = []
             task = asyncio.create_task(self._send_scored(branch_id, event))
             self._encoders.add(task)
             task.add_done_callback(self._encoders.discard)
         else:
-            output = wire.encode_output(branch_id, event, self._known_traces.get(branch_id))
-            # The trace of a token with untraced time is not the one that the gateway gets.
-            if self._has_sparse_traces and not event.untraced_ms:
-                self._known_traces[branch_id] = event.trace
-            self._send(output, bool(event.finish))
+            self._send(wire.encode_output(branch_id, event), bool(event.finish))
 
     async def _send_scored(self, branch_id: int, token: Token) -> None:
         """Send a token that has many prompt logprobs, and then the events that came meanwhile."""

@@ -164,12 +164,17 @@ class Token:
 
     id: int
     logprob: float
-    top: tuple[tuple[int, float], ...]  # the likeliest tokens, as pairs of an id and a logprob
-    finish: Literal["stop", "length"] | None  # why the output ends, on its last token
     # Tokens share one `Trace` for as long as only their decode time grows. See `full_trace`.
     trace: Trace
-    prompt_scores: Sequence[Score] = ()  # on the first token, if the request has a `scoring`
     untraced_ms: float = 0  # the decode time since `trace` was taken
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, as pairs of id and logprob
+    finish: Literal["stop", "length"] | None = None  # why the output ends, on its last token
+    prompt_scores: Sequence[Score] = ()  # on the first token, if the request has a `scoring`
+
+    @property
+    def is_plain(self) -> bool:
+        """True if it has an earlier token's trace, and neither top logprobs nor a finish reason."""
+        return self.untraced_ms > 0 and not self.top and not self.finish
 
     @property
     def full_trace(self) -> Trace:

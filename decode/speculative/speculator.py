@@ -74,17 +74,18 @@ class Speculator:
         if target_cost:
             self._budget_seconds = _INITIAL_BUDGET_STEPS * target_cost.step_seconds(1)
 
-    def wants_to_wait(self, sequences: list[Sequence]) -> bool:
+    def can_draft(self, sequences: list[Sequence]) -> bool:
+        """Return whether it can ever have a draft for one of these sequences."""
+        if self._model_drafter:
+            return True
+        return any(any(map(lookup.applies_to, sequences)) for lookup in self._lookups)
+
+    def wants_to_wait(self) -> bool:
         """Return whether to delay the next step until the one in flight ends, to allow drafts.
 
         A draft must follow the tokens that the step in flight samples. But waiting stops steps from
         overlapping, so while no draft pays off, this seldom returns True.
         """
-        can_draft = self._model_drafter or any(
-            lookup.applies_to(sequence) for lookup in self._lookups for sequence in sequences
-        )
-        if not can_draft:
-            return False
         self._num_steps_without_drafts += 1
         num_steps = self._num_steps_without_drafts
         is_due = num_steps < _MAX_STEPS_WITHOUT_DRAFTS or num_steps % _RETRY_INTERVAL_STEPS == 0

@@ -15,8 +15,9 @@ from splitserve.gateway.cluster.coalescer import TokenCoalescer
 from splitserve.gateway.cluster.submits import split_branches
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
-from splitserve.request import Request, Token, Trace
+from splitserve.request import Request, Token
 from splitserve.rpc import wire
+from splitserve.rpc.responses import ResponseReader
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class GenerateStream:
         self._branch_ids = itertools.count()
         self._on_break = on_break
         self._inboxes: dict[int, _Inbox] = {}  # by the id of each branch that the worker is running
-        self._traces: dict[int, Trace] = {}  # the latest of each of those branches
+        self._responses = ResponseReader()  # Those same branches are open in it.
         # Events wait here, with their inbox and branch id, until the coalescer delivers them.
         self._undelivered: list[tuple[_Inbox, int, Token | SplitserveError]] = []
         self._coalescer = TokenCoalescer(self._deliver)
@@ -69,7 +70,9 @@ class GenerateStream:
         choices = {next(self._branch_ids): choice for choice in requests}  # by branch id
         branches = {branch_id: requests[choice] for branch_id, choice in choices.items()}
         inbox = _Inbox()
-        self._inboxes |= dict.fromkeys(choices, inbox)
+        for branch_id in choices:
+            self._inboxes[branch_id] = inbox
+            self._responses.open(branch_id)
         try:
             await self._submit(branches, routing)
             while choices:
@@ -129,7 +132,7 @@ class GenerateStream:
 
     def _cancel(self, branch_id: int) -> None:
         """Cancel a branch on the worker, unless it has ended there already."""
-        self._traces.pop(branch_id, None)
+        self._responses.close(branch_id)
         if self._inboxes.pop(branch_id, None):
             self._outbox.put_nowait(pb.GenerateRequest(cancel=pb.Cancel(id=branch_id)))
 
@@ -144,17 +147,11 @@ class GenerateStream:
             if self._outbox.empty():
                 self._outbox_is_empty.set()
 
-    def _receive(self, output: pb.Output) -> None:
-        branch_id = output.id
-        inbox = self._inboxes.get(branch_id)
-        if not inbox:
-            return
-        event = wire.decode_output(output, self._traces.pop(branch_id, None))
-        self._undelivered.append((inbox, branch_id, event))
-        if isinstance(event, SplitserveError) or event.finish:
-            del self._inboxes[branch_id]
-        else:
-            self._traces[branch_id] = event.trace
+    def _receive(self, response: pb.GenerateResponse) -> None:
+        for branch_id, event in self._responses.read(response):
+            self._undelivered.append((self._inboxes[branch_id], branch_id, event))
+            if isinstance(event, SplitserveError) or event.finish:
+                del self._inboxes[branch_id]
 
     async def _read(self) -> None:
         """Queue the worker's outputs for their requests. When the stream ends, call `on_break`."""
@@ -163,8 +160,7 @@ class GenerateStream:
                 response = await self._call.read()
                 if not isinstance(response, pb.GenerateResponse):  # It is gRPC's EOF.
                     break
-                for output in response.outputs:
-                    self._receive(output)
+                self._receive(response)
                 self._coalescer.schedule_delivery()
         except grpc.aio.AioRpcError as error:
             logger.debug("a Generate stream broke: %s", error.details())
@@ -176,5 +172,5 @@ class GenerateStream:
 def _encode_submit(branches: Mapping[int, Request], routing: pb.Submit) -> pb.GenerateRequest:
     submit = wire.encode_requests(branches)
     submit.MergeFrom(routing)
-    submit.sparse_traces = True
+    submit.reads_plain_tokens = True
     return pb.GenerateRequest(submit=submit)

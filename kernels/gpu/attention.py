@@ -30,6 +30,8 @@ MAX_GROUP_SIZE = 64  # query heads for each KV head, which must all fit in one t
 _MAX_SPLITS = 32
 _SPLIT_TILE_QUERIES = 16
 _SPLIT_PROGRAMS_PER_MULTIPROCESSOR = 2
+# With no limit stated, ptxas spills a few registers to fit one more program on a multiprocessor.
+_MAX_REGISTERS = 255
 _LARGE_HEAD_BYTES = 256  # Larger heads need smaller tiles to fit in shared memory.
 
 
@@ -124,6 +126,7 @@ class TritonAttention:
             HEAD_DIM=head_dim,
             PADDED_HEAD_DIM=padded_head_dim,
             **tiling._asdict(),
+            maxnreg=_MAX_REGISTERS,
         )
         if split:
             _merge_splits[(num_rows * layer.num_heads,)](

@@ -7,6 +7,7 @@ never change, which lets a CUDA graph read each new batch where it read the last
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -31,6 +32,24 @@ class ArraySpec(NamedTuple):
     dtype: torch.dtype
 
 
+class _Slot:
+    """The part of a buffer that holds one array."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self._last_view = tensor
+
+    @cached_property
+    def as_numpy(self) -> NDArray[Any]:
+        return self._tensor.numpy()
+
+    def first(self, length: int) -> torch.Tensor:
+        """Return a view of the first values. Slicing is slow, and most lengths seldom change."""
+        if self._last_view.numel() != length:
+            self._last_view = self._tensor[:length]
+        return self._last_view
+
+
 class ArrayStager:
     """A buffer on the device for a fixed set of named arrays.
 
@@ -47,35 +66,38 @@ class ArrayStager:
             array_bytes = spec.capacity * spec.dtype.itemsize
             num_bytes += ceil_div(array_bytes, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
         self._device_buffer = torch.zeros(num_bytes, dtype=torch.uint8, device=device.torch_device)
-        self._device_views = self._views(self._device_buffer)
+        self._device_slots = self._slots(self._device_buffer)
         # A copy is only queued, so its source must stay as it is until its step has ended.
         buffers = [device.pinned_zeros(num_bytes, torch.uint8) for _ in range(MAX_STEPS_IN_FLIGHT)]
-        self._host_buffers = itertools.cycle([(buffer, self._views(buffer)) for buffer in buffers])
+        self._host_buffers = itertools.cycle([(buffer, self._slots(buffer)) for buffer in buffers])
 
     def stage(self, arrays: Mapping[str, NDArray[Any]]) -> tuple[_Tensors, _Tensors]:
         """Queue a copy of the arrays to the device.
 
         Return two dictionaries of them by name: the tensors on the device, and those on the host.
         """
-        host_buffer, host_views = next(self._host_buffers)
+        host_buffer, host_slots = next(self._host_buffers)
         used_bytes = 0
+        on_device = {}
+        on_host = {}
         for name, array in arrays.items():
-            view = host_views[name]
-            view.numpy()[: len(array)] = array
-            used_bytes = max(used_bytes, self._byte_offsets[name] + len(array) * view.itemsize)
+            length = len(array)
+            host_array = host_slots[name].as_numpy
+            host_array[:length] = array
+            used_bytes = max(used_bytes, self._byte_offsets[name] + length * host_array.itemsize)
+            on_device[name] = self._device_slots[name].first(length)
+            on_host[name] = host_slots[name].first(length)
         self._device_buffer[:used_bytes].copy_(host_buffer[:used_bytes], non_blocking=True)
-        on_device = {name: self._device_views[name][: len(array)] for name, array in arrays.items()}
-        on_host = {name: host_views[name][: len(array)] for name, array in arrays.items()}
         return on_device, on_host
 
-    def _views(self, buffer: torch.Tensor) -> _Tensors:
+    def _slots(self, buffer: torch.Tensor) -> dict[str, _Slot]:
         """Cut a buffer of bytes into the arrays, each at its full capacity."""
-        views = {}
+        slots = {}
         for name, spec in self._specs.items():
             start = self._byte_offsets[name]
             end = start + spec.capacity * spec.dtype.itemsize
-            views[name] = buffer[start:end].view(spec.dtype)
-        return views
+            slots[name] = _Slot(buffer[start:end].view(spec.dtype))
+        return slots
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """The model runner, which turns a step's slices into a batch, runs the model on it, and samples."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
 
 from splitserve.engine.logits_processor import RowEdits
-from splitserve.engine.scheduling.sequence import Slice, new_page_table
+from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.step_inputs import adapters_of, to_batch, to_sampling
 from splitserve.errors import SplitserveError, first_line
 from splitserve.grammar.interface import num_mask_words
 from splitserve.kernels.interface import (
@@ -25,14 +25,11 @@ from splitserve.kernels.interface import (
     Kernels,
     Limits,
     LogitEdits,
-    Sampling,
-    SamplingRow,
 )
 from splitserve.models.lora.slots import AdapterSlots
 from splitserve.request import Score
 
 logger = logging.getLogger(__name__)
-_NO_ADAPTER = -1
 
 
 class Vocabulary(NamedTuple):
@@ -49,7 +46,7 @@ class LaunchedStep:
     """A step that a `ModelRunner` has started, and whose outputs may not be ready."""
 
     fence: Fence
-    num_top_logprobs: list[int]  # how many each output asked for
+    num_top_logprobs: NDArray[np.int32]  # how many each output asked for
     failures: dict[int, SplitserveError]  # of logits processors, by the index of the output
 
     def is_done(self) -> bool:
@@ -57,17 +54,17 @@ class LaunchedStep:
 
     def wait(self) -> list[Score | SplitserveError]:
         samples = self.fence.wait()
-        # Only the outputs that asked for top logprobs have a row here.
+        num_outputs = len(self.num_top_logprobs)
+        tops: list[tuple[tuple[int, float], ...]] = [()] * num_outputs
+        # Only the outputs that asked for top logprobs have a row of them.
+        (indices,) = self.num_top_logprobs.nonzero()
         top_rows = zip(samples.top_tokens.tolist(), samples.top_logprobs.tolist(), strict=True)
-        tokens = samples.tokens.tolist()
-        logprobs = samples.logprobs.tolist()
-        scores: list[Score | SplitserveError] = []
-        for token, logprob, num_top in zip(tokens, logprobs, self.num_top_logprobs, strict=False):
-            top: tuple[tuple[int, float], ...] = ()
-            if num_top:
-                top_tokens, top_logprobs = next(top_rows)
-                top = tuple(zip(top_tokens, top_logprobs, strict=True))[:num_top]
-            scores.append(Score(token, logprob, top))
+        for index, (top_tokens, top_logprobs) in zip(indices, top_rows, strict=False):
+            top = tuple(zip(top_tokens, top_logprobs, strict=True))
+            tops[index] = top[: self.num_top_logprobs[index]]
+        scores: list[Score | SplitserveError] = list(
+            map(Score, samples.tokens.tolist(), samples.logprobs.tolist(), tops)
+        )
         for index, error in self.failures.items():
             scores[index] = error
         return scores
@@ -104,22 +101,17 @@ class ModelRunner:
         logits = self.forward(
             batch or to_batch(slices), adapters_of(slices), self.last_samples.tokens
         )
-        rows: list[SamplingRow] = []
-        if logits.shape[1]:  # Only rank 0 gets logits.
-            rows = [row for slice_ in slices for row in self._sampling_rows(slice_)]
+        # Only rank 0 gets logits.
+        sampling = to_sampling(slices if logits.shape[1] else (), self.vocabulary.num_real_ids)
         logits = self._index_by_token_id(logits)
         # This comes after the forward pass has started, so that a GPU works while masks are made.
         logit_edits, failures = self._run_logits_processors(slices)
-        if rows:
-            self.last_samples = self.kernels.sample(logits, Sampling.from_rows(rows), logit_edits)
+        if len(sampling.noise_keys):
+            self.last_samples = self.kernels.sample(logits, sampling, logit_edits)
         else:
             self.last_samples = NO_SAMPLES
         self._last_fence = self.kernels.fence(self.last_samples)
-        return LaunchedStep(
-            fence=self._last_fence,
-            num_top_logprobs=[row.top_logprobs for row in rows],
-            failures=failures,
-        )
+        return LaunchedStep(self._last_fence, sampling.top_logprobs, failures)
 
     def forward(
         self, batch: Batch, adapters: list[str], previous_tokens: torch.Tensor | None = None
@@ -138,34 +130,6 @@ class ModelRunner:
     def drain(self) -> None:
         """Wait for all the work that has been started, including that of a launch that failed."""
         self.kernels.fence(NO_SAMPLES).wait()
-
-    def _sampling_rows(self, slice_: Slice) -> Iterator[SamplingRow]:
-        """Yield the sampling settings for each position of a slice whose logits are needed."""
-        if scoring := slice_.scoring:
-            for token in scoring.targets:
-                # Sampling is limited to the token to score, so it returns that token's logprob.
-                yield SamplingRow(
-                    temperature=0,
-                    top_k=0,
-                    top_p=1,
-                    min_p=0,
-                    noise_key=0,
-                    first_id=token,
-                    end_id=token + 1,
-                    top_logprobs=scoring.top_logprobs,
-                )
-        if params := slice_.sampling_params:
-            for position in slice_.sampled_positions:
-                yield SamplingRow(
-                    temperature=params.temperature,
-                    top_k=params.top_k,
-                    top_p=params.top_p,
-                    min_p=params.min_p,
-                    noise_key=noise_key(params.seed, position),
-                    first_id=0,
-                    end_id=self.vocabulary.num_real_ids,
-                    top_logprobs=params.top_logprobs,
-                )
 
     def _index_by_token_id(self, logits: torch.Tensor) -> torch.Tensor:
         """Return the logits with a column for each token id, if a draft model's columns differ.
@@ -222,69 +186,6 @@ class ModelRunner:
         if slice_.num_draft_tokens or slice_.carried_from is None or self._last_fence is None:
             return slice_.tokens[-1 - slice_.num_draft_tokens :]
         return [int(self._last_fence.wait().tokens[slice_.carried_from])]
-
-
-def adapters_of(slices: Collection[Slice]) -> list[str]:
-    """Return the digests of the slices' adapters, each once, in the order of first use."""
-    return list(dict.fromkeys(slice_.adapter for slice_ in slices if slice_.adapter))
-
-
-def to_batch(slices: Collection[Slice]) -> Batch:
-    """Lay out slices as a batch, with a row for each token.
-
-    Each entry of the batch's `adapters` is an index into `adapters_of(slices)`.
-    `ModelRunner.forward` maps those indices to LoRA slots.
-    """
-    adapter_indices = {digest: index for index, digest in enumerate(adapters_of(slices))}
-    tokens: list[int] = []
-    pages = new_page_table()
-    row_starts = [0]
-    page_starts = [0]
-    output_rows: list[int] = []
-    carried_rows: list[int] = []
-    carried_from: list[int] = []
-    for slice_ in slices:
-        first_row = len(tokens)
-        tokens += slice_.tokens
-        pages.extend(slice_.page_table)
-        row_starts.append(len(tokens))
-        page_starts.append(len(pages))
-        if slice_.scoring:
-            output_rows += (
-                first_row + position - slice_.start for position in slice_.output_positions
-            )
-        else:  # The sampled rows are the last.
-            output_rows += range(len(tokens) - slice_.num_outputs, len(tokens))
-        if slice_.carried_from is not None:
-            carried_rows.append(first_row)
-            carried_from.append(slice_.carried_from)
-
-    first_rows = np.array(row_starts, np.int32)
-    sequences = np.arange(len(slices), dtype=np.int32).repeat(np.diff(first_rows))
-    first_positions = np.array([slice_.start for slice_ in slices], np.int32)
-    rows_in_sequence = np.arange(len(tokens), dtype=np.int32) - first_rows[sequences]
-    adapters = [adapter_indices.get(slice_.adapter, _NO_ADAPTER) for slice_ in slices]
-    return Batch(
-        tokens=np.array(tokens, np.int32),
-        positions=first_positions[sequences] + rows_in_sequence,
-        sequences=sequences,
-        row_starts=first_rows,
-        page_starts=np.array(page_starts, np.int32),
-        pages=np.frombuffer(pages, np.int32),
-        output_rows=np.array(output_rows, np.int32),
-        carried_rows=np.array(carried_rows, np.int32),
-        carried_from=np.array(carried_from, np.int32),
-        adapters=np.array(adapters, np.int32)[sequences],
-    )
-
-
-def noise_key(seed: int, position: int) -> int:
-    """Return the 63-bit key that seeds the random draw of the token at a position.
-
-    It depends on the request's seed and the position alone, so batching and preemption cannot
-    change a token.
-    """
-    return xxhash.xxh3_64_intdigest(seed.to_bytes(8) + position.to_bytes(8)) >> 1
 
 
 def _to_logit_edits(

@@ -1,7 +1,7 @@
 """Converts requests and their results to the worker protocol's messages, and back.
 
 Several dataclasses of `splitserve.request` have the same field names as their messages, and are
-converted by name. `encode_output` and `decode_output` run for every token.
+converted by name.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -150,13 +150,8 @@ class _LazyScores(Sequence[Score]):
         return isinstance(other, Sequence) and tuple(self) == tuple(other)
 
 
-def encode_output(
-    branch_id: int, event: Token | SplitserveError, known_trace: Trace | None = None
-) -> pb.Output:
-    """Encode a branch's next token, or the error that ends it.
-
-    `known_trace` is a trace that the reader has already, and that is not sent again.
-    """
+def encode_output(branch_id: int, event: Token | SplitserveError) -> pb.Output:
+    """Encode a branch's next token, or the error that ends it."""
     if isinstance(event, SplitserveError):
         error = pb.Error(
             grpc_status=event.grpc_status,
@@ -169,10 +164,7 @@ def encode_output(
     token = output.token  # Setting fields takes half as long as passing them.
     token.id = event.id
     token.logprob = event.logprob
-    if event.trace is known_trace:
-        token.untraced_ms = event.untraced_ms
-    else:
-        token.trace.CopyFrom(pb.Trace(**vars(event.full_trace)))
+    token.trace.CopyFrom(pb.Trace(**vars(event.full_trace)))
     if event.finish:
         token.finish = event.finish
     if event.top:
@@ -182,11 +174,8 @@ def encode_output(
     return output
 
 
-def decode_output(output: pb.Output, known_trace: Trace | None = None) -> Token | SplitserveError:
-    """Decode a branch's next token, or the error that ends it. The error is not raised.
-
-    `known_trace` is the trace of the branch's token before.
-    """
+def decode_output(output: pb.Output) -> Token | SplitserveError:
+    """Decode a branch's next token, or the error that ends it. The error is not raised."""
     if output.HasField("error"):
         error = output.error
         return from_grpc_status(error.grpc_status, error.message, error.field or None)
@@ -196,10 +185,7 @@ def decode_output(output: pb.Output, known_trace: Trace | None = None) -> Token 
         logprob=token.logprob,
         top=_decode_top(token),
         finish=token.finish or None,
-        trace=known_trace
-        if known_trace and not token.HasField("trace")
-        else Trace.read(token.trace),
-        untraced_ms=token.untraced_ms,
+        trace=Trace.read(token.trace),
         prompt_scores=_LazyScores(token.prompt_scores) if token.prompt_scores else (),
     )
 

@@ -215,10 +215,10 @@ def test_many_prompt_logprobs_are_encoded_off_the_loop_and_stay_in_order(model, 
     encode_output = wire.encode_output
     has_finished = threading.Event()
 
-    def encode_slowly(branch_id, event, *known_trace):
+    def encode_slowly(branch_id, event):
         if event.prompt_scores:
             assert has_finished.wait(30)
-        return encode_output(branch_id, event, *known_trace)
+        return encode_output(branch_id, event)
 
     async def scenario():
         async with connected(model) as gateway:

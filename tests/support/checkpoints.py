@@ -6,8 +6,8 @@ from functools import partial
 import torch
 import transformers
 
-from splitserve.engine.runner import to_batch
 from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.interface import Limits
 from splitserve.models.decoder import Decoder, pool_shape
 from splitserve.models.loading.loader import Loader

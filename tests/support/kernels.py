@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from splitserve.common.arithmetic import ceil_div
-from splitserve.engine.runner import noise_key, to_batch
 from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.step_inputs import noise_key, to_batch
 from splitserve.kernels.blocks import Block
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.interface import (

@@ -203,7 +203,7 @@ class GenerateRequest(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Retention, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter", "job", "sparse_traces")
+    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter", "job", "reads_plain_tokens")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -221,7 +221,7 @@ class Submit(_message.Message):
     RETENTION_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
-    SPARSE_TRACES_FIELD_NUMBER: _ClassVar[int]
+    READS_PLAIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     branches: _containers.RepeatedCompositeFieldContainer[Branch]
@@ -232,8 +232,8 @@ class Submit(_message.Message):
     retention: Retention
     adapter: str
     job: int
-    sparse_traces: bool
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ..., job: _Optional[int] = ..., sparse_traces: bool = ...) -> None: ...
+    reads_plain_tokens: bool
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ..., job: _Optional[int] = ..., reads_plain_tokens: bool = ...) -> None: ...
 
 class Retention(_message.Message):
     __slots__ = ("program", "seconds")
@@ -357,23 +357,39 @@ class Cancel(_message.Message):
     def __init__(self, id: _Optional[int] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("outputs",)
+    __slots__ = ("outputs", "plain_tokens")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
+    plain_tokens: PlainTokens
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., plain_tokens: _Optional[_Union[PlainTokens, _Mapping]] = ...) -> None: ...
+
+class PlainTokens(_message.Message):
+    __slots__ = ("branch_ids", "ids", "logprobs", "untraced_ms")
+    BRANCH_IDS_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    UNTRACED_MS_FIELD_NUMBER: _ClassVar[int]
+    branch_ids: _containers.RepeatedScalarFieldContainer[int]
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    untraced_ms: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, branch_ids: _Optional[_Iterable[int]] = ..., ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., untraced_ms: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("id", "token", "error")
+    __slots__ = ("id", "token", "error", "plain_tokens_before")
     ID_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_TOKENS_BEFORE_FIELD_NUMBER: _ClassVar[int]
     id: int
     token: Token
     error: Error
-    def __init__(self, id: _Optional[int] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    plain_tokens_before: int
+    def __init__(self, id: _Optional[int] = ..., token: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., plain_tokens_before: _Optional[int] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "logprob", "finish", "trace", "top_ids", "top_logprobs", "prompt_scores", "untraced_ms")
+    __slots__ = ("id", "logprob", "finish", "trace", "top_ids", "top_logprobs", "prompt_scores")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
@@ -381,7 +397,6 @@ class Token(_message.Message):
     TOP_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SCORES_FIELD_NUMBER: _ClassVar[int]
-    UNTRACED_MS_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprob: float
     finish: str
@@ -389,8 +404,7 @@ class Token(_message.Message):
     top_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     prompt_scores: _containers.RepeatedCompositeFieldContainer[Score]
-    untraced_ms: float
-    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., finish: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., untraced_ms: _Optional[float] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., finish: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class Trace(_message.Message):
     __slots__ = ("cached", "computed", "transferred", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "drafted", "accepted", "cached_host", "cached_storage")

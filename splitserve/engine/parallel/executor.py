@@ -7,8 +7,9 @@ from typing import NoReturn
 
 from splitserve.engine.executor import PendingStep
 from splitserve.engine.parallel.process_group import ProcessGroup
-from splitserve.engine.runner import LaunchedStep, ModelRunner, adapters_of, to_batch
+from splitserve.engine.runner import LaunchedStep, ModelRunner
 from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.step_inputs import adapters_of, to_batch
 from splitserve.errors import SplitserveError
 from splitserve.kernels.interface import NO_SAMPLES, Batch
 from splitserve.request import Score

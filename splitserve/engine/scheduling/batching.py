@@ -17,20 +17,21 @@ def placed(table: SequenceTable, policy: Policy) -> list[Sequence]:
     runnable = table.runnable
     if len(runnable) > policy.max_running:
         runnable = in_turns(sorted(runnable, key=arrival_time))[: policy.max_running]
-    if len({sequence.job for sequence in table.admitted}) == 1:
-        return runnable
-    return _within_mask_time(runnable)
+    has_masks = any(sequence.logits_processor for sequence in runnable)
+    if has_masks and len({sequence.job for sequence in table.admitted}) > 1:
+        return _within_mask_time(runnable)
+    return runnable
 
 
 def take_slices(table: SequenceTable, policy: Policy) -> dict[Sequence, Slice]:
     """Schedule one token of each decoding sequence, then prompts as far as the budgets go."""
-    sequences = placed(table, policy)
-    decoding = [sequence for sequence in sequences if sequence.is_decoding]
-    prefilling = [
-        sequence
-        for sequence in sequences
-        if not sequence.is_decoding and sequence.num_unscheduled_tokens
-    ]
+    decoding = []
+    prefilling = []
+    for sequence in placed(table, policy):
+        if sequence.is_decoding:
+            decoding.append(sequence)
+        elif sequence.num_unscheduled_tokens:
+            prefilling.append(sequence)
     now = table.clock()
     slices = _take_decode_slices(table, policy, decoding, now)
     if prefilling:
@@ -59,23 +60,15 @@ def _within_mask_time(sequences: list[Sequence]) -> list[Sequence]:
 def _take_decode_slices(
     table: SequenceTable, policy: Policy, decoding: list[Sequence], now: float
 ) -> dict[Sequence, Slice]:
-    """Return a slice of one token for each decoding sequence that can go on in this step.
-
-    A sequence can go on if it has a token that is not yet scheduled, and a page for it.
-    """
+    """Return a slice of one token for each decoding sequence that can go on in this step."""
     carries = table.in_flight[-1].sample_indices() if table.in_flight else {}
-    ready = [
-        sequence
-        for sequence in decoding
-        if sequence.num_scheduled_tokens < sequence.expected_length
-        and not sequence.num_missing_pages
-    ]
+    ready = [sequence for sequence in decoding if sequence.can_decode]
     if policy.num_stages > 1:
         # The first stage cannot take a token that the last stage has yet to sample. So each
         # step takes only a share of the sequences, which leaves work for the other stages.
         share = ceil_div(len(decoding), policy.num_stages)
         ready = [sequence for sequence in ready if sequence.num_unscheduled_tokens > 0][:share]
-    return {sequence: sequence.take_slice(1, now, carries.get(sequence)) for sequence in ready}
+    return {sequence: sequence.take_decode_slice(now, carries.get(sequence)) for sequence in ready}
 
 
 def _take_prompt_slices(
@@ -97,7 +90,7 @@ def _take_prompt_slices(
             num_tokens = sequence.tokens_within_budget(token_budget, score_budget)
         if not num_tokens:
             continue
-        slice_ = sequence.take_slice(num_tokens, now)
+        slice_ = sequence.take_prompt_slice(num_tokens, now)
         slices[sequence] = slice_
         token_budget -= num_tokens
         if slice_.scoring:

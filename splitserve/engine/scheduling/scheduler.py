@@ -6,7 +6,7 @@ clock of their own.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, repeat
 from typing import Any, Protocol
 
@@ -26,7 +26,10 @@ from splitserve.request import Score, Token
 class DraftProposer(Protocol):
     """The scheduler's source of draft tokens, for speculative decoding."""
 
-    def wants_to_wait(self, sequences: list[Sequence]) -> bool:
+    def can_draft(self, sequences: list[Sequence]) -> bool:
+        """Return whether it can ever have a draft for one of these sequences."""
+
+    def wants_to_wait(self) -> bool:
         """Return whether to delay the next step until the one in flight ends, to allow drafts."""
 
     def draft(
@@ -96,11 +99,12 @@ class Scheduler:
         slices = take_slices(table, self.policy)
         if not slices:
             return None
+        drafts = {}
         if self._proposer and not table.in_flight and _is_decode_only(slices):
             drafts = self._proposer.draft(list(slices), table.allocate_for_draft)
-            for sequence, draft in drafts.items():
-                slices[sequence] = sequence.with_draft(slices[sequence], draft)
-        step = Step(slices)
+        for sequence, draft in drafts.items():
+            slices[sequence] = sequence.with_draft(slices[sequence], draft)
+        step = Step(slices, has_drafts=any(drafts.values()))
         table.in_flight.append(step)
         return step
 
@@ -110,13 +114,19 @@ class Scheduler:
         There is one output for each of `Slice.output_positions`, in the order of the slices.
         """
         step = self.table.in_flight.popleft()
-        remaining_outputs = iter(outputs)
+        remaining_outputs: Iterator[Any] = iter(outputs)
         now = self.table.clock()
         running = SequenceStatus.RUNNING  # An enum's lookup is slow.
         for sequence, slice_ in step.slices.items():
-            slice_outputs = list(islice(remaining_outputs, slice_.num_outputs))
-            if sequence.status is running:
-                self._commit_slice(sequence, slice_, slice_outputs, now)
+            if slice_.is_plain_decode:
+                output = next(remaining_outputs)
+                if sequence.status is running and self._check_output(sequence, output):
+                    self.table.mark_decoded(sequence, slice_.end)
+                    self._append_token(sequence, output, now)
+            else:
+                slice_outputs = list(islice(remaining_outputs, slice_.num_outputs))
+                if sequence.status is running:
+                    self._commit_slice(sequence, slice_, slice_outputs, now)
         for pages in step.deferred_releases:
             self.cache.release(pages)
 
@@ -136,11 +146,13 @@ class Scheduler:
         """Return whether speculation needs the step in flight to end before the next begins."""
         if not self._proposer:
             return False
-        if any(slice_.num_draft_tokens for slice_ in self.table.in_flight[-1].slices.values()):
+        if self.table.in_flight[-1].has_drafts:
             return True  # Where a sequence goes on depends on how much of its draft is accepted.
+        if not self._proposer.can_draft(self.table.admitted):
+            return False  # The usual case, and quicker to tell than what follows.
         running = placed(self.table, self.policy)
         all_decoding = all(sequence.is_decoding for sequence in running)
-        return all_decoding and self._proposer.wants_to_wait(running)
+        return all_decoding and self._proposer.can_draft(running) and self._proposer.wants_to_wait()
 
     def _commit_slice(
         self, sequence: Sequence, slice_: Slice, outputs: list[Any], now: float
@@ -180,7 +192,7 @@ class Scheduler:
                 return
             sequence.stats.count_draft_tokens(drafted=0, accepted=1)
             self.table.totals.accepted_tokens += 1
-            self.table.mark_computed(sequence, len(sequence.tokens))
+            self.table.mark_decoded(sequence, len(sequence.tokens))
             self._append_token(sequence, output, now)
 
     def _check_output(self, sequence: Sequence, output: Score | SplitserveError) -> bool:
@@ -195,22 +207,17 @@ class Scheduler:
 
     def _append_token(self, sequence: Sequence, sampled: Score, now: float) -> None:
         """Add a sampled token to a sequence, emit it, and finish the sequence if it is the last."""
-        is_first_token = len(sequence.tokens) == sequence.prompt_length
-        finish_reason = sequence.append(sampled.token)
-        self.table.totals.generated_tokens += 1
+        table = self.table
+        token_id, logprob, top = sampled
         trace, untraced_ms = sequence.stats.token_trace(now)
-        token = Token(
-            id=sampled.token,
-            logprob=sampled.logprob,
-            top=sampled.top,
-            finish=finish_reason,
-            trace=trace,
-            untraced_ms=untraced_ms,
-            prompt_scores=tuple(sequence.scores) if is_first_token else (),
-        )
-        self.table.emit(sequence, token)
-        if finish_reason:
-            self.table.finish(sequence)
+        token = Token(token_id, logprob, trace, untraced_ms, top)
+        if len(sequence.tokens) == sequence.prompt_length:
+            token.prompt_scores = tuple(sequence.scores)
+        token.finish = sequence.append(token_id)
+        table.totals.generated_tokens += 1
+        table.emit(sequence, token)
+        if token.finish:
+            table.finish(sequence)
 
 
 def _is_decode_only(slices: dict[Sequence, Slice]) -> bool:

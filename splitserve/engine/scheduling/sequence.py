@@ -48,7 +48,7 @@ class SequenceStatus(Enum):
 class Slice:
     """The consecutive tokens of one sequence that one step computes.
 
-    Nothing changes a slice. It is not frozen only because that would make it slow to build.
+    Nothing changes a finished slice. It is not frozen because that would make it slow to build.
     """
 
     tokens: list[int]
@@ -66,6 +66,8 @@ class Slice:
     adapter: str = ""  # the digest of a LoRA adapter
     end: int = field(init=False)  # the position after the last token
     num_outputs: int = field(init=False)  # the length of `output_positions`
+    # True for the usual slice: one token of the output, with no draft. Its commit is quicker.
+    is_plain_decode: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         self.end = self.start + len(self.tokens)
@@ -217,6 +219,13 @@ class Sequence:
         return max(0, ceil_div(self.expected_length - num_places, self._page_size))
 
     @property
+    def can_decode(self) -> bool:
+        """True if a decoding sequence has a token that is not yet scheduled, and a page for it."""
+        position = self.num_scheduled_tokens
+        has_page = position < len(self.page_table) * self._page_size
+        return has_page and position <= len(self.tokens) and position + 1 < self._max_length
+
+    @property
     def is_decoding(self) -> bool:
         """True if it is past its prefill, so that each step computes only its newest token."""
         return self.params is not None and self.num_scheduled_tokens >= len(self.tokens) - 1
@@ -281,24 +290,36 @@ class Sequence:
             return scoring.start + score_budget - start
         return num_tokens
 
-    def take_slice(self, num_tokens: int, now: float, carried_from: int | None = None) -> Slice:
-        """Mark the next `num_tokens` as scheduled, and return them as a `Slice`."""
+    def take_prompt_slice(self, num_tokens: int, now: float) -> Slice:
+        """Mark the next `num_tokens` of a prefill as scheduled, and return them as a `Slice`."""
         start = self.num_scheduled_tokens
         end = start + num_tokens
-        is_generating = start >= self.prompt_length and self.is_decoding
-        self.stats.enter("decode" if is_generating else "prefill", now)
+        self.stats.enter("prefill", now)
         self.num_scheduled_tokens = end
         reaches_end = end >= len(self.tokens)
         return Slice(
-            tokens=self.tokens[start:end] if carried_from is None else [_PLACEHOLDER_TOKEN],
+            tokens=self.tokens[start:end],
             start=start,
             page_table=self.pages_before(end),
             sampling_params=self.params if reaches_end else None,
-            carried_from=carried_from,
             logits_processor=self.logits_processor if reaches_end else None,
-            scoring=self._scoring and self.scoring_left(start, end),
+            scoring=self.scoring_left(start, end),
             adapter=self.adapter,
         )
+
+    def take_decode_slice(self, now: float, carried_from: int | None) -> Slice:
+        """Mark a decoding sequence's newest token as scheduled, and return it as a `Slice`."""
+        start = self.num_scheduled_tokens
+        self.num_scheduled_tokens = start + 1
+        is_output = start >= self.prompt_length
+        self.stats.enter("decode" if is_output else "prefill", now)
+        tokens = [self.tokens[start] if carried_from is None else _PLACEHOLDER_TOKEN]
+        page_table = self.page_table[: start // self._page_size + 1]
+        # This runs for every token, and keyword arguments would double its time.
+        slice_ = Slice(tokens, start, page_table, self.params, carried_from, self.logits_processor)
+        slice_.adapter = self.adapter
+        slice_.is_plain_decode = is_output
+        return slice_
 
     def with_draft(self, slice_: Slice, draft: list[int]) -> Slice:
         """Return a slice of this sequence with draft tokens added at its end.
@@ -317,7 +338,7 @@ class Sequence:
             self._hash_full_pages()
         if self.params and token in self.params.end_tokens:
             return "stop"
-        return None if self.num_tokens_left else "length"
+        return None if len(self.tokens) < self._max_length else "length"
 
     def pages_before(self, end: int) -> PageTable:
         """Return the pages that hold the tokens before position `end`."""

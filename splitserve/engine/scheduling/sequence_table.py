@@ -61,7 +61,7 @@ class SequenceTable:
     @property
     def runnable(self) -> list[Sequence]:
         """The running sequences that have something left to compute. Each needs a place."""
-        return [sequence for sequence in self.running if sequence.has_work_left]
+        return [sequence for sequence in self.running if sequence.params or sequence.has_work_left]
 
     @property
     def may_hold_pages(self) -> bool:
@@ -172,21 +172,24 @@ class SequenceTable:
         return min(num_draft_tokens, len(sequence.page_table) * self.cache.page_size - length)
 
     def mark_computed(self, sequence: Sequence, end: int, cached_end: int = 0) -> int:
-        """Record that the tokens before `end` are in the pool, and publish the pages now full.
+        """Record that the tokens before `end` are in the pool, some of which may be the prompt's.
 
         The tokens before `cached_end` came from a cache. Return how many of the prompt's tokens the
         sequence has in the pool for the first time.
         """
+        num_new_tokens = sequence.stats.count_prompt_tokens(end, cached_end)
+        self.mark_decoded(sequence, end)
+        self._emit_progress(sequence)
+        return num_new_tokens
+
+    def mark_decoded(self, sequence: Sequence, end: int) -> None:
+        """Record that the tokens before `end` are in the pool, and publish the pages now full."""
         sequence.num_computed_tokens = end
         if end > sequence.num_scheduled_tokens:
             sequence.num_scheduled_tokens = end
-        num_new_tokens = sequence.stats.count_prompt_tokens(end, cached_end)
         num_full_pages = end // self.cache.page_size
         if num_full_pages > sequence.num_published_pages:
             self._publish(sequence, num_full_pages)
-        if sequence.params is None:
-            self._emit_progress(sequence)
-        return num_new_tokens
 
     def release_program(self, program: str) -> None:
         """Stop retaining a program's pages, including those of its sequences that are still live.

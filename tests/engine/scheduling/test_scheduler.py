@@ -155,7 +155,7 @@ def test_the_trace_gives_each_moment_to_one_phase():
     sim.step()
     sim.now += 7
     sim.step()
-    trace = sim.events[sequence][-1].trace
+    trace = sim.events[sequence][-1].full_trace
     assert (trace.cached, trace.computed, trace.transferred) == (4, 1, 4)
     milliseconds = (trace.queue_ms, trace.prefill_ms, trace.transfer_ms, trace.decode_ms)
     assert milliseconds == pytest.approx((3000, 5000, 3000, 7000))

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from splitserve.engine.runner import to_batch
 from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.bundles import Bundles
 from splitserve.kernels.cpu.op import OP, Kind

@@ -6,8 +6,8 @@ import psutil
 import pytest
 import torch
 
-from splitserve.engine.runner import to_batch
 from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.interface import Attention, Limits, PoolShape
 from splitserve.transfer.link_trial import measure_local_link
 from splitserve.transfer.peer import SLOW_GPU_BYTES_PER_SECOND

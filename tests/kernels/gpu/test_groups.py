@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 
-from splitserve.engine.runner import to_batch
 from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.blocks import Block
 from splitserve.kernels.interface import Routing
 from splitserve.kernels.reference import ReferenceKernels

@@ -6,8 +6,8 @@ from functools import cache, partial
 import pytest
 import torch
 
-from splitserve.engine.runner import to_batch
 from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.gpu.program import graph_sizes
 from splitserve.kernels.interface import Limits
 from splitserve.models.decoder import Decoder, pool_shape

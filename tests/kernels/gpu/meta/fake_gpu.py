@@ -316,7 +316,10 @@ class _Strict(TorchDispatchMode):
             gpu.copy(None, to_device=False, non_blocking=False)
             return 0
         tensors = [value for value in tree_leaves((args, kwargs)) if torch.is_tensor(value)]
-        if {tensor.is_meta for tensor in tensors if tensor.is_meta or tensor.dim()} == {True, False}:
+        on_device = {tensor.is_meta for tensor in tensors if tensor.is_meta or tensor.dim()}
+        if on_device == {True, False}:
             gpu.note(f"mixed devices in {op}")
-            args, kwargs = tree_map_only(torch.Tensor, lambda value: value.to("meta"), (args, kwargs))
+            args, kwargs = tree_map_only(
+                torch.Tensor, lambda value: value.to("meta"), (args, kwargs)
+            )
         return op(*args, **kwargs)
