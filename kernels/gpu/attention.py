@@ -60,8 +60,8 @@ def _choose_tiling(padded_head_dim: int, itemsize: int, *, split: bool) -> _Tili
         return _Tiling(_SPLIT_TILE_QUERIES, num_keys, num_warps=4, num_stages=2)
     if large_head:
         return _Tiling(TILE_QUERIES=64, BLOCK_KEYS=32, num_warps=4, num_stages=2)
-    num_warps = 8 if padded_head_dim > 64 else 4
-    return _Tiling(TILE_QUERIES=128, BLOCK_KEYS=64, num_warps=num_warps, num_stages=3)
+    # Warps divide the queries, so their number changes no query's sums. Four would spill.
+    return _Tiling(TILE_QUERIES=128, BLOCK_KEYS=64, num_warps=8, num_stages=3)
 
 
 class TritonAttention:

@@ -19,6 +19,7 @@ from splitserve.grammar.interface import Compiled
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import Grammar, Request, Scoring
 from splitserve.rpc import wire
+from splitserve.rpc.responses import ResponseReader
 from tests.support.checkpoints import save_tiny
 from tests.support.kernels import GREEDY
 from tests.support.servers import until
@@ -47,6 +48,8 @@ class Gateway:
         self.events = {}  # by branch id
         self.ended = []  # branch ids, in order
         self.engine_task = None
+        self.responses = ResponseReader()
+        self.num_plain_tokens = 0
 
     def start_engine(self):
         self.engine_task = asyncio.create_task(self.engine.run())
@@ -56,6 +59,9 @@ class Gateway:
         self.events |= {branch_id: [] for branch_id in branches}
         submit = wire.encode_requests(branches)
         submit.job = job
+        submit.reads_plain_tokens = True
+        for branch_id in branches:
+            self.responses.open(branch_id)
         return submit
 
     def send(self, submit):
@@ -79,11 +85,11 @@ class Gateway:
 
     async def read(self, responses):
         async for response in responses:
-            for output in response.outputs:
-                event = wire.decode_output(output)
-                self.events[output.id].append(event)
+            self.num_plain_tokens += len(response.plain_tokens.ids)
+            for branch_id, event in self.responses.read(response):
+                self.events[branch_id].append(event)
                 if isinstance(event, SplitserveError) or event.finish:
-                    self.ended.append(output.id)
+                    self.ended.append(branch_id)
 
 
 @asynccontextmanager
@@ -101,6 +107,24 @@ async def connected(model, grammars=None):
 
 def answer(tokens):
     return [(token.id, token.logprob) for token in tokens]
+
+
+def test_tokens_come_in_columns_only_to_a_gateway_that_reads_them(model):
+    async def generate(reads_plain_tokens):
+        async with connected(model) as gateway:
+            gateway.start_engine()
+            submit = gateway.encode([request(max_tokens=12)])
+            submit.reads_plain_tokens = reads_plain_tokens
+            (tokens,) = await gateway.results(gateway.send(submit))
+        decode_times = [token.full_trace.decode_ms for token in tokens]
+        assert decode_times == sorted(set(decode_times))
+        return answer(tokens), gateway.num_plain_tokens
+
+    old_answer, num_plain_for_old = asyncio.run(generate(False))
+    new_answer, num_plain_for_new = asyncio.run(generate(True))
+    assert new_answer == old_answer
+    assert num_plain_for_old == 0
+    assert num_plain_for_new >= 9
 
 
 def test_a_large_call_is_built_only_as_far_as_the_engine_can_use_it(model):

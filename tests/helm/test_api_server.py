@@ -167,13 +167,15 @@ def test_install_upgrade_and_uninstall(cluster):
         paths = [f"{deployments}/llm-splitserve-{role}" for role in ROLES]
         return [cluster.get(path)["spec"]["replicas"] for path in paths]
 
-    cluster.helm("install", "llm", CHART, "--set", "model=a/model")
+    notes = cluster.helm("install", "llm", CHART, "--set", "model=a/model")
+    assert "workers.rdma is not set" in notes
     token = cluster.get(secret)["data"]["token"]
     installed = cluster.get(deployments)["items"]
     assert replicas() == [2, 1, 1]
 
     scaled = {"prefill": {"replicas": 0}, "decode": {"replicas": 3}}
-    cluster.helm("upgrade", "llm", CHART, "--reuse-values", **scaled)
+    notes = cluster.helm("upgrade", "llm", CHART, "--reuse-values", **scaled)
+    assert "workers.rdma is not set" not in notes
     assert replicas() == [2, 0, 3]
     for before, after in zip(installed, cluster.get(deployments)["items"], strict=True):
         assert before["spec"]["template"] == after["spec"]["template"], "scaling restarts pods"

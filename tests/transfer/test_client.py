@@ -54,7 +54,7 @@ def prefill(tiny):
 class Decode:
     """A decode engine whose only source of pages is the worker at `source_address`."""
 
-    def __init__(self, folder, source_address, timeout):
+    def __init__(self, folder, source_address, timeout, min_bytes_per_second=0):
         config = WorkerConfig(
             str(folder), max_total_tokens=512, poison_freed_pages=True, transfer_timeout=timeout
         )
@@ -69,6 +69,7 @@ class Decode:
             parallel=self.model.shard.numerics,
             timeout=timeout,
             cluster=self.cluster,
+            min_bytes_per_second=min_bytes_per_second,
         )
         self.engine = self.model.create_engine(decode_policy(config, arrival_order), page_client)
         page_client.engine = self.engine
@@ -180,6 +181,47 @@ def test_only_one_fill_waits_for_a_silent_peer_and_its_boot_id_is_forgotten(tiny
 
     with ExitStack() as stack:
         asyncio.run(scenario(stack))
+
+
+def test_a_dead_peer_is_disconnected_although_no_fill_wants_it(tiny, prefill):
+    async def scenario():
+        async with running(tiny, prefill) as decode:
+            disconnected = asyncio.Event()
+            disconnect = decode.reader.disconnect
+
+            async def note_disconnect(pool):
+                await disconnect(pool)
+                disconnected.set()
+
+            decode.reader.disconnect = note_disconnect
+            prefill.popen.kill()
+            await until(disconnected.is_set)
+
+    asyncio.run(scenario())
+
+
+def test_a_link_that_is_slower_than_computing_is_not_used_until_it_is_faster(
+    tiny, prefill, monkeypatch, caplog
+):
+    monkeypatch.setattr("splitserve.transfer.peer._SLOW_LINK_SECONDS", 0)
+
+    async def scenario():
+        decode = Decode(tiny, prefill.address, timeout=5, min_bytes_per_second=1e15)
+        task = asyncio.create_task(decode.engine.run())
+        decode.expected, _ = await decode.generate(b"local", remote=False)
+        await decode.generate(b"measured")
+        await until(lambda: "computing is faster than fetching" in caplog.text)
+        assert await decode.generate(b"declined") == (decode.expected, 0)
+        assert decode.reader.totals.failures == 0
+
+        async def measure_fast_link(*args):
+            return 1e16
+
+        decode.reader.measure = measure_fast_link
+        await decode.until_it_fetches_again()
+        task.cancel()
+
+    asyncio.run(scenario())
 
 
 def test_a_peer_that_answers_but_cannot_be_read_stays_suspended(tiny, prefill, monkeypatch):

@@ -1,6 +1,7 @@
-"""How many pages the pool of a worker on a CPU gets."""
+"""How many pages the pool of a worker gets."""
 
 import pytest
+import torch
 
 from splitserve.config import WorkerConfig
 from splitserve.engine.startup import sizing
@@ -46,3 +47,14 @@ def test_pool_size(settings, context, pages):
 def test_an_impossible_pool_is_refused(settings, cause):
     with pytest.raises(StartupError, match=cause):
         pages_for(settings, 8192)
+
+
+@pytest.mark.parametrize(("free_gib", "is_short"), [(60, False), (9, True)])
+def test_a_gpu_worker_warns_if_other_processes_hold_its_share(
+    free_gib, is_short, monkeypatch, caplog
+):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free_gib * GIB, 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 16 * GIB)
+    budget = sizing.gpu_budget(WorkerConfig("m", device="cuda", mem_fraction_static=0.75))
+    assert budget.allowed_bytes == (23 if is_short else 58) * GIB
+    assert ("other processes leave it only 25" in caplog.text) == is_short

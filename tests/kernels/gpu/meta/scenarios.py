@@ -30,7 +30,7 @@ from splitserve.engine.logits_processor import LogitsProcessor, needs_logits_pro
 from splitserve.engine.parallel.executor import follow  # noqa: E402
 from splitserve.engine.scheduling.policy import arrival_order  # noqa: E402
 from splitserve.engine.startup.loading import load_model  # noqa: E402
-from splitserve.kernels.gpu import flashinfer_build  # noqa: E402
+from splitserve.kernels.gpu import flashinfer_attention, flashinfer_build  # noqa: E402
 from splitserve.kernels.gpu.backend import GpuKernels  # noqa: E402
 from splitserve.kernels.gpu.device import CudaDevice  # noqa: E402
 from splitserve.models.lora.peft import read_adapter  # noqa: E402
@@ -63,6 +63,9 @@ def planted(fault):
             return before_silu(lambda x: gpu.is_warm and x.cpu())
         case "late compile":
             return before_silu(lambda x: gpu.is_warm and silu_mul(None, x.float()))
+        case "linker error":
+            error = RuntimeError("ninja failed:\n/usr/bin/ld: cannot find -lcuda")
+            return mock.patch.object(flashinfer_attention, "run_trial", side_effect=error)
         case "wrong GPU":
             return mock.patch.object(CudaDevice, "make_current", lambda device: None)
     return contextlib.nullcontext()

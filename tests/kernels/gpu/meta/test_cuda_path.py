@@ -68,6 +68,9 @@ def result(wide, deep, heads, tmp_path_factory):
             "disable_adaptive_speculation": True,
         }
     scenarios |= {fault: wide | {"plant": fault} for fault in FAULTS}
+    scenarios["fallback"] = wide | {"plant": "linker error"}
+    scenarios["no fallback"] = scenarios["fallback"] | {"attention_backend": "flashinfer"}
+    scenarios["16-bit weights"] = wide | {"activation_dtype": "fp8"}
     return run_scenarios(scenarios)
 
 
@@ -86,6 +89,18 @@ def test_a_planted_fault_is_found(result, fault):
     faults = result["reports"][fault]["faults"]
     assert faults
     assert all(found.startswith(fault) for found in faults)
+
+
+def test_triton_serves_if_flashinfer_cannot_be_built_unless_flashinfer_is_asked_for(result):
+    fallback = result["reports"]["fallback"]
+    assert (fallback["faults"], fallback["attention"]) == ([], "triton")
+    (error,) = result["reports"]["no fallback"]["faults"]
+    assert "does not work with this machine: ninja failed: /usr/bin/ld: cannot find -lcuda" in error
+
+
+def test_8_bit_activations_need_8_bit_weights(result):
+    (error,) = result["reports"]["16-bit weights"]["faults"]
+    assert "StartupError: --activation-dtype fp8 needs an FP8 checkpoint" in error
 
 
 def test_every_kernel_is_launched(result):
