@@ -21,7 +21,7 @@ import uvloop
 
 from splitserve.config import WorkerConfig
 from splitserve.decode import main as decode
-from splitserve.decode import service
+from splitserve.decode import submission
 from splitserve.decode.policy import decode_policy
 from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.scheduling.radix_cache import RadixCache
@@ -128,7 +128,7 @@ def measure_bookkeeping(server: Server) -> None:
     for name in CACHE_METHODS:
         bookkeeping.watch(RadixCache, name)
     bookkeeping.watch(Sequence, "_hash_full_pages")
-    bookkeeping.watch(service, "hash_pages")
+    bookkeeping.watch(submission, "hash_pages")
     start_time = time.perf_counter()
     complete(server, num_prompts=2 * BATCH_SIZE, max_tokens=64)
     seconds = time.perf_counter() - start_time

@@ -57,7 +57,7 @@ class LaunchedStep:
         num_outputs = len(self.num_top_logprobs)
         tops: list[tuple[tuple[int, float], ...]] = [()] * num_outputs
         # Only the outputs that asked for top logprobs have a row of them.
-        (indices,) = self.num_top_logprobs.nonzero()
+        indices = np.flatnonzero(self.num_top_logprobs).tolist()
         top_rows = zip(samples.top_tokens.tolist(), samples.top_logprobs.tolist(), strict=True)
         for index, (top_tokens, top_logprobs) in zip(indices, top_rows, strict=False):
             top = tuple(zip(top_tokens, top_logprobs, strict=True))
