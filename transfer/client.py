@@ -38,7 +38,7 @@ class PageClient:
         cluster: Cluster,
         min_bytes_per_second: float = 0,
     ) -> None:
-        """Fetch only from peers whose links give each rank `min_bytes_per_second`."""
+        """Fetch over TCP only from peers whose links give each rank `min_bytes_per_second`."""
         self._min_bytes_per_second = min_bytes_per_second
         self.totals = reader.totals
         self._reader = reader

@@ -83,7 +83,8 @@ class Peer:
 
     A peer that falls silent or fails a read is suspended, so that other fills do not wait for it
     too. Its leases are declined at once, until a probe in the background has read from it again.
-    They are also declined while its link gives less than `min_bytes_per_second`.
+    They are also declined for a while if its link is TCP, and under `min_bytes_per_second`. A
+    direct link is always used, since that leaves the device to the replies in progress.
     """
 
     def __init__(
@@ -108,7 +109,7 @@ class Peer:
         self._probing: asyncio.Task[None] | None = None
         self._probe_until = 0.0
         self._min_bytes_per_second = min_bytes_per_second
-        self._too_slow_until: float | None = None  # when to measure a link that is too slow again
+        self._declined_until: float | None = None  # set if the link was too slow when measured
         self._watching: asyncio.Task[None] | None = None
 
     @asynccontextmanager
@@ -117,10 +118,10 @@ class Peer:
         if self._is_suspended:
             self._keep_probing()
             raise DeclinedError("it has not recovered from an earlier failure")
-        self._check_link_is_fast()
+        self._decline_if_slow()
         try:
             async with self._open_lease(opening) as lease:
-                self._check_link_is_fast()  # It may just have been measured for the first time.
+                self._decline_if_slow()  # Pairing may just have measured the link.
                 yield lease
         except SilenceError:
             self._suspend()
@@ -163,14 +164,19 @@ class Peer:
             call.cancel()
 
     async def _pair(self, pool: pb.Pool) -> None:
-        """Connect to a peer's pool, in place of any earlier process at this address."""
+        """Connect to a peer's pool, in place of any earlier process at this address.
+
+        A link is measured when it is new, and when it has been declined for long enough.
+        """
         async with self._pairing_lock:
-            if self._paired_pool == pool:
+            if self._paired_pool != pool:
+                await self._unpair()
+                self._paired_pool = pool
+                await self._reader.connect(pool)
+                self._watch_channel()
+            elif self._declined_until is None or self._is_declined_as_slow():
                 return
-            await self._unpair()
-            self._paired_pool = pool
-            await self._reader.connect(pool)
-            self._watch_channel()
+            self._declined_until = None
             # A read cannot be cancelled, so the task is kept and left to end in its own time.
             self._measuring = asyncio.create_task(self._measure(pool))
             await asyncio.wait([self._measuring], timeout=_MEASURE_SECONDS)
@@ -178,32 +184,30 @@ class Peer:
     async def _unpair(self) -> None:
         if pool := self._paired_pool:
             self._paired_pool = None
-            self._too_slow_until = None
+            self._declined_until = None
             await self._reader.disconnect(pool)
 
     async def _measure(self, pool: pb.Pool) -> bool:
         """Measure and log the bandwidth. Return whether the pool could be read."""
         try:
-            bytes_per_second = await self._reader.measure(pool)
+            link = await self._reader.measure(pool)
         except SplitserveError:  # A fill will meet the same fault, and report it.
             return False
-        _log_bandwidth(self._address, bytes_per_second, on_gpu=pool.shards[0].HasField("gpu"))
-        self._too_slow_until = None
-        if bytes_per_second < self._min_bytes_per_second:
+        _log_bandwidth(self._address, link.bytes_per_second, on_gpu=pool.shards[0].HasField("gpu"))
+        is_too_slow = not link.is_direct and link.bytes_per_second < self._min_bytes_per_second
+        if is_too_slow and self._paired_pool == pool:
             logger.warning(
                 "computing is faster than fetching from %s, so it is not used", self._address
             )
-            self._too_slow_until = time.monotonic() + _SLOW_LINK_SECONDS
+            self._declined_until = time.monotonic() + _SLOW_LINK_SECONDS
         return True
 
-    def _check_link_is_fast(self) -> None:
-        """Raise if the link was too slow when last measured. Now and then, measure it again."""
-        if self._too_slow_until is None:
-            return
-        if self._paired_pool and time.monotonic() > self._too_slow_until:
-            self._too_slow_until = time.monotonic() + _SLOW_LINK_SECONDS
-            self._measuring = asyncio.create_task(self._measure(self._paired_pool))
-        raise DeclinedError("its link is slower than computing")
+    def _is_declined_as_slow(self) -> bool:
+        return self._declined_until is not None and time.monotonic() < self._declined_until
+
+    def _decline_if_slow(self) -> None:
+        if self._is_declined_as_slow():
+            raise DeclinedError("its link is slower than computing")
 
     def _watch_channel(self) -> None:
         if self._watching:

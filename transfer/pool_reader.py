@@ -50,10 +50,11 @@ class PoolReader:
         self.totals.bytes += sum(response.bytes for response in responses)
         self.totals.seconds += time.perf_counter() - started
 
-    async def measure(self, peer: pb.Pool) -> float:
-        """Measure the bandwidth from a peer, and return the slowest rank's bytes per second."""
+    async def measure(self, peer: pb.Pool) -> pb.MeasureResponse:
+        """Measure the link from a peer. It is only as fast and direct as the worst rank's."""
         request = pb.MeasureRequest(boot_id=peer.boot_id)
         responses = await self._rank_group.call_all("Measure", request)
         slowest = min(response.bytes_per_second for response in responses)
         self.totals.bytes_per_second = float(slowest)
-        return self.totals.bytes_per_second
+        is_direct = all(response.is_direct for response in responses)
+        return pb.MeasureResponse(bytes_per_second=slowest, is_direct=is_direct)

@@ -20,7 +20,6 @@ from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc import network
 from splitserve.rpc.security import Cluster
 from splitserve.transfer.client import PageClient
-from splitserve.transfer.peer import SLOW_GPU_BYTES_PER_SECOND
 from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.rank_group import RankGroup
 from splitserve.transfer.server import PageServer, Starter
@@ -46,15 +45,13 @@ def tune_interpreter() -> None:
 
 
 def _min_useful_bandwidth(model: LoadedModel) -> float:
-    """Return the bytes per second below which a worker computes pages instead of fetching them.
+    """Return the bytes per second below which a worker computes pages and does not use TCP.
 
-    A GPU can compute much faster than TCP delivers. A direct link is always used, since it leaves
-    the GPU to the replies in progress, and so is any link between CPUs.
+    A GPU can compute much faster than TCP delivers. Between CPUs any link is worth using.
     """
     if model.config.device != "cuda":
         return 0
-    compute_bytes_per_second = model.pool[0].nbytes / model.compute_seconds_per_page()
-    return min(compute_bytes_per_second, SLOW_GPU_BYTES_PER_SECOND)
+    return model.pool[0].nbytes / model.compute_seconds_per_page()
 
 
 class Worker:

@@ -81,7 +81,8 @@ class Rank:
     @_local_or_remote
     async def Measure(self, request: pb.MeasureRequest) -> pb.MeasureResponse:
         bytes_per_second = await self._reader.measure(request.boot_id)
-        return pb.MeasureResponse(bytes_per_second=bytes_per_second)
+        is_direct = self._reader.reads_directly(request.boot_id)
+        return pb.MeasureResponse(bytes_per_second=bytes_per_second, is_direct=is_direct)
 
     @_local_or_remote
     async def Load(self, request: pb.LoadRequest) -> pb.LoadResponse:

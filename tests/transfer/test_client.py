@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+import time
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -200,12 +202,15 @@ def test_a_dead_peer_is_disconnected_although_no_fill_wants_it(tiny, prefill):
     asyncio.run(scenario())
 
 
-def test_a_link_that_is_slower_than_computing_is_not_used_until_it_is_faster(
-    tiny, prefill, monkeypatch, caplog
+@pytest.mark.parametrize("change", ["faster", "direct", "replaced"])
+def test_a_tcp_link_that_is_slower_than_computing_is_not_used_until_it_changes(
+    tiny, prefill, change, monkeypatch, caplog
 ):
-    monkeypatch.setattr("splitserve.transfer.peer._SLOW_LINK_SECONDS", 0)
+    async def measure_changed_link(pool):
+        is_direct = change != "faster"
+        return pb.MeasureResponse(bytes_per_second=1 if is_direct else 1e16, is_direct=is_direct)
 
-    async def scenario():
+    async def scenario(stack):
         decode = Decode(tiny, prefill.address, timeout=5, min_bytes_per_second=1e15)
         task = asyncio.create_task(decode.engine.run())
         decode.expected, _ = await decode.generate(b"local", remote=False)
@@ -214,14 +219,19 @@ def test_a_link_that_is_slower_than_computing_is_not_used_until_it_is_faster(
         assert await decode.generate(b"declined") == (decode.expected, 0)
         assert decode.reader.totals.failures == 0
 
-        async def measure_fast_link(*args):
-            return 1e16
-
-        decode.reader.measure = measure_fast_link
+        decode.reader.measure = measure_changed_link
+        if change == "replaced":  # The event loop is held meanwhile, so it sees no gap.
+            prefill.popen.kill()
+            prefill.popen.wait()
+            _, port = parse_address(prefill.address)
+            stack.enter_context(prefill_worker(tiny, transfer_timeout=1, port=port))
+        later = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600)
+        monkeypatch.setattr("splitserve.transfer.peer.time", later)
         await decode.until_it_fetches_again()
         task.cancel()
 
-    asyncio.run(scenario())
+    with ExitStack() as stack:
+        asyncio.run(scenario(stack))
 
 
 def test_a_peer_that_answers_but_cannot_be_read_stays_suspended(tiny, prefill, monkeypatch):

@@ -612,10 +612,12 @@ class MeasureRequest(_message.Message):
     def __init__(self, boot_id: _Optional[str] = ...) -> None: ...
 
 class MeasureResponse(_message.Message):
-    __slots__ = ("bytes_per_second",)
+    __slots__ = ("bytes_per_second", "is_direct")
     BYTES_PER_SECOND_FIELD_NUMBER: _ClassVar[int]
+    IS_DIRECT_FIELD_NUMBER: _ClassVar[int]
     bytes_per_second: float
-    def __init__(self, bytes_per_second: _Optional[float] = ...) -> None: ...
+    is_direct: bool
+    def __init__(self, bytes_per_second: _Optional[float] = ..., is_direct: bool = ...) -> None: ...
 
 class LoadRequest(_message.Message):
     __slots__ = ("tier", "namespace", "names", "pages", "rival_seconds")
