@@ -10,6 +10,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ def measure_local_link(
     device: str, host: str, interface: str | None, variables: Mapping[str, str] | None = None
 ) -> Link:
     """Start both processes, with more environment `variables` if given, and time a transfer."""
-    command = [sys.executable, "-m", __name__, device, host, interface or ""]
+    command = [sys.executable, "-P", "-m", __name__, device, host, interface or ""]
     environment = {**os.environ, **(variables or {}), "UCX_PROTO_INFO": "y"}
 
     def start(role: str) -> subprocess.Popen[str]:
@@ -54,10 +55,13 @@ def measure_local_link(
         )
 
     with start("source") as source, start("reader") as reader:
+        watchdog = threading.Timer(_TIMEOUT_SECONDS, source.kill)  # Reading its pipe has no limit.
+        watchdog.start()
         try:
             shard = _answer_in(_read_until_answer(source))
             output, _ = reader.communicate(f"{shard}\n", timeout=_TIMEOUT_SECONDS)
         finally:
+            watchdog.cancel()
             source.kill()
             reader.kill()
     is_direct, bytes_per_second = json.loads(_answer_in(output))

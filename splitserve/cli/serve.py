@@ -31,9 +31,8 @@ def serve(args: argparse.Namespace) -> None:
             gateway = _reserve_gateway_ports(gateway, resources)
         folder = _fetch_model(args)
         interrupts.raise_keyboard_interrupt()
-        if args.prefill is None and not topology.has_room(
-            [configs[role] for role in roles], folder
-        ):
+        planned = [configs[role] for role in roles]
+        if args.prefill is None and not topology.has_room(planned, folder, args.memory_share):
             roles = topology.worker_roles(args, num_prefill=0)
         workers = [replace(configs[role], model=folder) for role in roles]
         workers = place_workers(workers, args, resources)

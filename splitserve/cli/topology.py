@@ -18,9 +18,10 @@ def worker_roles(args: argparse.Namespace, num_prefill: int) -> list[str]:
     return (["prefill"] * num_prefill + ["decode"] * args.decode) * int(args.dp_size)
 
 
-def has_room(workers: list[WorkerConfig], folder: str) -> bool:
+def has_room(workers: list[WorkerConfig], folder: str, given_share: float | None) -> bool:
     """Return False, with a warning, if workers would share a GPU that is too small for them.
 
+    `given_share` is `--memory-share`, which replaces each worker's equal share.
     Several machines always have room, because each must come to the same answer.
     """
     if workers[0].device != "cuda" or workers[0].nnodes > 1:
@@ -29,9 +30,8 @@ def has_room(workers: list[WorkerConfig], folder: str) -> bool:
 
     gpu_bytes = torch.cuda.get_device_properties(workers[0].base_gpu_id).total_memory
     for worker, share in zip(workers, memory_shares(workers), strict=True):
-        allowed_bytes = (
-            gpu_bytes * share * (worker.mem_fraction_static or DEFAULT_GPU_MEMORY_FRACTION)
-        )
+        fraction = worker.mem_fraction_static or DEFAULT_GPU_MEMORY_FRACTION
+        allowed_bytes = gpu_bytes * (given_share or share) * fraction
         if share < 1 and (needed_bytes := _needed_bytes(worker, Path(folder))) > allowed_bytes:
             logger.warning(
                 "starting no prefill worker: each worker needs about %.0f GiB, and would get %.0f"
@@ -56,11 +56,11 @@ def _needed_bytes(config: WorkerConfig, folder: Path) -> float:
     dtype = torch.float32 if config.dtype == "float32" else torch.bfloat16
     context = config.context_length or spec.max_position_embeddings
     num_tokens = config.max_total_tokens or min(context, _MIN_POOL_TOKENS)
-    pool_bytes = (
-        math.prod(pool_shape(spec, num_tokens, 1)) * choose_kv_dtype(config, dtype).itemsize
-    )
-    model_bytes = sizing.weight_bytes(config, spec, dtype) + sizing.adapter_bytes(
-        config, spec, dtype
-    )
-    rank_bytes = (model_bytes + pool_bytes) / config.num_ranks
+    kv_dtype = choose_kv_dtype(config, dtype)
+    pool_bytes = math.prod(pool_shape(spec, num_tokens, 1)) * kv_dtype.itemsize
+    model_bytes = sizing.weight_bytes(config, spec, dtype)
+    model_bytes += sizing.adapter_bytes(config, spec, dtype)
+    drafter = sizing.drafter_bytes(config, dtype, kv_dtype)
+    drafter_bytes = drafter.weights + drafter.per_page * num_tokens / config.page_size
+    rank_bytes = drafter_bytes + (model_bytes + pool_bytes) / config.num_ranks
     return rank_bytes + _ACTIVATION_BYTES + sizing.GPU_RUNTIME_BYTES

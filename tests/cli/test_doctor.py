@@ -3,6 +3,7 @@
 import re
 import resource
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,6 @@ from splitserve.cli import flags
 from splitserve.cli.doctor import doctor, machine, trials
 from splitserve.config import WorkerConfig
 from splitserve.system import cuda
-from tests.support.servers import COMMAND
 
 LABELS = "Devices", "Driver", "Toolkit", "Attention", "Transfer", "/dev/shm", "Locked memory"
 
@@ -23,12 +23,23 @@ def statuses(report):
     return {label.strip(): status for status, label in found}
 
 
-def test_it_reports_on_this_machine_and_measures_a_transfer():
-    result = subprocess.run([*COMMAND, "doctor"], capture_output=True, text=True)
+def test_it_reports_on_this_machine_and_measures_a_transfer(tmp_path):
+    (tmp_path / "random.py").write_text("raise ImportError")  # No child may import from here.
+    command = [sys.executable, "-P", "-m", "splitserve", "doctor"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     found = statuses(result.stdout)
     assert list(found) == [*LABELS, "Instructions"], result.stdout + result.stderr
     assert result.returncode == ("FIX" in found.values())
     assert float(re.search(r"([\d.]+) GB/s between two local processes, by", result.stdout)[1]) > 0
+
+
+def test_the_driver_is_checked_when_the_gpu_that_is_asked_for_is_missing(monkeypatch, capsys):
+    monkeypatch.setattr(cuda, "gpu_count", lambda: 0)
+    with pytest.raises(SystemExit, match="1"):
+        doctor(flags.build_parser().parse_args(["doctor", "--device", "cuda"]))
+    report = capsys.readouterr().out
+    assert "torch finds no NVIDIA GPU" in report
+    assert list(statuses(report)) == ["Flags", "Driver", "Locked memory"]
 
 
 def test_a_transfer_over_tcp_is_a_problem(monkeypatch):

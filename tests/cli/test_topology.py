@@ -29,6 +29,10 @@ LLAMA_8B = {
         (1, 32, {}, False),
         (1, 32, {"quantization": "int4"}, True),
         (1, 80, {"max_total_tokens": 400_000}, False),
+        (1, 80, {"mem_fraction_static": 0.45}, False),
+        (1, 80, {"mem_fraction_static": 0.45, "memory_share": 1}, True),
+        (1, 48, {}, True),
+        (1, 48, {"speculative_algorithm": "STANDALONE"}, False),
     ],
 )
 def test_room_for_a_split(num_gpus, gpu_gib, settings, has_room, tmp_path, monkeypatch, caplog):
@@ -38,6 +42,7 @@ def test_room_for_a_split(num_gpus, gpu_gib, settings, has_room, tmp_path, monke
     gpu = SimpleNamespace(total_memory=gpu_gib << 30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu)
     monkeypatch.setattr("splitserve.cli.placement.gpu_count", lambda: num_gpus)
-    worker = WorkerConfig(str(tmp_path), device="cuda", **settings)
-    assert topology.has_room([worker, worker], str(tmp_path)) == has_room
+    folder = str(tmp_path)
+    worker = WorkerConfig(folder, device="cuda", speculative_draft_model_path=folder, **settings)
+    assert topology.has_room([worker, worker], folder, settings.get("memory_share")) == has_room
     assert ("To split anyway, give --prefill 1" in caplog.text) == (not has_room)

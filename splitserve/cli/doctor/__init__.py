@@ -14,7 +14,7 @@ from splitserve.cli import settings
 from splitserve.cli.doctor import machine, trials
 from splitserve.cli.doctor.finding import Finding
 from splitserve.config import WorkerConfig
-from splitserve.errors import first_line
+from splitserve.errors import StartupError, first_line
 
 logger = logging.getLogger(__name__)
 _LABEL_WIDTH = 15
@@ -23,8 +23,16 @@ _LINE_WIDTH = 100
 
 def doctor(args: argparse.Namespace) -> None:
     """Run every check for a worker with these flags, and exit with 1 if any found a problem."""
-    config = settings.worker_config(args)
-    findings = [_report(label, check) for label, check in _checks(config).items()]
+    try:
+        checks = _checks(settings.worker_config(args))
+    except StartupError as error:  # The driver may be the cause, so it is still checked.
+        refusal = Finding(str(error), fix="Mend what is reported below, or change the flags.")
+        checks = {
+            "Flags": lambda: refusal,
+            "Driver": machine.driver,
+            "Locked memory": machine.locked_memory,
+        }
+    findings = [_report(label, check) for label, check in checks.items()]
     if any(finding.fix for finding in findings):
         raise SystemExit(1)
 

@@ -52,7 +52,7 @@ def transfer(config: WorkerConfig) -> Finding:
     on_gpu = config.device == "cuda"
     link = link_trial.measure_local_link(
         device=f"cuda:{config.base_gpu_id}" if on_gpu else "cpu",
-        host=config.host,
+        host=config.host if config.nnodes > 1 else "127.0.0.1",  # as `serve` chooses
         interface=config.transfer_interface,
     )
     text = (
