@@ -12,7 +12,8 @@ PYTEST := $(WITH_PROGRAMS) CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 
 
 EXTRAS := $(shell nvidia-smi -L >/dev/null 2>&1 && echo [cuda])
 # The GPU targets install nothing, so that they run offline from a plain copy of the tree.
-GPU_PYTHON = PATH=$(CURDIR)/$(BIN):$$PATH PYTHONPATH=$(CURDIR):$$PYTHONPATH HF_HUB_OFFLINE=1 $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+GPU_ENV = PATH=$(CURDIR)/$(BIN):$$PATH PYTHONPATH=$(CURDIR):$$PYTHONPATH HF_HUB_OFFLINE=1
+GPU_PYTHON = $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
 .PHONY: install programs serve test test-thorough test-all test-gpu bench-gpu lint lint-proto stubs check-stubs
 
@@ -35,12 +36,14 @@ test-all: programs
 	$(PYTEST) -m "" $(ARGS)
 
 test-gpu:
-	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(GPU_PYTHON) -m pytest tests/kernels/gpu --ignore tests/kernels/gpu/meta --ignore tests/kernels/gpu/test_benchmark.py \
-		--numprocesses 4 --dist worksteal --continue-on-collection-errors --timeout 420 --session-timeout 420 -ra --tb=short $(ARGS)
+	@$(GPU_ENV) $(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(GPU_ENV) timeout --signal INT --kill-after 15 455 $(GPU_PYTHON) -m pytest tests/kernels/gpu \
+		--ignore tests/kernels/gpu/meta --ignore tests/kernels/gpu/test_benchmark.py \
+		--numprocesses 4 --dist worksteal --continue-on-collection-errors \
+		--timeout 360 --timeout-method thread --verbose -ra --tb=short $(ARGS)
 
 bench-gpu:
-	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+	$(GPU_ENV) $(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
 
 lint: $(TESTABLE)
 	$(BIN)/ruff check .

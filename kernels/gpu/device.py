@@ -1,15 +1,16 @@
 """Every call that needs a real GPU, and a stand-in device for Triton's CPU interpreter."""
 
+import statistics
 from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
 import torch
-from triton.testing import do_bench
 
 _FP8_CAPABILITY = (8, 9)  # Ada, and every later architecture
-_TIMING_WARM_UP_MS = 2
-_TIMING_MS = 10
+_NUM_TIMINGS = 11
+_FLUSH_BYTES = 256 << 20  # more than any GPU's L2 cache
+_NUM_FLUSHES = 4
 
 
 class Event(Protocol):
@@ -111,5 +112,18 @@ class CudaDevice(Device):
         return graph.replay
 
     def milliseconds(self, work: Callable[[], object]) -> float:
-        median = do_bench(work, warmup=_TIMING_WARM_UP_MS, rep=_TIMING_MS, return_mode="median")
-        return float(median)
+        work()  # This compiles its kernels.
+        flushed = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=self.torch_device)
+        starts = [torch.cuda.Event(enable_timing=True) for _ in range(_NUM_TIMINGS)]
+        ends = [torch.cuda.Event(enable_timing=True) for _ in range(_NUM_TIMINGS)]
+        for start, end in zip(starts, ends, strict=True):
+            # One flush empties the cache. The others let the host queue all the work meanwhile, so
+            # that its launches, which a graph does not have, are not timed.
+            for _ in range(_NUM_FLUSHES):
+                flushed.zero_()
+            start.record()
+            work()
+            end.record()
+        ends[-1].synchronize()
+        times = (start.elapsed_time(end) for start, end in zip(starts, ends, strict=True))
+        return float(statistics.median(times))

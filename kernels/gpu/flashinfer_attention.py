@@ -2,21 +2,23 @@
 
 FlashInfer is used through wrapper objects. A wrapper's `plan` divides a batch's work, on the host,
 and its `run` then launches one layer's attention. A plan holds for one sliding window, and a CUDA
-graph needs buffers that never move. So each window has one wrapper for prefill, and one for each
-size of decode graph.
+graph needs buffers that never move. So each window has a wrapper for each of FlashInfer's two
+prefill kernels, and one for each size of decode graph.
 """
 
 import importlib
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.config import cache_folder
 from splitserve.kernels.gpu.device import Device
 from splitserve.kernels.gpu.staging import BatchStager, StagedBatch, one_token_batch
-from splitserve.kernels.interface import Attention, Limits
+from splitserve.kernels.interface import Attention, Batch, Limits
 from splitserve.system import cuda
 
 HEAD_DIMS = (64, 128, 256)  # the head sizes that FlashInfer takes
@@ -26,6 +28,10 @@ _NO_WINDOW = -1
 _BLOCKS_PER_MULTIPROCESSOR = 2
 _TILE_QUERIES = (16, 64, 128)
 _SPARE_WORKSPACE_BYTES = 1 << 20
+# FlashAttention-3 gives each head of each sequence whole tiles of rows, and never splits a context.
+_FA3_TILE_ROWS = 128
+_FA3_MIN_ROWS = 512  # Fewer would leave part of the GPU idle.
+_FA3_MAX_PADDING = 1.5  # about how much faster it is than FlashAttention-2
 
 
 def import_flashinfer() -> Any:
@@ -37,18 +43,45 @@ def import_flashinfer() -> Any:
 def run_trial(
     library: Any, device: Device, dtype: torch.dtype, page: Tensor, window: int | None
 ) -> None:
-    """Attend over one page with the prefill kernel and the decode kernel, which compiles both."""
+    """Attend over one page with each prefill kernel and the decode kernel, which compiles them."""
     _, num_kv_heads, _, page_size, head_dim = page.shape
     attention = FlashInferAttention(library, device, dtype)
-    limits = Limits(max_rows=1, max_sequences=1, context_length=page_size)
+    limits = Limits(max_rows=_FA3_MIN_ROWS, max_sequences=1, context_length=_FA3_MIN_ROWS)
     stager = BatchStager(device, limits, page_size)
     layer = Attention(kv=page, num_heads=num_kv_heads, rope=torch.empty(page_size), window=window)
-    queries = page.new_zeros(1, num_kv_heads * head_dim, dtype=dtype)
-    for graph_size in (None, 1):
-        inputs = stager.stage(one_token_batch(), graph_size)
+    trials = (one_token_batch(), None), (one_token_batch(), 1), (_long_prompt(page_size), None)
+    for batch, graph_size in trials:
+        inputs = stager.stage(batch, graph_size)
+        queries = page.new_zeros(len(batch.tokens), num_kv_heads * head_dim, dtype=dtype)
         attention.plan(inputs)
         attention.attend(queries, layer, inputs)
         device.record_event().synchronize()
+
+
+def _long_prompt(page_size: int) -> Batch:
+    """Return a dummy prompt that suits FlashAttention-3. Each of its pages is page 0."""
+    zeros = np.zeros(_FA3_MIN_ROWS, np.int32)
+    num_pages = ceil_div(_FA3_MIN_ROWS, page_size)
+    return one_token_batch()._replace(
+        tokens=zeros,
+        positions=np.arange(_FA3_MIN_ROWS, dtype=np.int32),
+        sequences=zeros,
+        row_starts=np.array([0, _FA3_MIN_ROWS], np.int32),
+        page_starts=np.array([0, num_pages], np.int32),
+        pages=zeros[:num_pages],
+    )
+
+
+def prefill_backend(row_starts: NDArray[np.int32], page_starts: NDArray[np.int32]) -> str:
+    """Return the name of FlashInfer's kernel for a batch. "auto" is FlashAttention-3 on Hopper.
+
+    That is the faster for long prompts. But a decoding sequence costs it as much as a tile of rows.
+    """
+    num_rows = np.diff(row_starts).astype(np.int64)
+    num_pages = np.diff(page_starts)
+    num_padded_rows = num_rows + -num_rows % _FA3_TILE_ROWS
+    has_little_padding = num_padded_rows @ num_pages <= _FA3_MAX_PADDING * (num_rows @ num_pages)
+    return "auto" if row_starts[-1] >= _FA3_MIN_ROWS and has_little_padding else "fa2"
 
 
 def workspace_bytes(layer: Attention, graph_size: int, num_multiprocessors: int) -> int:
@@ -78,8 +111,9 @@ class FlashInferAttention:
         self._device = device
         self._dtype = dtype
         self._workspace = torch.zeros(0, dtype=torch.uint8, device=device.torch_device)
-        # A key is a window and a decode graph's size. The size is None for prefill.
-        self._wrappers: dict[tuple[int | None, int | None], Any] = {}
+        # A key is a window, and then a decode graph's size or the name of a prefill kernel.
+        self._wrappers: dict[tuple[int | None, int | str], Any] = {}
+        self._prefill_backend = "fa2"  # for the batch that was planned last
         # The first layer that was seen with a window stands for all the layers that have it.
         self._layer_by_window: dict[int | None, Attention] = {}
         self._plan_copied = device.record_event()
@@ -88,6 +122,10 @@ class FlashInferAttention:
         """Run FlashInfer's `plan` on a batch, once for each size of sliding window seen so far."""
         # A wrapper sends its plan from one pinned buffer, and the last copy may still be queued.
         self._plan_copied.synchronize()
+        if not inputs.decode_only:
+            self._prefill_backend = prefill_backend(
+                inputs.host["row_starts"].numpy(), inputs.host["page_starts"].numpy()
+            )
         for layer in self._layer_by_window.values():
             self._plan_layer(layer, inputs)
 
@@ -128,8 +166,7 @@ class FlashInferAttention:
 
     def _wrapper(self, layer: Attention, inputs: StagedBatch) -> Any:
         """Return the FlashInfer wrapper for this layer and batch, creating it at its first use."""
-        graph_size = len(inputs.tokens) if inputs.decode_only else None
-        key = (layer.window, graph_size)
+        key = (layer.window, len(inputs.tokens) if inputs.decode_only else self._prefill_backend)
         if key not in self._wrappers:
             self._wrappers[key] = self._new_wrapper(layer, inputs)
         return self._wrappers[key]
@@ -139,9 +176,9 @@ class FlashInferAttention:
         num_bytes = workspace_bytes(layer, graph_size, self._device.num_multiprocessors)
         if num_bytes > len(self._workspace):  # The earlier wrappers keep the smaller one.
             self._workspace = self._workspace.new_zeros(num_bytes)
-        if not inputs.decode_only:  # "auto" takes FlashAttention-3 on Hopper.
+        if not inputs.decode_only:
             return self._library.BatchPrefillWithPagedKVCacheWrapper(
-                self._workspace, _KV_LAYOUT, backend="auto"
+                self._workspace, _KV_LAYOUT, backend=self._prefill_backend
             )
         # With "fa2" and tensor cores, any number of query heads may share a KV head.
         max_context = len(layer.rope)

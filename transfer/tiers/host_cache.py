@@ -15,6 +15,8 @@ from splitserve.transfer.tiers.page_copier import page_copier
 from splitserve.transfer.tiers.record import RecordFormat
 from splitserve.transfer.tiers.storage import Storage, Store
 
+_NUM_TIMED_PAGES = 32  # A load of many pages waits for a GPU only once.
+
 
 class Loaded(NamedTuple):
     """The pages that one load has put in the pool."""
@@ -49,7 +51,7 @@ class HostCache:
         self._copies: OrderedDict[bytes, _Copy] = OrderedDict()
         self._staged: dict[bytes, _Copy] = {}
         self.storage = Storage(store, record_format, self._storable_content) if store else None
-        self._seconds_per_page = min(self._time_one_copy() for _ in range(3))
+        self._seconds_per_page = min(self._time_copies() for _ in range(3))
 
     async def load(
         self,
@@ -137,9 +139,9 @@ class HostCache:
         while len(self._copies) > self._max_pages:
             self._copies.popitem(last=False)
 
-    def _time_one_copy(self) -> float:
-        """Return the seconds that it takes to load one page. Page 0 gets its own bytes back."""
+    def _time_copies(self) -> float:
+        """Return the seconds that a load takes for each page. Page 0 gets its own bytes back."""
         contents = self._copier.read([0])
         started = time.perf_counter()
-        self._copier.write([0], contents)
-        return time.perf_counter() - started
+        self._copier.write([0] * _NUM_TIMED_PAGES, contents * _NUM_TIMED_PAGES)
+        return (time.perf_counter() - started) / _NUM_TIMED_PAGES

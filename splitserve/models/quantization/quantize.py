@@ -13,7 +13,7 @@ _MIN_SCALE = torch.finfo(torch.float32).eps ** 2  # for a group of zeros
 _NUM_INT4_REFITS = 4
 # A matrix is quantized a chunk of rows at a time, which bounds the size of its temporary copies.
 _CPU_CHUNK_VALUES = 1 << 18  # The copies of this many stay in the processor's cache.
-_NUM_GPU_CHUNKS = 16
+_GPU_CHUNK_VALUES = 1 << 24  # This limits the copies' memory. Small chunks would waste launches.
 
 
 def quantize(weight: Tensor, quant_format: QuantFormat) -> Quantized:
@@ -21,13 +21,11 @@ def quantize(weight: Tensor, quant_format: QuantFormat) -> Quantized:
 
     int4 packs eight columns to a word, so a matrix whose width is not a multiple of 8 gets int8.
     """
-    num_rows, num_columns = weight.shape
+    num_columns = weight.shape[1]
     if quant_format == "int4" and num_columns % _INT4_PER_WORD != 0:
         quant_format = "int8"
-    if weight.is_cuda:
-        rows_per_chunk = num_rows // _NUM_GPU_CHUNKS + 1
-    else:
-        rows_per_chunk = max(1, _CPU_CHUNK_VALUES // num_columns)
+    chunk_values = _GPU_CHUNK_VALUES if weight.is_cuda else _CPU_CHUNK_VALUES
+    rows_per_chunk = max(1, chunk_values // num_columns)
     chunks = [_quantize_rows(rows, quant_format) for rows in weight.split(rows_per_chunk)]
     codes, zeros, scales = zip(*chunks, strict=True)
     return Quantized(

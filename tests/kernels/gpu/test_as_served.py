@@ -2,12 +2,14 @@
 
 import re
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from splitserve.engine.scheduling.sequence import Slice
 from splitserve.engine.step_inputs import to_batch
+from splitserve.kernels.gpu.flashinfer_attention import prefill_backend
 from splitserve.kernels.interface import Attention, Limits, PoolShape
 from splitserve.transfer.link_trial import measure_local_link
 from splitserve.transfer.peer import SLOW_GPU_BYTES_PER_SECOND
@@ -53,6 +55,48 @@ def test_a_context_that_is_long_enough_to_be_split(backend):
     )
     assert_close(actual, expected, SERVED_DTYPE)
     assert (actual - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("rows_and_pages", "backend"),
+    [
+        ([(4096, 256)], "auto"),
+        ([(1024, 256), (1, 125)], "auto"),
+        ([(1024, 64), *[(1, 125)] * 255], "fa2"),
+        ([(40, 2000)], "fa2"),
+    ],
+    ids=["a long prompt", "beside one reply", "beside many replies", "a short suffix"],
+)
+def test_flashattention_3_gets_only_the_batches_that_fill_its_tiles(rows_and_pages, backend):
+    row_starts, page_starts = np.cumsum([(0, 0), *rows_and_pages], axis=0).T
+    assert prefill_backend(row_starts, page_starts) == backend
+
+
+def test_a_prompt_that_is_long_enough_for_flashattention_3():
+    num_rows, context, num_kv_heads, num_heads = 640, 1024, 2, 8
+    kernels = gpu_kernels("flashinfer", SERVED_DTYPE)
+    pages = list(reversed(range(context // PAGE_SIZE)))
+    shape = PoolShape(len(pages), num_kv_heads, 1, 2, PAGE_SIZE, HEAD_DIM)
+    pool = kernels.pool(shape, SERVED_DTYPE)
+    pool.copy_(random(*pool.shape))
+    layer = Attention(kv=pool[:, :, 0], num_heads=num_heads, rope=torch.empty(context))
+    queries = (random(num_rows, num_heads * HEAD_DIM, seed=1) * 3).to(SERVED_DTYPE)
+    table = kernels.matrix(queries)
+    program = kernels.compile(
+        lambda inputs: kernels.attend(kernels.embed(table, inputs), layer, inputs),
+        Limits(max_rows=num_rows, max_sequences=1, context_length=context),
+    )
+    start = context - num_rows
+    chunk = Slice(list(range(num_rows)), start=start, page_table=pages, sampling_params=None)
+    actual = program(to_batch([chunk])).float().cpu()
+
+    keys, values = layer.kv.float().cpu()[pages].permute(2, 1, 0, 3, 4).flatten(2, 3)
+    heads = queries.float().view(num_rows, num_heads, HEAD_DIM).transpose(0, 1)
+    is_visible = torch.ones(num_rows, context, dtype=torch.bool).tril(start)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        heads, keys, values, is_visible, enable_gqa=True
+    )
+    assert_close(actual, expected.transpose(0, 1).flatten(1), SERVED_DTYPE)
 
 
 @needs_gpu

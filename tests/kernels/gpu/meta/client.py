@@ -2,12 +2,21 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[4]
+
+
+def all_kernels():
+    """Return the names of the back end's Triton kernels, in order."""
+    sources = "".join(path.read_text() for path in (ROOT / "kernels/gpu").glob("*.py"))
+    defined = re.findall(r"@triton\.jit.*\ndef (\w+)", sources)
+    # A kernel is subscripted with its grid. The other functions are called by kernels.
+    return sorted(name for name in defined if f" {name}[" in sources)
 
 
 def run_scenarios(scenarios, capability=None, cache=None):

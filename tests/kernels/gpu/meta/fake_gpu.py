@@ -133,7 +133,16 @@ class FakeGpu:
     def _patch_torch_cuda(self):
         gpu = self
 
+        times = random.Random(0)
+
         class Event:
+            def __init__(self, enable_timing=False):
+                if enable_timing:
+                    gpu.compile(object(), "a tuning trial")
+
+            def elapsed_time(self, end):
+                return times.random()
+
             def record(self):
                 gpu.use()
 
@@ -227,15 +236,7 @@ class FakeGpu:
         )
 
     def _patch_compilers(self):
-        import triton.testing
         from flashinfer.jit.core import JitSpec
-
-        times = random.Random(0)
-
-        def do_bench(work, **options):
-            self.compile(object(), "a tuning trial")
-            work()
-            return times.random()
 
         def plan(*args):
             self.use()
@@ -254,7 +255,6 @@ class FakeGpu:
             self.flashinfer_modules.add(spec.name)
             return SimpleNamespace(plan=plan, paged_run=paged_run, ragged_run=None)
 
-        triton.testing.do_bench = do_bench
         JitSpec.build_and_load = build_and_load
         JITFunction.run = lambda kernel, *args, grid, warmup, **kwargs: self.launch(
             kernel, args, kwargs, grid

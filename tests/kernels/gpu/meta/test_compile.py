@@ -3,7 +3,7 @@
 import pytest
 import transformers
 
-from tests.kernels.gpu.meta.client import run_scenarios
+from tests.kernels.gpu.meta.client import all_kernels, run_scenarios
 
 MAX_SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # by compute capability
 LLAMA_3_8B = {
@@ -81,9 +81,22 @@ def assert_fits_without_spills(result, capability):
 @pytest.mark.parametrize(
     "capability", [pytest.param(sm, marks=pytest.mark.xdist_group(f"sm{sm}")) for sm in (80, 90)]
 )
-def test_no_kernel_spills_or_overflows_shared_memory(capability, tmp_path):
+def test_no_kernel_spills_or_overflows_shared_memory(capability, deep, heads, tmp_path):
     scenarios = real_scenarios(tmp_path, has_fp8=capability >= 89)
-    assert_fits_without_spills(run_scenarios(scenarios, capability), capability)
+    scenarios["draft head"] = {  # Its own kernel only copies, so a tiny model will do.
+        "model": deep,
+        "dtype": "bfloat16",
+        "max_running_requests": 4,
+        "max_total_tokens": 8192,
+        "chunked_prefill_size": 64,
+        "speculative_algorithm": "EAGLE",
+        "speculative_draft_model_path": heads.folder / "EAGLE",
+        "disable_adaptive_speculation": True,
+    }
+    result = run_scenarios(scenarios, capability)
+    assert_fits_without_spills(result, capability)
+    if capability >= 89:
+        assert result["kernels"] == all_kernels()
 
 
 def test_float32_attention_does_not_spill(tmp_path):

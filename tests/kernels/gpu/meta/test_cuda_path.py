@@ -3,14 +3,10 @@
 A new model family is run here by being in `FAMILIES`. A new kernel must be launched by a scenario.
 """
 
-import re
-from pathlib import Path
-
 import pytest
 
-from splitserve.kernels import gpu
 from splitserve.rpc import network
-from tests.kernels.gpu.meta.client import run_scenarios
+from tests.kernels.gpu.meta.client import all_kernels, run_scenarios
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import FAMILIES, save_tiny
 from tests.support.servers import at_once
@@ -104,10 +100,7 @@ def test_8_bit_activations_need_8_bit_weights(result):
 
 
 def test_every_kernel_is_launched(result):
-    sources = "".join(path.read_text() for path in Path(gpu.__file__).parent.glob("*.py"))
-    defined = re.findall(r"@triton\.jit.*\ndef (\w+)", sources)
-    # A kernel is subscripted with its grid. The other functions are called by kernels.
-    assert result["kernels"] == sorted(name for name in defined if f" {name}[" in sources)
+    assert result["kernels"] == all_kernels()
 
 
 def test_an_image_builds_every_flashinfer_module_that_a_worker_loads(result):
