@@ -1,1 +1,1 @@
-"""The GPU benchmark. `__main__` runs it, `checks` has what it measures, and `timing` how."""
+"""The GPU benchmark. `__main__` runs its `cases`. `checks` has what they measure, `timing` how."""

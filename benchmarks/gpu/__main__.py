@@ -10,111 +10,18 @@ nothing.
 """
 
 import argparse
-import logging
 import multiprocessing
 import sys
-import tempfile
 import time
-import traceback
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
 import torch
-import transformers
 
-from benchmarks.gpu import checks
+from benchmarks.gpu.cases import CASES, measure
 from benchmarks.gpu.figure import Figure
-from benchmarks.gpu.timing import MIN_VOCAB_SIZE, Bench
 
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
-QWEN3_MOE = {
-    "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "vocab_size": 151936,
-}
-TOY = {
-    "hidden_size": 16,
-    "intermediate_size": 16,
-    "moe_intermediate_size": 16,
-    "num_experts": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-    "vocab_size": MIN_VOCAB_SIZE,
-}
 TOTAL_SECONDS = 465
 SPEED_UP_TARGETS = {"decode, batch 1": 1.5, "decode, batch 64": 1.0}  # over bfloat16
-
-
-class Case(NamedTuple):
-    """Checks that share a process and a model."""
-
-    checks: tuple[Callable[[Bench], Iterator[Figure]], ...]
-    shape: dict[str, Any] = LLAMA_3_8B
-    settings: dict[str, Any] | None = None
-    max_seconds: float = 90
-
-
-CASES = {
-    "bfloat16": Case(
-        (
-            checks.ceilings,
-            checks.decode_against_bandwidth,
-            checks.sampling,
-            checks.prefill_against_matmul,
-            checks.idle,
-        ),
-        max_seconds=240,  # It may have to compile FlashInfer's kernels.
-    ),
-    "transfer": Case((checks.transfer, checks.link)),
-    "fp8": Case((checks.decode, checks.prefill), settings={"quantization": "fp8"}),
-    "int4": Case((checks.decode, checks.prefill), settings={"quantization": "int4"}),
-    "experts": Case((checks.decode, checks.prefill), shape=QWEN3_MOE),
-    "fp8 activations": Case(
-        (checks.decode, checks.prefill), settings={"quantization": "fp8", "activation_dtype": "fp8"}
-    ),
-    "transformers": Case((checks.in_transformers,)),
-}
-
-
-def measure(name: str, rehearse: bool, results: Connection) -> None:
-    """Run a case's checks in this process. Send each figure, or the text of an error."""
-    logging.basicConfig(stream=sys.stdout, format=f"{'':7} {name}, %(message)s")
-    logging.getLogger("splitserve.engine.startup.backends").setLevel(logging.INFO)
-    case = CASES[name]
-    settings = dict(case.settings or {})
-    shape = case.shape
-    if rehearse:
-        settings.pop("activation_dtype", None)  # A CPU has no such mode.
-        shape = shape | TOY
-    with tempfile.TemporaryDirectory() as folder:
-        config = transformers.AutoConfig.for_model(**shape, max_position_embeddings=40960)
-        config.save_pretrained(folder)
-        bench = Bench(folder, device="cpu" if rehearse else "cuda", settings=settings)
-        for check in case.checks:
-            try:
-                for figure in check(bench):
-                    results.send(figure)
-            except Exception:
-                results.send(f"{check.__name__}\n{traceback.format_exc()}")
-    results.send(None)
 
 
 def run_case(name: str, rehearse: bool, seconds: float) -> Iterator[Figure | str]:

@@ -20,6 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.common.arithmetic import ceil_div
+from splitserve.kernels.gpu.device import Device
 from splitserve.kernels.gpu.float8 import as_bytes, widen
 from splitserve.kernels.gpu.matmul import MIN_DOT_SIZE
 from splitserve.kernels.gpu.staging import StagedBatch
@@ -53,6 +54,15 @@ def _float32_tiling(group_size: int) -> _Tiling:
     return _Tiling(TILE_QUERIES=num_queries, BLOCK_KEYS=MIN_DOT_SIZE, num_warps=8, num_stages=1)
 
 
+def _ampere_tiling(padded_head_dim: int, kv_dtype: torch.dtype) -> _Tiling:
+    """Return a prefill tiling for tensor cores that take all their operands from registers."""
+    if padded_head_dim * max(2, kv_dtype.itemsize) > _LARGE_HEAD_BYTES:
+        return _Tiling(TILE_QUERIES=64, BLOCK_KEYS=32, num_warps=8, num_stages=2)
+    if kv_dtype == torch.float8_e4m3fn:  # Widening its values takes registers too.
+        return _Tiling(TILE_QUERIES=64, BLOCK_KEYS=64, num_warps=8, num_stages=3)
+    return _Tiling(TILE_QUERIES=128, BLOCK_KEYS=32, num_warps=8, num_stages=3)
+
+
 def _choose_tiling(padded_head_dim: int, itemsize: int, *, split: bool) -> _Tiling:
     large_head = padded_head_dim * itemsize > _LARGE_HEAD_BYTES
     if split:
@@ -69,8 +79,8 @@ class TritonAttention:
 
     name = "triton"
 
-    def __init__(self, num_multiprocessors: int, *, deterministic: bool) -> None:
-        self._num_multiprocessors = num_multiprocessors
+    def __init__(self, device: Device, *, deterministic: bool) -> None:
+        self._device = device
         self._deterministic = deterministic
 
     def plan(self, inputs: StagedBatch) -> None:
@@ -85,14 +95,12 @@ class TritonAttention:
         group_size = layer.num_heads // num_kv_heads
         split = inputs.decode_only and group_size <= _SPLIT_TILE_QUERIES and not self._deterministic
         padded_head_dim = max(MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
-        tiling = _choose_tiling(padded_head_dim, max(queries.itemsize, kv.itemsize), split=split)
-        if queries.dtype == torch.float32 and not self._deterministic:
-            tiling = _float32_tiling(group_size)
+        tiling = self._tiling(queries, kv, padded_head_dim, group_size, split=split)
 
         out = torch.empty_like(queries)
         if split:
             # Few sequences would leave most of the GPU idle, so their contexts are cut up.
-            wanted_programs = _SPLIT_PROGRAMS_PER_MULTIPROCESSOR * self._num_multiprocessors
+            wanted_programs = _SPLIT_PROGRAMS_PER_MULTIPROCESSOR * self._device.num_multiprocessors
             num_splits = min(_MAX_SPLITS, ceil_div(wanted_programs, num_rows * num_kv_heads))
             shape = (num_rows, layer.num_heads, num_splits)
             split_out = queries.new_empty(*shape, head_dim, dtype=torch.float32)
@@ -139,6 +147,17 @@ class TritonAttention:
                 PADDED_HEAD_DIM=padded_head_dim,
             )
         return out
+
+    def _tiling(
+        self, queries: Tensor, kv: Tensor, padded_head_dim: int, group_size: int, *, split: bool
+    ) -> _Tiling:
+        """Return a tiling that does not spill. Under `--deterministic` it must not change."""
+        if not self._deterministic:
+            if queries.dtype == torch.float32:
+                return _float32_tiling(group_size)
+            if not split and not self._device.multiplies_from_shared_memory:
+                return _ampere_tiling(padded_head_dim, kv.dtype)
+        return _choose_tiling(padded_head_dim, max(queries.itemsize, kv.itemsize), split=split)
 
 
 @triton.jit

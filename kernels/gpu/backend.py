@@ -81,7 +81,7 @@ class GpuKernels:
         self._dtype = dtype
         self._deterministic = deterministic
         self._attention = attention
-        self._triton = TritonAttention(device.num_multiprocessors, deterministic=deterministic)
+        self._triton = TritonAttention(device, deterministic=deterministic)
         self._page_size = 1  # until there is a pool
 
     def matrix(self, weight: Tensor | Quantized) -> GpuMatrix:

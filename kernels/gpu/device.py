@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 _FP8_CAPABILITY = (8, 9)  # Ada, and every later architecture
+_HOPPER_AND_BLACKWELL = (9, 10)  # the major capabilities of the data centre GPUs after Ampere
 _NUM_TIMINGS = 11
 _FLUSH_BYTES = 256 << 20  # more than any GPU's L2 cache
 _NUM_FLUSHES = 4
@@ -31,6 +32,7 @@ class Device:
         self.name = "interpreter"
         self.num_multiprocessors = 8
         self.has_fp8 = True  # whether it can convert and multiply 8-bit floats
+        self.multiplies_from_shared_memory = True  # and so needs fewer registers for a tile
 
     def make_current(self) -> None:
         """Make this the calling thread's current device, which is where Triton launches.
@@ -91,6 +93,7 @@ class CudaDevice(Device):
         self.name = properties.name
         self.num_multiprocessors = properties.multi_processor_count
         self.has_fp8 = (properties.major, properties.minor) >= _FP8_CAPABILITY
+        self.multiplies_from_shared_memory = properties.major in _HOPPER_AND_BLACKWELL
         self.make_current()
         self._graph_memory = torch.cuda.graph_pool_handle()  # shared by all the graphs
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.gpu.quantized import GpuMatrix, GpuQuantized
 
-_TILE_ROWS = 16
+_TILE_ROWS = 8
 _TILE_COLUMNS = 256
 
 

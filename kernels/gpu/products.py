@@ -45,6 +45,7 @@ _GROUPED_TILINGS = {
     48: (Tiling(64, 64, 128, 4, 3), Tiling(32, 64, 128, 4, 4)),
     256: (Tiling(64, 128, 64, 4, 3), Tiling(128, 128, 64, 8, 3), Tiling(32, 64, 128, 4, 4)),
 }
+_MAX_AMPERE_MEMBERS = 64  # in a tile. More would spill.
 _FP8_TILE_DEPTHS = (128, 64, 32)
 _INVARIANT_FP8_TILING = Tiling(TILE_ROWS=64, TILE_COLUMNS=64, TILE_DEPTH=128)
 _PROGRAMS_PER_MULTIPROCESSOR = (2, 4)  # Splits are tried that give the GPU this many.
@@ -153,6 +154,8 @@ class Products:
         members = Members(x, members_per_row=1, group_ids=None)
         run = partial(self._grouped_linear, members, stack, groups)
         tilings = self._fit(_GROUPED_TILINGS[size], stack, like.dtype)
+        if not self._device.multiplies_from_shared_memory:
+            tilings = [tiling for tiling in tilings if tiling.TILE_ROWS <= _MAX_AMPERE_MEMBERS]
         return self._tuner.choose(problem, [Method(tiling) for tiling in tilings], run)
 
     def _fit(

@@ -34,7 +34,7 @@ def skip_unless_served(backend, head_dim, dtype):
 def gpu_kernels(attention="triton", dtype=torch.float16, deterministic=False, **options):
     device = CudaDevice(0) if ON_GPU else Device()
     if attention == "triton":
-        backend = TritonAttention(device.num_multiprocessors, deterministic=deterministic)
+        backend = TritonAttention(device, deterministic=deterministic)
     else:
         flashinfer = import_flashinfer()
         library = flashinfer if ON_GPU else _emulate(flashinfer)

@@ -44,7 +44,7 @@ def choose_attention(
             f"the GPU kernels take a head_dim up to {MAX_HEAD_DIM}, and up to"
             f" {MAX_GROUP_SIZE} attention heads for each KV head"
         )
-    triton = TritonAttention(device.num_multiprocessors, deterministic=config.deterministic)
+    triton = TritonAttention(device, deterministic=config.deterministic)
     if config.attention_backend == "triton":
         return AttentionChoice(triton)
     if obstacle := _obstacle_in_settings(config, spec, dtype, kv_dtype):

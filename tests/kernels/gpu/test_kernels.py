@@ -81,6 +81,17 @@ def test_odd_shapes_in_float32(group_size, head_dim, page_size):
     assert_attention_matches_the_reference(gpu_kernels(), shape)
 
 
+@pytest.mark.parametrize(
+    ("head_dim", "kv_dtype"),
+    [(128, torch.float16), (128, torch.float8_e4m3fn), (256, torch.float16)],
+)
+def test_the_tiles_for_ampere(head_dim, kv_dtype):
+    kernels = gpu_kernels()
+    kernels.device.multiplies_from_shared_memory = False
+    shape = AttentionShape(4, head_dim, window=40, kv_dtype=kv_dtype, dtype=torch.float16)
+    assert_attention_matches_the_reference(kernels, shape)
+
+
 def test_flashinfer_reads_an_eight_bit_pool():
     shape = AttentionShape(4, 128, kv_dtype=torch.float8_e4m3fn, dtype=SERVED_DTYPE)
     assert_attention_matches_the_reference(gpu_kernels("flashinfer", SERVED_DTYPE), shape)

@@ -94,10 +94,14 @@ def _running_roles(serve_pid):
     """Map each role that `serve` has started to the value of each of its flags."""
     parsers = _command_parsers()
     running = {}
+    num_prefill_workers = 0
     for child in psutil.Process(serve_pid).children():
         words = child.cmdline()
         for role in set(_ROLES) & set(words):
             args = parsers[role].parse_args(words[words.index(role) + 1 :])
             actions = _actions(parsers[role])
             running[role] = {name: getattr(args, actions[name].dest, None) for name in actions}
+            if role == "prefill":
+                num_prefill_workers += 1
+    running["prefill"]["--prefill"] = num_prefill_workers  # `serve` keeps this flag to itself.
     return running
