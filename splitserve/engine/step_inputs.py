@@ -49,10 +49,12 @@ def to_batch(slices: Collection[Slice]) -> Batch:
             carried_rows.append(first_row)
             carried_from.append(slice_.carried_from)
 
-    page_tables = [slice_.page_table for slice_ in slices]
-    pages = new_page_table()
-    for page_table in page_tables:
-        pages.extend(page_table)
+    page_tables = [
+        new_page_table(slice_.page_table)
+        if isinstance(slice_.page_table, list)
+        else slice_.page_table
+        for slice_ in slices
+    ]
     first_rows = np.array(row_starts, np.int32)
     sequences = np.arange(len(slices), dtype=np.int32).repeat(first_rows[1:] - first_rows[:-1])
     first_positions = np.array([slice_.start for slice_ in slices], np.int32)
@@ -64,7 +66,7 @@ def to_batch(slices: Collection[Slice]) -> Batch:
         sequences=sequences,
         row_starts=first_rows,
         page_starts=np.array([0, *accumulate(map(len, page_tables))], np.int32),
-        pages=np.frombuffer(pages, np.int32),
+        pages=np.frombuffer(bytearray().join(page_tables), np.int32),
         output_rows=np.array(output_rows, np.int32),
         carried_rows=np.array(carried_rows, np.int32),
         carried_from=np.array(carried_from, np.int32),
