@@ -22,6 +22,7 @@ class JobQueue:
 
     def __init__(self) -> None:
         self._queues: dict[Hashable, list[Sequence]] = {}
+        self._heads: list[Sequence] = []  # the first of each queue, with the oldest first
         self._length = 0
 
     def __len__(self) -> int:
@@ -32,12 +33,21 @@ class JobQueue:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence in order of arrival."""
-        insort(self._queues.setdefault(sequence.job, []), sequence, key=arrival_time)
+        queue = self._queues.setdefault(sequence.job, [])
+        insort(queue, sequence, key=arrival_time)
         self._length += 1
+        if queue[0] is sequence:
+            if len(queue) > 1:
+                self._heads.remove(queue[1])
+            insort(self._heads, sequence, key=arrival_time)
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out of its job's queue."""
         queue = self._queues[sequence.job]
+        if queue[0] is sequence:
+            self._heads.remove(sequence)
+            if len(queue) > 1:
+                insort(self._heads, queue[1], key=arrival_time)
         queue.remove(sequence)
         self._length -= 1
         if not queue:
@@ -53,7 +63,9 @@ class JobQueue:
     def candidates(self, admitted: Iterable[Sequence]) -> list[Sequence]:
         """Return the sequences whose turns come next, after the turns that `admitted` have."""
         num_admitted = _count_by_job(admitted)
-        queues = list(self._queues.values())
+        # These include enough jobs that are at their first turn, so no later job can be chosen.
+        heads = self._heads[: MAX_CANDIDATES + len(num_admitted)]
+        queues = [self._queues[head.job] for head in heads]
         # Each entry is a job's next turn, that sequence's arrival, and where to find it.
         heap = [
             (num_admitted.get(queue[0].job, 0), queue[0].arrival_time, queue_index, 0)

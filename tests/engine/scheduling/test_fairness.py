@@ -1,10 +1,13 @@
 """A job with many sequences, or a fill that is slow, keeps no other request waiting."""
 
+import random
+from collections import Counter, namedtuple
 from types import SimpleNamespace
 
 import pytest
 
 from splitserve.engine.logits_processor import MaskTimeBudget
+from splitserve.engine.scheduling.fairness import MAX_CANDIDATES, JobQueue
 from splitserve.engine.scheduling.load import measure_load
 from splitserve.engine.scheduling.sequence import SequenceStatus
 from tests.support.simulation import Simulation, expected_output
@@ -20,6 +23,26 @@ def assert_right_answers(sim):
     for sequence in sim.events:
         prompt = sequence.tokens[: sequence.prompt_length]
         assert sim.output(sequence) == expected_output(prompt, sequence.params.max_tokens)
+
+
+@pytest.mark.parametrize("num_jobs", [3, 150, 1000])
+def test_the_candidates_are_the_first_by_turn_and_then_by_arrival(num_jobs):
+    rng = random.Random(num_jobs)
+    Waiting = namedtuple("Waiting", "arrival_time job")
+    sequences = [Waiting(rng.random(), rng.randrange(num_jobs)) for _ in range(600)]
+    queue = JobQueue()
+    for sequence in sequences:
+        queue.add(sequence)
+    admitted = rng.sample(sorted(sequences)[:200], 100)
+    for sequence in admitted:
+        queue.remove(sequence)
+
+    next_turn = Counter(sequence.job for sequence in admitted)
+    turn_of = {}
+    for sequence in sorted(queue):
+        turn_of[sequence] = next_turn[sequence.job]
+        next_turn[sequence.job] += 1
+    assert queue.candidates(admitted) == sorted(turn_of, key=turn_of.get)[:MAX_CANDIDATES]
 
 
 @pytest.mark.parametrize("length", [2, 3], ids=["too short to fetch", "computed in one step"])
