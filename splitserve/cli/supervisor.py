@@ -131,11 +131,11 @@ def supervise(specs: list[ChildSpec], on_ready: Callable[[], None]) -> None:
     A child that dies before all are ready is an error. After that it is restarted.
     """
     running: list[ChildProcess] = []
+    # A handler must take no lock, so it appends to a list where an Event might be expected.
+    received_signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: received_signals.append(number))
     try:
-        _start(specs, running)
-        # A handler must take no lock, so it appends to a list where an Event might be expected.
-        received_signals: list[int] = []
-        signal.signal(signal.SIGTERM, lambda number, _: received_signals.append(number))
+        _start(specs, running, received_signals)
         signal.signal(signal.SIGINT, lambda *_: sys.exit(0))  # This is how a server usually ends.
         on_ready()
         _restart_until_signalled(running, received_signals)
@@ -144,19 +144,27 @@ def supervise(specs: list[ChildSpec], on_ready: Callable[[], None]) -> None:
         _stop(running)
 
 
-def _start(specs: list[ChildSpec], running: list[ChildProcess]) -> None:
+def _start(
+    specs: list[ChildSpec], running: list[ChildProcess], received_signals: list[int]
+) -> None:
     """Add each child to `running`, and wait until all are ready. If that fails, kill them."""
     try:
         for spec in specs:
             running.append(ChildProcess(spec, *spec.first_start_flags))
-        _wait_until_ready(running)
+        _wait_until_ready(running, received_signals)
     except BaseException:
         _kill(running)  # SIGINT would make a Python that is still starting print a traceback.
         raise
 
 
-def _wait_until_ready(running: list[ChildProcess]) -> None:
-    while not all(process.is_ready() for process in running):
+def _wait_until_ready(running: list[ChildProcess], received_signals: list[int]) -> None:
+    """Exit on a signal, unless all are ready by then: they may have requests to drain."""
+    while True:
+        was_signalled = bool(received_signals)
+        if all(process.is_ready() for process in running):
+            return
+        if was_signalled:
+            sys.exit(0)
         for process in running:
             if not process.is_alive():
                 raise StartupError(process.cause_of_death())

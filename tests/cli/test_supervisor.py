@@ -1,12 +1,15 @@
-"""The supervisor kills a child that stays frozen, and says why it died."""
+"""The supervisor kills a child that stays frozen, says why it died, and drains on SIGTERM."""
 
 import signal
+from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from splitserve.cli.supervisor import ChildProcess, ChildSpec
 from splitserve.config import WorkerConfig
-from tests.support.servers import wait_until
+from tests.release.processes import http_client, reserve_port, wait_until_ready
+from tests.support.servers import Process, wait_until
 
 POLLS_IN_20_SECONDS = 200
 
@@ -39,3 +42,18 @@ def test_short_freezes_do_not_add_up(process):
     process.popen.kill()
     process.popen.wait()
     assert process.cause_of_death().endswith("perhaps for lack of memory")
+
+
+def test_sigterm_drains_a_server_that_became_ready_since_the_last_poll(tiny):
+    with ExitStack() as stack:
+        port = reserve_port(stack)
+        flags = "--prefill", 0, "--port", port, "--grpc-port", reserve_port(stack)
+        server = stack.enter_context(Process("serve", "--model", tiny, *flags))
+        supervisor = psutil.Process(server.popen.pid)
+        wait_until(lambda: any("decode" in child.cmdline() for child in supervisor.children()))
+        supervisor.suspend()
+        wait_until_ready(server, stack.enter_context(http_client(port)))
+        supervisor.terminate()
+        supervisor.resume()
+        assert server.popen.wait() == 0
+        assert "decode INFO draining" in server.log
