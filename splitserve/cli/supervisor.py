@@ -139,7 +139,7 @@ def supervise(specs: list[ChildSpec], on_ready: Callable[[], None]) -> None:
         signal.signal(signal.SIGINT, lambda *_: sys.exit(0))  # This is how a server usually ends.
         on_ready()
         _restart_until_signalled(running, received_signals)
-        _drain_gateway(running)
+        _drain(running)
     finally:
         _stop(running)
 
@@ -201,15 +201,17 @@ def _schedule_restart(process: ChildProcess, now: float) -> _Restart:
     return restart
 
 
-def _drain_gateway(running: list[ChildProcess]) -> None:
-    """Send the gateway SIGTERM, and wait for it to finish its requests and exit.
+def _drain(running: list[ChildProcess]) -> None:
+    """Have the gateway finish its requests, and then the workers write their pages to storage.
 
-    The workers are left running, since it needs them. Once it is gone, they have nothing to drain.
+    A machine without the gateway has only followers, which would wait for their first ranks.
     """
-    for process in running:
-        if process.spec.role == "gateway":
-            seconds = process.spec.config.drain_timeout + _STOP_SECONDS
-            _signal_and_wait([process], signal.SIGTERM, seconds)
+    gateways = [process for process in running if process.spec.role == "gateway"]
+    if not gateways:
+        return
+    seconds = gateways[0].spec.config.drain_timeout + _STOP_SECONDS
+    _signal_and_wait(gateways, signal.SIGTERM, seconds)
+    _signal_and_wait(running, signal.SIGTERM, seconds)
 
 
 def _stop(running: list[ChildProcess]) -> None:
