@@ -64,18 +64,21 @@ def test_workers_share_pages_through_valkey_and_outlive_it(smol, tmp_path):
             totals = [worker["totals"]["computed_tokens"] for worker in server.workers()]
             assert totals == [83, 83]
 
-            def generate_after_flush(document):
+            def flush():
                 server.wait_until_idle()
                 server.http.post("/flush_cache")
+
+            def generate_after_flush(document):
+                flush()
                 return generate(server, document)
 
             def both_workers_have_loaded_it():
                 assert generate_after_flush(0) == (cold[0], (80, 0, 80))
+                flush()  # The gateway must hear of it before it routes the next try.
                 return all(worker["totals"]["storage_tokens"] for worker in server.workers())
 
-            # After a pause the gateway stops assuming that one worker has the document cached,
-            # and chooses the other.
-            wait_until(both_workers_have_loaded_it, seconds=20, pause=1.2)
+            # Once the gateway knows that neither worker has the document, it chooses the other.
+            wait_until(both_workers_have_loaded_it, seconds=60, pause=1.2)
             assert generate(server, 1, salt="other").hits == (0, 0, 0)
             for fault in (signal.SIGSTOP, signal.SIGKILL):
                 store.popen.send_signal(fault)
