@@ -76,8 +76,6 @@ class RequestStats:
         Those before `cached_end` came from a cache. Tokens that are computed or fetched again after
         a preemption stay as they were first counted.
         """
-        if self._num_counted_tokens == self._prompt_length:
-            return 0
         end = min(end, self._prompt_length)
         hits_end = min(end, cached_end, self._first_miss)
         self.num_cached_tokens += max(0, hits_end - self._num_counted_tokens)

@@ -99,12 +99,11 @@ class Scheduler:
         slices = take_slices(table, self.policy)
         if not slices:
             return None
-        drafts = {}
         if self._proposer and not table.in_flight and _is_decode_only(slices):
             drafts = self._proposer.draft(list(slices), table.allocate_for_draft)
-        for sequence, draft in drafts.items():
-            slices[sequence] = sequence.with_draft(slices[sequence], draft)
-        step = Step(slices, has_drafts=any(drafts.values()))
+            for sequence, draft in drafts.items():
+                slices[sequence] = sequence.with_draft(slices[sequence], draft)
+        step = Step(slices)
         table.in_flight.append(step)
         return step
 
@@ -146,7 +145,7 @@ class Scheduler:
         """Return whether speculation needs the step in flight to end before the next begins."""
         if not self._proposer:
             return False
-        if self.table.in_flight[-1].has_drafts:
+        if any(slice_.num_draft_tokens for slice_ in self.table.in_flight[-1].slices.values()):
             return True  # Where a sequence goes on depends on how much of its draft is accepted.
         if not self._proposer.can_draft(self.table.admitted):
             return False  # The usual case, and quicker to tell than what follows.
@@ -163,8 +162,7 @@ class Scheduler:
         for output in outputs[: num_scores + 1]:
             if not self._check_output(sequence, output):
                 return
-        if num_scores:
-            sequence.scores += outputs[:num_scores]
+        sequence.scores += outputs[:num_scores]
         num_drafted = slice_.num_draft_tokens
         table.totals.computed_tokens += table.mark_computed(sequence, slice_.end - num_drafted)
         if not slice_.sampling_params:

@@ -10,7 +10,6 @@ class Step:
     """The slices that go through the model in one forward pass, at most one for each sequence."""
 
     slices: dict[Sequence, Slice]
-    has_drafts: bool = False
     # Page tables that sequences gave up while this step was in flight. It may still touch those
     # pages, so they are released when it is committed.
     deferred_releases: list[list[int]] = field(default_factory=list)
