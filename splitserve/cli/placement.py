@@ -15,6 +15,11 @@ from splitserve.system.host import core_count
 _LOOPBACK = "127.0.0.1"
 
 
+def worker_host(config: WorkerConfig) -> str:
+    """Return where a worker of `serve` listens: on loopback, unless it spans machines."""
+    return _LOOPBACK if config.nnodes == 1 else config.host
+
+
 def place_workers(
     configs: list[WorkerConfig], args: argparse.Namespace, resources: ExitStack
 ) -> list[WorkerConfig]:
@@ -32,7 +37,7 @@ def place_workers(
 
     placed = []
     for index, config in enumerate(configs):
-        host = _LOOPBACK if config.nnodes == 1 else args.host
+        host = worker_host(config)
         config = replace(
             config,
             host=host,

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from splitserve.cli.doctor.finding import Finding
+from splitserve.cli.placement import worker_host
 from splitserve.config import WorkerConfig
 from splitserve.engine.startup.backends import choose_kv_dtype
 from splitserve.errors import StartupError
@@ -52,7 +53,7 @@ def transfer(config: WorkerConfig) -> Finding:
     on_gpu = config.device == "cuda"
     link = link_trial.measure_local_link(
         device=f"cuda:{config.base_gpu_id}" if on_gpu else "cpu",
-        host=config.host if config.nnodes > 1 else "127.0.0.1",  # as `serve` chooses
+        host=worker_host(config),
         interface=config.transfer_interface,
     )
     text = (
