@@ -94,11 +94,11 @@ def logprobs_with(kernels, folder, tokens, kv_dtype=torch.float32, context=None,
     return program(batch._replace(output_rows=batch.positions)).log_softmax(dim=-1)
 
 
-def reference_model(folder):
-    """Load a checkpoint with transformers, in float32."""
+def reference_model(folder, dtype=torch.float32):
+    """Load a checkpoint with transformers."""
     # transformers' grouped product for experts cannot take odd widths, so its plain loop is used.
     load = _model_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained
-    return load(folder, dtype=torch.float32, experts_implementation="eager")
+    return load(folder, dtype=dtype, experts_implementation="eager")
 
 
 def reference_logprobs(folder, tokens, normalize=True):

@@ -13,7 +13,6 @@ from splitserve.engine.scheduling.sequence import Slice
 from splitserve.engine.step_inputs import noise_key, to_batch
 from splitserve.kernels.batch import Limits
 from splitserve.kernels.blocks import Block
-from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.operands import Attention, Norm, PoolShape, Routing
 from splitserve.kernels.quantized import FP4_FORMATS, Quantized
 from splitserve.kernels.samples import NO_LOGIT_EDITS, LogitEdits, Sampling, SamplingRow
@@ -32,6 +31,8 @@ GREEDY = SamplingParams(
 
 def cpu(num_threads, activation_dtype="auto"):
     """Return a CPU back end with this many threads."""
+    from splitserve.kernels.cpu.backend import CpuKernels  # The GPU tests need no numba.
+
     return CpuKernels(Cores(range(num_threads)), activation_dtype)
 
 

@@ -24,14 +24,16 @@ class Chunk(NamedTuple):
     num_wrong: int = 0
 
 
-def stepped_logprobs(kernels, folder, tokens, chunks, *, graphs=False, between_steps=None):
+def stepped_logprobs(
+    kernels, folder, tokens, chunks, *, graphs=False, between_steps=None, kv_dtype=torch.float32
+):
     """Return the logprobs at each position that the chunks reach.
 
     `between_steps` is called with the pools after each step.
     """
     context = len(tokens) + _PAGE_SIZE
     num_pages = ceil_div(context, _PAGE_SIZE)
-    decoder = load_decoder(kernels, folder, context)
+    decoder = load_decoder(kernels, folder, context, kv_dtype)
     pools = decoder.layout.allocate(kernels, 2 * num_pages + 1, 2 * num_pages + 1)
     limits = Limits(context, max_sequences=4, context_length=context, max_scored_rows=context)
     program = kernels.compile(partial(decoder.forward, pools), limits)

@@ -136,6 +136,18 @@ def test_a_bfloat16_model_is_served_split_and_comes_back_from_host_memory(model)
 
 
 @needs_gpu
+@pytest.mark.parametrize("family", ["qwen3_next", "gemma3_text"])
+def test_state_pages_move_between_gpu_pools(family, tmp_path):
+    save_tiny(family, tmp_path, torch.float32)
+    flags = "--max-total-tokens", 2048, "--max-running-requests", 4, "--chunked-prefill-size", 64
+    prompt = [5, 6, 7, 8, 9] * 40
+    with Server(tmp_path, *flags, "--speculative-algorithm", "NGRAM") as server:
+        result = server.client.generate(prompt, max_tokens=40, temperature=0, ignore_eos=True)
+    assert result.finish.trace.transferred
+    assert logprob_error(tmp_path, prompt, result) < 1e-3
+
+
+@needs_gpu
 def test_a_killed_workers_replacement_gets_as_large_a_pool(model):
     """The two pools take most of the GPU, so a dead one that stayed allocated would show."""
     with Server(model, "--mem-fraction-static", 0.75, "--max-running-requests", 4) as server:

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from splitserve.kernels.gpu import latent
-from tests.support.checkpoints import reference_logprobs, save_tiny
-from tests.support.gpu import ON_GPU, gpu_kernels
+from tests.support.checkpoints import reference_logprobs, reference_model, save_tiny
+from tests.support.gpu import ON_GPU, gpu_kernels, needs_gpu
 from tests.support.speeds import by_speed
 from tests.support.stepping import Chunk, stepped_logprobs
 from tests.support.tiny_configs import LATENT, RECURRENT
@@ -36,6 +36,28 @@ def test_flashinfer_with_latents_and_with_windows_in_the_state_pool(family, tmp_
     save_tiny(family, tmp_path, torch.float32)
     kernels = gpu_kernels("flashinfer", torch.float32)
     assert error(tmp_path, stepped_logprobs(kernels, tmp_path, TOKENS, CHUNKS, graphs=True)) < 1e-3
+
+
+@needs_gpu
+@pytest.mark.parametrize("attention", ["triton", "flashinfer"])
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        *((family, {"head_dim": 128}) for family in ("llama", "gemma3_text", "gpt_oss")),
+        *((family, {"head_dim": 128}) for family in ("qwen3_next", "nemotron_h")),
+        ("deepseek_v3", {"kv_lora_rank": 512, "qk_rope_head_dim": 64}),
+    ],
+)
+def test_bfloat16_is_as_accurate_as_in_transformers(family, sizes, attention, tmp_path):
+    save_tiny(family, tmp_path, torch.bfloat16, **sizes)
+    kernels = gpu_kernels(attention, torch.bfloat16)
+    ours = stepped_logprobs(kernels, tmp_path, TOKENS, CHUNKS, graphs=True, kv_dtype=torch.bfloat16)
+    with torch.no_grad():
+        logits = reference_model(tmp_path, torch.bfloat16)(torch.tensor([TOKENS])).logits[0]
+    theirs = logits.float().log_softmax(dim=-1)
+    exact = reference_logprobs(tmp_path, TOKENS)
+    # Rounding sometimes changes a row's experts, so the typical error is compared.
+    assert (ours - exact).abs().median() < 1.5 * (theirs - exact).abs().median()
 
 
 def test_a_long_chunk_takes_the_expanded_form(tmp_path, monkeypatch):
