@@ -24,9 +24,10 @@ import numba
 import numpy as np
 import transformers
 
+from benchmarks.shapes import QWEN3_5_27B, QWEN3_30B_A3B, SMOLLM2_1_7B
 from splitserve.common.arithmetic import ceil_div
 from splitserve.config import WorkerConfig
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.loading import load_model
 from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.batch import NO_STATE_PAGE, Batch
@@ -48,38 +49,9 @@ _SHARED_SETTINGS = {
     "dtype": "bfloat16",
 }
 _MODELS: dict[str, dict[str, Any]] = {
-    "dense": {  # SmolLM2-1.7B
-        "model_type": "llama",
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_attention_heads": 32,
-        "num_hidden_layers": 4,
-    },
-    "moe": {  # Qwen3-30B-A3B
-        "model_type": "qwen3_moe",
-        "hidden_size": 2048,
-        "moe_intermediate_size": 768,
-        "num_experts": 128,
-        "num_experts_per_tok": 8,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "head_dim": 128,
-        "num_hidden_layers": 2,
-    },
-    "hybrid": {  # Qwen3.5-27B
-        "model_type": "qwen3_5_text",
-        "hidden_size": 5120,
-        "intermediate_size": 17408,
-        "num_attention_heads": 24,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 48,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "layer_types": ["linear_attention"] * 3 + ["full_attention"],
-        "num_hidden_layers": 4,
-    },
+    "dense": SMOLLM2_1_7B | {"num_hidden_layers": 4},
+    "moe": QWEN3_30B_A3B | {"num_hidden_layers": 2},
+    "hybrid": QWEN3_5_27B,
 }
 
 
@@ -270,7 +242,7 @@ def main() -> None:
     cases = steps(args.chunked_prefill_size)
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
-            settings = _SHARED_SETTINGS | _MODELS[name]
+            settings = _MODELS[name] | _SHARED_SETTINGS
             transformers.AutoConfig.for_model(**settings).save_pretrained(folder)
             config = WorkerConfig(
                 folder,

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from splitserve.config import WorkerConfig
 from splitserve.engine.logits_processor import LogitsProcessor
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.loading import LoadedModel, load_model
 from splitserve.gateway.schema.options import schema_part
 from splitserve.grammar.compiler import backends

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from splitserve.config import WorkerConfig
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.loading import LoadedModel, load_model
 from splitserve.engine.step_inputs import to_batch
 from splitserve.models.fetch import fetch_model

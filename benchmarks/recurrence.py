@@ -16,28 +16,17 @@ from typing import Any
 import numpy as np
 import transformers
 
+from benchmarks.shapes import QWEN3_5_27B
 from splitserve.common.arithmetic import ceil_div
 from splitserve.config import WorkerConfig
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.loading import load_model
 from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.cpu.op import Kind
 
 _PAGE_SIZE = 16
 _NUM_ROUNDS = 5
-_QWEN3_5_27B = {
-    "model_type": "qwen3_5_text",
-    "hidden_size": 5120,
-    "intermediate_size": 17408,
-    "num_attention_heads": 24,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 48,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "layer_types": ["linear_attention"] * 3 + ["full_attention"],
-    "num_hidden_layers": 4,
+_MODEL = QWEN3_5_27B | {
     "vocab_size": 1024,  # The real LM head would outweigh these few layers.
     "dtype": "bfloat16",
 }
@@ -80,7 +69,7 @@ def main() -> None:
     args = parser.parse_args()
     context = max(args.prompt, *args.contexts) + _PAGE_SIZE
     with tempfile.TemporaryDirectory() as folder:
-        settings = _QWEN3_5_27B | {"max_position_embeddings": context}
+        settings = _MODEL | {"max_position_embeddings": context}
         transformers.AutoConfig.for_model(**settings).save_pretrained(folder)  # type: ignore[arg-type]
         config = WorkerConfig(
             folder,

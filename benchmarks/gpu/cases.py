@@ -13,28 +13,8 @@ import transformers
 from benchmarks.gpu import checks
 from benchmarks.gpu.figure import Figure
 from benchmarks.gpu.timing import MIN_VOCAB_SIZE, Bench
+from benchmarks.shapes import LLAMA_3_8B, QWEN3_30B_A3B
 
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
-QWEN3_MOE = {
-    "model_type": "qwen3_moe",
-    "hidden_size": 2048,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "vocab_size": 151936,
-}
 TOY = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -71,7 +51,9 @@ CASES = {
     "transfer": Case((checks.transfer, checks.link)),
     "fp8": Case((checks.decode, checks.prefill), settings={"quantization": "fp8"}),
     "int4": Case((checks.decode, checks.prefill), settings={"quantization": "int4"}),
-    "experts": Case((checks.decode, checks.prefill), shape=QWEN3_MOE),
+    "experts": Case(
+        (checks.decode, checks.prefill), shape=QWEN3_30B_A3B | {"num_hidden_layers": 12}
+    ),
     "fp8 activations": Case(
         (checks.decode, checks.prefill), settings={"quantization": "fp8", "activation_dtype": "fp8"}
     ),

@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 
 from splitserve.decode.speculative.cost_model import Draft, DraftKind, StepCost
 from splitserve.engine.executor import Executor
-from splitserve.engine.scheduling.sequence import PageTable, Sequence, Slice
+from splitserve.engine.scheduling.sequence import Sequence
+from splitserve.engine.scheduling.slice import PageTable, Slice
 from splitserve.request import Score
 
 _PRIOR_ACCEPTANCE_RATE = 0.7

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Protocol, TypeAlias
 
 from splitserve.engine.pooler import OutputRow
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.errors import SplitserveError
 from splitserve.kernels.batch import Limits
 from splitserve.request import Score

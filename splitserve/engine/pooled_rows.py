@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from splitserve.engine.pooler import OutputRow
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 
 
 class PooledRows:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from splitserve.engine.executor import Output
 from splitserve.engine.logits_processor import RowEdits
 from splitserve.engine.pooled_rows import PooledRows
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import adapters_of, to_batch, to_sampling
 from splitserve.errors import SplitserveError, first_line
 from splitserve.grammar.interface import num_mask_words

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from splitserve.engine.scheduling.sequence import PageTable, Slice, new_page_table
+from splitserve.engine.scheduling.slice import PageTable, Slice, new_page_table
 from splitserve.kernels.batch import NO_ADAPTER, Batch
 from splitserve.kernels.samples import Sampling
 from splitserve.request import SamplingParams

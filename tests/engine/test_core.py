@@ -7,7 +7,7 @@ from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.engine.logits_processor import LogitsProcessor
 from splitserve.engine.scheduling.policy import arrival_order
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.loading import load_model
 from splitserve.errors import SplitserveError
 from splitserve.request import Request

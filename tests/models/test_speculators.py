@@ -10,7 +10,7 @@ from torch.nn.functional import rms_norm
 from transformers.models.qwen3 import modeling_qwen3
 
 from splitserve.config import WorkerConfig
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.loading import load_model
 from splitserve.engine.step_inputs import to_batch
 from splitserve.errors import StartupError

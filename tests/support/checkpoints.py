@@ -6,7 +6,7 @@ from functools import partial
 import torch
 import transformers
 
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.batch import Limits
 from splitserve.models.config import load_spec

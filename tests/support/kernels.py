@@ -9,7 +9,7 @@ import torch
 
 from splitserve.common.activation import Activation
 from splitserve.common.arithmetic import ceil_div
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import noise_key, to_batch
 from splitserve.kernels.batch import Limits
 from splitserve.kernels.blocks import Block

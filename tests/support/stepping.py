@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from splitserve.common.arithmetic import ceil_div
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.batch import Limits
 from tests.support.checkpoints import load_decoder

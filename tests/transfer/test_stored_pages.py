@@ -9,7 +9,7 @@ import torch
 
 from splitserve.common import page_hash
 from splitserve.config import WorkerConfig
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.loading import load_model
 from splitserve.kernels.cpu.jit import HAS_FMA
 from splitserve.worker.rank import Rank

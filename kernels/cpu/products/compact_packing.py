@@ -15,6 +15,7 @@ from splitserve.kernels.cpu.products.unpacking import (
     EXCEPTION_PLACE_SHIFT,
     STORED_ORDER,
     UNIT_SIZE,
+    bytes_per_unit,
 )
 from splitserve.kernels.cpu.storage import MIN_PAIR_VALUE
 
@@ -51,7 +52,7 @@ def pack_strip(rows: Tensor, *, for_pairs: bool) -> Strip:
     table = counts.argsort()[-TABLE_SIZE:].astype(np.uint8)
     index_by_byte = np.full(256, TABLE_SIZE, np.uint8)
     index_by_byte[table] = np.arange(TABLE_SIZE)
-    units = np.empty((depth, UNIT_SIZE if is_fp8 else UNIT_SIZE * 3 // 2), np.uint8)
+    units = np.empty((depth, bytes_per_unit("fp8" if is_fp8 else "bfloat16")), np.uint8)
     exceptions = np.empty(len(weights) + 1, np.int64)
     indices = np.empty(UNIT_SIZE, np.uint8)
     num_exceptions = _encode(units, exceptions, weights, index_by_byte, indices)

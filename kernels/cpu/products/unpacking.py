@@ -55,14 +55,14 @@ class Source(NamedTuple):
     exceptions: Pointer  # The first that is not before `unit`.
 
 
-def _unit_bytes(layout: str) -> int:
+def bytes_per_unit(layout: str) -> int:
+    """Return how many bytes a unit takes. The intrinsic below gives a kernel the same."""
     return UNIT_SIZE if "fp8" in layout else UNIT_SIZE * 3 // 2
 
 
 @intrinsic
 def unit_bytes(typing_context: Any, units: Any) -> Any:
-    """Return how many bytes a unit takes."""
-    return compile_time_constant(_unit_bytes(stored_name(units.dtype)), units)
+    return compile_time_constant(bytes_per_unit(stored_name(units.dtype)), units)
 
 
 @intrinsic
@@ -151,7 +151,7 @@ class _Unpacker:
         """Emit a unit's weights, as two vectors of bfloat16."""
         builder = self.builder
         start = builder.gep(
-            self.source.units, [builder.mul(unit, _INDEX(_unit_bytes(self.layout)))]
+            self.source.units, [builder.mul(unit, _INDEX(bytes_per_unit(self.layout)))]
         )
         if "fp8" in self.layout:
             indices = self._load(start, 0, UNIT_SIZE)

@@ -8,7 +8,7 @@ from typing import NoReturn
 from splitserve.engine.executor import Output, PendingStep
 from splitserve.engine.parallel.process_group import ProcessGroup
 from splitserve.engine.runner import LaunchedStep, ModelRunner
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import adapters_of, to_batch
 from splitserve.kernels.batch import Batch
 from splitserve.kernels.samples import NO_SAMPLES

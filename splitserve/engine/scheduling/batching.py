@@ -5,8 +5,9 @@ from collections import defaultdict
 from splitserve.common.arithmetic import ceil_div
 from splitserve.engine.scheduling.fairness import arrival_time, in_turns, turns
 from splitserve.engine.scheduling.policy import Policy
-from splitserve.engine.scheduling.sequence import Sequence, Slice
+from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.engine.scheduling.sequence_table import SequenceTable
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.scheduling.states import States
 
 # In a step that other jobs wait for, one job's grammar masks may take about this long.

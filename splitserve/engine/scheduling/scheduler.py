@@ -16,8 +16,9 @@ from splitserve.engine.scheduling.fill import Filler
 from splitserve.engine.scheduling.fill_handler import FillHandler
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.radix_cache import RadixCache
-from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus, Slice
+from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
 from splitserve.engine.scheduling.sequence_table import SequenceTable
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.scheduling.states import States
 from splitserve.engine.scheduling.step import Step
 from splitserve.errors import SplitserveError

@@ -10,13 +10,8 @@ from splitserve.engine.scheduling.fill import TIERS, Fill, Filler
 from splitserve.engine.scheduling.load import WorkerTotals
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.retention import RetentionTracker
-from splitserve.engine.scheduling.sequence import (
-    Event,
-    Listener,
-    Sequence,
-    SequenceStatus,
-    new_page_table,
-)
+from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
+from splitserve.engine.scheduling.slice import new_page_table
 from splitserve.engine.scheduling.states import States
 from splitserve.engine.scheduling.step import Step
 from splitserve.errors import SplitserveError

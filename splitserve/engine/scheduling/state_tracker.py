@@ -13,7 +13,8 @@ from functools import partial
 from splitserve.common.arithmetic import ceil_div
 from splitserve.common.snapshots import deepest_snapshot
 from splitserve.engine.scheduling.fill import Delivery, Fill
-from splitserve.engine.scheduling.sequence import Sequence, new_page_table
+from splitserve.engine.scheduling.sequence import Sequence
+from splitserve.engine.scheduling.slice import new_page_table
 from splitserve.engine.scheduling.snapshot_plan import guessed_snapshots, planned_snapshots
 from splitserve.engine.scheduling.state_pool import Account, StatePool
 from splitserve.engine.scheduling.states import Defer, States

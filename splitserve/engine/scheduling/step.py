@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from splitserve.engine.scheduling.sequence import Sequence, Slice
+from splitserve.engine.scheduling.sequence import Sequence
+from splitserve.engine.scheduling.slice import Slice
 
 
 @dataclass(eq=False)

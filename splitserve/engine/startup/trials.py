@@ -12,7 +12,7 @@ from splitserve.config import WorkerConfig
 from splitserve.engine.executor import Executor
 from splitserve.engine.logits_processor import LogitsProcessor
 from splitserve.engine.runner import ModelRunner
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.backends import uses_triton
 from splitserve.request import Request, SamplingParams, Scoring
 

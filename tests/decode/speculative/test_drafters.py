@@ -12,7 +12,7 @@ import torch
 from splitserve.config import WorkerConfig
 from splitserve.decode.speculative.setup import load_speculator
 from splitserve.engine import logits_processor
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.loading import load_model
 from splitserve.engine.startup.sizing import drafter_bytes
 from splitserve.engine.step_inputs import to_batch

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.cpu.backend import CpuKernels
 from splitserve.kernels.cpu.bundles import Bundles

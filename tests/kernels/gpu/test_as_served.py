@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.batch import Limits
 from splitserve.kernels.gpu.flashinfer_attention import prefill_backend

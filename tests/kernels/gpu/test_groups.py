@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.blocks import Block
 from splitserve.kernels.operands import Routing

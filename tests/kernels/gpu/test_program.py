@@ -6,7 +6,7 @@ from functools import cache, partial
 import pytest
 import torch
 
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import to_batch
 from splitserve.kernels.batch import Limits
 from splitserve.kernels.gpu.program import graph_sizes

@@ -11,7 +11,7 @@ import torch
 from splitserve.cli import settings
 from splitserve.cli.flags.parser import build_parser
 from splitserve.common import page_hash
-from splitserve.engine.scheduling.sequence import Slice
+from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.startup.loading import load_model
 from splitserve.kernels.cpu.jit import HAS_FMA
 from splitserve.proto.worker.v1 import worker_pb2 as pb

@@ -3,6 +3,7 @@
 import pytest
 import transformers
 
+from benchmarks.shapes import LLAMA_3_8B, QWEN3_30B_A3B
 from tests.kernels.gpu.meta.client import all_kernels, run_scenarios
 from tests.support import packing
 from tests.support.checkpoints import save_tiny
@@ -10,25 +11,6 @@ from tests.support.speeds import by_speed
 
 MAX_SHARED_BYTES = {80: 163 << 10, 90: 227 << 10}  # by compute capability
 SIZES = {"max_running_requests": 64, "chunked_prefill_size": 4096, "max_total_tokens": 16384}
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
-QWEN3_30B_A3B = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-}
 GEMMA_4_26B = {
     "model_type": "gemma4_text",
     "hidden_size": 2816,
