@@ -145,7 +145,9 @@ class Worker:
 
     def _update_router(self) -> None:
         changes = self.scheduler.cache.take_changes()
-        load = measure_load(self._sequences, self.scheduler.cache)
+        load = measure_load(
+            self._sequences, self.scheduler.cache, self.scheduler.policy, self.scheduler.timer.rates
+        )
         self._router.update(
             self._address,
             added=[page_hash for page_hash, is_cached in changes.items() if is_cached],

@@ -14,7 +14,7 @@ _CHUNK_DIVISOR = 4
 def decode_policy(config: WorkerConfig, order: Order) -> Policy:
     """Return the policy of a decode worker.
 
-    The worker computes a prompt itself when there is no prefill worker or a fill has failed. It
+    The worker computes a prompt itself if a gateway has placed it here, or a fill has failed. It
     then uses small chunks, so that the other sequences' tokens are not held up.
     """
     return Policy(
@@ -28,4 +28,6 @@ def decode_policy(config: WorkerConfig, order: Order) -> Policy:
         headroom_tokens=_HEADROOM_TOKENS,
         # Branches of one prompt share only its full pages, and must not each fetch the rest.
         min_fill_tokens=max(_MIN_FILL_TOKENS, config.page_size),
+        target_gap_seconds=config.target_gap_seconds,
+        computes_leases=False,
     )

@@ -18,7 +18,7 @@ from splitserve.engine.logits_processor import (
     MaskTimeBudget,
     needs_logits_processor,
 )
-from splitserve.engine.scheduling.fairness import MAX_CANDIDATES
+from splitserve.engine.scheduling.job_queue import MAX_CANDIDATES
 from splitserve.engine.scheduling.sequence import Event, Sequence
 from splitserve.errors import DeadlineError, InvalidRequestError, SplitserveError
 from splitserve.grammar.compiler import GrammarCompiler
@@ -150,6 +150,7 @@ class Submission:
                     retention=retention if retention.program else None,
                     job=self._job,
                     reservation=self._reservation,
+                    precedence=wire.decode_precedence(submit.precedence),
                 )
             finally:
                 if not self._branches.get(branch.id):

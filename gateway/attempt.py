@@ -1,6 +1,6 @@
 """One attempt to run a request: it chooses the workers, and streams the tokens back."""
 
-from collections.abc import AsyncGenerator, Container, Sequence
+from collections.abc import AsyncGenerator, Container
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
@@ -8,15 +8,13 @@ from splitserve.common.page_hash import hash_pages
 from splitserve.gateway.budget import TimeSlice
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.cluster.generate_stream import TokensByChoice
-from splitserve.gateway.cluster.router import Booking, Placement
+from splitserve.gateway.cluster.placement import Prompt
 from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.gateway.deadline import Deadline
 from splitserve.observability import tracing
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import Request, Retention, Source
+from splitserve.request import NO_PRECEDENCE, Precedence, Request, Retention
 from splitserve.rpc import wire
-
-_MAX_PREFILL_WORKERS = 2  # the best one, and another for the decode worker to fall back on
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +27,8 @@ class CallContext:
     open_ended: bool
     retention: Retention | None = None
     job_id: int = 0  # tells workers which requests belong to one API call
+    precedence: Precedence = NO_PRECEDENCE
+    backlog_share: float = 1  # of the gateway's queued prompts that go before it, among tenants
     # A job's groups share this. When a worker is lost, thousands may start an attempt at once.
     time_slice: TimeSlice = field(default_factory=TimeSlice)
 
@@ -58,15 +58,25 @@ class Attempt:
         (decode,) = router.rank(_addresses(decode_workers), page_hashes, page_size)
         self.worker = fleet.workers[decode.address]
         self.max_length = self.worker.max_length
-        prefill_addresses = _addresses(_usable_prefill_workers(fleet, self.worker, requests))
-        prefills = router.rank(
-            prefill_addresses, page_hashes, page_size, max_results=_MAX_PREFILL_WORKERS
+        prefill_workers = _usable_prefill_workers(fleet, self.worker, requests)
+        # Otherwise the load would decide the answer's low bits.
+        is_alike = all(
+            other.exact_numerics == self.worker.exact_numerics for other in prefill_workers
         )
-        # Another decode worker may have more of the prompt: a conversation's earlier answers were
-        # generated there, and its next turn has them in its prompt.
-        peer_addresses = _addresses(fleet.usable("decode", numerics=self.worker.numerics))
-        holder = router.best_holder(peer_addresses, page_hashes, more_than=decode.num_pages)
-        sources = _page_sources(decode, prefills, holder=holder, page_size=page_size)
+        prompt = Prompt(
+            page_hashes=page_hashes,
+            page_size=page_size,
+            num_tokens=len(first_request.prompt) + len(first_request.output),
+            num_sequences=len(requests),
+            backlog_share=call.backlog_share,
+        )
+        self._route = fleet.placer.route(
+            prompt,
+            decode,
+            prefill_addresses=_addresses(prefill_workers),
+            peer_addresses=_addresses(fleet.usable("decode", numerics=self.worker.numerics)),
+            follows_load=fleet.follows_load and is_alike,
+        )
 
         self._requests = requests
         if call.open_ended:
@@ -75,40 +85,27 @@ class Attempt:
                 for choice, request in requests.items()
             }
         self._routing = pb.Submit(
-            sources=wire.encode_sources(sources),
+            sources=wire.encode_sources(self._route.sources),
             context=call.trace_context,
             timeout_seconds=call.deadline.remaining_seconds,
             job=call.job_id,
+            precedence=call.precedence._asdict(),
         )
         if call.retention:
             self._routing.retention.MergeFrom(pb.Retention(**call.retention._asdict()))
             fleet.record_program(call.retention.program, decode.address)
-
-        self._decode_booking = router.book(
-            decode, page_hashes, page_size, num_sequences=len(requests)
-        )
-        self._prefill_booking: Booking | None = None
-        if prefills and decode.num_pages < len(page_hashes):
-            self._prefill_booking = router.book(prefills[0], page_hashes, page_size)
 
     async def stream(self, unfinished: Container[int]) -> AsyncGenerator[TokensByChoice]:
         """Submit the requests, and yield tokens until no choice is left in `unfinished`."""
         stream = self.worker.generate_stream.generate(self._requests, self._routing, unfinished)
         async with aclosing(stream):
             async for new_tokens in stream:
-                self._finish_prompt()
+                self._route.finish_prompt()
                 yield new_tokens
 
     def close(self) -> None:
         """Remove this attempt from the load that the router counts for its workers."""
-        self._finish_prompt()
-        self._decode_booking.close()
-
-    def _finish_prompt(self) -> None:
-        self._decode_booking.finish_prompt()
-        if self._prefill_booking:
-            self._prefill_booking.close()
-            self._prefill_booking = None
+        self._route.close()
 
 
 def _usable_prefill_workers(
@@ -122,25 +119,6 @@ def _usable_prefill_workers(
         numerics=decode_worker.numerics,
         adapter=next(iter(requests.values())).adapter,
     )
-
-
-def _page_sources(
-    decode: Placement, prefills: Sequence[Placement], *, holder: Placement | None, page_size: int
-) -> list[Source]:
-    """Return where the decode worker can get the prompt's pages, in order of preference.
-
-    The prefill workers come first. Then comes `holder`, which is another decode worker that has
-    more of the prompt in its cache. A prefill worker can in turn fetch the start of the prompt from
-    the cache of `holder` or of the chosen decode worker.
-    """
-    caches = []
-    if holder:
-        caches.append(Source(address=holder.address, cached_tokens=holder.num_pages * page_size))
-    caches_for_prefill = (*caches, Source(address=decode.address, cached_tokens=0))
-    prefill_sources = [
-        Source(address=prefill.address, prefix_sources=caches_for_prefill) for prefill in prefills
-    ]
-    return prefill_sources + caches
 
 
 def _limited_to(request: Request, max_length: int) -> Request:

@@ -4,13 +4,16 @@ The gateway's own memory and CPU time are bounded by `budget`.
 """
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 
 from splitserve.config import DEFAULT_QUEUE_FACTOR, GatewayConfig
 from splitserve.errors import OverloadedError, UnavailableError
 from splitserve.gateway.cluster.fleet import Fleet
+from splitserve.gateway.tenants import current_tenant
 
 _MAX_SHARE = 0.8  # of a limit that one admitted request uses up, however large it is
 
@@ -19,6 +22,7 @@ _MAX_SHARE = 0.8  # of a limit that one admitted request uses up, however large 
 class Claim:
     """The work that one admitted request still has."""
 
+    tenant: str
     num_choices: int
     num_queued_tokens: int = 0  # of its prompts that have no output token yet
 
@@ -26,7 +30,8 @@ class Claim:
 class Capacity:
     """Counts the work that a gateway has admitted, and refuses what is over its limits.
 
-    An idle gateway admits any one request, however large, and still has room for small ones.
+    An idle gateway admits any one request, however large, and still has room for small ones. A
+    tenant within its equal share of a limit is admitted even if others have filled the rest.
     """
 
     def __init__(self, fleet: Fleet, config: GatewayConfig) -> None:
@@ -49,7 +54,7 @@ class Capacity:
         limit = max_running + max_queued
         if not max_running or self.num_choices + num_choices <= limit:
             return
-        if _is_over(limit, [claim.num_choices for claim in self._claims], num_choices):
+        if self._is_over(limit, attrgetter("num_choices"), num_choices):
             raise OverloadedError(f"the server is overloaded: it has {self.num_choices} requests")
 
     def check_tokens(self, num_tokens: int = 1) -> None:
@@ -58,7 +63,7 @@ class Capacity:
         limit = self._config.max_queued_tokens or default_limit
         if self.num_queued_tokens + num_tokens <= limit:
             return
-        if _is_over(limit, [claim.num_queued_tokens for claim in self._claims], num_tokens):
+        if self._is_over(limit, attrgetter("num_queued_tokens"), num_tokens):
             raise OverloadedError(
                 f"the server is overloaded: {self.num_queued_tokens} tokens are queued"
             )
@@ -68,7 +73,7 @@ class Capacity:
         """Check that a request can be admitted, and count its work while the block runs."""
         self.check_choices(num_choices)
         self.check_tokens()
-        claim = Claim(num_choices)
+        claim = Claim(current_tenant.get().name, num_choices)
         self._claims.add(claim)
         self.num_choices += num_choices
         try:
@@ -89,9 +94,20 @@ class Capacity:
         claim.num_queued_tokens -= num_tokens
         self.num_queued_tokens -= num_tokens
 
+    def backlog_share(self, claim: Claim) -> float:
+        """Return the share of the other queued tokens that are of a claim's own tenant."""
+        num_others = self.num_queued_tokens - claim.num_queued_tokens
+        if not claim.tenant or not num_others:
+            return 1
+        own = (other for other in self._claims if other.tenant == claim.tenant)
+        return sum(other.num_queued_tokens for other in own if other is not claim) / num_others
 
-def _is_over(limit: int, admitted: list[int], new: int) -> bool:
-    """Return whether a new amount would pass a limit, beside those of the admitted requests."""
-    max_share = math.ceil(_MAX_SHARE * limit)
-    used = sum(min(amount, max_share) for amount in admitted)
-    return used > 0 and used + new > limit
+    def _is_over(self, limit: int, amount_of: Callable[[Claim], int], new: int) -> bool:
+        """Return whether a new amount would pass a limit, beside those of the admitted requests."""
+        max_share = math.ceil(_MAX_SHARE * limit)
+        tenant = current_tenant.get().name
+        used = Counter({tenant: 0})
+        for claim in self._claims:
+            used[claim.tenant] += min(amount_of(claim), max_share)
+        is_within_share = used[tenant] + new <= limit / len(used)
+        return used.total() > 0 and used.total() + new > limit and not is_within_share

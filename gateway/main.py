@@ -32,6 +32,7 @@ from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS, Pipeline
 from splitserve.gateway.preprocess.defaults import SamplingDefaults
 from splitserve.gateway.preprocess.preprocessor import Preprocessor
+from splitserve.gateway.tenants import ApiKeys
 from splitserve.grammar.outlines_backend import check_installed
 from splitserve.models.config import load_spec
 from splitserve.models.fetch import fetch_served_model, fetch_tokenizer
@@ -87,6 +88,7 @@ def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
         capacity=capacity,
         metrics=Metrics(fleet, capacity, budget),
         request_timeout=config.request_timeout,
+        low_priority_first=config.schedule_low_priority_values_first,
     )
     return partial(_run, config, pipeline, Embedder.load(pipeline, config, folder, spec), budget)
 
@@ -135,7 +137,7 @@ async def _run(
         config,
         ConnectionLimits(budget, on_refusal=metrics.record_refusal),
     )
-    guard = Guard(config.api_key, budget=budget, metrics=metrics)
+    guard = Guard(ApiKeys(config), budget=budget, metrics=metrics)
     probe_server = probes.serving(
         config,
         live=lambda: True,

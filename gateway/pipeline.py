@@ -22,9 +22,10 @@ from splitserve.gateway.preprocess.preprocessor import Preprocessor, PromptInput
 from splitserve.gateway.prompt_group import PromptGroup, group_prompts
 from splitserve.gateway.reply_queue import ReplyQueue
 from splitserve.gateway.schema.base import invalid
+from splitserve.gateway.tenants import current_tenant
 from splitserve.observability import tracing
 from splitserve.reply import Chunk
-from splitserve.request import MAX_CHOICES, Retention
+from splitserve.request import MAX_CHOICES, Precedence, Retention
 
 UNREAD_SECONDS = 300.0  # how long a finished reply waits for a client that has stopped reading
 # A job's prompts that have been sent to workers, and have no output yet, take about this much.
@@ -83,6 +84,7 @@ class Pipeline:
     capacity: Capacity
     metrics: Metrics
     request_timeout: float | None
+    low_priority_first: bool = False
     # Draining waits for these.
     open_replies: dict[ReplyQueue, _OpenReply] = field(default_factory=dict)
 
@@ -115,6 +117,11 @@ class Pipeline:
     def served_name(self, model: str | None) -> str:
         """Return the name that a reply gives for the `model` of its request."""
         return model if model and model != "default" else self.model_name
+
+    def precedence(self, priority: int) -> Precedence:
+        """Return the precedence of the current request, given its `priority` field."""
+        sign = -1 if self.low_priority_first else 1
+        return Precedence(current_tenant.get().name, sign * priority)
 
     def abort(self, name: str | None) -> int:
         """End the jobs that are called `name`, or with None all of them. Return how many."""
@@ -200,6 +207,8 @@ class Pipeline:
                 open_ended=False,
                 retention=job.retention,
                 job_id=secrets.randbits(64),
+                precedence=self.precedence(inputs[0].options.priority),
+                backlog_share=self.capacity.backlog_share(claim),
             )
             try:
                 await self._run_groups(groups, call, claim=claim, emit=emit)
@@ -207,10 +216,13 @@ class Pipeline:
                 raise errors.exceptions[0] from None
 
     def _with_adapters(self, inputs: Sequence[PromptInput]) -> list[PromptInput]:
-        """Return the inputs, each with the digest of the adapter that its options name."""
+        """Return the inputs, each with its tenant and the digest of the adapter that it names."""
         models = {item.options.model for item in inputs}
         digests = {model: self.resolve_adapter(model) for model in models}
-        return [item._replace(adapter=digests[item.options.model]) for item in inputs]
+        owner = current_tenant.get().cache_owner
+        return [
+            item._replace(adapter=digests[item.options.model], cache_owner=owner) for item in inputs
+        ]
 
     def _preprocess(
         self, job: GenerationJob, inputs: Sequence[PromptInput], max_length: int

@@ -24,7 +24,8 @@ def longest_prefix_first(sequence: Sequence, now: float) -> tuple[float, ...]:
 def prefill_policy(config: WorkerConfig, order: Order) -> Policy:
     """Return the policy of a prefill worker.
 
-    A prompt gets all its pages when it is admitted and never grows, so none is preempted.
+    A prompt gets all its pages when it is admitted and never grows, so it needs no headroom.
+    The worker has streams only if it has been a decode worker.
     """
     return Policy(
         order=order,
@@ -36,4 +37,5 @@ def prefill_policy(config: WorkerConfig, order: Order) -> Policy:
         score_budget=config.score_budget,
         headroom_tokens=0,
         min_fill_tokens=config.page_size,
+        target_gap_seconds=config.target_gap_seconds,
     )

@@ -1,4 +1,4 @@
-"""How a prefill worker answers a request for pages: it computes those that it does not have."""
+"""How a worker answers a request for pages: it computes those that it does not have."""
 
 from splitserve.engine.core import EngineCore
 from splitserve.engine.scheduling.sequence import Listener, Sequence
@@ -12,7 +12,10 @@ from splitserve.transfer.server import serve_cached
 def start_prompt(
     engine: EngineCore, message: pb.Open, listener: Listener, context: Context
 ) -> Sequence:
-    """Submit the prompt that opens a lease, and return the sequence that will hold its pages."""
+    """Submit the prompt that opens a lease, and return the sequence that will hold its pages.
+
+    The scheduler declines it if the worker's role is decode.
+    """
     if message.cached_only:
         return serve_cached(engine, message, listener, context)
     request = Request(
@@ -29,4 +32,5 @@ def start_prompt(
         sources=wire.decode_sources(message.lenders, context),
         job=context.get(REQUEST_ID) or None,  # All the prompts of an API call carry its id.
         snapshot_places=message.snapshot_places,
+        precedence=wire.decode_precedence(message.precedence),
     )

@@ -14,6 +14,8 @@ from splitserve.request import GrammarBackend
 # These replace the defaults of `WorkerConfig` on a GPU.
 GPU_DEFAULTS: dict[str, Any] = {"max_running_requests": 256, "chunked_prefill_size": 4096}
 
+ROLES = ("prefill", "decode")
+
 # The values that a role starts from where a field is None.
 DEFAULT_SCHEDULE_POLICIES = {"prefill": "lpm", "decode": "fcfs"}
 DEFAULT_CPU_POOL_TOKENS = 65536  # max_total_tokens; bounded, since host memory is not ours alone
@@ -89,6 +91,8 @@ class WorkerConfig(RoleConfig):
     chunked_prefill_size: int = 256
     page_size: int = 16
     schedule_policy: str | None = None
+    target_itl_ms: float | None = None
+    elastic: bool = False
 
     # Data types.
     dtype: str = "auto"
@@ -150,6 +154,11 @@ class WorkerConfig(RoleConfig):
         return self.enable_lora or bool(self.lora_paths)
 
     @property
+    def target_gap_seconds(self) -> float | None:
+        """`target_itl_ms` in seconds."""
+        return self.target_itl_ms and self.target_itl_ms / 1e3
+
+    @property
     def score_budget(self) -> int:
         """The most tokens that one step may score or draft, since each needs a row of logits."""
         return min(_MAX_SCORED_TOKENS, max(1, self.chunked_prefill_size // 4))
@@ -162,6 +171,12 @@ class GatewayConfig(RoleConfig):
     grpc_port: int = 0
     decode_workers: tuple[str, ...] = ()
     prefill_workers: tuple[str, ...] = ()
+    workers: tuple[str, ...] = ()  # of either role
+    placement: str = "load"
+    elastic: bool = False
+    min_prefill_workers: int = 1
+    min_decode_workers: int = 1
+    schedule_low_priority_values_first: bool = False
     served_model_name: str | None = None
     model_aliases: tuple[str, ...] = ()  # the names after the first in --served-model-name
     chat_template: str | None = None
@@ -173,6 +188,8 @@ class GatewayConfig(RoleConfig):
     max_queued_tokens: int | None = None
     request_memory: float = 0.75  # in GB
     api_key: str | None = field(default=None, repr=False)
+    tenants: str | None = field(default=None, repr=False)  # NAME=KEY pairs, between spaces
+    isolate_tenants: bool = False
     admin_api_key: str | None = field(default=None, repr=False)
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None
@@ -181,3 +198,11 @@ class GatewayConfig(RoleConfig):
     escape_special_tokens: bool = False
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+
+    @property
+    def tenant_keys(self) -> dict[str, str]:
+        """Each tenant's API key by its name, with `api_key` first. A lone key's name is empty."""
+        named = dict(pair.split("=", 1) for pair in (self.tenants or "").split())
+        if not self.api_key:
+            return named
+        return {"default" if named else "": self.api_key, **named}

@@ -181,6 +181,17 @@ class Source:
     # The workers from which it may fetch the prompt's start.
     prefix_sources: tuple["Source", ...] = ()
     context: Mapping[str, str] = field(default_factory=dict)  # the request's `tracing.Context`
+    min_tokens: int = 0  # If fewer tokens than this are missing, they are sooner computed in place.
+
+
+class Precedence(NamedTuple):
+    """Whose a request is, and how urgent among theirs. It decides only when the request runs."""
+
+    tenant: str = ""
+    priority: float = 0  # Higher goes first.
+
+
+NO_PRECEDENCE = Precedence()
 
 
 class Retention(NamedTuple):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from splitserve.engine.core import EngineCore
 from splitserve.engine.scheduling.fill import Delivery, Fill
@@ -58,6 +59,11 @@ class PageClient:
 
     def cancel(self, fill: Fill) -> None:
         self._loop.call_soon_threadsafe(self._cancel, fill)
+
+    def links(self) -> dict[str, float]:
+        """Return the bytes per second of the links that have lately been timed, by address."""
+        rates = {address: peer.link.bytes_per_second() for address, peer in self._peers.items()}
+        return {address: rate for address, rate in rates.items() if rate}
 
     def _start(self, fill: Fill) -> None:
         logs.request_id.set(fill.source.context.get(tracing.REQUEST_ID, ""))
@@ -117,13 +123,14 @@ class PageClient:
         """
         fills = self.engine.scheduler.fills
         opening = self._opening_for(fill)
+        # The engine answers only between steps, so it is asked while the peer computes.
+        reserving = asyncio.ensure_future(self.engine.call(fills.reserve, fill))
         async with peer.lease(opening) as lease:
             next_chunk = partial(lease.next_chunk, lambda: fill.sequence.snapshot_places)
             chunk = await next_chunk()
             num_cached_tokens = chunk.end_tokens if opening.cached_only else chunk.cached_tokens
-            unfilled_pages = await self.engine.call(
-                fills.reserve, fill, num_cached_tokens, chunk.recomputed_tokens
-            )
+            self.engine.post(fills.record_hits, fill, num_cached_tokens, chunk.recomputed_tokens)
+            unfilled_pages = await reserving
             tier_tokens = _cap_tier_tokens(chunk.tier_tokens, num_cached_tokens - fill.start)
             reported_queue_seconds = 0.0
             while unfilled_pages:
@@ -175,6 +182,7 @@ class PageClient:
             context=fill.source.context,
             adapter=fill.sequence.adapter,
             snapshot_places=fill.sequence.snapshot_places,
+            precedence=pb.Precedence(tenant=fill.sequence.tenant, priority=fill.sequence.priority),
         )
 
     async def _read_states(
@@ -229,6 +237,8 @@ class PageClient:
         await asyncio.wait([read], timeout=self._timeout)
         if read.done():
             error = read.exception()
+            if not error:
+                peer.link.record(*read.result())
         else:
             self._quarantine(read, local_pages, states=states)
             error = TransferError(f"a read did not end in {self._timeout:g} s")
@@ -236,12 +246,12 @@ class PageClient:
             peer.suspend_if_paired(pool)
             raise error
 
-    def _quarantine(self, read: asyncio.Task[None], pages: list[int], *, states: bool) -> None:
+    def _quarantine(self, read: asyncio.Task[Any], pages: list[int], *, states: bool) -> None:
         """Keep a stalled read's pages out of use until it ends."""
         table = self.engine.scheduler.table
         pool = table.states.pool if states else table.cache
 
-        def end_quarantine(read: asyncio.Task[None]) -> None:
+        def end_quarantine(read: asyncio.Task[Any]) -> None:
             if not read.cancelled():
                 logger.info("a stalled read has ended: %s", read.exception() or "it completed")
                 self.engine.post(pool.end_quarantine, pages)

@@ -14,6 +14,7 @@ from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc.security import Cluster
 from splitserve.transfer.errors import DeclinedError, SilenceError, TransferError
+from splitserve.transfer.link_rate import LinkRate
 from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.server import DRAINING_METADATUM
 
@@ -99,6 +100,7 @@ class Peer:
         cluster: Cluster,
         min_bytes_per_second: float = 0,
     ) -> None:
+        self.link = LinkRate()
         self._address = address
         self._reader = reader
         self._fingerprint = fingerprint
@@ -197,6 +199,7 @@ class Peer:
         except SplitserveError:  # A fill will meet the same fault, and report it.
             return False
         _log_bandwidth(self._address, link.bytes_per_second, on_gpu=pool.shards[0].HasField("gpu"))
+        self.link.reset(link.bytes_per_second)
         is_too_slow = not link.is_direct and link.bytes_per_second < self._min_bytes_per_second
         if is_too_slow and self._paired_pool == pool:
             logger.warning(

@@ -41,8 +41,8 @@ class PoolReader:
         local_pages: Sequence[int],
         *,
         states: bool = False,
-    ) -> None:
-        """Copy a peer's pages, or its state pages, into this worker's pool.
+    ) -> tuple[int, float]:
+        """Copy a peer's pages, or its state pages, into the pool. Return the bytes and seconds.
 
         Do not cancel this, because the ranks would go on writing. Shield it, and hold the pages.
         """
@@ -53,10 +53,12 @@ class PoolReader:
         request = pb.ReadRequest(
             boot_id=peer.boot_id, theirs=remote_pages, ours=local_pages, states=states
         )
-        # The wait is not part of the `+=` below, because other reads add to the totals meanwhile.
         responses = await self._rank_group.call_all("Read", request)
-        self.totals.bytes += sum(response.bytes for response in responses)
-        self.totals.seconds += time.perf_counter() - started
+        num_bytes = sum(response.bytes for response in responses)
+        seconds = time.perf_counter() - started
+        self.totals.bytes += num_bytes
+        self.totals.seconds += seconds
+        return num_bytes, seconds
 
     async def measure(self, peer: pb.Pool) -> pb.MeasureResponse:
         """Measure the link from a peer. It is only as fast and direct as the worst rank's."""

@@ -38,15 +38,13 @@ Older callers look for "is draining" at the end of the error's message, so that 
 """
 
 Starter: TypeAlias = Callable[[EngineCore, pb.Open, Listener, tracing.Context], Sequence]
-"""Starts the sequence that holds a lease's pages. Prefill and decode workers each supply one."""
+"""Starts the sequence that holds a lease's pages."""
 
 
 def serve_cached(
     engine: EngineCore, order: pb.Open, listener: Listener, context: tracing.Context
 ) -> Sequence:
     """Start a sequence that holds the prompt's cached pages, and computes nothing."""
-    if not order.cached_only:
-        raise InvalidRequestError("this worker serves only pages that it has cached")
     request = Request(prompt=tuple(order.tokens), namespace=order.namespace, params=None)
     return engine.lease_cached(request, listener)
 

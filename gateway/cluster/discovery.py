@@ -12,13 +12,13 @@ _NO_SUCH_HOST = socket.EAI_NONAME, socket.EAI_NODATA
 
 
 class WorkerName:
-    """One HOST:PORT from --prefill-workers or --decode-workers, and the addresses behind it.
+    """One HOST:PORT from a gateway's lists of workers, and the addresses behind it.
 
     The host is an IP address, or a DNS name for any number of workers.
     """
 
     def __init__(self, role: str, name: str) -> None:
-        self.role = role
+        self.role = role  # that its workers must start in, or "" for either
         self.addresses: set[str] = set()
         self.tried = asyncio.Event()  # The fleet sets this after the first lookup.
         self._name = name

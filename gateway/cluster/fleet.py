@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import secrets
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from splitserve.errors import UnavailableError
 from splitserve.gateway.cluster.discovery import WorkerName
 from splitserve.gateway.cluster.lora_registry import LoraRegistry
 from splitserve.gateway.cluster.lora_retention import LoraRetention
+from splitserve.gateway.cluster.placement import Placer
+from splitserve.gateway.cluster.roles import RoleManager
 from splitserve.gateway.cluster.router import Router
 from splitserve.gateway.cluster.worker_client import ClientSettings, WorkerClient
 from splitserve.pretrained import fingerprint
@@ -39,17 +42,24 @@ class Fleet:
     def __init__(self, config: GatewayConfig, model_fingerprint: Mapping[str, str]) -> None:
         self._names = [WorkerName("prefill", name) for name in config.prefill_workers]
         self._names += [WorkerName("decode", name) for name in config.decode_workers]
+        self._names += [WorkerName("", name) for name in config.workers]
         self.router = Router()
+        self.placer = Placer(self.router)
+        self.follows_load = config.placement == "load"
+        gateway_id = 1 + secrets.randbits(63) if config.elastic else 0
         self._client_settings = ClientSettings(
             model_fingerprint=model_fingerprint,
             cluster=Cluster(config),
             router=self.router,
+            placer=self.placer,
+            gateway_id=gateway_id,
             timeout_seconds=config.worker_timeout,
-            on_max_length_change=self._update_limits,
+            on_change=self._update_limits,
         )
         self.workers: dict[str, WorkerClient] = {}  # by address, whether up or down
         self.adapters = LoraRegistry(self.workers)
         self.adapter_retention = LoraRetention(self.adapters, self.workers)
+        self.roles = RoleManager(config, self.workers, gateway_id)
         self.limits = FleetLimits()
         self.stopped = False
         self._watch_tasks: dict[str, asyncio.Task[None]] = {}  # by address
@@ -137,6 +147,7 @@ class Fleet:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self.adapters.sync_forever())
                 tasks.create_task(self.adapter_retention.renew_forever())
+                tasks.create_task(self.roles.balance_forever())
                 for name in self._names:
                     tasks.create_task(self._resolve_forever(name, tasks))
                 while True:
@@ -204,7 +215,7 @@ class Fleet:
         for address, worker in list(self.workers.items()):
             # A worker that is being replaced leaves DNS before it has drained, so it stays until
             # it is down.
-            if roles.get(address) != worker.role and not worker.info:
+            if roles.get(address) != worker.listed_role and not worker.info:
                 del self.workers[address]
                 self._watch_tasks.pop(address).cancel()
                 worker.tried.set()

@@ -154,6 +154,10 @@ class Router:
         self._slots[address] = slot
         self._used_slots_mask |= 1 << slot
 
+    def set_role(self, address: str, role: str) -> None:
+        """Weigh a worker's sequences as those of this role from now on."""
+        self._workers[address].tokens_per_sequence = _TOKENS_PER_SEQUENCE[role]
+
     def forget(self, address: str) -> None:
         """Remove a worker, if it is known."""
         if worker := self._workers.pop(address, None):

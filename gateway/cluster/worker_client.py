@@ -20,6 +20,8 @@ import grpc
 
 from splitserve.errors import UnavailableError
 from splitserve.gateway.cluster.generate_stream import GenerateStream, WorkerLostError
+from splitserve.gateway.cluster.placement import Placer
+from splitserve.gateway.cluster.reports import outlook_of
 from splitserve.gateway.cluster.router import Router
 from splitserve.pretrained import fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
@@ -33,6 +35,8 @@ _RETRY_SECONDS = 0.2
 _SLOW_RETRY_SECONDS = 2.0  # A wrong token, certificate or model is not put right at once.
 _REFRESH_TIMEOUT_SECONDS = 1.0
 _RETAIN_TIMEOUT_SECONDS = 3.0
+_SET_ROLE_TIMEOUT_SECONDS = 5.0
+_ROLE_POLL_SECONDS = 0.02
 _COMMAND_TIMEOUT_SECONDS = 600.0  # An adapter may have to be downloaded.
 
 
@@ -43,8 +47,10 @@ class ClientSettings:
     model_fingerprint: Mapping[str, str]  # A worker's fingerprint must agree with this.
     cluster: Cluster
     router: Router
+    placer: Placer
+    gateway_id: int  # 0 unless the gateway is elastic
     timeout_seconds: float  # A worker that is silent for this long is down.
-    on_max_length_change: Callable[[], None]
+    on_change: Callable[[], None]  # of a worker's role, or of the longest sequence that it takes
 
 
 class _UnusableError(Exception):
@@ -55,7 +61,8 @@ class WorkerClient:
     """The client for the worker at one address, through any number of its restarts."""
 
     def __init__(self, role: str, address: str, settings: ClientSettings) -> None:
-        self.role = role
+        self.listed_role = role  # that it must have started in, or "" for either
+        self.role = role or "unknown"  # as it last reported
         self.address = address
         self.info: pb.InfoResponse | None = None  # its latest report, or None while it is down
         self.problem = ""  # why it is down
@@ -129,6 +136,14 @@ class WorkerClient:
         response: pb.FlushResponse = await self._command("Flush", pb.FlushRequest())
         return response.pages
 
+    async def set_role(self, role: str) -> None:
+        """Change the worker's role, and wait until a report shows that or the worker is lost."""
+        await self._command("SetRole", pb.SetRoleRequest(role=role), _SET_ROLE_TIMEOUT_SECONDS)
+        with contextlib.suppress(TimeoutError):  # Another gateway may have changed it back.
+            async with asyncio.timeout(_SET_ROLE_TIMEOUT_SECONDS):
+                while self.info and self.role != role:
+                    await asyncio.sleep(_ROLE_POLL_SECONDS)
+
     async def embed(self, request: pb.EmbedRequest) -> pb.EmbedResponse:
         """Have the worker compute an embedding. Raise `WorkerLostError` if it dies or is silent."""
         try:
@@ -168,12 +183,14 @@ class WorkerClient:
         except (grpc.aio.UsageError, asyncio.CancelledError):
             _raise_if_cancelled()
 
-    async def _command(self, method: str, request: object) -> Any:
+    async def _command(
+        self, method: str, request: object, seconds: float = _COMMAND_TIMEOUT_SECONDS
+    ) -> Any:
         """Call a unary gRPC method of the worker. Any error that is raised names the worker."""
         worker = f"the {self.role} worker at {self.address}"
         try:
             call = getattr(rpc.WorkerServiceStub(self._channel), method)
-            return await call(request, timeout=_COMMAND_TIMEOUT_SECONDS, metadata=self._metadata)
+            return await call(request, timeout=seconds, metadata=self._metadata)
         except grpc.aio.AioRpcError as error:
             raise from_rpc_error(error, prefix=f"{worker}: ") from None
         except (grpc.aio.UsageError, asyncio.CancelledError):
@@ -231,7 +248,8 @@ class WorkerClient:
         marked down.
         """
         stub = rpc.WorkerServiceStub(self._channel)
-        call = stub.Watch(pb.WatchRequest(), metadata=self._metadata)
+        request = pb.WatchRequest(follows_roles=True, gateway_id=self._settings.gateway_id)
+        call = stub.Watch(request, metadata=self._metadata)
         try:
             for expected_number in itertools.count():
                 async with asyncio.timeout(self._settings.timeout_seconds):
@@ -246,19 +264,25 @@ class WorkerClient:
 
     def _apply(self, update: pb.WatchResponse) -> None:
         info = update.info
-        if info.role != self.role:
-            raise _UnusableError(f"it is a {info.role} worker")
+        start_role = info.start_role or info.role
+        if self.listed_role not in ("", start_role):
+            raise _UnusableError(f"it is a {start_role} worker")
         if info.stuck:
             raise _UnusableError("its engine is stuck")
         if update.snapshot:
             mismatch = fingerprint.difference(self._settings.model_fingerprint, info.fingerprint)
             if mismatch:
                 raise _UnusableError(f"it does not match this gateway: {mismatch}")
-            self._settings.router.reset(self.address, self.role, info.snapshot_pages)
+            self._settings.router.reset(self.address, info.role, info.snapshot_pages)
             self.numerics = repr(sorted(info.fingerprint.items()))
             self.exact_numerics = f"{self.numerics} {info.parallel}"
         if self.problem:
-            logger.info("using the %s worker at %s", self.role, self.address)
+            logger.info("using the %s worker at %s", info.role, self.address)
+        elif self.info and info.role != self.role:
+            logger.info("the worker at %s is now a %s worker", self.address, info.role)
+        self._settings.router.set_role(self.address, info.role)
+        if outlook := outlook_of(info):
+            self._settings.placer.update(self.address, outlook)
         self._settings.router.update(
             self.address,
             added=list(update.added),
@@ -270,13 +294,14 @@ class WorkerClient:
         self.problem = ""
         self._was_draining = info.draining
         self.last_update_at = time.monotonic()
-        self._set_max_length(0 if info.draining else info.max_length_tokens)
+        self._set_offer(info.role, 0 if info.draining else info.max_length_tokens)
         self.tried.set()
 
-    def _set_max_length(self, max_length: int) -> None:
-        if max_length != self.max_length:
+    def _set_offer(self, role: str, max_length: int) -> None:
+        if (role, max_length) != (self.role, self.max_length):
+            self.role = role
             self.max_length = max_length
-            self._settings.on_max_length_change()
+            self._settings.on_change()
 
     def _mark_silent(self) -> None:
         self._mark_down(f"it was silent for {self._settings.timeout_seconds:g} s")
@@ -294,10 +319,11 @@ class WorkerClient:
             logger.warning("not using the %s worker at %s: %s", self.role, self.address, problem)
         if self.info:  # If it was down already, its address may be another client's by now.
             self._settings.router.forget(self.address)
+            self._settings.placer.forget(self.address)
         self.info = None
         self.problem = problem
         self.retain_problems = {}
-        self._set_max_length(0)
+        self._set_offer(self.role, 0)
         if stream := self._generate_stream:
             self._generate_stream = None
             stream.close()

@@ -56,5 +56,6 @@ async def _attempt(
     message = wire.encode_embed_request(request)
     message.context.update(call.trace_context)
     message.job = call.job_id
+    message.precedence.tenant, message.precedence.priority = call.precedence
     with closing(fleet.router.book(placement, page_hashes, page_size)):
         return wire.decode_embedding(await worker.embed(message))

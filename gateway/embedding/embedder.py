@@ -25,6 +25,7 @@ from splitserve.gateway.embedding.inputs import InputReader, Prompts
 from splitserve.gateway.embedding.options import EmbedOptions, PoolingOptions, RerankOptions
 from splitserve.gateway.pipeline import Pipeline
 from splitserve.gateway.schema.base import invalid
+from splitserve.gateway.tenants import current_tenant
 from splitserve.models.spec import ModelSpec
 from splitserve.observability import tracing
 from splitserve.pretrained.overrides import read_config
@@ -145,6 +146,7 @@ class Embedder:
                 deadline=deadline,
                 open_ended=False,
                 job_id=secrets.randbits(64),
+                precedence=self._pipeline.precedence(options.priority),
             )
             async with deadline.enforced():
                 results = await self._admit_and_run(options, num_prompts, read, call)
@@ -164,7 +166,9 @@ class Embedder:
     ) -> list[Embedding]:
         pipeline = self._pipeline
         adapter = pipeline.resolve_adapter(options.model)
-        namespace = page_hash.namespace(options.cache_salt, adapter)
+        namespace = page_hash.namespace(
+            options.cache_salt, adapter, current_tenant.get().cache_owner
+        )
         with (
             pipeline.capacity.admit(num_prompts) as claim,
             pipeline.fleet.adapter_retention.retaining(adapter),

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
-from splitserve.gateway.schema.base import StrictModel
+from splitserve.gateway.schema.base import Priority, StrictModel
 from splitserve.gateway.schema.prompts import Prompts, is_batch
 from splitserve.request import MAX_CHOICES
 
@@ -23,6 +23,7 @@ class PoolingOptions(StrictModel):
     model: str | None = None
     truncate_prompt_tokens: int | None = Field(None, ge=-1)  # -1 stands for the model's limit.
     cache_salt: str | None = Field(None, max_length=1024)
+    priority: Priority = 0
 
 
 class EmbedOptions(PoolingOptions):

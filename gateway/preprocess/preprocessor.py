@@ -53,6 +53,7 @@ class PromptInput(NamedTuple):
     options: Options
     echo_from: int = 0  # the index of the first token to echo
     adapter: str = ""  # the digest of the LoRA adapter that `options.model` names
+    cache_owner: str = ""  # the tenant, if it shares pages with no other
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -180,7 +181,9 @@ class Preprocessor:
         )
         if limits := limits_on_output(options, chat, shape, self.tokenizer, self.vocab_size):
             choices = [replace(params, **limits) for params in choices]
-        namespace = page_hash.namespace(options.cache_salt, prompt_input.adapter)
+        namespace = page_hash.namespace(
+            options.cache_salt, prompt_input.adapter, prompt_input.cache_owner
+        )
         requests = [
             Request(
                 prompt=token_ids,

@@ -10,6 +10,7 @@ from pydantic import (
     AliasChoices,
     BaseModel,
     ConfigDict,
+    Field,
     PlainValidator,
     ValidationError,
     model_validator,
@@ -187,6 +188,7 @@ def _nested_containers(containers: list[Any]) -> list[Any]:
     return nested
 
 
+Priority: TypeAlias = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 # The type of a field that holds a free-form JSON object.
 Document: TypeAlias = Annotated[
     dict[str, Any], PlainValidator(read_document, json_schema_input_type=dict[str, Any] | str)

@@ -11,6 +11,7 @@ from splitserve.gateway.schema.base import (
     MAX_TOKEN_IDS,
     Document,
     FieldError,
+    Priority,
     StrictModel,
     invalid,
 )
@@ -115,6 +116,7 @@ class Options(StrictModel):
     skip_special_tokens: bool = True
     no_stop_trim: bool = False
     cache_salt: str | None = Field(None, max_length=1024)
+    priority: Priority = 0
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")

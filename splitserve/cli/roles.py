@@ -16,7 +16,7 @@ import uvloop
 
 from splitserve.cli import preflight, settings
 from splitserve.cli.ranks import start_ranks
-from splitserve.config import DEFAULT_SCHEDULE_POLICIES, GatewayConfig, WorkerConfig
+from splitserve.config import GatewayConfig, WorkerConfig
 from splitserve.observability import tracing
 from splitserve.system import numa
 
@@ -81,16 +81,9 @@ def _load_worker(role: str, config: WorkerConfig) -> _LoadedRole:
 
         return partial(serve_follower, load_model(config))
 
-    from splitserve.engine.scheduling.policy import arrival_order
-    from splitserve.prefill.policy import longest_prefix_first
+    from splitserve.worker.main import load
 
-    if role == "prefill":
-        from splitserve.prefill.main import load
-    else:
-        from splitserve.decode.main import load
-
-    policies = {"lpm": longest_prefix_first, "fcfs": arrival_order}
-    return load(config, policies[config.schedule_policy or DEFAULT_SCHEDULE_POLICIES[role]])
+    return load(role, config)
 
 
 def import_transformers_without_torch() -> None:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from typing import Any
 
-from splitserve.cli.flags import lora, model, parallel, server, speculation, tiers
+from splitserve.cli.flags import lora, model, parallel, roles, security, server, speculation, tiers
 from splitserve.client.serve_flags import flag_name, write_flags
 from splitserve.config import GPU_DEFAULTS, GatewayConfig, RoleConfig, WorkerConfig
 from splitserve.errors import StartupError
 from splitserve.system import cuda
 
-_KEY_FIELDS = "api_key", "admin_api_key", "cluster_token"
+_KEY_FIELDS = "api_key", "tenants", "admin_api_key", "cluster_token"
 # Anyone on a machine can read its command lines, so these are passed on in the environment.
 _SECRET_FIELDS = *_KEY_FIELDS, "hicache_storage"
 
@@ -46,6 +46,8 @@ def gateway_config(args: argparse.Namespace) -> GatewayConfig:
     derived = {"grpc_port": server.grpc_port(args)}
     config = GatewayConfig(**_field_values(GatewayConfig, args, derived))
     model.check(config)
+    roles.check(config)
+    security.check_tenants(config)
     return config
 
 
@@ -55,13 +57,16 @@ def secret(args: argparse.Namespace, name: str) -> str | None:
     An empty secret is refused, because it usually comes from a shell variable that was not set.
     """
     source = flag_name(name)
-    value: str | None = getattr(args, name, None)
+    given = getattr(args, name, None)
+    value: str | None = " ".join(given) if isinstance(given, list) else given
     if value is None:
         source = _variable_name(name)
         value = os.environ.get(source)
     if value is None:
         return None
     value = value.strip()  # A Kubernetes Secret that was made from a file ends in a newline.
+    if name == "tenants":  # Such a file may have a line for each.
+        value = " ".join(value.split())
     if not value or not value.isprintable() or (name in _KEY_FIELDS and not value.isascii()):
         raise StartupError(f"{source} must be printable ASCII, and not empty")
     return value

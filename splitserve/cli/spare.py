@@ -15,7 +15,7 @@ from splitserve.cli import interrupts
 from splitserve.cli.main import main
 from splitserve.system.child_process import die_with_supervisor
 
-_MODULES = "decode.main", "prefill.main", "kernels.cpu.backend"
+_MODULES = "worker.main", "kernels.cpu.backend"
 
 
 def wait_and_run() -> None:

@@ -62,6 +62,7 @@ class GenerateOptions(ChatOptions, total=False):
     skip_special_tokens: bool | None
     no_stop_trim: bool | None
     cache_salt: str | None
+    priority: int | None
     top_logprobs: int | None
     echo: bool | None
     json_schema: dict[str, Any] | str | None

@@ -9,15 +9,17 @@ from array import array
 from collections.abc import Sequence
 
 
-def namespace(cache_salt: str | None, adapter: str = "") -> bytes:
+def namespace(cache_salt: str | None, adapter: str = "", tenant: str = "") -> bytes:
     """Return a request's namespace, the hash that its chain of page hashes starts from.
 
     Requests share pages only if their namespaces are equal. `adapter` is the digest of the LoRA
-    adapter's content, or empty for the base model.
+    adapter's content, or empty for the base model. `tenant` is given only if tenants are isolated.
     """
     fields = {"salt": cache_salt}
     if adapter:
         fields["adapter"] = adapter
+    if tenant:
+        fields["tenant"] = tenant
     return _hash(json.dumps(fields).encode())
 
 

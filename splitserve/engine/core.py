@@ -29,7 +29,7 @@ from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
 from splitserve.engine.scheduling.step import Step
 from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError, first_line
-from splitserve.request import PoolingMode, Request, Retention, Source
+from splitserve.request import NO_PRECEDENCE, PoolingMode, Precedence, Request, Retention, Source
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -144,6 +144,7 @@ class EngineCore:
         job: Hashable = None,
         reservation: Reservation | None = None,
         snapshot_places: Iterable[int] = (),
+        precedence: Precedence = NO_PRECEDENCE,
     ) -> Sequence:
         """Queue a request that has passed `check`, and return its sequence.
 
@@ -166,6 +167,7 @@ class EngineCore:
             logits_processor=logits_processor,
             job=job,
             pooler=Pooler(request) if request.pooling else None,
+            precedence=precedence,
         )
         sequence.retention = retention
         self._live.add(sequence)
@@ -216,7 +218,9 @@ class EngineCore:
 
     def load(self) -> WorkerLoad:
         """Return how much work the engine has, without waiting for a step."""
-        load = measure_load(self._live_sequences(), self.scheduler.cache)
+        scheduler = self.scheduler
+        live = self._live_sequences()
+        load = measure_load(live, scheduler.cache, scheduler.policy, scheduler.timer.rates)
         reserved = self._reservations
         return replace(
             load,

@@ -15,6 +15,7 @@ from splitserve.request import (
     Grammar,
     GrammarPart,
     Pooling,
+    Precedence,
     Request,
     SamplingParams,
     Score,
@@ -91,6 +92,7 @@ def encode_sources(sources: Iterable[Source]) -> list[pb.Source]:
             address=source.address,
             cached_tokens=source.cached_tokens,
             lenders=encode_sources(source.prefix_sources),
+            min_tokens=source.min_tokens,
         )
         for source in sources
     ]
@@ -104,9 +106,15 @@ def decode_sources(sources: Iterable[pb.Source], context: Mapping[str, str]) -> 
             cached_tokens=source.cached_tokens if source.HasField("cached_tokens") else None,
             prefix_sources=tuple(decode_sources(source.lenders, context)),
             context=context,
+            min_tokens=source.min_tokens,
         )
         for source in sources
     ]
+
+
+def decode_precedence(precedence: pb.Precedence) -> Precedence:
+    """Decode a request's tenant and priority. An older gateway sends neither."""
+    return Precedence(tenant=precedence.tenant, priority=precedence.priority)
 
 
 def encode_scoring(scoring: Scoring | None) -> pb.Scoring | None:

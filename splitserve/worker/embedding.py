@@ -29,7 +29,12 @@ class EmbedService:
         request = wire.decode_embed_request(message)
         self._engine.check(request)
         events: asyncio.Queue[Event] = asyncio.Queue()
-        sequence = self._engine.submit(request, events.put_nowait, job=message.job or None)
+        sequence = self._engine.submit(
+            request,
+            events.put_nowait,
+            job=message.job or None,
+            precedence=wire.decode_precedence(message.precedence),
+        )
         try:
             event = await events.get()
         finally:

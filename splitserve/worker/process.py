@@ -5,16 +5,16 @@ import contextlib
 import gc
 import logging
 import sys
-from collections.abc import Callable
 
-import grpc
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from splitserve.engine.scheduling.policy import Policy
+from splitserve.decode.service import DecodeService
 from splitserve.engine.scheduling.scheduler import DraftProposer
 from splitserve.engine.startup.loading import LoadedModel
+from splitserve.grammar.compiler import GrammarCompiler
 from splitserve.observability import probes
 from splitserve.observability.metrics import WorkerMetrics
+from splitserve.prefill.service import start_prompt
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.proto.worker.v1 import worker_pb2_grpc as rpc
 from splitserve.rpc import network
@@ -22,11 +22,13 @@ from splitserve.rpc.security import Cluster
 from splitserve.transfer.client import PageClient
 from splitserve.transfer.pool_reader import PoolReader
 from splitserve.transfer.rank_group import RankGroup
-from splitserve.transfer.server import PageServer, Starter
+from splitserve.transfer.server import PageServer
 from splitserve.transfer.tiers.manager import TierManager
 from splitserve.worker.embedding import EmbedService
+from splitserve.worker.gauges import Gauges
 from splitserve.worker.lora import LoraManager
 from splitserve.worker.rank import Rank
+from splitserve.worker.role import Role, policy_for
 from splitserve.worker.service import WorkerService
 
 logger = logging.getLogger(__name__)
@@ -56,25 +58,19 @@ def _min_useful_bandwidth(model: LoadedModel) -> float:
 
 
 class Worker:
-    """An engine, with the services and the background tasks that every role needs.
-
-    Every worker can fetch pages from others and serve its own. The role supplies the scheduling
-    `policy`, the `start` function that is called when another worker asks for pages, and any
-    services of its own.
-    """
+    """An engine, with the services and the background tasks of both roles."""
 
     def __init__(
         self,
         role: str,
         model: LoadedModel,
-        policy: Policy,
-        start: Starter,
-        proposer: DraftProposer | None = None,
+        grammars: GrammarCompiler | None,
+        proposer: DraftProposer | None,
     ) -> None:
         config = model.config
         rank = Rank(model)
         self._model = model
-        self._start = start
+        self._grammars = grammars
         self._cluster = Cluster(config)
         followers = model.process_group.follower_addresses if model.process_group else ()
         self._rank_group = RankGroup(rank, followers, self._cluster)
@@ -93,27 +89,29 @@ class Worker:
                 peer_filler=page_client,
                 recompute_seconds=model.compute_seconds_per_page(),
             )
-        self.engine = model.create_engine(policy, self._tier_manager or page_client, proposer)
+        self.engine = model.create_engine(
+            policy=policy_for(role, config),
+            filler=self._tier_manager or page_client,
+            proposer=proposer,
+            rates=model.measure_rates(),
+        )
         page_client.engine = self.engine
         if self._tier_manager:
             self._tier_manager.attach(self.engine)
         self._lora_manager = LoraManager(config, self.engine, self._rank_group)
+        self._gauges = Gauges()
         self._worker_service = WorkerService(
-            role=role,
+            role=Role(role, config, self.engine),
             model=model,
             engine=self.engine,
-            transfers=page_client.totals,
+            page_client=page_client,
+            gauges=self._gauges,
             lora_manager=self._lora_manager,
             rank_group=self._rank_group,
         )
 
-    async def serve(
-        self, drain: asyncio.Event, *add_services: Callable[[grpc.aio.Server], None]
-    ) -> None:
-        """Answer calls until `drain` is set and the work has ended, or until cancelled.
-
-        Each of `add_services` registers a service of the role on the gRPC server.
-        """
+    async def serve(self, drain: asyncio.Event) -> None:
+        """Answer calls until `drain` is set and the work has ended, or until cancelled."""
         tune_interpreter()
         config = self._model.config
         page_server = await self._prepare()
@@ -122,8 +120,7 @@ class Worker:
         rpc.add_AdapterServiceServicer_to_server(self._lora_manager, server)
         rpc.add_PrefillServiceServicer_to_server(page_server, server)
         rpc.add_EmbedServiceServicer_to_server(EmbedService(self.engine), server)
-        for add_service in add_services:
-            add_service(server)
+        rpc.add_DecodeServiceServicer_to_server(DecodeService(self.engine, self._grammars), server)
         probe_server = probes.serving(
             config, live=self._is_live, ready=self._is_ready, registry=self._metrics_registry()
         )
@@ -161,7 +158,7 @@ class Worker:
             parallel=model.shard.numerics,
             # Between two messages a reader may wait for its own step, and then for a whole read.
             lease_seconds=3 * model.config.transfer_timeout,
-            start=self._start,
+            start=start_prompt,
         )
 
     def _metrics_registry(self) -> CollectorRegistry:
@@ -183,9 +180,11 @@ class Worker:
             self._worker_service.run_watchdog(),
             self._exit_if_a_rank_is_lost(),
             self._lora_manager.free_unused_forever(),
+            self._gauges.sample_busy_share(self.engine.scheduler.timer),
         ]
         if self._tier_manager:
             coroutines.append(self._tier_manager.save_forever())
+            coroutines.append(self._gauges.sample_tiers(self._rank_group))
         return [task_group.create_task(coroutine) for coroutine in coroutines]
 
     async def _exit_if_a_rank_is_lost(self) -> None:

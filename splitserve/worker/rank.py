@@ -55,7 +55,8 @@ class Rank:
         self.shard = self._reader.shard
         self.leader_gone = asyncio.Event()  # Set when rank 0 ends its Attend call.
         if config.enable_hierarchical_cache:
-            store = open_store(config.hicache_storage, int(config.hicache_storage_size * 1e9))
+            self._storage_bytes = int(config.hicache_storage_size * 1e9)
+            store = open_store(config.hicache_storage, self._storage_bytes)
             # By whether they hold state pages.
             self.host_caches = {False: _build_host_cache(model, self.shard, store, states=False)}
             if self.shard.state_sections:
@@ -124,13 +125,18 @@ class Rank:
     @_local_or_remote
     async def Tiers(self, request: pb.TiersRequest) -> pb.TiersResponse:
         is_writing = False
+        usage = pb.TierUsage()
         for host_cache in self.host_caches.values():
             if request.clear_host:
                 host_cache.clear()
+            usage.host_bytes += host_cache.used_bytes
+            usage.host_capacity_bytes += host_cache.capacity_bytes
             if host_cache.storage:
                 await host_cache.storage.ready()
+                usage.storage_bytes = max(usage.storage_bytes, host_cache.storage.used_bytes)
+                usage.storage_capacity_bytes = self._storage_bytes
                 is_writing |= host_cache.storage.busy
-        return pb.TiersResponse(writing=is_writing)
+        return pb.TiersResponse(writing=is_writing, usage=usage)
 
     @_local_or_remote
     async def LoadAdapter(self, request: pb.LoadAdapterRequest) -> pb.LoadAdapterResponse:

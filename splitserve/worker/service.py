@@ -12,9 +12,11 @@ from splitserve.engine.startup.loading import LoadedModel
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import FEATURES
 from splitserve.rpc.status import abort_on_error
-from splitserve.transfer.pool_reader import TransferTotals
+from splitserve.transfer.client import PageClient
 from splitserve.transfer.rank_group import RankGroup
+from splitserve.worker.gauges import Gauges
 from splitserve.worker.lora import LoraManager
+from splitserve.worker.role import Role
 
 logger = logging.getLogger(__name__)
 # Watch looks for news at this interval, and after this many looks sends an update in any case.
@@ -52,10 +54,11 @@ class WorkerService:
 
     def __init__(
         self,
-        role: str,
+        role: Role,
         model: LoadedModel,
         engine: EngineCore,
-        transfers: TransferTotals,
+        page_client: PageClient,
+        gauges: Gauges,
         lora_manager: LoraManager,
         rank_group: RankGroup,
     ) -> None:
@@ -63,15 +66,17 @@ class WorkerService:
         self._model = model
         self._config = model.config
         self._engine = engine
-        self._transfers = transfers
+        self._page_client = page_client
+        self._gauges = gauges
         self._lora_manager = lora_manager
         self._rank_group = rank_group
 
     def info(self) -> pb.InfoResponse:
         """Return the worker's present state."""
         engine = self._engine
+        timer = engine.scheduler.timer
         return pb.InfoResponse(
-            role=self._role,
+            role=self._role.name,
             pid=os.getpid(),
             fingerprint=self._model.fingerprint,
             max_length_tokens=engine.max_length,
@@ -84,11 +89,26 @@ class WorkerService:
             snapshot_pages=engine.scheduler.table.states.snapshot_pages,
             load=vars(engine.load()),
             totals=vars(engine.scheduler.table.totals),
-            transfers=vars(self._transfers),
+            transfers=vars(self._page_client.totals),
             parallel=self._model.shard.numerics,
             adapters=self._lora_manager.entries.values(),
             adapter_digests=sorted(engine.adapters),
             features=FEATURES,
+            start_role=self._role.at_start,
+            role_obstacle=self._role.obstacle,
+            elastic_gateways=self._role.elastic_gateways,
+            rates=timer.rates._asdict(),
+            timing=pb.Timing(
+                busy_seconds=timer.busy_seconds,
+                prompt_seconds=timer.prompt_seconds,
+                decode_seconds=timer.decode_seconds,
+                busy_share=self._gauges.busy_share,
+            ),
+            links=self._page_client.links(),
+            page_bytes=self._model.layout.pages.page_bytes,
+            chunk_tokens=self._config.chunked_prefill_size,
+            target_gap_seconds=self._config.target_gap_seconds,
+            tiers=self._gauges.tiers,
         )
 
     async def Info(self, request: pb.InfoRequest, context: object) -> pb.InfoResponse:
@@ -108,18 +128,23 @@ class WorkerService:
             entry = await asyncio.shield(self._lora_manager.set(request.adapter))
         return pb.SetAdapterResponse(adapter=entry)
 
-    async def Watch(self, request: object, context: object) -> AsyncIterator[pb.WatchResponse]:
+    async def SetRole(self, request: pb.SetRoleRequest, context: Any) -> pb.SetRoleResponse:
+        async with abort_on_error(context):
+            self._role.change(request.role)
+        return pb.SetRoleResponse()
+
+    async def Watch(
+        self, request: pb.WatchRequest, context: object
+    ) -> AsyncIterator[pb.WatchResponse]:
         num_pages = self._engine.page_counts.total + self._engine.state_page_counts.total
         unsent = _UnsentChanges(max_changes=2 * num_pages)
         self._engine.cache_listeners.append(unsent.add)
         try:
-            for number in itertools.count():
-                info = self.info()
-                yield self._watch_response(number, info, unsent.take())
-                for _ in range(_POLLS_PER_HEARTBEAT):
-                    await asyncio.sleep(_POLL_SECONDS)
-                    if unsent.has_news or self._engine.draining or self.info() != info:
-                        break
+            with self._role.watched_by(request):
+                for number in itertools.count():
+                    info = self.info()
+                    yield self._watch_response(number, info, unsent.take())
+                    await self._wait_for_news(info, unsent)
         finally:
             self._engine.cache_listeners.remove(unsent.add)
 
@@ -140,6 +165,12 @@ class WorkerService:
                 if num_ticks >= 2 * max_ticks:
                     logger.critical("the engine is stuck in a step: see --watchdog-timeout")
                     os._exit(1)  # The engine's thread can be neither stopped nor waited for.
+
+    async def _wait_for_news(self, last_info: pb.InfoResponse, unsent: _UnsentChanges) -> None:
+        for _ in range(_POLLS_PER_HEARTBEAT):
+            await asyncio.sleep(_POLL_SECONDS)
+            if unsent.has_news or self._engine.draining or self.info() != last_info:
+                return
 
     def _watch_response(
         self, number: int, info: pb.InfoResponse, changes: dict[bytes, bool] | None

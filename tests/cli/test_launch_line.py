@@ -40,6 +40,8 @@ def configs(parse):
 
 
 SAME_MEANING = {
+    "m --api-key one two": "--model m --api-key one --tenants key-2=two",
+    "m --scheduling-policy priority": "--model m --schedule-low-priority-values-first",
     "m --dtype auto --api-key token-abc123": "--model m --api-key token-abc123",
     "--port 8000 --enforce-eager m": "--model m --port 8000 --disable-cuda-graph",
     "m --max-model-len 32K --gpu-memory-utilization 0.9 --max-num-seqs 8 --block-size 32"
@@ -123,7 +125,7 @@ def test_only_flags_with_no_effect_are_reported(parse):
         ("gateway --max-model-len 9", "'--max-model-len' is not a flag"),
         ("gateway --lora-modules a=b", "'--lora-modules' is not a flag"),
         ("serve m --model n", "the model is given twice"),
-        ("serve m --api-key one hunter", "a word too many after --api-key"),
+        ("serve --api-key one hunter", "give the model first"),
         ("serve --served-model-name a m", "give the model first"),
         ("serve --cuda-graph-bs 1 m", "give the model first"),
         ("serve --served-model-name", "expected one argument"),
@@ -195,7 +197,7 @@ def test_the_command_line_replaces_the_files_flags(configs):
         (b"port: 1\n\tapi-key: hunter", "line 2: it is not YAML"),
         (b"--port 8000", "a line for each flag"),
         (b"", "a line for each flag"),
-        (b"api-key: [hunter, two]", "takes one value"),
+        (b"admin-api-key: [hunter, two]", "takes one value"),
         (b"enforce-eager: maybe", "takes true or false"),
         (b"config: c.yaml", "cannot name another"),
         (b"hf-overrides: {a: 2026-01-01}", "cannot be written as JSON"),

@@ -11,7 +11,7 @@ import pytest
 from splitserve.config import WorkerConfig
 from splitserve.decode.policy import decode_policy
 from splitserve.decode.service import DecodeService
-from splitserve.engine.scheduling.fairness import MAX_CANDIDATES
+from splitserve.engine.scheduling.job_queue import MAX_CANDIDATES
 from splitserve.engine.scheduling.policy import arrival_order
 from splitserve.engine.startup.loading import load_model
 from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError

@@ -86,9 +86,12 @@ class Server(Process):
     """A running `splitserve serve` or `splitserve gateway`, with HTTP, OpenAI and gRPC clients.
 
     Entering it waits until it is ready. Leaving it fails if its log has a traceback or a leak.
+    Unless `placement` is None, prompts go to a prefill worker whatever the load, so pages move.
     """
 
-    def __init__(self, model, *flags, role="serve", **popen):
+    def __init__(self, model, *flags, role="serve", placement="static", **popen):
+        if placement:
+            flags = "--placement", placement, *flags
         super().__init__(role, "--model", model, "--port", 0, *flags, **popen)
         self.model = str(model)
         self._ready = r"ready: HTTP on http://" if role == "serve" else "HTTP on "

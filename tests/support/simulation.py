@@ -168,7 +168,8 @@ class Simulation:
     def advance_fill(self, fill):
         """Reserve a fill's pages, or else write and deliver one. A cancelled fill still writes."""
         if self.fills[fill] is None:
-            self.fills[fill] = self.scheduler.fills.reserve(fill, self.num_source_cached_tokens)
+            self.scheduler.fills.record_hits(fill, self.num_source_cached_tokens)
+            self.fills[fill] = self.scheduler.fills.reserve(fill)
         else:
             self._deliver_page(fill)
         if not self.fills[fill] or fill in self.cancelled_fills:

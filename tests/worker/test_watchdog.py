@@ -26,7 +26,8 @@ def test_a_stuck_engine_is_reported_and_then_ends_its_process(tiny, monkeypatch)
         role="decode",
         model=model,
         engine=engine,
-        transfers=None,
+        page_client=None,
+        gauges=None,
         lora_manager=None,
         rank_group=None,
     )

@@ -85,6 +85,10 @@ class FolderStore:
     def drop(self, key: str) -> None:
         self._path(key).unlink(missing_ok=True)
 
+    def used_bytes(self) -> int:
+        with self._locked_usage_file() as usage_file:
+            return _read_usage(usage_file) or 0
+
     def _path(self, key: str) -> Path:
         return self._folder / key[:2] / f"{key}.page"
 

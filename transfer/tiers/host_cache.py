@@ -48,11 +48,22 @@ class HostCache:
     ) -> None:
         self._copier = page_copier(pool)
         self._max_pages = max_pages
+        self._page_bytes = record_format.page_bytes
         # By page hash, least recently used first.
         self._copies: OrderedDict[bytes, _Copy] = OrderedDict()
         self._staged: dict[bytes, _Copy] = {}
         self.storage = Storage(store, record_format, self._storable_content) if store else None
         self._seconds_per_page = min(self._time_copies() for _ in range(3))
+
+    @property
+    def used_bytes(self) -> int:
+        """The size of the pages in host memory."""
+        return len(self._copies) * self._page_bytes
+
+    @property
+    def capacity_bytes(self) -> int:
+        """The most that `used_bytes` can be."""
+        return self._max_pages * self._page_bytes
 
     async def load(
         self,

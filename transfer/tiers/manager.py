@@ -140,9 +140,7 @@ class TierManager:
         """Load and deliver the fill's pages, a batch at a time, until the tiers lack one."""
         fills = self._engine.scheduler.fills
         page_size = self._engine.scheduler.cache.page_size
-        # The whole prompt is passed as cached, since a page that the tiers lack is not yet a miss:
-        # another worker may have it.
-        unfilled_pages = await self._engine.call(fills.reserve, fill, fill.sequence.prompt_length)
+        unfilled_pages = await self._engine.call(fills.reserve, fill)
         if unfilled_pages is None:
             return
         num_filled = fill.start // page_size

@@ -55,6 +55,9 @@ class Store(Protocol):
     def drop(self, key: str) -> None:
         """Delete a record, if it is present."""
 
+    def used_bytes(self) -> int:
+        """Return the size of all the records, including those that others have written."""
+
 
 def open_store(location: str | None, max_bytes: int) -> Store | None:
     """Open the store that --hicache-storage names: a folder, a Valkey or Redis URL, or "none".
@@ -91,6 +94,7 @@ class Storage:
         self._format = record_format
         self._content_of = content_of
         self.seconds_per_page = math.inf  # until the store has been measured, and after a fault
+        self.used_bytes = 0  # as of this worker's last write or test
         self._faults = FaultLog(f"the page store at {store}")
         self._readers = ThreadPoolExecutor(_NUM_READ_THREADS, thread_name_prefix="storage")
         self._probing = self._readers.submit(self._probe)
@@ -186,8 +190,13 @@ class Storage:
                 with contextlib.suppress(OSError):  # A full disk can still be read.
                     self._store.put(self._format.key(_PROBE_HASH), record)
             self.seconds_per_page = min(self._time_probe_read() for _ in range(3))
+            self._count_used_bytes()
         except Exception as error:
             self._faults.warn("cannot be read", error)
+
+    def _count_used_bytes(self) -> None:
+        with contextlib.suppress(OSError):  # A store that can only be read is still of use.
+            self.used_bytes = self._store.used_bytes()
 
     def _time_probe_read(self) -> float:
         started = time.perf_counter()
@@ -201,6 +210,7 @@ class Storage:
                 if self.seconds_per_page < math.inf:
                     # A page is useless without those before it, so the last must be evicted first.
                     self._write(namespace, page_hashes[::-1])
+                    self._count_used_bytes()
             except Exception as error:
                 self._faults.warn("cannot be written", error)
             self._unwritten.task_done()

@@ -132,6 +132,11 @@ class ValkeyStore:
         with self._as_os_error():
             self._client.delete(_PREFIX + key)
 
+    def used_bytes(self) -> int:
+        with self._as_os_error():
+            total: Any = self._client.hget(_SIZES_KEY, "total")
+        return int(total or 0)
+
     @contextlib.contextmanager
     def _as_os_error(self) -> Iterator[None]:
         """Raise the client's errors as `OSError`, with nothing of the password in them."""

@@ -24,8 +24,8 @@ from splitserve.gateway.api.request_context import begin_request
 from splitserve.gateway.budget import Budget
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS
+from splitserve.gateway.tenants import ApiKeys, Tenant, current_tenant
 from splitserve.observability.tracing import REQUEST_ID
-from splitserve.rpc.security import is_authorized
 from splitserve.rpc.status import abort_on_error
 
 logger = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ _BYTES_PER_NUMBER = 4
 class Guard(grpc.aio.ServerInterceptor):
     """Runs every call of the server. A method's deserializer runs in a thread, and may be slow."""
 
-    def __init__(self, api_key: str | None, *, budget: Budget, metrics: Metrics) -> None:
-        self._api_key = api_key
+    def __init__(self, keys: ApiKeys, *, budget: Budget, metrics: Metrics) -> None:
+        self._keys = keys
         self._budget = budget
         # Health checks need no key, so they cannot take memory from requests.
         self._health_budget = Budget(_HEALTH_BUDGET_BYTES)
@@ -69,8 +69,10 @@ class Guard(grpc.aio.ServerInterceptor):
         metadata = dict(context.invocation_metadata())
         request_id = begin_request(metadata)
         is_health = method.startswith(_HEALTH_PREFIX)
-        key = None if is_health else self._api_key
-        if not is_authorized(metadata.get("authorization", ""), key):
+        authorization = metadata.get("authorization", "")
+        if tenant := Tenant() if is_health else self._keys.find_tenant(authorization):
+            current_tenant.set(tenant)
+        else:
             self._metrics.record_refusal(401, _WRONG_KEY)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, _WRONG_KEY)
         if handler is None:

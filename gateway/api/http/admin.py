@@ -1,6 +1,7 @@
 """The HTTP routes for those who run the server: health, metrics, the cache and LoRA adapters."""
 
 from functools import partial
+from typing import Literal
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CollectorRegistry, generate_latest
@@ -37,6 +38,13 @@ class LoadAdapter(UnloadAdapter):
     lora_path: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")
 
 
+class SetRole(StrictModel):
+    """A worker's address, as /server_info gives it, and the role that it is to take."""
+
+    worker: str = Field(max_length=256)
+    role: Literal["prefill", "decode"]
+
+
 class AbortRequest(StrictModel):
     """The request to end: its `rid`, its X-Request-ID or its reply's id. Or else all of them."""
 
@@ -49,7 +57,7 @@ def create_routes(pipeline: Pipeline) -> Routes:
     router = APIRouter()
     _add_probes(router, pipeline)
     _add_admin_routes(router, pipeline)
-    return Routes(router, body_classes=[LoadAdapter, UnloadAdapter, AbortRequest])
+    return Routes(router, body_classes=[LoadAdapter, UnloadAdapter, SetRole, AbortRequest])
 
 
 def _add_probes(router: APIRouter, pipeline: Pipeline) -> None:
@@ -103,6 +111,13 @@ def _add_admin_routes(router: APIRouter, pipeline: Pipeline) -> None:
         if not (body.rid or body.abort_all):
             raise invalid("rid", "give the id of a request, or abort_all")
         return {"aborted": pipeline.abort(None if body.abort_all else body.rid)}
+
+    @post("/set_role", openapi_extra=describe_body(SetRole))
+    async def set_role(request: Request) -> Json:
+        """Change a worker's role. It keeps its cache, and finishes the requests that it has."""
+        body = await read_body(request, partial(parse, SetRole))
+        await fleet.roles.change(body.worker, body.role)
+        return {"worker": body.worker, "role": body.role}
 
     @post("/flush_cache")
     @post("/reset_prefix_cache", include_in_schema=False)

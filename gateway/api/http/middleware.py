@@ -14,8 +14,8 @@ from splitserve.gateway.api.http.policy import Key, RoutePolicy
 from splitserve.gateway.api.request_context import begin_request
 from splitserve.gateway.budget import Budget
 from splitserve.gateway.metrics import Metrics, begin_route
+from splitserve.gateway.tenants import ApiKeys, current_tenant
 from splitserve.observability import tracing
-from splitserve.rpc.security import is_authorized
 
 _DEFAULT_POLICY = RoutePolicy(Key.API, openai_error)
 
@@ -30,7 +30,7 @@ class RequestMiddleware:
         self, app: FastAPI, config: GatewayConfig, *, budget: Budget, metrics: Metrics
     ) -> None:
         self._app = app
-        self._config = config
+        self._keys = ApiKeys(config)
         self._budget = budget
         self._metrics = metrics
         self._handle: ASGIApp = self._handle_request
@@ -87,14 +87,18 @@ class RequestMiddleware:
                 await _send_error(error, scope, receive, send)
 
     def _check_key(self, key: Key, headers: Headers) -> SplitserveError | None:
-        """Return the error for a request that lacks its route's key, if it does."""
-        config = self._config
-        if key is Key.ADMIN and not config.admin_api_key:
-            key = Key.API
-        secret = {Key.NONE: None, Key.API: config.api_key, Key.ADMIN: config.admin_api_key}[key]
+        """Return the error for a request that lacks its route's key, if it does.
+
+        The request's tenant is set as a side effect.
+        """
         presented = headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"
-        if any(is_authorized(authorization, secret) for authorization in presented):
+        if key is Key.NONE or (key is Key.ADMIN and self._keys.is_admin(*presented)):
             return None
+        if key is Key.API and (tenant := self._keys.find_tenant(*presented)):
+            current_tenant.set(tenant)
+            return None
+        if not self._keys.has_admin_key:
+            key = Key.API
         return AuthenticationError(
             f"the {key.value} is missing or wrong: send it as Authorization: Bearer KEY"
         )

@@ -6,7 +6,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from splitserve.common.meta_info import LogprobsWanted
 from splitserve.gateway.preprocess.preprocessor import Prompt, PromptInput
-from splitserve.gateway.schema.base import StrictModel, invalid
+from splitserve.gateway.schema.base import Priority, StrictModel, invalid
 from splitserve.gateway.schema.generation_fields import GENERATION_FIELDS
 from splitserve.gateway.schema.options import Options
 from splitserve.gateway.schema.prompts import Prompts, is_batch
@@ -59,6 +59,7 @@ class GenerateBody(StrictModel):
     top_logprobs_num: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     return_text_in_logprobs: bool = False
     cache_salt: str | None = Field(None, max_length=1024)
+    priority: Priority | None = None
     lora_path: str | Annotated[list[str | None], Field(max_length=MAX_CHOICES)] | None = None
     rid: Any = None  # a name by which `/abort_request` finds the request
 
@@ -90,8 +91,8 @@ class GenerateBody(StrictModel):
     def prompt_inputs(self) -> list[PromptInput]:
         """Return each prompt with its options.
 
-        These are its `sampling_params`, with the logprob settings, `cache_salt` and `lora_path`
-        from the top level of the body.
+        These are its `sampling_params`, with the logprob settings, `cache_salt`, `priority` and
+        `lora_path` from the top level of the body.
         """
         prompts = self.prompts
         logprobs = self.logprobs or LogprobsWanted()
@@ -101,6 +102,8 @@ class GenerateBody(StrictModel):
         }
         if self.cache_salt is not None:
             overrides["cache_salt"] = self.cache_salt
+        if self.priority is not None:
+            overrides["priority"] = self.priority
         all_options = [params.model_copy(update=overrides) for params in self.sampling_params]
         if len(all_options) == 1:
             all_options *= len(prompts)

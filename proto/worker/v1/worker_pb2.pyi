@@ -10,7 +10,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("role", "pid", "fingerprint", "max_length_tokens", "page_size_tokens", "pages", "max_running_requests", "draining", "stuck", "load", "totals", "transfers", "parallel", "adapters", "adapter_digests", "state_pages", "snapshot_pages", "features")
+    __slots__ = ("role", "pid", "fingerprint", "max_length_tokens", "page_size_tokens", "pages", "max_running_requests", "draining", "stuck", "load", "totals", "transfers", "parallel", "adapters", "adapter_digests", "state_pages", "snapshot_pages", "features", "start_role", "role_obstacle", "elastic_gateways", "rates", "timing", "links", "page_bytes", "chunk_tokens", "target_gap_seconds", "tiers")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,13 @@ class InfoResponse(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class LinksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +43,16 @@ class InfoResponse(_message.Message):
     STATE_PAGES_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_PAGES_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
+    START_ROLE_FIELD_NUMBER: _ClassVar[int]
+    ROLE_OBSTACLE_FIELD_NUMBER: _ClassVar[int]
+    ELASTIC_GATEWAYS_FIELD_NUMBER: _ClassVar[int]
+    RATES_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     role: str
     pid: int
     fingerprint: _containers.ScalarMap[str, str]
@@ -54,7 +71,73 @@ class InfoResponse(_message.Message):
     state_pages: PageCounts
     snapshot_pages: int
     features: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length_tokens: _Optional[int] = ..., page_size_tokens: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., max_running_requests: _Optional[int] = ..., draining: bool = ..., stuck: bool = ..., load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., transfers: _Optional[_Union[Transfers, _Mapping]] = ..., parallel: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_digests: _Optional[_Iterable[str]] = ..., state_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., snapshot_pages: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
+    start_role: str
+    role_obstacle: str
+    elastic_gateways: _containers.RepeatedScalarFieldContainer[int]
+    rates: Rates
+    timing: Timing
+    links: _containers.ScalarMap[str, float]
+    page_bytes: int
+    chunk_tokens: int
+    target_gap_seconds: float
+    tiers: TierUsage
+    def __init__(self, role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length_tokens: _Optional[int] = ..., page_size_tokens: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., max_running_requests: _Optional[int] = ..., draining: bool = ..., stuck: bool = ..., load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., transfers: _Optional[_Union[Transfers, _Mapping]] = ..., parallel: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_digests: _Optional[_Iterable[str]] = ..., state_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., snapshot_pages: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., start_role: _Optional[str] = ..., role_obstacle: _Optional[str] = ..., elastic_gateways: _Optional[_Iterable[int]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., links: _Optional[_Mapping[str, float]] = ..., page_bytes: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., target_gap_seconds: _Optional[float] = ..., tiers: _Optional[_Union[TierUsage, _Mapping]] = ...) -> None: ...
+
+class Rates(_message.Message):
+    __slots__ = ("step", "decode_token", "decode_key", "prompt_token", "prompt_key")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    DECODE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    DECODE_KEY_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_KEY_FIELD_NUMBER: _ClassVar[int]
+    step: float
+    decode_token: float
+    decode_key: float
+    prompt_token: float
+    prompt_key: float
+    def __init__(self, step: _Optional[float] = ..., decode_token: _Optional[float] = ..., decode_key: _Optional[float] = ..., prompt_token: _Optional[float] = ..., prompt_key: _Optional[float] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("busy_seconds", "prompt_seconds", "decode_seconds", "busy_share")
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DECODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SHARE_FIELD_NUMBER: _ClassVar[int]
+    busy_seconds: float
+    prompt_seconds: float
+    decode_seconds: float
+    busy_share: float
+    def __init__(self, busy_seconds: _Optional[float] = ..., prompt_seconds: _Optional[float] = ..., decode_seconds: _Optional[float] = ..., busy_share: _Optional[float] = ...) -> None: ...
+
+class TierUsage(_message.Message):
+    __slots__ = ("host_bytes", "host_capacity_bytes", "storage_bytes", "storage_capacity_bytes")
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    host_bytes: int
+    host_capacity_bytes: int
+    storage_bytes: int
+    storage_capacity_bytes: int
+    def __init__(self, host_bytes: _Optional[int] = ..., host_capacity_bytes: _Optional[int] = ..., storage_bytes: _Optional[int] = ..., storage_capacity_bytes: _Optional[int] = ...) -> None: ...
+
+class SetRoleRequest(_message.Message):
+    __slots__ = ("role",)
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    role: str
+    def __init__(self, role: _Optional[str] = ...) -> None: ...
+
+class SetRoleResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Precedence(_message.Message):
+    __slots__ = ("tenant", "priority")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    priority: float
+    def __init__(self, tenant: _Optional[str] = ..., priority: _Optional[float] = ...) -> None: ...
 
 class Adapter(_message.Message):
     __slots__ = ("name", "path", "digest", "stamp", "at_start", "problem")
@@ -111,16 +194,24 @@ class RetainResponse(_message.Message):
     def __init__(self, problems: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("waiting", "running", "backlog_tokens", "retained_pages")
+    __slots__ = ("waiting", "running", "backlog_tokens", "retained_pages", "backlog_seconds", "stream_step_seconds", "prompt_share", "stream_pages")
     WAITING_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RETAINED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    BACKLOG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STREAM_STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_SHARE_FIELD_NUMBER: _ClassVar[int]
+    STREAM_PAGES_FIELD_NUMBER: _ClassVar[int]
     waiting: int
     running: int
     backlog_tokens: int
     retained_pages: int
-    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., retained_pages: _Optional[int] = ...) -> None: ...
+    backlog_seconds: float
+    stream_step_seconds: float
+    prompt_share: float
+    stream_pages: int
+    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., retained_pages: _Optional[int] = ..., backlog_seconds: _Optional[float] = ..., stream_step_seconds: _Optional[float] = ..., prompt_share: _Optional[float] = ..., stream_pages: _Optional[int] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("cache_tokens", "peer_tokens", "computed_tokens", "generated_tokens", "preemptions", "drafted_tokens", "accepted_tokens", "host_tokens", "storage_tokens")
@@ -157,8 +248,12 @@ class Transfers(_message.Message):
     def __init__(self, bytes: _Optional[int] = ..., seconds: _Optional[float] = ..., failures: _Optional[int] = ..., bytes_per_second: _Optional[float] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("follows_roles", "gateway_id")
+    FOLLOWS_ROLES_FIELD_NUMBER: _ClassVar[int]
+    GATEWAY_ID_FIELD_NUMBER: _ClassVar[int]
+    follows_roles: bool
+    gateway_id: int
+    def __init__(self, follows_roles: bool = ..., gateway_id: _Optional[int] = ...) -> None: ...
 
 class WatchResponse(_message.Message):
     __slots__ = ("number", "info", "snapshot", "added", "removed")
@@ -209,7 +304,7 @@ class GenerateRequest(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Retention, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter", "job", "reads_plain_tokens")
+    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter", "job", "reads_plain_tokens", "precedence")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -228,6 +323,7 @@ class Submit(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     READS_PLAIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRECEDENCE_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     branches: _containers.RepeatedCompositeFieldContainer[Branch]
@@ -239,7 +335,8 @@ class Submit(_message.Message):
     adapter: str
     job: int
     reads_plain_tokens: bool
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ..., job: _Optional[int] = ..., reads_plain_tokens: bool = ...) -> None: ...
+    precedence: Precedence
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ..., job: _Optional[int] = ..., reads_plain_tokens: bool = ..., precedence: _Optional[_Union[Precedence, _Mapping]] = ...) -> None: ...
 
 class Retention(_message.Message):
     __slots__ = ("program", "seconds")
@@ -250,14 +347,16 @@ class Retention(_message.Message):
     def __init__(self, program: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Source(_message.Message):
-    __slots__ = ("address", "cached_tokens", "lenders")
+    __slots__ = ("address", "cached_tokens", "lenders", "min_tokens")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LENDERS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     address: str
     cached_tokens: int
     lenders: _containers.RepeatedCompositeFieldContainer[Source]
-    def __init__(self, address: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ...) -> None: ...
+    min_tokens: int
+    def __init__(self, address: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., min_tokens: _Optional[int] = ...) -> None: ...
 
 class Branch(_message.Message):
     __slots__ = ("id", "output", "params", "scoring", "shared_tokens", "suffix", "grammar")
@@ -475,7 +574,7 @@ class Error(_message.Message):
     def __init__(self, grpc_status: _Optional[str] = ..., message: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
 
 class EmbedRequest(_message.Message):
-    __slots__ = ("prompt", "namespace", "adapter", "context", "job", "pooling")
+    __slots__ = ("prompt", "namespace", "adapter", "context", "job", "pooling", "precedence")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -489,13 +588,15 @@ class EmbedRequest(_message.Message):
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    PRECEDENCE_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     adapter: str
     context: _containers.ScalarMap[str, str]
     job: int
     pooling: Pooling
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., adapter: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., job: _Optional[int] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ...) -> None: ...
+    precedence: Precedence
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., adapter: _Optional[str] = ..., context: _Optional[_Mapping[str, str]] = ..., job: _Optional[int] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., precedence: _Optional[_Union[Precedence, _Mapping]] = ...) -> None: ...
 
 class Pooling(_message.Message):
     __slots__ = ("mode", "start", "label_tokens")
@@ -528,7 +629,7 @@ class PrefillRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("tokens", "namespace", "have_tokens", "fingerprint", "known_boot_id", "scoring", "cached_only", "lenders", "context", "adapter", "snapshot_places")
+    __slots__ = ("tokens", "namespace", "have_tokens", "fingerprint", "known_boot_id", "scoring", "cached_only", "lenders", "context", "adapter", "snapshot_places", "precedence")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -554,6 +655,7 @@ class Open(_message.Message):
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_PLACES_FIELD_NUMBER: _ClassVar[int]
+    PRECEDENCE_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     have_tokens: int
@@ -565,7 +667,8 @@ class Open(_message.Message):
     context: _containers.ScalarMap[str, str]
     adapter: str
     snapshot_places: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., have_tokens: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., known_boot_id: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached_only: bool = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., context: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., snapshot_places: _Optional[_Iterable[int]] = ...) -> None: ...
+    precedence: Precedence
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., have_tokens: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., known_boot_id: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached_only: bool = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., context: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., snapshot_places: _Optional[_Iterable[int]] = ..., precedence: _Optional[_Union[Precedence, _Mapping]] = ...) -> None: ...
 
 class Wait(_message.Message):
     __slots__ = ("snapshot_places",)
@@ -806,10 +909,12 @@ class TiersRequest(_message.Message):
     def __init__(self, clear_host: bool = ...) -> None: ...
 
 class TiersResponse(_message.Message):
-    __slots__ = ("writing",)
+    __slots__ = ("writing", "usage")
     WRITING_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     writing: bool
-    def __init__(self, writing: bool = ...) -> None: ...
+    usage: TierUsage
+    def __init__(self, writing: bool = ..., usage: _Optional[_Union[TierUsage, _Mapping]] = ...) -> None: ...
 
 class LoadAdapterRequest(_message.Message):
     __slots__ = ("path",)

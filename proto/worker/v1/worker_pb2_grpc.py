@@ -55,6 +55,11 @@ class WorkerServiceStub(object):
                 request_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetAdapterRequest.SerializeToString,
                 response_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetAdapterResponse.FromString,
                 _registered_method=True)
+        self.SetRole = channel.unary_unary(
+                '/splitserve.worker.v1.WorkerService/SetRole',
+                request_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetRoleRequest.SerializeToString,
+                response_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetRoleResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer(object):
@@ -90,6 +95,14 @@ class WorkerServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetRole(self, request, context):
+        """Changes the worker's role. Its requests and its cache stay. INVALID_ARGUMENT means that it
+        cannot take the role now, and a worker of the first release answers UNIMPLEMENTED.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -112,6 +125,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.SetAdapter,
                     request_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetAdapterRequest.FromString,
                     response_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetAdapterResponse.SerializeToString,
+            ),
+            'SetRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRole,
+                    request_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetRoleRequest.FromString,
+                    response_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetRoleResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -233,6 +251,33 @@ class WorkerService(object):
             metadata,
             _registered_method=True)
 
+    @staticmethod
+    def SetRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.worker.v1.WorkerService/SetRole',
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetRoleRequest.SerializeToString,
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SetRoleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
 
 class AdapterServiceStub(object):
     """Keeps LoRA adapters for the requests that began with them. A worker of the first release answers
@@ -315,7 +360,8 @@ class AdapterService(object):
 
 
 class DecodeServiceStub(object):
-    """Generates tokens. Decode workers serve this.
+    """Generates tokens. Gateways call decode workers, but a worker that has just left that role still
+    answers.
     """
 
     def __init__(self, channel):
@@ -332,7 +378,8 @@ class DecodeServiceStub(object):
 
 
 class DecodeServiceServicer(object):
-    """Generates tokens. Decode workers serve this.
+    """Generates tokens. Gateways call decode workers, but a worker that has just left that role still
+    answers.
     """
 
     def Generate(self, request_iterator, context):
@@ -360,7 +407,8 @@ def add_DecodeServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class DecodeService(object):
-    """Generates tokens. Decode workers serve this.
+    """Generates tokens. Gateways call decode workers, but a worker that has just left that role still
+    answers.
     """
 
     @staticmethod
@@ -499,8 +547,8 @@ class PrefillServiceServicer(object):
         that whatever was read before its request was valid. The worker ends a stream that stays
         silent.
 
-        NOT_FOUND means that the worker no longer has the cached pages. UNAVAILABLE with the trailing
-        metadata "splitserve-draining: 1" means that it is draining. Neither is a fault.
+        NOT_FOUND means that the worker no longer has the cached pages, or the role. UNAVAILABLE with
+        the trailing metadata "splitserve-draining: 1" means that it is draining. Neither is a fault.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

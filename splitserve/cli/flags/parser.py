@@ -16,6 +16,7 @@ from splitserve.cli.flags import (
     observability,
     parallel,
     quantization,
+    roles,
     security,
     server,
     speculation,
@@ -57,14 +58,13 @@ _COMMANDS = {
         " over gRPC, and routes them to workers. Start the workers with `splitserve prefill` and"
         " `splitserve decode`, before or after it. It reads the model's config and tokenizer, and"
         " no weights. Example:\n\n"
-        "  splitserve gateway --prefill-workers 127.0.0.1:30010 \\\n"
-        "      --decode-workers 127.0.0.1:30020",
-        arguments="[MODEL] --decode-workers HOST:PORT [HOST:PORT ...]",
+        "  splitserve gateway --workers 127.0.0.1:30010 127.0.0.1:30020",
+        arguments="[MODEL] --workers HOST:PORT [HOST:PORT ...]",
     ),
     "prefill": _CommandHelp(
         summary="Run one prefill worker, which computes prompts.",
         description="Run one prefill worker, which computes the KV cache of prompts for decode"
-        " workers to fetch. List its address in --prefill-workers of `splitserve gateway`. Workers"
+        " workers to fetch. List its address in --workers of `splitserve gateway`. Workers"
         " cooperate only if their model, data types, quantization and page size are the same.",
         arguments="[MODEL]",
     ),
@@ -72,7 +72,7 @@ _COMMANDS = {
         summary="Run one decode worker, which generates replies.",
         description="Run one decode worker, which generates replies. It fetches each prompt's KV"
         " cache from a prefill worker, or computes it if there is none. List its address in"
-        " --decode-workers of `splitserve gateway`. Workers cooperate only if their model, data"
+        " --workers of `splitserve gateway`. Workers cooperate only if their model, data"
         " types, quantization and page size are the same.",
         arguments="[MODEL]",
     ),
@@ -167,6 +167,8 @@ def parse() -> argparse.Namespace:
             command.error(str(error))
     args, unknown = parser.parse_known_args(words)
     _check_leftovers(unknown, args.command, commands)
+    if args.command == "gateway" and not (args.workers or args.decode_workers):
+        commands["gateway"].error("--workers or --decode-workers is required")
     args.ignored_flags = ignored
     args.serve_flags = unknown
     return args
@@ -249,6 +251,7 @@ def _add_server_flags(parser: argparse.ArgumentParser, command: ServerCommand) -
         workers.add_count_flags(parser)
     elif command is GATEWAY:
         workers.add_address_flags(parser)
+    roles.add_flags(parser, command)
     if command.runs_workers:
         memory.add_flags(parser, command)
         device.add_flags(parser, command)

@@ -7,8 +7,11 @@ from typing import Any
 
 from splitserve.cli.flags.help_text import explain
 from splitserve.cli.flags.server_command import ServerCommand
+from splitserve.config import GatewayConfig
+from splitserve.errors import StartupError
 
 _ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://([a-z0-9._-]+|\[[0-9a-f:.]+\])(:[0-9]+)?")
+_TENANT = re.compile(r"[\w.-]{1,64}=\S+", re.ASCII)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 
@@ -64,17 +67,45 @@ def _add_gateway_flags(group: argparse._ArgumentGroup) -> None:
         metavar="KEY",
         help=explain(
             'Require clients to send this key, as "Authorization: Bearer KEY", for everything but'
-            " health and readiness checks.",
+            " health and readiness checks. If you give several, each is a tenant.",
             default="the variable SPLITSERVE_API_KEY, or else no key",
+        ),
+    )
+    group.add_argument(
+        "--tenants",
+        nargs="+",
+        action="extend",
+        metavar="NAME=KEY",
+        help=explain(
+            "Take these keys too. Under overload, each tenant gets an equal share of the tokens."
+            " Metrics show the names.",
+            default="the variable SPLITSERVE_TENANTS, with spaces between the pairs, or else none",
+        ),
+    )
+    group.add_argument(
+        "--isolate-tenants",
+        action="store_true",
+        help=explain(
+            "Give each tenant a prefix cache of its own, so that the speed of a reply cannot show"
+            " what another has sent.",
+            default="off",
+        ),
+    )
+    group.add_argument(
+        "--schedule-low-priority-values-first",
+        action="store_true",
+        help=explain(
+            "Run the requests with the lowest priority field first, as vLLM does.",
+            default="off, so the highest go first, as in SGLang",
         ),
     )
     group.add_argument(
         "--admin-api-key",
         metavar="KEY",
         help=explain(
-            "Require this key instead of the API key for /server_info, /metrics, /flush_cache, and"
-            " loading or unloading adapters.",
-            default="the variable SPLITSERVE_ADMIN_API_KEY, or else the API key",
+            "Require this key instead of the API key for /server_info, /metrics, /flush_cache,"
+            " /set_role, and loading or unloading adapters.",
+            default="the variable SPLITSERVE_ADMIN_API_KEY, or else the first API key",
         ),
     )
     group.add_argument(
@@ -116,6 +147,22 @@ def _add_gateway_flags(group: argparse._ArgumentGroup) -> None:
             default="off",
         ),
     )
+
+
+def check_tenants(config: GatewayConfig) -> None:
+    """Refuse tenants that cannot be told apart. No error quotes a key."""
+    pairs = (config.tenants or "").split()
+    if not all(map(_TENANT.fullmatch, pairs)):
+        raise StartupError(
+            "--tenants takes NAME=KEY, where a name is up to 64 letters, digits, dots and dashes"
+        )
+    keys = config.tenant_keys
+    if len(set(keys.values())) != len(pairs) + bool(config.api_key):
+        raise StartupError(
+            "--tenants: each needs a name and a key of its own, and --api-key is named default"
+        )
+    if config.isolate_tenants and not pairs:
+        raise StartupError("--isolate-tenants needs --tenants, or several keys in --api-key")
 
 
 def _add_worker_flags(group: argparse._ArgumentGroup) -> None:

@@ -94,8 +94,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def config_fields(args: argparse.Namespace, role: str) -> dict[str, object]:
     """Return the speculation fields of a role's `WorkerConfig`, with None for those left unset.
 
-    A prefill worker drafts nothing, so it gets these fields only for a draft head such as EAGLE. It
-    runs the head on the prompt, and the head's states are transferred with the pages.
+    A prefill worker runs a draft head such as EAGLE on the prompt, and the head's states are
+    transferred with the pages. It needs any other drafter only if it becomes a decode worker, so it
+    loads a draft model only under --elastic. Without one it would still give the same answers.
     """
     algorithm = args.speculative_algorithm
     if algorithm == "EAGLE" and not args.speculative_draft_model_path:
@@ -111,7 +112,9 @@ def config_fields(args: argparse.Namespace, role: str) -> dict[str, object]:
         "speculative_num_steps": _max_draft_tokens(args),
     }
     if role == "prefill" and algorithm not in ("NEXTN", *_HEAD_ALGORITHMS):
-        return dict.fromkeys(fields)
+        is_pipeline = (getattr(args, "prefill_pp_size", None) or args.pp_size or 1) > 1
+        if is_pipeline or (algorithm == "STANDALONE" and not args.elastic):
+            return dict.fromkeys(fields)
     return fields
 
 

@@ -55,14 +55,25 @@ def add_address_flags(parser: argparse.ArgumentParser) -> None:
         " workers may come and go.",
     )
     group.add_argument(
+        "--workers",
+        nargs="+",
+        action="extend",
+        default=[],
+        type=address,
+        metavar="HOST:PORT",
+        help=explain(
+            "Use the workers at these addresses, each in whichever role it has.", default="none"
+        ),
+    )
+    group.add_argument(
         "--decode-workers",
         nargs="+",
         action="extend",
         default=[],
         type=address,
-        required=True,
         metavar="HOST:PORT",
-        help="Have the decode workers at these addresses generate replies. This flag is required.",
+        help="Have the workers at these addresses, which start as decode workers, generate replies."
+        " This flag or --workers is required.",
     )
     group.add_argument(
         "--prefill-workers",

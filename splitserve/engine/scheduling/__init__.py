@@ -11,10 +11,12 @@ Where to look:
 
 The other files:
 
-- sequence.py: a request's state, and the `Slice` of it that one step computes.
+- sequence.py and slice.py: a request's state, and the part of it that one step computes.
 - sequence_table.py: every change of a sequence's status, and of the pages that it holds.
 - batching.py: which sequences are in a step, and how the prompts share its budgets.
-- fairness.py: the order in which API calls take turns, and the queue.
+- pacing.py: how long steps take, and how much of a prompt fits beside the streams.
+- fairness.py: the order of tenants, priorities and API calls. job_queue.py keeps the waiting
+  sequences in it, and starvation.py bounds how long a low priority waits.
 - step.py: the slices that run together.
 - policy.py: the scheduling order and budgets, which differ between prefill and decode workers.
 - fill.py and fill_handler.py: fills, which get pages from another worker or from the tiers.

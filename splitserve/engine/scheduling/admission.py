@@ -1,10 +1,10 @@
 """Admits and preempts sequences, which decides who gets pages when there are too few for all."""
 
-from splitserve.engine.scheduling.fairness import arrival_time, in_turns, num_ahead, turns
+from splitserve.engine.scheduling.fairness import Turn, arrival_time, in_turns, num_ahead
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.sequence import Sequence, SequenceStatus
 from splitserve.engine.scheduling.sequence_table import SequenceTable
-from splitserve.errors import UnavailableError
+from splitserve.errors import NotFoundError, UnavailableError
 from splitserve.request import Source
 
 
@@ -14,7 +14,7 @@ class AdmissionController:
     def __init__(self, table: SequenceTable, policy: Policy) -> None:
         self._table = table
         self._cache = table.cache
-        self._policy = policy
+        self.policy = policy
 
     def grow_running(self) -> bool:
         """Give a new page to each running sequence that needs one, preempting others if need be.
@@ -43,14 +43,16 @@ class AdmissionController:
         Return False if that one can preempt others once the steps in flight have ended.
         """
         table = self._table
-        policy = self._policy
-        # The first test is the cheaper one, and is enough when every job has one sequence.
-        if not table.waiting or not self._has_place(turn=0):
-            return True
-        if not self._has_place(table.waiting.next_turn(table.working)):
+        policy = self.policy
+        if not table.waiting or not any(
+            map(self._has_place, table.waiting.next_turns(table.working))
+        ):
             return True
         may_start_fill = True
-        for sequence, turn in self._candidates():
+        placeless_tenants = set()
+        for sequence, turn in self._candidates().items():
+            if turn.tenant in placeless_tenants:
+                continue
             # A sequence that lacks only what one step computes need not wait to start a fill.
             if not may_start_fill and self._source(sequence, policy.prompt_budget_while_decoding):
                 continue
@@ -58,7 +60,8 @@ class AdmissionController:
                 table.states.note_waiting(sequence, producer)
                 continue  # Its next page will soon be in the cache.
             if not self._has_place(turn):
-                break
+                placeless_tenants.add(turn.tenant)
+                continue
             self._look_up(sequence)  # Those admitted before it may have evicted its prefix.
             source = self._source(sequence, self._min_fill_tokens(sequence))
             if source and not self._has_place_to_fill(sequence, turn):
@@ -84,24 +87,30 @@ class AdmissionController:
         """
         return self._fits(sequence, sequence.page_table.tolist(), self._table.running)
 
-    def _candidates(self) -> list[tuple[Sequence, int]]:
+    def _candidates(self) -> dict[Sequence, Turn]:
         """Return the next waiting sequences and their turns, by turn and then by the policy."""
-        working = self._table.working
-        candidates = self._table.waiting.candidates(working)
-        for sequence in candidates:
+        table = self._table
+        working = table.working
+        candidates = []
+        for sequence in table.waiting.candidates(working):
+            if sequence.kind == "prefill" and not self.policy.computes_leases:
+                # Two workers that had swapped roles could otherwise wait for each other's pages.
+                table.fail(sequence, NotFoundError("it is a decode worker"))
+                continue
             self._look_up(sequence)
-        turn_of = turns(self._policy.in_order(candidates, self._table.clock()), earlier=working)
-        return sorted(turn_of.items(), key=lambda candidate: candidate[1])
+            candidates.append(sequence)
+        in_order = self.policy.in_order(candidates, table.clock())
+        return in_turns(in_order, table.usage, earlier=working)
 
     def _look_up(self, sequence: Sequence) -> None:
         num_matched_pages = self._table.num_resumable_pages(sequence.cacheable_hashes)
         sequence.num_matched_tokens = num_matched_pages * self._cache.page_size
 
-    def _has_place(self, turn: int) -> bool:
+    def _has_place(self, turn: Turn) -> bool:
         """Return whether a step has a place for a newcomer, perhaps that of a later turn."""
-        return num_ahead(turn, self._table.runnable) < self._policy.max_running
+        return num_ahead(turn, self._table.runnable) < self.policy.max_running
 
-    def _has_place_to_fill(self, sequence: Sequence, turn: int) -> bool:
+    def _has_place_to_fill(self, sequence: Sequence, turn: Turn) -> bool:
         """Return whether a sequence would still have a place if every fill ended now.
 
         Otherwise its pages would arrive only to wait. Younger running sequences do not count, since
@@ -112,7 +121,7 @@ class AdmissionController:
             for other in self._table.working
             if other.status is SequenceStatus.FILLING or other.arrival_time <= sequence.arrival_time
         ]
-        return num_ahead(turn, rivals) < self._policy.max_running
+        return num_ahead(turn, rivals) < self.policy.max_running
 
     def _source(self, sequence: Sequence, min_tokens: int) -> Source | None:
         """Return the first source that has at least `min_tokens` that the cache lacks, if any."""
@@ -135,11 +144,11 @@ class AdmissionController:
             table.fail(sequence, UnavailableError(message))
         return True
 
-    def _victim_for(self, sequence: Sequence, turn: int) -> Sequence | None:
+    def _victim_for(self, sequence: Sequence, turn: Turn) -> Sequence | None:
         """Return a sequence of a later turn that should give its pages to a newcomer, if any."""
         admitted = self._table.admitted
-        turn_of = turns(sorted(self._table.working, key=arrival_time))
-        later = {other for other in turn_of if turn_of[other] > turn and other.is_preemptible}
+        in_order = self._working_in_turns()
+        later = {other for other in in_order[num_ahead(turn, in_order) :] if other.is_preemptible}
         staying = [other for other in admitted if other not in later]
         if not later or not self._has_adapter_slot(sequence, staying):
             return None
@@ -147,8 +156,11 @@ class AdmissionController:
 
     def _last_in_turn(self) -> Sequence:
         """Return the preemptible sequence with the latest turn, and of several the newest."""
-        in_order = in_turns(sorted(self._table.working, key=arrival_time))
+        in_order = self._working_in_turns()
         return next(sequence for sequence in reversed(in_order) if sequence.is_preemptible)
+
+    def _working_in_turns(self) -> list[Sequence]:
+        return list(in_turns(sorted(self._table.working, key=arrival_time), self._table.usage))
 
     def _preempt(self, sequence: Sequence) -> None:
         """Send an admitted sequence back to the queue, to free its pages."""
@@ -157,7 +169,7 @@ class AdmissionController:
 
     def _min_fill_tokens(self, sequence: Sequence) -> int:
         """Return how many tokens a sequence must lack to make fetching them worthwhile."""
-        policy = self._policy
+        policy = self.policy
         if sequence.stats.tier_tokens.total():
             # Another worker would first have to load all that came from the tiers, so what fits
             # in one step is computed here.
@@ -168,7 +180,7 @@ class AdmissionController:
         if not sequence.adapter:
             return True
         adapters_in_use = {other.adapter for other in others if other.adapter}
-        return len(adapters_in_use | {sequence.adapter}) <= self._policy.max_adapters
+        return len(adapters_in_use | {sequence.adapter}) <= self.policy.max_adapters
 
     def _fits(self, sequence: Sequence, prefix_pages: list[int], others: list[Sequence]) -> bool:
         """Return whether the pool has pages for a sequence's tokens beyond `prefix_pages`.
@@ -187,5 +199,5 @@ class AdmissionController:
     def _num_headroom_pages(self, sequence: Sequence) -> int:
         """Return how many more pages a sequence needs to generate `Policy.headroom_tokens`."""
         length = len(sequence.tokens)
-        growth = min(self._policy.headroom_tokens, sequence.num_tokens_left)
+        growth = min(self.policy.headroom_tokens, sequence.num_tokens_left)
         return self._cache.num_pages_for(length + growth) - self._cache.num_pages_for(length)

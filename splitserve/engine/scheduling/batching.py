@@ -3,7 +3,9 @@
 from collections import defaultdict
 
 from splitserve.common.arithmetic import ceil_div
-from splitserve.engine.scheduling.fairness import arrival_time, in_turns, turns
+from splitserve.common.rates import Rates
+from splitserve.engine.scheduling import pacing
+from splitserve.engine.scheduling.fairness import Turn, arrival_time, in_turns
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.engine.scheduling.sequence_table import SequenceTable
@@ -18,14 +20,15 @@ def placed(table: SequenceTable, policy: Policy) -> list[Sequence]:
     """Return the sequences that have a place in the next step. The others keep their pages."""
     runnable = table.runnable
     if len(runnable) > policy.max_running:
-        runnable = in_turns(sorted(runnable, key=arrival_time))[: policy.max_running]
+        runnable = list(in_turns(sorted(runnable, key=arrival_time), table.usage))
+        del runnable[policy.max_running :]
     has_masks = any(sequence.logits_processor for sequence in runnable)
     if has_masks and len({sequence.job for sequence in table.admitted}) > 1:
         return _within_mask_time(runnable)
     return runnable
 
 
-def take_slices(table: SequenceTable, policy: Policy) -> dict[Sequence, Slice]:
+def take_slices(table: SequenceTable, policy: Policy, rates: Rates) -> dict[Sequence, Slice]:
     """Schedule one token of each decoding sequence, then prompts as far as the budgets go."""
     decoding = []
     prefilling = []
@@ -37,14 +40,29 @@ def take_slices(table: SequenceTable, policy: Policy) -> dict[Sequence, Slice]:
     now = table.clock()
     slices = _take_decode_slices(table, policy, decoding, now)
     if prefilling:
+        turn_of = in_turns(policy.in_order(prefilling, now), table.usage)
+        # A turn among tenants is one sequence, but prompts differ in length, so usage comes first.
+        prompts = {prompt: turn_of[prompt] for prompt in sorted(turn_of, key=table.usage.of)}
         slices |= _take_prompt_slices(
             table.states,
-            policy.in_order(prefilling, now),
-            token_budget=policy.prompt_budget_while_decoding if decoding else policy.prompt_budget,
+            prompts,
+            token_budget=_token_budget(policy, rates, decoding, list(prompts)),
             score_budget=policy.score_budget,
             now=now,
         )
     return slices
+
+
+def _token_budget(
+    policy: Policy, rates: Rates, decoding: list[Sequence], prompts: list[Sequence]
+) -> int:
+    """Return how many prompt tokens a step may have beside these decoding sequences."""
+    if not decoding:
+        return policy.prompt_budget
+    if not pacing.is_paced(policy, prompts):
+        return policy.prompt_budget_while_decoding
+    step_seconds = pacing.stream_seconds(rates, decoding)
+    return pacing.paced_budget(policy, rates, step_seconds, prompts[0].num_scheduled_tokens)
 
 
 def _within_mask_time(sequences: list[Sequence]) -> list[Sequence]:
@@ -75,19 +93,19 @@ def _take_decode_slices(
 
 
 def _take_prompt_slices(
-    states: States, prompts: list[Sequence], token_budget: int, score_budget: int, now: float
+    states: States, prompts: dict[Sequence, Turn], token_budget: int, score_budget: int, now: float
 ) -> dict[Sequence, Slice]:
-    """Give the budgets to prompts by their turns, and within a turn in the order given.
+    """Give the budgets to prompts in the order given.
 
-    If another job's first prompt is shorter than the one at the front, it gets up to half of each
+    If a prompt of the same turn is shorter than the one at the front, it gets up to half of each
     budget first. So a short prompt does not wait for a long one, and the long one still advances.
     """
-    turn_of = turns(prompts)
-    first_prompts = [sequence for sequence in prompts if turn_of[sequence] == 0]
+    front = next(iter(prompts))
+    first_prompts = [sequence for sequence in prompts if prompts[sequence] == prompts[front]]
     shortest = min(first_prompts, key=lambda sequence: sequence.num_unscheduled_tokens)
     slices = {}
-    for sequence in dict.fromkeys([shortest, *in_turns(prompts)]):
-        if sequence is shortest and sequence is not prompts[0]:
+    for sequence in dict.fromkeys([shortest, *prompts]):
+        if sequence is shortest and sequence is not front:
             num_tokens = sequence.tokens_within_budget(token_budget // 2, score_budget // 2)
         else:
             num_tokens = sequence.tokens_within_budget(token_budget, score_budget)

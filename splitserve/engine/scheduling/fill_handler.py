@@ -18,20 +18,14 @@ class FillHandler:
         self._cache = table.cache
         self._admission = admission
 
-    def reserve(self, fill: Fill, cached: int, recomputed: int = 0) -> list[int] | None:
+    def reserve(self, fill: Fill) -> list[int] | None:
         """Allocate and return all the pages that a fill will write, or None if it must stop.
 
         A fill gets all its pages or none, because two fills that each had half would deadlock.
-        `cached` is how many of the fill's tokens the source did not have to compute, and
-        `recomputed` how many more it has to for lack of a snapshot.
         """
         sequence = fill.sequence
         if not self._is_wanted(fill):
             return None
-        first_miss = max(cached, sequence.num_matched_tokens)
-        sequence.stats.record_miss(first_miss)
-        if fill.source.cached_tokens is None:
-            sequence.stats.record_recomputed(first_miss, max(fill.start, cached + recomputed))
         if not self._admission.can_reserve(sequence):
             self._table.requeue(sequence)
             return None
@@ -42,6 +36,19 @@ class FillHandler:
         ].tolist()
         self._cache.hold(fill.undelivered_pages)
         return list(fill.undelivered_pages)
+
+    def record_hits(self, fill: Fill, cached: int, recomputed: int = 0) -> None:
+        """Record how many of a fill's tokens its source did not have to compute.
+
+        `recomputed` is how many more matched there, but had no snapshot.
+        """
+        if not self._is_wanted(fill):
+            return
+        sequence = fill.sequence
+        first_miss = max(cached, sequence.num_matched_tokens)
+        sequence.stats.record_miss(first_miss)
+        if fill.source.cached_tokens is None:
+            sequence.stats.record_recomputed(first_miss, max(fill.start, cached + recomputed))
 
     def reserve_states(self, fill: Fill, end: int, offered: Iterable[int]) -> dict[int, int] | None:
         """Do as `States.reserve` does, unless the fill must stop."""

@@ -6,6 +6,9 @@ A worker reports both records in its `InfoResponse`, so their fields are named a
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from splitserve.common.rates import Rates
+from splitserve.engine.scheduling import pacing
+from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.sequence import Sequence, SequenceStatus
 
@@ -18,6 +21,10 @@ class WorkerLoad:
     running: int
     backlog_tokens: int  # prompt tokens that are still to be computed or fetched
     retained_pages: int  # pages that are evicted last, for programs
+    backlog_seconds: float  # the time that the prompt tokens to be computed here will take
+    stream_pages: int  # the pages of the sequences that are generating
+    stream_step_seconds: float  # the time of a step of its streams alone, or 0 if it has none
+    prompt_share: float  # of its time that prompts may take, while the streams keep their gap
 
 
 @dataclass
@@ -35,7 +42,9 @@ class WorkerTotals:
     storage_tokens: int = 0  # prompt tokens loaded from the storage tier
 
 
-def measure_load(live: Collection[Sequence], cache: RadixCache) -> WorkerLoad:
+def measure_load(
+    live: Collection[Sequence], cache: RadixCache, policy: Policy, rates: Rates
+) -> WorkerLoad:
     """Return how much work the live sequences are.
 
     Any thread may call it. The engine's thread may change a sequence between any two reads, so the
@@ -43,6 +52,7 @@ def measure_load(live: Collection[Sequence], cache: RadixCache) -> WorkerLoad:
     """
     # Sequences whose first missing page is the same will share the work, so they count once.
     backlogs: dict[bytes | Sequence, int] = {}
+    backlog_seconds: dict[bytes | Sequence, float] = {}
     for sequence in live:
         if sequence.num_computed_tokens >= sequence.prompt_length:
             continue
@@ -51,10 +61,38 @@ def measure_load(live: Collection[Sequence], cache: RadixCache) -> WorkerLoad:
         num_present = max(sequence.num_computed_tokens, num_matched_pages * cache.page_size)
         key = page_hashes[num_matched_pages] if num_matched_pages < len(page_hashes) else sequence
         backlogs[key] = max(sequence.prompt_length - num_present, backlogs.get(key, 0))
-    num_running = sum(sequence.status is SequenceStatus.RUNNING for sequence in live)
+        seconds = 0.0
+        if not _is_computed_elsewhere(sequence, num_present):
+            seconds = rates.prompt_seconds(num_present, sequence.prompt_length)
+        backlog_seconds[key] = max(seconds, backlog_seconds.get(key, 0))
+    running = [sequence for sequence in live if sequence.status is SequenceStatus.RUNNING]
+    streams = [sequence for sequence in running if sequence.is_decoding]
+    step_seconds = pacing.stream_seconds(rates, streams) if streams else 0
     return WorkerLoad(
-        waiting=len(live) - num_running,
-        running=num_running,
+        waiting=len(live) - len(running),
+        running=len(running),
         backlog_tokens=sum(backlogs.values()),
         retained_pages=cache.num_retained_pages,
+        backlog_seconds=sum(backlog_seconds.values()),
+        stream_pages=sum([len(sequence.page_table) for sequence in streams]),
+        stream_step_seconds=step_seconds,
+        prompt_share=_prompt_share(policy, rates, step_seconds),
     )
+
+
+def _is_computed_elsewhere(sequence: Sequence, num_present: int) -> bool:
+    if sequence.status is SequenceStatus.RUNNING:
+        return False
+    num_missing = sequence.max_cached_tokens - num_present
+    return any(
+        source.cached_tokens is None and num_missing >= source.min_tokens
+        for source in tuple(sequence.sources)
+    )
+
+
+def _prompt_share(policy: Policy, rates: Rates, step_seconds: float) -> float:
+    if not step_seconds:
+        return 1.0
+    num_tokens = pacing.paced_budget(policy, rates, step_seconds, position=0)
+    chunk_seconds = rates.prompt_seconds(0, num_tokens)
+    return chunk_seconds / (chunk_seconds + step_seconds)

@@ -28,6 +28,8 @@ class Policy:
     min_fill_tokens: int  # Fewer missing tokens than this are computed here, not fetched.
     num_stages: int = 1  # pipeline stages, each of which needs a step of its own to be busy
     max_adapters: int = 0  # different LoRA adapters among the admitted sequences
+    target_gap_seconds: float | None = None  # between a stream's tokens: see pacing.py
+    computes_leases: bool = True  # whether other workers may have their prompts computed here
 
     def in_order(self, sequences: list[Sequence], now: float) -> list[Sequence]:
         """Return the sequences sorted, with the one to serve first at the front."""

@@ -10,15 +10,18 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any, Protocol
 
+from splitserve.common.rates import Rates
 from splitserve.engine.scheduling.admission import AdmissionController
 from splitserve.engine.scheduling.batching import placed, take_slices
 from splitserve.engine.scheduling.fill import Filler
 from splitserve.engine.scheduling.fill_handler import FillHandler
+from splitserve.engine.scheduling.pacing import StepTimer, work_of_step
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.sequence import Event, Listener, Sequence, SequenceStatus
 from splitserve.engine.scheduling.sequence_table import SequenceTable
 from splitserve.engine.scheduling.slice import Slice
+from splitserve.engine.scheduling.starvation import StarvationGuard
 from splitserve.engine.scheduling.states import States
 from splitserve.engine.scheduling.step import Step
 from splitserve.errors import SplitserveError
@@ -27,6 +30,8 @@ from splitserve.request import Embedding, Score, Token
 if TYPE_CHECKING:
     from splitserve.engine.executor import Output
     from splitserve.engine.pooler import Pooler
+
+_UNMEASURED_RATES = Rates.guess(step=0.01, token=0.001)
 
 
 class DraftProposer(Protocol):
@@ -60,17 +65,34 @@ class Scheduler:
         clock: Callable[[], float],
         proposer: DraftProposer | None = None,
         states: States | None = None,
+        rates: Rates | None = None,
     ) -> None:
+        """Start with no sequences. `rates` are a first guess, which the steps then correct."""
         self.cache = cache
-        self.policy = policy
+        self.timer = StepTimer(rates or _UNMEASURED_RATES)
         self._proposer = proposer
         self.table = SequenceTable(cache, states or States(), filler, clock)
         self._admission = AdmissionController(self.table, policy)
+        self._starvation = StarvationGuard(self.table)
         self.fills = FillHandler(self.table, self._admission)
+
+    @property
+    def policy(self) -> Policy:
+        """The policy of the worker's present role."""
+        return self._admission.policy
+
+    def change_policy(self, policy: Policy) -> None:
+        """Take another role's policy. The sequences that are here go on, and so does the cache."""
+        self._admission.policy = policy
+        # The workers that were to compute their prompts may now be waiting for this one.
+        for sequence in self.table.waiting:
+            sources = sequence.sources
+            sequence.sources = [source for source in sources if source.cached_tokens is not None]
 
     def add(self, sequence: Sequence) -> None:
         """Put a new sequence at the end of the queue."""
         self.table.waiting.add(sequence)
+        self._starvation.note(sequence)
 
     def lease_cached(self, sequence: Sequence) -> None:
         """Hold the pages of a sequence's cached prefix, for another worker to read.
@@ -97,7 +119,9 @@ class Scheduler:
         """
         table = self.table
         self.fills.finish_cancelled()
-        table.retention.expire(table.clock())
+        now = table.clock()
+        table.retention.expire(now)
+        self._starvation.raise_stalled(self.policy.max_running, now)
         if table.in_flight and self._should_wait_for_drafts():
             return None
         # Nobody can be preempted until the steps in flight have ended.
@@ -105,14 +129,15 @@ class Scheduler:
             return None
         if not self._admission.admit_waiting() and table.in_flight:
             return None
-        slices = take_slices(table, self.policy)
+        slices = take_slices(table, self.policy, self.timer.rates)
         if not slices:
             return None
         if self._proposer and not table.in_flight and _is_decode_only(slices):
             drafts = self._proposer.draft(list(slices), table.allocate_for_draft)
             for sequence, draft in drafts.items():
                 slices[sequence] = sequence.with_draft(slices[sequence], draft)
-        step = Step(slices)
+        table.usage.add(slices, now)
+        step = Step(slices, start_time=now)
         table.in_flight.append(step)
         return step
 
@@ -124,6 +149,7 @@ class Scheduler:
         step = self.table.in_flight.popleft()
         remaining_outputs: Iterator[Any] = iter(outputs)
         now = self.table.clock()
+        self.timer.record(work_of_step(step.slices.values()), step.start_time, now)
         running = SequenceStatus.RUNNING  # An enum's lookup is slow.
         for sequence, slice_ in step.slices.items():
             if slice_.is_plain_decode:

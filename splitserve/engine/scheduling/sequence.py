@@ -20,7 +20,9 @@ from splitserve.engine.scheduling.request_stats import RequestStats
 from splitserve.engine.scheduling.slice import PageTable, Slice, new_page_table
 from splitserve.errors import SplitserveError
 from splitserve.request import (
+    NO_PRECEDENCE,
     Embedding,
+    Precedence,
     Request,
     Retention,
     Score,
@@ -87,12 +89,15 @@ class Sequence:
         logits_processor: "LogitsProcessor | None" = None,
         job: Hashable = None,
         pooler: "Pooler | None" = None,
+        precedence: Precedence = NO_PRECEDENCE,
     ) -> None:
         """Start a waiting sequence. `page_hashes` are those that the caller already knows.
 
         The sequences of one API call have equal `job`s. With None, it is a job of its own.
         """
         self.job = object() if job is None else job
+        self.tenant = precedence.tenant
+        self.priority = precedence.priority  # It is raised if the sequence starves.
         self.kind = request.kind
         self.params = request.params
         self.namespace = request.namespace
@@ -212,7 +217,7 @@ class Sequence:
     def source_to_fill_from(self, start: int, min_tokens: int) -> Source | None:
         """Return the first source that can supply at least `min_tokens` from position `start`."""
         for source in self.sources:
-            if self.tokens_from(source) - start >= min_tokens:
+            if self.tokens_from(source) - start >= max(min_tokens, source.min_tokens):
                 return source
         return None
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
-from splitserve.engine.scheduling.fairness import JobQueue
+from splitserve.engine.scheduling.fairness import Usage
 from splitserve.engine.scheduling.fill import TIERS, Fill, Filler
+from splitserve.engine.scheduling.job_queue import JobQueue
 from splitserve.engine.scheduling.load import WorkerTotals
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.retention import RetentionTracker
@@ -38,6 +39,7 @@ class SequenceTable:
         self.open_fills: set[Fill] = set()  # includes cancelled ones, which still hold pages
         self.events: list[tuple[Listener, Event]] = []  # for the engine to deliver
         self.totals = WorkerTotals()
+        self.usage = Usage()
         self.retention = RetentionTracker(cache, states)
         self.reserved_adapters: Counter[str] = Counter()  # for sequences that are yet to be added
         # Called with a namespace and page hashes when those pages are published, and again when

@@ -12,6 +12,7 @@ class Step:
     """The slices that go through the model in one forward pass, at most one for each sequence."""
 
     slices: dict[Sequence, Slice]
+    start_time: float = 0
     # These release what sequences gave up while this step was in flight. It may still touch those
     # pages, so they are called when it is committed.
     deferred_releases: list[Callable[[], None]] = field(default_factory=list)

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from splitserve.common.rates import Rates
 from splitserve.config import WorkerConfig
 from splitserve.engine.core import EngineCore
 from splitserve.engine.executor import Executor
@@ -87,8 +88,24 @@ class LoadedModel:
         # The stages of a pipeline work on several chunks at once.
         return seconds / num_tokens * page_size / self.shard.pp_size
 
+    def measure_rates(self) -> Rates:
+        """Return a first guess at a step's cost. It writes to page 0, as the method above does."""
+        page_size = self.config.page_size
+        num_tokens = min(self.config.chunked_prefill_size, self.context_length)
+        if self.config.device != "cuda":
+            num_tokens = min(num_tokens, page_size)
+        one_seconds = trials.time_step(self.executor, trials.dummy_slice(1, page_size))
+        many_seconds = trials.time_step(self.executor, trials.dummy_slice(num_tokens, page_size))
+        # Memory's time hides that of a few tokens, and noise must not make them look free.
+        added_seconds = max(many_seconds - one_seconds, many_seconds / 2)
+        return Rates.guess(step=min(one_seconds, many_seconds), token=added_seconds / num_tokens)
+
     def create_engine(
-        self, policy: Policy, filler: Filler | None = None, proposer: DraftProposer | None = None
+        self,
+        policy: Policy,
+        filler: Filler | None = None,
+        proposer: DraftProposer | None = None,
+        rates: Rates | None = None,
     ) -> EngineCore:
         """Return an engine for this model, with an empty cache. It has yet to be run."""
         page_size = self.config.page_size
@@ -109,6 +126,7 @@ class LoadedModel:
             clock=time.monotonic,
             proposer=proposer,
             states=states,
+            rates=rates,
         )
         return EngineCore(
             scheduler=scheduler,

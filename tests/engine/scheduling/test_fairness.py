@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from splitserve.engine.logits_processor import MaskTimeBudget
-from splitserve.engine.scheduling.fairness import MAX_CANDIDATES, JobQueue
+from splitserve.engine.scheduling.job_queue import MAX_CANDIDATES, JobQueue
 from splitserve.engine.scheduling.load import measure_load
 from splitserve.engine.scheduling.sequence import SequenceStatus
 from tests.support.simulation import Simulation, expected_output
@@ -179,4 +179,7 @@ def test_the_load_can_be_measured_while_a_lease_is_cut_short():
             return False
 
     sim.cache._page_by_hash = CutWhenRead()
-    assert measure_load([lease], sim.cache).waiting == 1
+    assert (
+        measure_load([lease], sim.cache, sim.scheduler.policy, sim.scheduler.timer.rates).waiting
+        == 1
+    )

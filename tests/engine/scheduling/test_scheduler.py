@@ -148,7 +148,7 @@ def test_the_trace_gives_each_moment_to_one_phase():
     sim.now += 1
     sim.step()
     (fill,) = sim.fills
-    (page,) = sim.scheduler.fills.reserve(fill, cached=4)
+    (page,) = sim.scheduler.fills.reserve(fill)
     sim.pool[page] = [(sequence.namespace, [0] * length) for length in range(1, 5)]
     sim.now += 10
     sim.scheduler.fills.deliver(fill, Delivery(end=4, queue_seconds=2, transfer_seconds=3))

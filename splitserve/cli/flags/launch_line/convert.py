@@ -33,6 +33,19 @@ def _served_names(flag: Flag) -> list[Flag]:
     return [Flag(flag.name, flag.values[:1]), *aliases[1:]]
 
 
+def _api_keys(flag: Flag) -> list[Flag]:
+    """Return --api-key for the first key, and a numbered tenant for each of the others."""
+    others = enumerate(list(dict.fromkeys(flag.values))[1:], start=2)
+    tenants = [Flag("--tenants", (f"key-{number}={key}",)) for number, key in others]
+    return [Flag(flag.name, flag.values[:1]), *tenants]
+
+
+def _scheduling_policy(flag: Flag) -> list[Flag]:
+    if flag.values == ("priority",):
+        return [Flag("--schedule-low-priority-values-first", ())]
+    return [Flag("--schedule-policy", flag.values)]
+
+
 def _lora_modules(flag: Flag) -> list[Flag]:
     """Return --lora-paths for values that are each NAME=PATH, or JSON with a name and a path."""
     named_paths = []
@@ -89,6 +102,8 @@ def _structured_outputs_config(flag: Flag) -> list[Flag]:
 
 CONVERTERS = {
     "--served-model-name": Converter("*", _served_names),
+    "--api-key": Converter("*", _api_keys),
+    "--scheduling-policy": Converter(1, _scheduling_policy),
     "--lora-modules": Converter("*", _lora_modules),
     "--speculative-config": Converter(1, _speculative_config),
     "--structured-outputs-config": Converter(1, _structured_outputs_config),

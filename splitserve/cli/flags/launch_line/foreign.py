@@ -12,7 +12,6 @@ RENAMED = {
     "--max-num-seqs": "--max-running-requests",
     "--max-num-batched-tokens": "--chunked-prefill-size",
     "--block-size": "--page-size",
-    "--scheduling-policy": "--schedule-policy",
     "--enforce-eager": "--disable-cuda-graph",
     "--enable-prefix-caching": "--enable-radix-cache",
     "--no-enable-prefix-caching": "--disable-radix-cache",
@@ -72,6 +71,7 @@ RENAMED_VALUES: dict[str, dict[str, str | None]] = {
 # These switches ask for what a server does anyway.
 ALWAYS_ON = (
     "--enable-metrics",
+    "--enable-priority-scheduling",
     "--enable-auto-tool-choice",
     "--enable-reasoning",
     "--enable-chunked-prefill",
@@ -239,7 +239,6 @@ REFUSED = {
     "--data-parallel-size-local": _MORE_MACHINES,
     "--headless": _MORE_MACHINES,
     "--master-addr": "give --dist-init-addr HOST:PORT",
-    "--enable-priority-scheduling": "requests have no priorities: see --schedule-policy",
     "--enable-sleep-mode": "stop the server to free its memory",
     "--enable-memory-saver": "stop the server to free its memory",
     "--enable-custom-logit-processor": _NO_CODE,

@@ -54,7 +54,7 @@ def _read_words(words: Sequence[str], known: KnownFlags) -> list[Flag]:
         else:
             models.append((word, f"after {flags[-1].name}" if flags else "before the flags"))
     if len(models) + any(flag.name == "--model" for flag in flags) > 1:
-        # The word is not quoted, since it may be a second --api-key.
+        # The word is not quoted, since it may be a key.
         raise StartupError(f"there is a word too many {models[-1][1]}, or the model is given twice")
     return [*(Flag("--model", (model,)) for model, _ in models), *flags]
 
@@ -123,7 +123,7 @@ def _check_model_is_not_swallowed(flags: list[Flag]) -> None:
     if any(flag.name == "--model" for flag in flags):
         return
     for name, values in flags:
-        if len(values) > 1 and name in ("--served-model-name", *foreign.IGNORED):
+        if len(values) > 1 and name in ("--served-model-name", "--api-key", *foreign.IGNORED):
             raise StartupError(f"{name} takes every word up to the next flag: give the model first")
 
 

@@ -15,6 +15,7 @@ from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import Pipeline
+from splitserve.gateway.tenants import ApiKeys
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.rpc import network
 from tests.support.servers import until
@@ -36,7 +37,7 @@ async def serving():
         metrics=metrics,
         request_timeout=None,
     )
-    guard = Guard("key", budget=budget, metrics=metrics)
+    guard = Guard(ApiKeys(GatewayConfig("", api_key="key")), budget=budget, metrics=metrics)
     server, port = network.grpc_server("127.0.0.1", 0, "", guard, None, service.SERVER_OPTIONS)
     task = asyncio.create_task(service.serve(server, pipeline, embedder=None, drain_timeout=0))
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel, asyncio.timeout(60):

@@ -1,0 +1,90 @@
+"""Times a worker's steps, and sizes chunks of prompts so that its streams keep their target gap."""
+
+from collections.abc import Collection, Iterable
+
+from splitserve.common.rates import DEFAULT_GAP_STEPS, Rates, Work
+from splitserve.engine.scheduling.policy import Policy
+from splitserve.engine.scheduling.sequence import Sequence
+from splitserve.engine.scheduling.slice import Slice
+
+_MIN_BUDGET_DIVISOR = 16  # Prompts advance by this share of their budget even without slack.
+
+
+class StepTimer:
+    """Fits `rates` to the steps that end, and adds up where their time went."""
+
+    def __init__(self, rates: Rates) -> None:
+        self.rates = rates
+        self.busy_seconds = 0.0
+        # These leave out each step's fixed time.
+        self.prompt_seconds = 0.0
+        self.decode_seconds = 0.0
+        self._last_end = 0.0
+
+    def record(self, work: Work, start_time: float, end_time: float) -> None:
+        """Count a step. One that overlapped the step before counts from that one's end."""
+        seconds = end_time - max(start_time, self._last_end)
+        self._last_end = end_time
+        if seconds <= 0:
+            return
+        rates = self.rates
+        scale = seconds / rates.seconds(work)
+        prompts = rates.prompt_token * work.prompt_tokens + rates.prompt_key * work.prompt_keys
+        streams = rates.decode_token * work.decode_tokens + rates.decode_key * work.decode_keys
+        self.busy_seconds += seconds
+        self.prompt_seconds += scale * prompts
+        self.decode_seconds += scale * streams
+        self.rates = rates.fitted(work, seconds)
+
+
+def work_of_step(slices: Iterable[Slice]) -> Work:
+    """Return what a step with these slices computes. A draft's tokens count as decoded."""
+    decode_tokens = 0
+    decode_keys = 0
+    prompt_tokens = 0
+    prompt_keys = 0
+    for slice_ in slices:
+        if slice_.is_plain_decode or slice_.num_draft_tokens:
+            decode_tokens += 1 + slice_.num_draft_tokens
+            decode_keys += slice_.end
+        else:
+            prompt = Work.of_prompt(slice_.start, slice_.end)
+            prompt_tokens += prompt.prompt_tokens
+            prompt_keys += prompt.prompt_keys
+    return Work(
+        steps=1,
+        decode_tokens=decode_tokens,
+        decode_keys=decode_keys,
+        prompt_tokens=prompt_tokens,
+        prompt_keys=prompt_keys,
+    )
+
+
+def stream_seconds(rates: Rates, decoding: Collection[Sequence]) -> float:
+    """Return the time of a step that has one token of each of these sequences, and no prompt."""
+    num_keys = sum([sequence.num_scheduled_tokens for sequence in decoding])
+    return rates.seconds(Work(steps=1, decode_tokens=len(decoding), decode_keys=num_keys))
+
+
+def target_gap(policy: Policy, step_seconds: float) -> float:
+    """Return the longest that a step should take, if its streams alone take `step_seconds`."""
+    return policy.target_gap_seconds or DEFAULT_GAP_STEPS * step_seconds
+
+
+def paced_budget(policy: Policy, rates: Rates, step_seconds: float, position: int) -> int:
+    """Return how many prompt tokens from `position` on fit in a step beside its streams."""
+    slack_seconds = target_gap(policy, step_seconds) - step_seconds
+    num_tokens = int(slack_seconds / rates.prompt_seconds(position, position + 1))
+    max_tokens = policy.prompt_budget_while_decoding
+    return min(max_tokens, max(num_tokens, max_tokens // _MIN_BUDGET_DIVISOR, 1))
+
+
+def is_paced(policy: Policy, prompts: Iterable[Sequence]) -> bool:
+    """Return whether these prompts must leave the streams their target gap.
+
+    A colocated worker has nowhere else to send a prompt, so it keeps only a target that was given.
+    """
+    return bool(policy.target_gap_seconds) or any(
+        prompt.kind == "prefill" or any(source.min_tokens for source in prompt.sources)
+        for prompt in prompts
+    )
