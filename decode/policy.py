@@ -1,14 +1,12 @@
 """A decode worker's scheduling policy, which protects the sequences that are already generating."""
 
-from splitserve.config import WorkerConfig
+from splitserve.config import STREAMING_CHUNK_DIVISOR, WorkerConfig
 from splitserve.engine.scheduling.policy import Order, Policy
 
 # Reserving all of `max_tokens` would idle most of the pool. This much makes preemption rare.
 _HEADROOM_TOKENS = 64
 # A fill takes two or three steps, which is longer than computing this few tokens here.
 _MIN_FILL_TOKENS = 16
-# While any sequence is decoding, a step's prompts get a quarter of `--chunked-prefill-size`.
-_CHUNK_DIVISOR = 4
 
 
 def decode_policy(config: WorkerConfig, order: Order) -> Policy:
@@ -23,7 +21,7 @@ def decode_policy(config: WorkerConfig, order: Order) -> Policy:
         max_adapters=config.max_loras_per_batch,
         max_running=config.max_running_requests,
         prompt_budget=config.chunked_prefill_size,
-        prompt_budget_while_decoding=max(1, config.chunked_prefill_size // _CHUNK_DIVISOR),
+        prompt_budget_while_decoding=max(1, config.chunked_prefill_size // STREAMING_CHUNK_DIVISOR),
         score_budget=config.score_budget,
         headroom_tokens=_HEADROOM_TOKENS,
         # Branches of one prompt share only its full pages, and must not each fetch the rest.

@@ -26,6 +26,8 @@ DEFAULT_MODEL_DRAFT_TOKENS = 5
 # The max_queued_* limits default to this multiple of what the decode workers can run or hold.
 DEFAULT_QUEUE_FACTOR = 4
 
+# While any sequence is decoding, a step's prompts get at most a quarter of chunked_prefill_size.
+STREAMING_CHUNK_DIVISOR = 4
 _MAX_SCORED_TOKENS = 512
 
 
@@ -152,6 +154,11 @@ class WorkerConfig(RoleConfig):
     def serves_adapters(self) -> bool:
         """True if the worker has slots for LoRA adapters."""
         return self.enable_lora or bool(self.lora_paths)
+
+    @property
+    def core_table(self) -> str:
+        """What workers that borrow each other's cores have in common, or "" if it borrows none."""
+        return "" if self.device == "cuda" else (self.shared_cores or "").partition(":")[2]
 
     @property
     def target_gap_seconds(self) -> float | None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.common.rates import Rates
+from splitserve.config import STREAMING_CHUNK_DIVISOR
 from splitserve.gateway.cluster.router import Booking, Placement, Router
 from splitserve.request import Source
 
@@ -18,9 +19,12 @@ _MAX_PREFILL_WORKERS = 2  # the best one, and another for the decode worker to f
 _ROUND_TRIPS_SECONDS = 0.005  # of the calls of one fill
 # After a fill, the pages wait for half a step, and then the last token takes a step of its own.
 _STEPS_AFTER_FILL = 1.5
-# A prompt of several chunks would slow the streams for long, so it stays on a decode worker only
-# if its first token comes this many times sooner there.
-_MIN_SPEEDUP_FOR_LONG_PROMPT = 2.0
+# A short prompt belongs on the decode worker, where it only lengthens a step. A long one belongs on
+# a prefill worker, as it would slow the streams for long. Estimates are rough, so either goes to
+# the other place only if its first token comes this many times sooner there.
+_MIN_SPEEDUP = 2.0
+_MIN_SPEEDUP_ON_SHARED_CORES = 4.0  # What one worker gains there, the other loses.
+_MIN_SPEEDUP_WITHOUT_STREAMS = 1.5  # Some may start before a long prompt is done.
 
 
 class Outlook(NamedTuple):
@@ -33,6 +37,11 @@ class Outlook(NamedTuple):
     chunk_tokens: int
     bytes_per_token: float
     links: Mapping[str, float]  # the bytes per second at which it reads from each peer, if known
+    core_table: str = ""  # Workers with the same one borrow each other's cores.
+
+    def shares_cores(self, other: "Outlook") -> bool:
+        """Return whether each of two workers gets the other's cores while that one is idle."""
+        return bool(self.core_table) and self.core_table == other.core_table
 
 
 class Prompt(NamedTuple):
@@ -168,6 +177,11 @@ class Placer:
     ) -> bool:
         decoder = self._workers[decode.address]
         prefiller = self._workers[prefill.address]
+        if decoder.outlook.shares_cores(prefiller.outlook):
+            # Their rates differ only by how many cores each has lately had.
+            prefiller = replace(
+                prefiller, outlook=prefiller.outlook._replace(rates=decoder.outlook.rates)
+            )
         step_seconds = decoder.outlook.stream_step_seconds or decoder.outlook.rates.step
         held = decode.num_pages * prompt.page_size
 
@@ -179,8 +193,7 @@ class Placer:
             start = cache.cached_tokens or 0
             here += decoder.seconds_to_read(cache.address, start - held) + _ROUND_TRIPS_SECONDS
         here += decoder.seconds_to_compute(prompt, start)
-        if prompt.num_tokens - start > decoder.outlook.chunk_tokens:
-            here *= _MIN_SPEEDUP_FOR_LONG_PROMPT
+        here *= _bias(prompt.num_tokens - start, decoder.outlook, prefiller.outlook)
 
         prefill_start = prefill.num_pages * prompt.page_size
         there = 0.0
@@ -214,3 +227,12 @@ class Placer:
                 start, prompt.num_tokens
             )
         return route
+
+
+def _bias(num_tokens: int, decoder: Outlook, prefiller: Outlook) -> float:
+    """Return the factor for a prompt's time on a decode worker, which keeps it where it belongs."""
+    min_speedup = _MIN_SPEEDUP_ON_SHARED_CORES if decoder.shares_cores(prefiller) else _MIN_SPEEDUP
+    if num_tokens > decoder.chunk_tokens:
+        return min_speedup if decoder.stream_step_seconds else _MIN_SPEEDUP_WITHOUT_STREAMS
+    is_short = num_tokens <= decoder.chunk_tokens // STREAMING_CHUNK_DIVISOR
+    return 1 / min_speedup if is_short else 1

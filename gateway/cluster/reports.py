@@ -1,6 +1,6 @@
 """Turns a worker's report into what the placer and the balancer need of it."""
 
-from splitserve.common.rates import DEFAULT_GAP_STEPS, Rates
+from splitserve.common.rates import Rates
 from splitserve.gateway.cluster.balancer import Sample
 from splitserve.gateway.cluster.placement import Outlook
 from splitserve.proto.worker.v1 import worker_pb2 as pb
@@ -21,14 +21,13 @@ def outlook_of(info: pb.InfoResponse) -> Outlook | None:
         chunk_tokens=info.chunk_tokens,
         bytes_per_token=info.page_bytes / info.page_size_tokens,
         links=dict(info.links),
+        core_table=info.core_table,
     )
 
 
 def sample_of(info: pb.InfoResponse) -> Sample:
     """Return a worker's sample. One of an older version shows no work, and keeps its role."""
-    fixed_share = 1 / DEFAULT_GAP_STEPS
-    if info.target_gap_seconds:
-        fixed_share = info.rates.step / info.target_gap_seconds
+    fixed_share = info.rates.step / (info.target_gap_seconds or 1)
     return Sample(
         role=info.role,
         can_change=bool(info.start_role) and not info.role_obstacle,

@@ -7,9 +7,6 @@ simulates workers with it.
 from operator import mul
 from typing import NamedTuple
 
-DEFAULT_GAP_STEPS = 3
-"""Without `--target-itl-ms`, a gap may be this many times the step that the streams alone take."""
-
 _LEARNING_RATE = 0.3
 _MAX_SURPRISE = 4.0  # A step that a pause has stretched must not spoil the fit.
 # The first guess is that attention costs as much as the rest of the model at these contexts.

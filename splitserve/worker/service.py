@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from splitserve.engine.core import EngineCore
+from splitserve.engine.scheduling.pacing import target_gap
 from splitserve.engine.startup.loading import LoadedModel
 from splitserve.proto.worker.v1 import worker_pb2 as pb
 from splitserve.request import FEATURES
@@ -107,7 +108,8 @@ class WorkerService:
             links=self._page_client.links(),
             page_bytes=self._model.layout.pages.page_bytes,
             chunk_tokens=self._config.chunked_prefill_size,
-            target_gap_seconds=self._config.target_gap_seconds,
+            target_gap_seconds=target_gap(engine.scheduler.policy, timer.rates),
+            core_table=self._config.core_table,
             tiers=self._gauges.tiers,
         )
 

@@ -10,7 +10,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("role", "pid", "fingerprint", "max_length_tokens", "page_size_tokens", "pages", "max_running_requests", "draining", "stuck", "load", "totals", "transfers", "parallel", "adapters", "adapter_digests", "state_pages", "snapshot_pages", "features", "start_role", "role_obstacle", "elastic_gateways", "rates", "timing", "links", "page_bytes", "chunk_tokens", "target_gap_seconds", "tiers")
+    __slots__ = ("role", "pid", "fingerprint", "max_length_tokens", "page_size_tokens", "pages", "max_running_requests", "draining", "stuck", "load", "totals", "transfers", "parallel", "adapters", "adapter_digests", "state_pages", "snapshot_pages", "features", "start_role", "role_obstacle", "elastic_gateways", "rates", "timing", "links", "page_bytes", "chunk_tokens", "target_gap_seconds", "tiers", "core_table")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class InfoResponse(_message.Message):
     CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TARGET_GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
+    CORE_TABLE_FIELD_NUMBER: _ClassVar[int]
     role: str
     pid: int
     fingerprint: _containers.ScalarMap[str, str]
@@ -81,7 +82,8 @@ class InfoResponse(_message.Message):
     chunk_tokens: int
     target_gap_seconds: float
     tiers: TierUsage
-    def __init__(self, role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length_tokens: _Optional[int] = ..., page_size_tokens: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., max_running_requests: _Optional[int] = ..., draining: bool = ..., stuck: bool = ..., load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., transfers: _Optional[_Union[Transfers, _Mapping]] = ..., parallel: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_digests: _Optional[_Iterable[str]] = ..., state_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., snapshot_pages: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., start_role: _Optional[str] = ..., role_obstacle: _Optional[str] = ..., elastic_gateways: _Optional[_Iterable[int]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., links: _Optional[_Mapping[str, float]] = ..., page_bytes: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., target_gap_seconds: _Optional[float] = ..., tiers: _Optional[_Union[TierUsage, _Mapping]] = ...) -> None: ...
+    core_table: str
+    def __init__(self, role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length_tokens: _Optional[int] = ..., page_size_tokens: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., max_running_requests: _Optional[int] = ..., draining: bool = ..., stuck: bool = ..., load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., transfers: _Optional[_Union[Transfers, _Mapping]] = ..., parallel: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_digests: _Optional[_Iterable[str]] = ..., state_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., snapshot_pages: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., start_role: _Optional[str] = ..., role_obstacle: _Optional[str] = ..., elastic_gateways: _Optional[_Iterable[int]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., links: _Optional[_Mapping[str, float]] = ..., page_bytes: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., target_gap_seconds: _Optional[float] = ..., tiers: _Optional[_Union[TierUsage, _Mapping]] = ..., core_table: _Optional[str] = ...) -> None: ...
 
 class Rates(_message.Message):
     __slots__ = ("step", "decode_token", "decode_key", "prompt_token", "prompt_key")

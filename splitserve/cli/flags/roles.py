@@ -5,7 +5,6 @@ import argparse
 from splitserve.cli.flags.help_text import explain
 from splitserve.cli.flags.server_command import ServerCommand
 from splitserve.cli.flags.values import COUNT, COUNT_OR_ZERO, number
-from splitserve.common.rates import DEFAULT_GAP_STEPS
 from splitserve.config import GatewayConfig
 from splitserve.errors import StartupError
 
@@ -33,7 +32,7 @@ def add_flags(parser: argparse.ArgumentParser, command: ServerCommand) -> None:
             help=explain(
                 "Compute only as much of a prompt in a step as keeps the gap between a stream's"
                 " tokens within this.",
-                default=f"{DEFAULT_GAP_STEPS} times the measured step of the streams alone, or no"
+                default="three measured steps with a quarter of --max-running-requests, or no"
                 " target if there is no prefill worker",
             ),
         )

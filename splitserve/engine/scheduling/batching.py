@@ -97,12 +97,14 @@ def _take_prompt_slices(
 ) -> dict[Sequence, Slice]:
     """Give the budgets to prompts in the order given.
 
-    If a prompt of the same turn is shorter than the one at the front, it gets up to half of each
-    budget first. So a short prompt does not wait for a long one, and the long one still advances.
+    If a prompt of the same turn is under half as long as the one at the front, it gets up to half
+    of each budget first. So a short prompt does not wait for a long one, which still advances.
     """
     front = next(iter(prompts))
     first_prompts = [sequence for sequence in prompts if prompts[sequence] == prompts[front]]
     shortest = min(first_prompts, key=lambda sequence: sequence.num_unscheduled_tokens)
+    if 2 * shortest.num_unscheduled_tokens >= front.num_unscheduled_tokens:
+        shortest = front  # Sharing would only make both of them late.
     slices = {}
     for sequence in dict.fromkeys([shortest, *prompts]):
         if sequence is shortest and sequence is not front:

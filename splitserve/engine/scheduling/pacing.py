@@ -2,11 +2,16 @@
 
 from collections.abc import Collection, Iterable
 
-from splitserve.common.rates import DEFAULT_GAP_STEPS, Rates, Work
+from splitserve.common.arithmetic import ceil_div
+from splitserve.common.rates import Rates, Work
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.engine.scheduling.slice import Slice
 
+# The default target is a few steps of a moderate batch: a quarter of the places, at this context.
+_DEFAULT_GAP_STEPS = 3
+_MODERATE_PLACES_DIVISOR = 4
+_MODERATE_CONTEXT = 1024
 _MIN_BUDGET_DIVISOR = 16  # Prompts advance by this share of their budget even without slack.
 
 
@@ -66,14 +71,18 @@ def stream_seconds(rates: Rates, decoding: Collection[Sequence]) -> float:
     return rates.seconds(Work(steps=1, decode_tokens=len(decoding), decode_keys=num_keys))
 
 
-def target_gap(policy: Policy, step_seconds: float) -> float:
-    """Return the longest that a step should take, if its streams alone take `step_seconds`."""
-    return policy.target_gap_seconds or DEFAULT_GAP_STEPS * step_seconds
+def target_gap(policy: Policy, rates: Rates) -> float:
+    """Return the longest that a step with streams should take."""
+    if policy.target_gap_seconds:
+        return policy.target_gap_seconds
+    num_streams = ceil_div(policy.max_running, _MODERATE_PLACES_DIVISOR)
+    work = Work(steps=1, decode_tokens=num_streams, decode_keys=num_streams * _MODERATE_CONTEXT)
+    return _DEFAULT_GAP_STEPS * rates.seconds(work)
 
 
 def paced_budget(policy: Policy, rates: Rates, step_seconds: float, position: int) -> int:
     """Return how many prompt tokens from `position` on fit in a step beside its streams."""
-    slack_seconds = target_gap(policy, step_seconds) - step_seconds
+    slack_seconds = target_gap(policy, rates) - step_seconds
     num_tokens = int(slack_seconds / rates.prompt_seconds(position, position + 1))
     max_tokens = policy.prompt_budget_while_decoding
     return min(max_tokens, max(num_tokens, max_tokens // _MIN_BUDGET_DIVISOR, 1))
