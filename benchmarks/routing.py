@@ -11,7 +11,6 @@ To keep it quick, one token in a simulated worker stands for a whole page.
 
 import argparse
 import gc
-import heapq
 import itertools
 import json
 import statistics
@@ -29,6 +28,7 @@ from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Event, Progress, Sequence
 from splitserve.gateway.cluster.router import Booking, Placement, Router
+from splitserve.planner.clock import Clock
 from splitserve.prefill.policy import longest_prefix_first, prefill_policy
 from splitserve.request import Request
 
@@ -63,25 +63,6 @@ class Outcome:
     num_requests: dict[str, int] = field(default_factory=dict)
     wait_seconds: list[float] = field(default_factory=list)  # simulated, until the prompt is done
     decision_seconds: list[float] = field(default_factory=list)  # real, in `Router.rank`
-
-
-class Clock:
-    """Simulated time, which jumps from one scheduled action to the next."""
-
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._order = itertools.count()  # Actions of the same time run in the order scheduled.
-        self._actions: list[tuple[float, int, Callable[[], None]]] = []
-
-    def after(self, seconds: float, action: Callable[[], None]) -> None:
-        """Schedule an action."""
-        heapq.heappush(self._actions, (self.now + seconds, next(self._order), action))
-
-    def run(self) -> None:
-        """Run the actions until none is left."""
-        while self._actions:
-            self.now, _, action = heapq.heappop(self._actions)
-            action()
 
 
 class Worker:

@@ -11,14 +11,19 @@ from typing import NamedTuple
 
 _SMOOTHING_SECONDS = 10.0
 _MAX_PROMPT_BUSY_SHARE = 0.85  # Beyond this, a prefill worker's queue grows quickly.
-_MAX_POOL_SHARE = 0.9
+# A full decode worker makes requests wait for whole replies to end. And its spare time is not lost,
+# as it can compute prompts. So it gets more room than a prefill worker.
+_MAX_FULLNESS = 0.7
+_MAX_COLOCATED_PROMPT_DEMAND = 0.5
 _BACKLOG_SECONDS = 30.0  # A backlog counts as work that is to be done within this time.
 # These keep roles from flapping. A fleet stays as it is while it has room to spare, or would gain
-# little. After a change it waits, and much longer before it undoes one.
-_MIN_LOAD = 0.5
+# little. After a change it waits, and for a long time it undoes that only for a large gain.
+_MIN_LOAD = 0.8
 _MIN_GAIN = 0.1
-_PAUSE_SECONDS = 5.0
-_PAUSE_BEFORE_UNDOING_SECONDS = 60.0
+_PAUSE_SECONDS = 3.0
+_MIN_GAIN_FOR_UNDOING = 0.35
+_PAUSE_BEFORE_UNDOING_SECONDS = 20.0
+_RECENT_SECONDS = 300.0
 _MAX_SHARE_AT_ONCE = 1 / 8
 
 
@@ -32,8 +37,7 @@ class Sample(NamedTuple):
     backlog_seconds: float
     # The most of its time that streams may add to the steps' fixed time, at its target gap.
     max_decode_share: float
-    place_share: float  # of --max-running-requests that is taken
-    pool_share: float  # of its pages that streams hold
+    fullness: float  # the share of its places or its pool that replies need, whichever is more
 
 
 class Demand(NamedTuple):
@@ -46,8 +50,8 @@ class Demand(NamedTuple):
         """Return the load of the busier role. Decode workers can compute prompts too."""
         if not num_decode:
             return math.inf
-        if not num_prefill:
-            return (self.prefill + self.decode) / num_decode
+        if not num_prefill:  # They would slow the streams, so less than a worker's worth must do.
+            return max(self.prefill / _MAX_COLOCATED_PROMPT_DEMAND, sum(self) / num_decode)
         return max(self.prefill / num_prefill, self.decode / num_decode)
 
 
@@ -60,6 +64,7 @@ class Balancer:
         self._min_decode = min_decode
         self._samples: Mapping[str, Sample] = {}
         self._now = -math.inf
+        self._known_from = math.inf  # when the demand has been watched for long enough
         self._last_taken = {"prefill": -math.inf, "decode": -math.inf}  # when a worker took each
 
     def observe(self, samples: Mapping[str, Sample], now: float) -> None:
@@ -70,6 +75,8 @@ class Balancer:
         for earlier, sample in pairs:
             if sample.role != earlier.role:  # An operator or another gateway may have done it.
                 self._last_taken[sample.role] = now
+        if not self._samples:
+            self._known_from = now + _SMOOTHING_SECONDS
         seconds = now - self._now
         if 0 < seconds < math.inf:
             weight = 1 - math.exp(-seconds / _SMOOTHING_SECONDS)
@@ -93,7 +100,7 @@ class Balancer:
         }
         # Those with the least old work to finish are of use soonest.
         in_order = sorted(
-            others, key=lambda key: (others[key].place_share, others[key].backlog_seconds)
+            others, key=lambda key: (others[key].fullness, others[key].backlog_seconds)
         )
         return dict.fromkeys(in_order[: abs(num_more)], role)
 
@@ -107,24 +114,23 @@ class Balancer:
         def load(num_prefill: int) -> float:
             return self.demand.peak_load(num_prefill, total - num_prefill)
 
-        # With no prefill worker the load always looks least, but streams would then be slowed.
-        needs_prefill = self.demand.prefill >= _MIN_LOAD
-        best = min(range(min(max(fewest, needs_prefill), most), most + 1), key=load)
-        if not present and needs_prefill:
-            is_worthwhile = True
-        else:
-            is_worthwhile = load(present) >= _MIN_LOAD and load(best) <= (1 - _MIN_GAIN) * load(
-                present
-            )
-        undone_role = "decode" if best > present else "prefill"
-        is_too_soon = (
-            self._now - max(self._last_taken.values()) < _PAUSE_SECONDS
-            or self._now - self._last_taken[undone_role] < _PAUSE_BEFORE_UNDOING_SECONDS
-        )
-        if is_too_soon or not is_worthwhile:
+        best = min(range(fewest, most + 1), key=load)
+        if load(present) < _MIN_LOAD:
+            return present
+        gain = 1 - load(best) / load(present)
+        if gain < self._min_gain(undone_role="decode" if best > present else "prefill"):
             return present
         max_changes = math.ceil(_MAX_SHARE_AT_ONCE * total)
         return min(max(best, present - max_changes), present + max_changes)
+
+    def _min_gain(self, undone_role: str) -> float:
+        """Return by what share a change away from this role must lower the load, if made now."""
+        now = self._now
+        since_taken = now - self._last_taken[undone_role]
+        is_paused = now < max(self._known_from, max(self._last_taken.values()) + _PAUSE_SECONDS)
+        if is_paused or since_taken < _PAUSE_BEFORE_UNDOING_SECONDS:
+            return math.inf
+        return _MIN_GAIN_FOR_UNDOING if since_taken < _RECENT_SECONDS else _MIN_GAIN
 
 
 def _demand(pairs: list[tuple[Sample, Sample]], seconds: float) -> Demand:
@@ -135,9 +141,5 @@ def _demand(pairs: list[tuple[Sample, Sample]], seconds: float) -> Demand:
         prompt_share = max(0, later.prompt_seconds - earlier.prompt_seconds) / seconds
         prefill += prompt_share / _MAX_PROMPT_BUSY_SHARE + later.backlog_seconds / _BACKLOG_SECONDS
         decode_share = max(0, later.decode_seconds - earlier.decode_seconds) / seconds
-        decode += max(
-            decode_share / later.max_decode_share,
-            min(1, later.pool_share) / _MAX_POOL_SHARE,
-            later.place_share if later.pool_share else 0,
-        )
+        decode += max(decode_share / later.max_decode_share, later.fullness / _MAX_FULLNESS)
     return Demand(prefill, decode)

@@ -65,13 +65,16 @@ class _Worker:
     def seconds_to_compute(self, prompt: Prompt, start: int) -> float:
         """Return how long it would take until a prompt is computed, from position `start` on."""
         outlook = self.outlook
-        backlog = max(outlook.backlog_seconds, sum(self.sent_earlier.values()))
-        backlog += sum(self.sent_lately.values())
         seconds = outlook.rates.prompt_seconds(start, prompt.num_tokens)
         if not outlook.stream_step_seconds:
             num_steps = ceil_div(max(0, prompt.num_tokens - start), outlook.chunk_tokens)
             seconds += num_steps * outlook.rates.step
-        return (backlog * prompt.backlog_share + seconds) / outlook.prompt_share
+        return self.seconds_to_wait() * prompt.backlog_share + seconds / outlook.prompt_share
+
+    def seconds_to_wait(self) -> float:
+        """Return how long it needs for the prompts that it has."""
+        backlog = max(self.outlook.backlog_seconds, sum(self.sent_earlier.values()))
+        return (backlog + sum(self.sent_lately.values())) / self.outlook.prompt_share
 
     def seconds_to_read(self, address: str, num_tokens: int) -> float:
         """Return how long a peer's pages take to come. A link that is not known gets a try."""
@@ -147,6 +150,9 @@ class Placer:
         prefills = router.rank(
             prefill_addresses, page_hashes, page_size, max_results=_MAX_PREFILL_WORKERS
         )
+        follows_load = follows_load and {decode.address, *prefill_addresses} <= self._workers.keys()
+        if follows_load and len(prefills) > 1:
+            prefills = self._with_quickest_first(prompt, prefills, prefill_addresses)
         # Another decode worker may have more of the prompt: a conversation's earlier answers were
         # generated there, and its next turn has them in its prompt.
         holder = router.best_holder(peer_addresses, page_hashes, more_than=decode.num_pages)
@@ -156,7 +162,7 @@ class Placer:
         prefill_sources = [Source(prefill.address) for prefill in prefills]
 
         computer = prefills[0] if prefills else decode
-        if follows_load and {decode.address, computer.address} <= self._workers.keys():
+        if follows_load:
             caches = self._worth_reading(decode.address, caches)
             caches_for_prefill = self._worth_reading(computer.address, caches_for_prefill)
             if prefills and self._is_sooner_in_place(prompt, decode, computer, caches):
@@ -168,6 +174,26 @@ class Placer:
         prefix_sources = tuple(caches_for_prefill)
         sources = [replace(source, prefix_sources=prefix_sources) for source in prefill_sources]
         return self._book(prompt, sources + caches, decode, computer)
+
+    def _with_quickest_first(
+        self, prompt: Prompt, ranked: list[Placement], addresses: Sequence[str]
+    ) -> list[Placement]:
+        """Put the least busy prefill worker before the router's choice, if it is much sooner."""
+        workers = self._workers
+
+        def seconds(placement: Placement) -> float:
+            start = placement.num_pages * prompt.page_size
+            return workers[placement.address].seconds_to_compute(prompt, start)
+
+        def busyness(address: str) -> tuple[float, float]:
+            return workers[address].seconds_to_wait(), -workers[address].outlook.prompt_share
+
+        (quickest,) = self._router.rank(
+            [min(addresses, key=busyness)], prompt.page_hashes, prompt.page_size
+        )
+        if _MIN_SPEEDUP * seconds(quickest) < seconds(ranked[0]):
+            return [quickest, ranked[0]]
+        return ranked
 
     def _worth_reading(self, reader: str, caches: list[Source]) -> list[Source]:
         return [cache for cache in caches if self._workers[reader].gains_from(cache.address)]

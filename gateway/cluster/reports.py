@@ -25,6 +25,19 @@ def outlook_of(info: pb.InfoResponse) -> Outlook | None:
     )
 
 
+def _fullness(info: pb.InfoResponse) -> float:
+    """Return the share of its places or of its pool that a worker's replies need.
+
+    A request holds both from when its prompt is sent for, so those that wait for pages count.
+    """
+    num_sequences = info.load.running + info.load.waiting
+    if info.role == "prefill":  # It has replies only if it has been a decode worker.
+        num_sequences = info.load.running if info.load.stream_step_seconds else 0
+    places = num_sequences / max(1, info.max_running_requests)
+    pool = info.pages.held / max(1, info.pages.total) if info.role == "decode" else 0
+    return max(places, pool)
+
+
 def sample_of(info: pb.InfoResponse) -> Sample:
     """Return a worker's sample. One of an older version shows no work, and keeps its role."""
     fixed_share = info.rates.step / (info.target_gap_seconds or 1)
@@ -35,6 +48,5 @@ def sample_of(info: pb.InfoResponse) -> Sample:
         decode_seconds=info.timing.decode_seconds,
         backlog_seconds=info.load.backlog_seconds,
         max_decode_share=max(_MIN_DECODE_SHARE, 1 - fixed_share),
-        place_share=info.load.running / max(1, info.max_running_requests),
-        pool_share=info.load.stream_pages / max(1, info.pages.total),
+        fullness=_fullness(info),
     )

@@ -1,6 +1,6 @@
 """What surrounds an engine in a worker process, whatever its role.
 
-- `main` loads a worker, and `role` changes its role while it runs.
+- `main` loads a worker, `policies` has each role's policy, and `role` changes it at run time.
 - `process` runs rank 0 until it has drained, and `follower` runs each other rank.
 - `service` is the Worker service, which gateways call. `gauges` samples some of its figures.
 - `embedding` is the Embed service, which they call too.

@@ -27,8 +27,9 @@ from splitserve.transfer.tiers.manager import TierManager
 from splitserve.worker.embedding import EmbedService
 from splitserve.worker.gauges import Gauges
 from splitserve.worker.lora import LoraManager
+from splitserve.worker.policies import policy_for
 from splitserve.worker.rank import Rank
-from splitserve.worker.role import Role, policy_for
+from splitserve.worker.role import Role
 from splitserve.worker.service import WorkerService
 
 logger = logging.getLogger(__name__)

@@ -5,23 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from splitserve.config import DEFAULT_SCHEDULE_POLICIES, ROLES, WorkerConfig
-from splitserve.decode.policy import decode_policy
+from splitserve.config import ROLES, WorkerConfig
 from splitserve.engine.core import EngineCore
-from splitserve.engine.scheduling.policy import Policy, arrival_order
 from splitserve.errors import InvalidRequestError
-from splitserve.prefill.policy import longest_prefix_first, prefill_policy
 from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.worker.policies import policy_for
 
 logger = logging.getLogger(__name__)
-_ORDERS = {"lpm": longest_prefix_first, "fcfs": arrival_order}
-_POLICIES = {"prefill": prefill_policy, "decode": decode_policy}
-
-
-def policy_for(role: str, config: WorkerConfig) -> Policy:
-    """Return the scheduling policy of a worker in this role."""
-    order = _ORDERS[config.schedule_policy or DEFAULT_SCHEDULE_POLICIES[role]]
-    return _POLICIES[role](config, order)
 
 
 class Role:

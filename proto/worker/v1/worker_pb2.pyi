@@ -196,7 +196,7 @@ class RetainResponse(_message.Message):
     def __init__(self, problems: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("waiting", "running", "backlog_tokens", "retained_pages", "backlog_seconds", "stream_step_seconds", "prompt_share", "stream_pages")
+    __slots__ = ("waiting", "running", "backlog_tokens", "retained_pages", "backlog_seconds", "stream_step_seconds", "prompt_share")
     WAITING_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     BACKLOG_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -204,7 +204,6 @@ class Load(_message.Message):
     BACKLOG_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STREAM_STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_SHARE_FIELD_NUMBER: _ClassVar[int]
-    STREAM_PAGES_FIELD_NUMBER: _ClassVar[int]
     waiting: int
     running: int
     backlog_tokens: int
@@ -212,8 +211,7 @@ class Load(_message.Message):
     backlog_seconds: float
     stream_step_seconds: float
     prompt_share: float
-    stream_pages: int
-    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., retained_pages: _Optional[int] = ..., backlog_seconds: _Optional[float] = ..., stream_step_seconds: _Optional[float] = ..., prompt_share: _Optional[float] = ..., stream_pages: _Optional[int] = ...) -> None: ...
+    def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., retained_pages: _Optional[int] = ..., backlog_seconds: _Optional[float] = ..., stream_step_seconds: _Optional[float] = ..., prompt_share: _Optional[float] = ...) -> None: ...
 
 class Totals(_message.Message):
     __slots__ = ("cache_tokens", "peer_tokens", "computed_tokens", "generated_tokens", "preemptions", "drafted_tokens", "accepted_tokens", "host_tokens", "storage_tokens")

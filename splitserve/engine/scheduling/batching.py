@@ -1,6 +1,8 @@
 """Chooses the sequences of a step, and shares the step's budgets among their prompts."""
 
+import math
 from collections import defaultdict
+from typing import NamedTuple
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.common.rates import Rates
@@ -14,6 +16,17 @@ from splitserve.engine.scheduling.states import States
 
 # In a step that other jobs wait for, one job's grammar masks may take about this long.
 _MAX_MASK_SECONDS = 0.02
+
+
+class _Budget(NamedTuple):
+    """What a step has left for prompts."""
+
+    num_tokens: int
+    num_scores: int
+    seconds: float = math.inf
+
+    def halved(self) -> "_Budget":
+        return _Budget(self.num_tokens // 2, self.num_scores // 2, self.seconds / 2)
 
 
 def placed(table: SequenceTable, policy: Policy) -> list[Sequence]:
@@ -43,26 +56,22 @@ def take_slices(table: SequenceTable, policy: Policy, rates: Rates) -> dict[Sequ
         turn_of = in_turns(policy.in_order(prefilling, now), table.usage)
         # A turn among tenants is one sequence, but prompts differ in length, so usage comes first.
         prompts = {prompt: turn_of[prompt] for prompt in sorted(turn_of, key=table.usage.of)}
-        slices |= _take_prompt_slices(
-            table.states,
-            prompts,
-            token_budget=_token_budget(policy, rates, decoding, list(prompts)),
-            score_budget=policy.score_budget,
-            now=now,
-        )
+        budget = _prompt_budget(policy, rates, decoding, prefilling)
+        slices |= _take_prompt_slices(table.states, prompts, budget, rates, now)
     return slices
 
 
-def _token_budget(
+def _prompt_budget(
     policy: Policy, rates: Rates, decoding: list[Sequence], prompts: list[Sequence]
-) -> int:
-    """Return how many prompt tokens a step may have beside these decoding sequences."""
+) -> _Budget:
+    """Return what a step may spend on prompts, beside these decoding sequences."""
     if not decoding:
-        return policy.prompt_budget
+        return _Budget(policy.prompt_budget, policy.score_budget)
+    budget = _Budget(policy.prompt_budget_while_decoding, policy.score_budget)
     if not pacing.is_paced(policy, prompts):
-        return policy.prompt_budget_while_decoding
+        return budget
     step_seconds = pacing.stream_seconds(rates, decoding)
-    return pacing.paced_budget(policy, rates, step_seconds, prompts[0].num_scheduled_tokens)
+    return budget._replace(seconds=pacing.slack_seconds(policy, rates, step_seconds))
 
 
 def _within_mask_time(sequences: list[Sequence]) -> list[Sequence]:
@@ -93,7 +102,7 @@ def _take_decode_slices(
 
 
 def _take_prompt_slices(
-    states: States, prompts: dict[Sequence, Turn], token_budget: int, score_budget: int, now: float
+    states: States, prompts: dict[Sequence, Turn], budget: _Budget, rates: Rates, now: float
 ) -> dict[Sequence, Slice]:
     """Give the budgets to prompts in the order given.
 
@@ -105,17 +114,22 @@ def _take_prompt_slices(
     shortest = min(first_prompts, key=lambda sequence: sequence.num_unscheduled_tokens)
     if 2 * shortest.num_unscheduled_tokens >= front.num_unscheduled_tokens:
         shortest = front  # Sharing would only make both of them late.
-    slices = {}
+    slices: dict[Sequence, Slice] = {}
     for sequence in dict.fromkeys([shortest, *prompts]):
-        if sequence is shortest and sequence is not front:
-            num_tokens = sequence.tokens_within_budget(token_budget // 2, score_budget // 2)
-        else:
-            num_tokens = sequence.tokens_within_budget(token_budget, score_budget)
-        num_tokens = states.prepare(sequence, num_tokens)
+        own = budget.halved() if sequence is shortest and sequence is not front else budget
+        position = sequence.num_scheduled_tokens
+        in_time = own.seconds / rates.prompt_seconds(position, position + 1)
+        max_tokens = int(min(own.num_tokens, max(in_time, 0 if slices else 1)))
+        num_tokens = states.prepare(
+            sequence, sequence.tokens_within_budget(max_tokens, own.num_scores)
+        )
         if not num_tokens:
             continue
         slice_ = sequence.take_prompt_slice(num_tokens, now)
         slices[sequence] = slice_
-        token_budget -= num_tokens
-        score_budget -= slice_.num_scored_rows
+        budget = _Budget(
+            num_tokens=budget.num_tokens - num_tokens,
+            num_scores=budget.num_scores - slice_.num_scored_rows,
+            seconds=budget.seconds - rates.prompt_seconds(slice_.start, slice_.end),
+        )
     return slices

@@ -22,7 +22,6 @@ class WorkerLoad:
     backlog_tokens: int  # prompt tokens that are still to be computed or fetched
     retained_pages: int  # pages that are evicted last, for programs
     backlog_seconds: float  # the time that the prompt tokens to be computed here will take
-    stream_pages: int  # the pages of the sequences that are generating
     stream_step_seconds: float  # the time of a step of its streams alone, or 0 if it has none
     prompt_share: float  # of its time that prompts may take, while the streams keep their gap
 
@@ -74,7 +73,6 @@ def measure_load(
         backlog_tokens=sum(backlogs.values()),
         retained_pages=cache.num_retained_pages,
         backlog_seconds=sum(backlog_seconds.values()),
-        stream_pages=sum([len(sequence.page_table) for sequence in streams]),
         stream_step_seconds=step_seconds,
         prompt_share=_prompt_share(policy, rates, step_seconds),
     )
@@ -93,6 +91,8 @@ def _is_computed_elsewhere(sequence: Sequence, num_present: int) -> bool:
 def _prompt_share(policy: Policy, rates: Rates, step_seconds: float) -> float:
     if not step_seconds:
         return 1.0
-    num_tokens = pacing.paced_budget(policy, rates, step_seconds, position=0)
-    chunk_seconds = rates.prompt_seconds(0, num_tokens)
+    chunk_seconds = min(
+        pacing.slack_seconds(policy, rates, step_seconds),
+        rates.prompt_seconds(0, policy.prompt_budget_while_decoding),
+    )
     return chunk_seconds / (chunk_seconds + step_seconds)

@@ -12,7 +12,7 @@ from splitserve.engine.scheduling.slice import Slice
 _DEFAULT_GAP_STEPS = 3
 _MODERATE_PLACES_DIVISOR = 4
 _MODERATE_CONTEXT = 1024
-_MIN_BUDGET_DIVISOR = 16  # Prompts advance by this share of their budget even without slack.
+_MIN_SLACK_SHARE = 0.1  # of a step. Prompts get this much even if that misses the target.
 
 
 class StepTimer:
@@ -80,12 +80,9 @@ def target_gap(policy: Policy, rates: Rates) -> float:
     return _DEFAULT_GAP_STEPS * rates.seconds(work)
 
 
-def paced_budget(policy: Policy, rates: Rates, step_seconds: float, position: int) -> int:
-    """Return how many prompt tokens from `position` on fit in a step beside its streams."""
-    slack_seconds = target_gap(policy, rates) - step_seconds
-    num_tokens = int(slack_seconds / rates.prompt_seconds(position, position + 1))
-    max_tokens = policy.prompt_budget_while_decoding
-    return min(max_tokens, max(num_tokens, max_tokens // _MIN_BUDGET_DIVISOR, 1))
+def slack_seconds(policy: Policy, rates: Rates, step_seconds: float) -> float:
+    """Return how long prompts may take in a step whose streams alone take `step_seconds`."""
+    return max(target_gap(policy, rates) - step_seconds, _MIN_SLACK_SHARE * step_seconds)
 
 
 def is_paced(policy: Policy, prompts: Iterable[Sequence]) -> bool:
