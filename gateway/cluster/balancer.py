@@ -13,9 +13,11 @@ _SMOOTHING_SECONDS = 10.0
 _MAX_PROMPT_BUSY_SHARE = 0.85  # Beyond this, a prefill worker's queue grows quickly.
 # A full decode worker makes requests wait for whole replies to end. And its spare time is not lost,
 # as it can compute prompts. So it gets more room than a prefill worker.
-_MAX_FULLNESS = 0.7
+_MAX_FULLNESS = 0.5
 _MAX_COLOCATED_PROMPT_DEMAND = 0.5
-_BACKLOG_SECONDS = 30.0  # A backlog counts as work that is to be done within this time.
+_SPARE_DECODER_WORTH = 0.5  # in prefill workers, since it computes prompts beside its streams
+_MAX_BACKLOG_DEMAND = 0.5  # from one worker
+_BACKLOG_SECONDS = 20.0  # A backlog counts as work that is to be done within this time.
 # These keep roles from flapping. A fleet stays as it is while it has room to spare, or would gain
 # little. After a change it waits, and for a long time it undoes that only for a large gain.
 _MIN_LOAD = 0.8
@@ -52,7 +54,8 @@ class Demand(NamedTuple):
             return math.inf
         if not num_prefill:  # They would slow the streams, so less than a worker's worth must do.
             return max(self.prefill / _MAX_COLOCATED_PROMPT_DEMAND, sum(self) / num_decode)
-        return max(self.prefill / num_prefill, self.decode / num_decode)
+        helpers = _SPARE_DECODER_WORTH * max(0, num_decode - self.decode)
+        return max(self.prefill / (num_prefill + helpers), self.decode / num_decode)
 
 
 class Balancer:
@@ -139,7 +142,9 @@ def _demand(pairs: list[tuple[Sample, Sample]], seconds: float) -> Demand:
     decode = 0.0
     for earlier, later in pairs:
         prompt_share = max(0, later.prompt_seconds - earlier.prompt_seconds) / seconds
-        prefill += prompt_share / _MAX_PROMPT_BUSY_SHARE + later.backlog_seconds / _BACKLOG_SECONDS
+        # One huge prompt is a long backlog too, and more workers would not shorten it.
+        backlog_share = min(_MAX_BACKLOG_DEMAND, later.backlog_seconds / _BACKLOG_SECONDS)
+        prefill += prompt_share / _MAX_PROMPT_BUSY_SHARE + backlog_share
         decode_share = max(0, later.decode_seconds - earlier.decode_seconds) / seconds
         decode += max(decode_share / later.max_decode_share, later.fullness / _MAX_FULLNESS)
     return Demand(prefill, decode)

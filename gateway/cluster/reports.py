@@ -28,14 +28,14 @@ def outlook_of(info: pb.InfoResponse) -> Outlook | None:
 def _fullness(info: pb.InfoResponse) -> float:
     """Return the share of its places or of its pool that a worker's replies need.
 
-    A request holds both from when its prompt is sent for, so those that wait for pages count.
+    A request holds both from when its prompt is sent for. But it may be waiting only for lack of
+    prefill workers, so until it runs it counts for half a place.
     """
-    num_sequences = info.load.running + info.load.waiting
-    if info.role == "prefill":  # It has replies only if it has been a decode worker.
-        num_sequences = info.load.running if info.load.stream_step_seconds else 0
-    places = num_sequences / max(1, info.max_running_requests)
-    pool = info.pages.held / max(1, info.pages.total) if info.role == "decode" else 0
-    return max(places, pool)
+    load = info.load
+    if info.role == "prefill":  # Any replies that it has are soon over.
+        return 0
+    places = (load.running + load.waiting / 2) / max(1, info.max_running_requests)
+    return max(places, info.pages.held / max(1, info.pages.total))
 
 
 def sample_of(info: pb.InfoResponse) -> Sample:

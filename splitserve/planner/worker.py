@@ -4,7 +4,7 @@ The scheduler counts in grains of tokens. The worker reports in real tokens and 
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import repeat
 
 from splitserve.common.rates import Rates
@@ -23,6 +23,17 @@ from splitserve.request import Request, Score, Source
 from splitserve.worker.policies import policy_for
 
 _SAMPLED = Score(token=0, logprob=0)
+
+
+@dataclass(frozen=True)
+class _CoarsePolicy(Policy):
+    """A policy in grains. One of its steps with streams stands for `grain` real ones."""
+
+    grain: int = 1
+
+    @property
+    def short_prompt_tokens(self) -> int:
+        return self.prompt_budget_while_decoding // self.grain
 
 
 class SimulatedWorker:
@@ -137,7 +148,7 @@ class SimulatedWorker:
         policy = policy_for(self.role, config)
         divisor = STREAMING_CHUNK_DIVISOR if self.role == "decode" else 1
         return replace(
-            policy,
+            _CoarsePolicy(**vars(policy), grain=setup.grain),
             prompt_budget_while_decoding=max(1, chunk_size // divisor),
             headroom_tokens=policy.headroom_tokens // setup.grain,
         )

@@ -54,7 +54,7 @@ class AdmissionController:
             if turn.tenant in placeless_tenants:
                 continue
             # A sequence that lacks only what one step computes need not wait to start a fill.
-            if not may_start_fill and self._source(sequence, policy.prompt_budget_while_decoding):
+            if not may_start_fill and self._source(sequence, policy.short_prompt_tokens):
                 continue
             if producer := table.awaited_producer(sequence):
                 table.states.note_waiting(sequence, producer)
@@ -66,7 +66,7 @@ class AdmissionController:
             source = self._source(sequence, self._min_fill_tokens(sequence))
             if source and not self._has_place_to_fill(sequence, turn):
                 may_start_fill = False
-                if self._source(sequence, policy.prompt_budget_while_decoding):
+                if self._source(sequence, policy.short_prompt_tokens):
                     continue
                 source = None
             while not self._try_to_admit(sequence, source):
@@ -173,7 +173,7 @@ class AdmissionController:
         if sequence.stats.tier_tokens.total():
             # Another worker would first have to load all that came from the tiers, so what fits
             # in one step is computed here.
-            return max(policy.min_fill_tokens, policy.prompt_budget_while_decoding)
+            return max(policy.min_fill_tokens, policy.short_prompt_tokens)
         return policy.min_fill_tokens
 
     def _has_adapter_slot(self, sequence: Sequence, others: list[Sequence]) -> bool:

@@ -31,6 +31,11 @@ class Policy:
     target_gap_seconds: float | None = None  # between a stream's tokens: see pacing.py
     computes_leases: bool = True  # whether other workers may have their prompts computed here
 
+    @property
+    def short_prompt_tokens(self) -> int:
+        """So few tokens take only one step, and so are not worth waiting for another worker."""
+        return self.prompt_budget_while_decoding
+
     def in_order(self, sequences: list[Sequence], now: float) -> list[Sequence]:
         """Return the sequences sorted, with the one to serve first at the front."""
         return sorted(sequences, key=lambda sequence: self.order(sequence, now))
