@@ -12,6 +12,7 @@ from pathlib import Path
 from splitserve.config import GatewayConfig
 from splitserve.errors import StartupError
 from splitserve.gateway.api.anthropic import routes as anthropic_routes
+from splitserve.gateway.api.console import routes as console_routes
 from splitserve.gateway.api.grpc import service as grpc_service
 from splitserve.gateway.api.grpc.guard import Guard
 from splitserve.gateway.api.http import admin
@@ -28,6 +29,7 @@ from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.embedding.embedder import Embedder
+from splitserve.gateway.history import History
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS, Pipeline
 from splitserve.gateway.preprocess.defaults import SamplingDefaults
@@ -123,13 +125,15 @@ async def _run(
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     resource.setrlimit(resource.RLIMIT_NOFILE, (_max_files(), _max_files()))  # for connections
     grpc_port: asyncio.Future[int] = asyncio.Future()  # It is set before HTTP is served.
+    history = History(pipeline.metrics)
     app = create_app(
         sglang_routes.create_routes(pipeline, get_grpc_port=grpc_port.result),
         openai_routes.create_routes(pipeline),
         responses_routes.create_routes(pipeline),
         anthropic_routes.create_routes(pipeline),
         pooling_routes.create_routes(pipeline, embedder=embedder),
-        admin.create_routes(pipeline),
+        admin.create_routes(pipeline, history),
+        console_routes.create_routes(),
     )
     metrics = pipeline.metrics
     http_server = HttpServer(
@@ -147,6 +151,7 @@ async def _run(
     async with probe_server, asyncio.TaskGroup() as tasks:
         watching = tasks.create_task(pipeline.fleet.watch())
         trimming = tasks.create_task(budget.process_memory.trim_forever())
+        sampling = tasks.create_task(history.sample_forever())
         serving = tasks.create_task(
             _serve(
                 config,
@@ -159,9 +164,8 @@ async def _run(
         )
         await drain.wait()
         await _drain(pipeline, http_server, config.drain_timeout)
-        watching.cancel()
-        trimming.cancel()
-        serving.cancel()
+        for task in (watching, trimming, sampling, serving):
+            task.cancel()
 
 
 async def _serve(

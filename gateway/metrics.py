@@ -4,7 +4,7 @@ import asyncio
 import collections
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from splitserve.gateway.budget import Budget
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.deadline import Deadline
+from splitserve.gateway.tenant_metrics import TenantMetrics
 from splitserve.observability import tracing
 from splitserve.reply import Chunk
 
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 _LATENCY_BUCKETS = [
     round(step * 10.0**power, 3) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)
 ]
+_LENGTH_BUCKETS = [step * 10**power for power in range(7) for step in (1, 2, 5)]
 _OUTCOMES_BY_STATUS = {
     400: "invalid",
     401: "unauthorized",
@@ -92,6 +94,24 @@ class Metrics:
             "Seconds between consecutive output tokens of a choice. Tokens that arrive together"
             " share the time since the previous ones equally.",
         )
+        self.phase_seconds = {
+            phase: self._histogram(f"request_{phase}_seconds", f"Seconds that each choice {text}.")
+            for phase, text in {
+                "queue": "waited in workers' queues",
+                "prefill": "took to have its prompt computed",
+                "transfer": "took to have its KV pages moved between workers",
+            }.items()
+        }
+        self.request_seconds = self._histogram(
+            "request_seconds", "Seconds from reading a request to its end, if it succeeded."
+        )
+        self.prompt_length = self._histogram(
+            "request_prompt_tokens", "Tokens in each prompt that was answered.", _LENGTH_BUCKETS
+        )
+        self.output_length = self._histogram(
+            "request_output_tokens", "Tokens in each choice that has finished.", _LENGTH_BUCKETS
+        )
+        self.by_tenant = TenantMetrics(self.registry, _LATENCY_BUCKETS)
         self.requests = self._labelled_counter(
             "requests",
             "Generation requests that have ended, by outcome: ok, cancelled (the client left),"
@@ -156,7 +176,11 @@ class Metrics:
             raise
         finally:
             self.requests.labels(outcome).inc()
-            milliseconds = round((time.monotonic() - observer.started_at) * 1e3)
+            seconds = time.monotonic() - observer.started_at
+            if outcome == "ok":
+                self.request_seconds.observe(seconds)
+            self.by_tenant.record_request(observer.adapter, outcome, observer.token_counts)
+            milliseconds = round(seconds * 1e3)
             facts: dict[str, str | int] = {"outcome": outcome, **observer.token_counts}
             tracing.note(facts)
             _log_request(facts | {"milliseconds": milliseconds}, *failure)
@@ -179,10 +203,10 @@ class Metrics:
         self.requests.labels(outcome).inc()
         _log_request({"outcome": outcome, "cause": cause}, status)
 
-    def _histogram(self, name: str, help_text: str) -> Histogram:
-        return Histogram(
-            f"splitserve_{name}", help_text, registry=self.registry, buckets=_LATENCY_BUCKETS
-        )
+    def _histogram(
+        self, name: str, help_text: str, buckets: Sequence[float] = _LATENCY_BUCKETS
+    ) -> Histogram:
+        return Histogram(f"splitserve_{name}", help_text, registry=self.registry, buckets=buckets)
 
     def _gauge(self, name: str, help_text: str, labels: Iterable[str] = ()) -> Gauge:
         return Gauge(f"splitserve_{name}", help_text, labelnames=labels, registry=self.registry)
@@ -205,6 +229,7 @@ class RequestObserver:
         self._metrics = metrics
         self._last_token_at: dict[int, float] = {}  # by choice
         self.started_at = time.monotonic()
+        self.adapter = ""  # the name of the request's LoRA adapter, once it is known to be one
         self.token_counts: collections.Counter[str] = collections.Counter()  # for the log line
 
     def observe(self, chunk: Chunk, *, counts_prompt: bool) -> None:
@@ -217,11 +242,17 @@ class RequestObserver:
                     metrics.inter_token_latency.observe((now - last_token_at) / num_tokens)
             else:
                 metrics.time_to_first_token.observe(now - self.started_at)
+                metrics.by_tenant.record_first_token(now - self.started_at)
             self._last_token_at[chunk.choice] = now
             self.token_counts["completion_tokens"] += num_tokens
             metrics.generated_tokens.inc(num_tokens)
+        if chunk.finish:
+            metrics.output_length.observe(chunk.finish.completion_tokens)
+            for phase, histogram in metrics.phase_seconds.items():
+                histogram.observe(getattr(chunk.finish.trace, f"{phase}_ms") / 1e3)
         if chunk.finish and counts_prompt:
             num_prompt_tokens = chunk.finish.prompt_tokens
+            metrics.prompt_length.observe(num_prompt_tokens)
             num_cached = chunk.finish.trace.cached
             self.token_counts.update(prompt_tokens=num_prompt_tokens, cached_tokens=num_cached)
             metrics.prompt_tokens.labels("cached").inc(num_cached)

@@ -106,13 +106,19 @@ class Pipeline:
         if not model or model in ("default", self.model_name, *self.model_aliases):
             return ""
         adapters = self.fleet.adapters.current()
-        # SGLang writes an adapter as MODEL:NAME.
-        for name in (model, model.removeprefix(f"{self.model_name}:")):
-            if name in adapters:
-                return adapters[name].digest
+        if name := self.adapter_name(model):
+            return adapters[name].digest
         others = " or an adapter that /v1/models lists" if adapters else ""
         message = f"the model {model[:200]!r} is not served here: use {self.model_name!r}{others}"
         raise NotFoundError(message, "model", code="model_not_found")
+
+    def adapter_name(self, model: str | None) -> str:
+        """Return the name of the loaded adapter that a `model` field stands for, or else ""."""
+        if not model or model in ("default", self.model_name, *self.model_aliases):
+            return ""
+        adapters = self.fleet.adapters.current()
+        names = model, model.removeprefix(f"{self.model_name}:")  # SGLang writes MODEL:NAME.
+        return next((name for name in names if name in adapters), "")
 
     def served_name(self, model: str | None) -> str:
         """Return the name that a reply gives for the `model` of its request."""
@@ -170,6 +176,7 @@ class Pipeline:
                 self.metrics.track_request(deadline) as observer,
             ):
                 first_choices = set(job.first_choices)
+                observer.adapter = self.adapter_name(job.inputs[0].options.model)
 
                 def emit(chunk: Chunk) -> None:
                     observer.observe(chunk, counts_prompt=chunk.choice in first_choices)

@@ -11,6 +11,10 @@ hfOverrides: {}
 device: cuda
 # The workers' --activation-dtype. Changing it changes answers slightly, and stored pages are not reused.
 activationDtype: ""
+# Where prompts are computed: load, or static for a prefill worker always. Empty means load.
+placement: ""
+# The gap between a stream's tokens that workers keep. With 0, it follows from their measured step.
+targetItlMs: 0
 
 image:
   repository: splitserve
@@ -30,9 +34,10 @@ modelCache:
 
 # Names of Secrets that already exist.
 secrets:
-  # Each of these four has the key `token`.
+  # Each of these five has the key `token`.
   hubToken: ""
   apiKey: ""
+  tenants: "" # NAME=KEY on each line. `helm test` and a fallback admin key use apiKey.
   adminApiKey: ""
   clusterToken: "" # Without it the chart makes one, and keeps it across upgrades.
   # tls.crt and tls.key, for the gateway's HTTP and gRPC ports.
@@ -43,6 +48,8 @@ secrets:
 
 # Keeps what clients send in messages and tools as text, so that it cannot forge a turn.
 escapeSpecialTokens: false
+# Gives each of secrets.tenants a prefix cache of its own.
+isolateTenants: false
 
 # How the model writes tool calls and reasoning, by SGLang's or vLLM's name for it. If empty, each is
 # detected from the chat template.
@@ -69,10 +76,10 @@ tieredCache:
     urlSecret: "" # The name of a Secret whose key `url` is a redis:// or rediss:// URL.
     sizeGB: 10 # One limit for all the workers that share the storage.
 
-# `gateway`, `workers`, `prefill` and `decode` each take these pod settings:
+# `gateway`, `workers`, `prefill`, `decode` and `elastic` each take these pod settings:
 #   extraArgs, extraEnv, extraVolumes, extraVolumeMounts, resources, nodeSelector, tolerations,
 #   affinity, podAnnotations, podLabels, priorityClassName, runtimeClassName, serviceAccountName
-# Those of `prefill` and `decode` go on top of those of `workers`: lists join, and maps merge.
+# Those of the last three go on top of those of `workers`: lists join, and maps merge.
 
 gateway:
   replicas: 2
@@ -117,6 +124,8 @@ prefill:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
+    # If it is not 0, the pool also grows when a worker has this many seconds of prompts to compute.
+    backlogSeconds: 0
     metrics:
       - type: Pods
         pods:
@@ -139,6 +148,28 @@ decode:
         pods:
           metric: {name: splitserve_worker_requests}
           target: {type: AverageValue, averageValue: "48"}
+
+# One pool whose workers change roles with the load. It takes the place of `prefill` and `decode`.
+elastic:
+  enabled: false
+  replicas: 2
+  minPrefill: 1
+  minDecode: 1
+  parallel: {}
+  extraArgs: []
+  extraEnv: []
+  rollingUpdate: {}
+  disruptionBudget: {maxUnavailable: 1}
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    backlogSeconds: 2
+    metrics:
+      - type: Pods
+        pods:
+          metric: {name: splitserve_worker_requests}
+          target: {type: AverageValue, averageValue: "32"}
 
 # Set the three ids to null where the platform assigns them.
 podSecurityContext:

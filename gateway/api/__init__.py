@@ -7,6 +7,7 @@ A dialect turns a caller's request into a `GenerationJob`, and the pipeline's ch
 - `anthropic/`: Anthropic's Messages API.
 - `sglang/`: SGLang's native `/generate` and `/model_info`.
 - `pooling/`: embeddings and reranking.
+- `console/`: the pages for a browser, which are the console and the API's reference.
 - `grpc/`: our own gRPC API, which the Python client and programs use.
 - `http/`: the HTTP server, its admin routes, and what the HTTP dialects share.
 - `request_context`: a request's id and trace headers, over either protocol.

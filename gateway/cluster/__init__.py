@@ -1,9 +1,13 @@
 """The gateway's view of its workers: finding them, choosing one and talking to it.
 
-- `discovery`: resolves the names in --prefill-workers and --decode-workers to addresses.
+- `discovery`: resolves the names of the workers to addresses.
 - `fleet`: keeps a client for each address, and says which workers can take a request.
 - `router`: chooses among those workers (`Router.rank`), by cached prefix and by load.
   `gateway/attempt.py` calls it for each request.
+- `placement`: decides whether a prefill worker or the decode worker computes the prompt.
+- `roles`: changes workers' roles. `balancer` decides which under --elastic, and `advice` says what
+  limits the fleet.
+- `reports`: what those need of a worker's report.
 - `prefix_index`: the router's map from a page hash to the workers that hold the page.
 - `worker_client`: the connection to one worker, which follows its health, load and cache.
 - `generate_stream`: sends requests to a decode worker, and receives their tokens.

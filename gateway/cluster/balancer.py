@@ -20,8 +20,8 @@ _MAX_BACKLOG_DEMAND = 0.5  # from one worker
 _BACKLOG_SECONDS = 20.0  # A backlog counts as work that is to be done within this time.
 # These keep roles from flapping. A fleet stays as it is while it has room to spare, or would gain
 # little. After a change it waits, and for a long time it undoes that only for a large gain.
-_MIN_LOAD = 0.8
-_MIN_GAIN = 0.1
+MIN_LOAD = 0.8
+MIN_GAIN = 0.1
 _PAUSE_SECONDS = 3.0
 _MIN_GAIN_FOR_UNDOING = 0.35
 _PAUSE_BEFORE_UNDOING_SECONDS = 20.0
@@ -49,13 +49,17 @@ class Demand(NamedTuple):
     decode: float = 0
 
     def peak_load(self, num_prefill: int, num_decode: int) -> float:
-        """Return the load of the busier role. Decode workers can compute prompts too."""
+        """Return the load of the busier role."""
+        return max(self.loads(num_prefill, num_decode))
+
+    def loads(self, num_prefill: int, num_decode: int) -> tuple[float, float]:
+        """Return the load of each role, where 1 is as much as it should have."""
         if not num_decode:
-            return math.inf
-        if not num_prefill:  # They would slow the streams, so less than a worker's worth must do.
-            return max(self.prefill / _MAX_COLOCATED_PROMPT_DEMAND, sum(self) / num_decode)
+            return 0, math.inf
+        if not num_prefill:  # Prompts then slow the streams, so only a few are tolerable.
+            return self.prefill / _MAX_COLOCATED_PROMPT_DEMAND, sum(self) / num_decode
         helpers = _SPARE_DECODER_WORTH * max(0, num_decode - self.decode)
-        return max(self.prefill / (num_prefill + helpers), self.decode / num_decode)
+        return self.prefill / (num_prefill + helpers), self.decode / num_decode
 
 
 class Balancer:
@@ -118,7 +122,7 @@ class Balancer:
             return self.demand.peak_load(num_prefill, total - num_prefill)
 
         best = min(range(fewest, most + 1), key=load)
-        if load(present) < _MIN_LOAD:
+        if load(present) < MIN_LOAD:
             return present
         gain = 1 - load(best) / load(present)
         if gain < self._min_gain(undone_role="decode" if best > present else "prefill"):
@@ -133,7 +137,7 @@ class Balancer:
         is_paused = now < max(self._known_from, max(self._last_taken.values()) + _PAUSE_SECONDS)
         if is_paused or since_taken < _PAUSE_BEFORE_UNDOING_SECONDS:
             return math.inf
-        return _MIN_GAIN_FOR_UNDOING if since_taken < _RECENT_SECONDS else _MIN_GAIN
+        return _MIN_GAIN_FOR_UNDOING if since_taken < _RECENT_SECONDS else MIN_GAIN
 
 
 def _demand(pairs: list[tuple[Sample, Sample]], seconds: float) -> Demand:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from splitserve.config import GatewayConfig
 from splitserve.errors import InvalidRequestError, NotFoundError, SplitserveError
+from splitserve.gateway.cluster.advice import advise
 from splitserve.gateway.cluster.balancer import Balancer
 from splitserve.gateway.cluster.reports import sample_of
 from splitserve.gateway.cluster.worker_client import WorkerClient
@@ -23,7 +24,7 @@ class RoleManager:
     def __init__(
         self, config: GatewayConfig, workers: Mapping[str, WorkerClient], gateway_id: int
     ) -> None:
-        self.balancer = Balancer(config.min_prefill_workers, config.min_decode_workers)
+        self._balancer = Balancer(config.min_prefill_workers, config.min_decode_workers)
         self._workers = workers
         self._gateway_id = gateway_id  # 0 unless this gateway is elastic
         self._changing = asyncio.Lock()
@@ -41,18 +42,23 @@ class RoleManager:
                 raise InvalidRequestError(f"the worker keeps its role: {obstacle}", "worker")
             await worker.set_role(role)
 
+    def advice(self) -> str:
+        """Return a sentence on what limits the fleet now."""
+        roles = [worker.role for worker in self._serving()]
+        return advise(self._balancer.demand, roles.count("prefill"), roles.count("decode"))
+
     async def balance_forever(self) -> None:
-        """Follow the demand, which the console shows too, and act on it while leading."""
+        """Follow the demand, which the advice needs too, and act on it while leading."""
         num_rounds_led = 0
         while True:
             await asyncio.sleep(_ROUND_SECONDS)
             infos = {worker.address: worker.info for worker in self._serving() if worker.info}
             samples = {address: sample_of(info) for address, info in infos.items()}
-            self.balancer.observe(samples, time.monotonic())
+            self._balancer.observe(samples, time.monotonic())
             ids = [id_ for info in infos.values() for id_ in info.elastic_gateways]
             num_rounds_led = num_rounds_led + 1 if ids and min(ids) == self._gateway_id else 0
             if num_rounds_led > _ROUNDS_BEFORE_LEADING:
-                await self._apply(self.balancer.changes())
+                await self._apply(self._balancer.changes())
 
     async def _apply(self, changes: dict[str, str]) -> None:
         for address, role in changes.items():

@@ -141,6 +141,7 @@ class Embedder:
             tracing.span("gateway", trace_context) as span_context,
             self._pipeline.metrics.track_request(deadline) as observer,
         ):
+            observer.adapter = self._pipeline.adapter_name(options.model)
             call = CallContext(
                 trace_context=span_context,
                 deadline=deadline,

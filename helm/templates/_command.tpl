@@ -4,7 +4,7 @@
 {{- $ := .root }}
 {{- $role := .role }}
 {{- $model := required "model is required: --set model=NAME, a Hugging Face name or a folder on a volume" $.Values.model -}}
-- {{ $role }}
+- {{ ternary "decode" $role (eq $role "elastic") }}
 - {{ printf "--model=%s" $model | quote }}
 {{- with $.Values.revision }}
 - {{ printf "--revision=%s" . | quote }}
@@ -26,8 +26,19 @@
 - "--host=::"
 - --port={{ include "splitserve.port.http" $ }}
 - --grpc-port={{ include "splitserve.port.grpc" $ }}
-{{- range list "prefill" "decode" }}
-- --{{ . }}-workers={{ include "splitserve.host" (list $ .) }}:{{ include "splitserve.port.worker" $ }}
+{{- range include "splitserve.pools" $ | fromJsonArray }}
+- {{ ternary "--workers" (printf "--%s-workers" .) (eq . "elastic") }}={{ include "splitserve.host" (list $ .) }}:{{ include "splitserve.port.worker" $ }}
+{{- end }}
+{{- if ($.Values.elastic).enabled }}
+- --elastic
+- --min-prefill-workers={{ int $.Values.elastic.minPrefill }}
+- --min-decode-workers={{ int $.Values.elastic.minDecode }}
+{{- end }}
+{{- with $.Values.placement }}
+- --placement={{ . }}
+{{- end }}
+{{- if $.Values.isolateTenants }}
+- --isolate-tenants
 {{- end }}
 {{- with $.Values.toolCallParser }}
 - --tool-call-parser={{ . }}
@@ -46,6 +57,12 @@
 - --host=$(POD_IP)
 - --port={{ include "splitserve.port.worker" $ }}
 - --device={{ $.Values.device }}
+{{- if eq $role "elastic" }}
+- --elastic
+{{- end }}
+{{- with $.Values.targetItlMs }}
+- --target-itl-ms={{ . }}
+{{- end }}
 {{- with $.Values.activationDtype }}
 - --activation-dtype={{ . }}
 {{- end }}
@@ -97,6 +114,7 @@
 }}
 {{- if eq .role "gateway" }}
   {{- $_ := set $tokens "SPLITSERVE_API_KEY" $secrets.apiKey }}
+  {{- $_ := set $tokens "SPLITSERVE_TENANTS" $secrets.tenants }}
   {{- $_ := set $tokens "SPLITSERVE_ADMIN_API_KEY" $secrets.adminApiKey }}
 {{- end }}
 {{- range $name, $secret := $tokens }}

@@ -34,7 +34,7 @@ A folder elsewhere may be in the image. Takes (list $ role name).
 {{- if hasPrefix "/models/" $folder }}
   {{- $holders = ternary (list "nobody") (list $role) (empty $.Values.modelCache.volume) }}
 {{- end }}
-{{- range $holder := list "gateway" "prefill" "decode" }}
+{{- range $holder := include "splitserve.roles" $ | fromJsonArray }}
   {{- range (include "splitserve.settings" (list $ $holder) | fromYaml).extraVolumeMounts }}
     {{- if hasPrefix (print (clean .mountPath) "/") $folder }}{{ $holders = append $holders $holder }}{{ end }}
   {{- end }}

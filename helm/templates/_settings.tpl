@@ -1,3 +1,13 @@
+{{/* The pools of workers, as a JSON list. An elastic pool takes the place of both the others. */}}
+{{- define "splitserve.pools" -}}
+{{ ternary (list "elastic") (list "prefill" "decode") (dig "elastic" "enabled" false .Values.AsMap) | toJson }}
+{{- end }}
+
+{{/* The gateway and the pools, as a JSON list. The templates call each of them a role. */}}
+{{- define "splitserve.roles" -}}
+{{ prepend (include "splitserve.pools" . | fromJsonArray) "gateway" | toJson }}
+{{- end }}
+
 {{/* A role's values, merged over those of `workers`. Takes (list $ role). */}}
 {{- define "splitserve.settings" -}}
 {{- $ := first . }}

@@ -1,4 +1,4 @@
-{{- range $role := list "gateway" "prefill" "decode" }}
+{{- range $role := include "splitserve.roles" $ | fromJsonArray }}
 {{- $settings := include "splitserve.settings" (list $ $role) | fromYaml }}
 {{- with $settings.disruptionBudget }}
 {{- /* Evicting any pod of a group stops the group, so the budget covers them all. */}}

@@ -8,7 +8,7 @@
 {{- define "splitserve.workerSelector" -}}
 matchLabels: {{- include "splitserve.selector" . | nindent 2 }}
 matchExpressions:
-  - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}
+  - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode, elastic]}
 {{- end }}
 
 {{- if .Values.networkPolicy.enabled }}

@@ -34,7 +34,7 @@ spec:
   selector: {{- include "splitserve.componentSelector" (list . "gateway") | nindent 4 }}
   ports:
     - {name: probe, port: {{ include "splitserve.port.probe" . }}, targetPort: probe}
-{{- range list "prefill" "decode" }}
+{{- range include "splitserve.pools" $ | fromJsonArray }}
 ---
 apiVersion: v1
 kind: Service

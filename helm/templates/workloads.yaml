@@ -57,7 +57,7 @@ spec:
   volumes: {{- toYaml $storage.volumes | nindent 4 }}
 {{- end }}
 
-{{- range $role := list "gateway" "prefill" "decode" }}
+{{- range $role := include "splitserve.roles" $ | fromJsonArray }}
 {{- $component := list $ $role }}
 {{- $settings := include "splitserve.settings" $component | fromYaml }}
 {{- $context := dict "root" $ "role" $role "settings" $settings }}

@@ -8,7 +8,7 @@ with `logging_setup`, and runs one command:
 - `roles` runs one gateway or worker, which `preflight` checks first. `ranks` starts the other
   processes of a parallel worker.
 - `chat` (with `chat_input`), `top`, `bench` and `batch` (with `batch_files`) are clients of a
-  server.
+  server. `plan` sizes a fleet. It and `top` read a gateway through `server_info`.
 
 `settings` turns flags into a role's config, and back again for a child process.
 """

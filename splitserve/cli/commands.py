@@ -13,7 +13,7 @@ from splitserve.system import child_process
 logger = logging.getLogger(__name__)
 
 # Each of these is a function in a module of its name.
-_TOOL_COMMANDS = "chat", "top", "bench", "batch", "doctor", "inspect"
+_TOOL_COMMANDS = "chat", "top", "bench", "plan", "batch", "doctor", "inspect"
 
 
 def run() -> None:

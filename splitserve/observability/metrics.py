@@ -47,6 +47,47 @@ _FAMILIES = (
         field="load.backlog_tokens",
     ),
     _Family(
+        name="backlog_seconds",
+        type="gauge",
+        help="This is how long the worker needs, at its measured rates, for the prompt tokens that"
+        " it has yet to compute itself.",
+        field="load.backlog_seconds",
+    ),
+    _Family(
+        name="busy_share",
+        type="gauge",
+        help="This is the share of the last five seconds that the worker spent in steps. One stream"
+        " is enough to keep a decode worker busy.",
+        field="timing.busy_share",
+    ),
+    _Family(
+        name="work_seconds",
+        type="counter",
+        help="This adds up the time that work has added to the fixed time of the worker's steps."
+        " The kind label is prompt or decode.",
+        field="timing.{}_seconds",
+        label="kind",
+        label_values=("prompt", "decode"),
+    ),
+    _Family(
+        name="tier_bytes",
+        type="gauge",
+        help="This is the size of the pages in the tiered cache. The tier label is host or storage."
+        " Workers that share their storage each report all of it.",
+        field="tiers.{}_bytes",
+        label="tier",
+        label_values=("host", "storage"),
+    ),
+    _Family(
+        name="tier_capacity_bytes",
+        type="gauge",
+        help="This is the most that a tier may hold, or 0 if the worker lacks it. The tier label is"
+        " host or storage.",
+        field="tiers.{}_capacity_bytes",
+        label="tier",
+        label_values=("host", "storage"),
+    ),
+    _Family(
         name="pages",
         type="gauge",
         help="This is the number of pages in the worker's KV pool. The state label is free for"

@@ -47,9 +47,6 @@ class Outcome:
 
     timings: list[Timing] = field(default_factory=list)
     role_changes: list[tuple[float, str]] = field(default_factory=list)  # when, and to which role
-    # The time that each kind of work added to the steps, over all workers.
-    prompt_seconds: float = 0
-    decode_seconds: float = 0
 
     def attainment(self, goal: Goal) -> float:
         """Return the share of the requests that met a goal."""
@@ -100,13 +97,14 @@ class _Fleet:
             seconds = (entry.timestamp - entries[0].timestamp) / 1e3
             self._clock.after(seconds, partial(self._arrive, entry))
         self._clock.run()
-        timers = [worker.scheduler.timer for worker in self._workers.values()]
-        self._outcome.prompt_seconds = sum(timer.prompt_seconds for timer in timers)
-        self._outcome.decode_seconds = sum(timer.decode_seconds for timer in timers)
         return self._outcome
 
     def _arrive(self, entry: Entry) -> None:
         setup = self._setup
+        if entry.input_length + entry.output_length > setup.profile.max_total_tokens:
+            self._outcome.timings.append(Timing(self._clock.now))  # A gateway refuses it.
+            self._num_unfinished -= 1
+            return
         request = _request_for(entry, setup.grain)
         page_hashes = hash_pages(b"", request.prompt, setup.page_size // setup.grain)
         decode_addresses = self._addresses("decode")

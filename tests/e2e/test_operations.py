@@ -258,7 +258,7 @@ def test_metrics_and_top(fleet):
     top = [*COMMAND, "top", "--port", str(fleet.http_port), "--interval=0.1"]
     top += ["--tls", fleet.folder / "ca.crt"]
     table = subprocess.run(top, env=ENVIRONMENT, capture_output=True, text=True).stdout
-    rows = [line.split()[:3] for line in table.splitlines()[2:]]
+    rows = [line.split()[:3] for line in table.splitlines()[4:]]
     assert rows == [[f"127.0.0.1:{port}", role, "up"] for role, port in fleet.ports.items()]
 
 

@@ -5,11 +5,13 @@ from functools import partial
 from fastapi import APIRouter, Request, Response
 
 from splitserve.gateway import budget
+from splitserve.gateway.api.anthropic import shapes
 from splitserve.gateway.api.anthropic.replies import MessageWriter, anthropic_error
 from splitserve.gateway.api.anthropic.requests import MessagesBody
 from splitserve.gateway.api.http.app import Routes, describe_body
 from splitserve.gateway.api.http.body import Json, read_body
 from splitserve.gateway.api.http.generation import GenerationResponse, read_generation_body
+from splitserve.gateway.api.http.shapes import replies
 from splitserve.gateway.api.request_context import trace_context
 from splitserve.gateway.pipeline import GenerationJob, Pipeline
 from splitserve.gateway.preprocess.preprocessor import PromptInput
@@ -20,7 +22,11 @@ def create_routes(pipeline: Pipeline) -> Routes:
     """Return the routes of this dialect."""
     router = APIRouter()
 
-    @router.post("/v1/messages", openapi_extra=describe_body(MessagesBody))
+    @router.post(
+        "/v1/messages",
+        responses=replies(shapes.MessageReply, "they have Anthropic's names and shapes."),
+        openapi_extra=describe_body(MessagesBody),
+    )
     async def messages(request: Request) -> Response:
         """Generate the assistant's next message, as Anthropic's API does."""
         (body, prompt), deadline = await read_generation_body(request, _read_prompt, pipeline)
@@ -29,7 +35,11 @@ def create_routes(pipeline: Pipeline) -> Routes:
         chunks = pipeline.generate(job, trace_context.get(), deadline)
         return GenerationResponse(chunks, writer, stream=body.stream)
 
-    @router.post("/v1/messages/count_tokens", openapi_extra=describe_body(MessagesBody))
+    @router.post(
+        "/v1/messages/count_tokens",
+        responses=replies(shapes.TokenCount),
+        openapi_extra=describe_body(MessagesBody),
+    )
     async def count_tokens(request: Request) -> Json:
         """Count the tokens of the prompt that `/v1/messages` would run for this body."""
         body, prompt = await read_body(request, _read_prompt)

@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from splitserve.errors import SplitserveError
 from splitserve.gateway.api.http.errors import error_response, openai_error
 from splitserve.gateway.api.http.policy import ErrorWriter, Key, RoutePolicy
+from splitserve.gateway.api.http.shapes import ErrorReply
 from splitserve.version import VERSION
 
 _SCHEMA_REFERENCE = "#/components/schemas/{model}"
@@ -42,7 +43,12 @@ def create_app(*groups: Routes) -> FastAPI:
     # FastAPI's own telemetry is off, because its spans quote errors, which may quote a prompt.
     telemetry: Any = {"tracing": False, "metrics": False, "logs": False}
     app = FastAPI(
-        title="splitserve", version=VERSION, docs_url=None, redoc_url=None, telemetry=telemetry
+        title="splitserve",
+        version=VERSION,
+        docs_url=None,
+        redoc_url=None,
+        telemetry=telemetry,
+        responses={"default": {"model": ErrorReply, "description": "The request has failed."}},
     )
     for error_class in (SplitserveError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(error_class, error_response)
@@ -55,7 +61,9 @@ def create_app(*groups: Routes) -> FastAPI:
         ref_template=_SCHEMA_REFERENCE,
     )
     components = app.openapi().setdefault("components", {})
-    components["schemas"] = components.get("schemas", {}) | body_schemas.get("$defs", {})
+    reply_schemas = components.get("schemas", {})
+    assert reply_schemas.keys().isdisjoint(body_schemas.get("$defs", {}))
+    components["schemas"] = reply_schemas | body_schemas.get("$defs", {})
     return app
 
 

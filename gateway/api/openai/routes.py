@@ -11,6 +11,8 @@ from splitserve.gateway.api.http.body import Json, read_body
 from splitserve.gateway.api.http.generation import GenerationResponse, read_generation_body
 from splitserve.gateway.api.http.json_pieces import JsonString
 from splitserve.gateway.api.http.responses import JsonResponse
+from splitserve.gateway.api.http.shapes import replies
+from splitserve.gateway.api.openai import shapes
 from splitserve.gateway.api.openai.prompt_details import write_token_ids
 from splitserve.gateway.api.openai.replies import ChatWriter, OpenAIWriter, TextWriter
 from splitserve.gateway.api.openai.requests import (
@@ -53,12 +55,20 @@ def _add_completion_routes(router: APIRouter, pipeline: Pipeline) -> None:
         chunks = pipeline.generate(job, trace_context.get(), deadline)
         return GenerationResponse(chunks, writer, stream=body.stream)
 
-    @router.post("/v1/chat/completions", openapi_extra=describe_body(ChatBody))
+    @router.post(
+        "/v1/chat/completions",
+        responses=replies(shapes.ChatCompletion, "each choice has a `delta` of its message."),
+        openapi_extra=describe_body(ChatBody),
+    )
     async def chat_completions(request: Request) -> Response:
         """Generate the assistant's next message in a conversation."""
         return await complete(request, ChatBody, ChatWriter)
 
-    @router.post("/v1/completions", openapi_extra=describe_body(CompletionBody))
+    @router.post(
+        "/v1/completions",
+        responses=replies(shapes.TextCompletion, "each choice has its next text."),
+        openapi_extra=describe_body(CompletionBody),
+    )
     async def completions(request: Request) -> Response:
         """Continue one or more prompts, given as text or as token ids."""
         return await complete(request, CompletionBody, TextWriter)
@@ -83,7 +93,11 @@ def _add_tokenizer_routes(router: APIRouter, pipeline: Pipeline) -> None:
         )
         return {"text": text}
 
-    @router.post("/tokenize", openapi_extra=describe_body(TokenizeText, TokenizeChat))
+    @router.post(
+        "/tokenize",
+        responses=replies(shapes.Tokens),
+        openapi_extra=describe_body(TokenizeText, TokenizeChat),
+    )
     @router.post("/v1/tokenize", include_in_schema=False)
     async def tokenize(request: Request) -> Response:
         """Give the token ids of a text, or of a conversation as its chat template renders it."""
@@ -92,7 +106,9 @@ def _add_tokenizer_routes(router: APIRouter, pipeline: Pipeline) -> None:
         reply = await budget.run_in_thread(partial(write_tokens, body))
         return JsonResponse(reply | {"max_model_len": pipeline.max_model_len})
 
-    @router.post("/detokenize", openapi_extra=describe_body(Detokenize), response_model=Json)
+    @router.post(
+        "/detokenize", responses=replies(shapes.Text), openapi_extra=describe_body(Detokenize)
+    )
     @router.post("/v1/detokenize", include_in_schema=False)
     async def detokenize(request: Request) -> Response:
         """Give the text of some token ids."""
@@ -118,13 +134,13 @@ def _add_model_routes(router: APIRouter, pipeline: Pipeline) -> None:
             card["parent"] = base_model
         return {**card, "max_model_len": pipeline.max_model_len}
 
-    @router.get("/v1/models")
+    @router.get("/v1/models", responses=replies(shapes.ModelList))
     async def models() -> Json:
         """List the model and its loaded LoRA adapters."""
         names = [base_model, *pipeline.model_aliases, *sorted(pipeline.fleet.adapters.current())]
         return {"object": "list", "data": [model_card(name) for name in names]}
 
-    @router.get("/v1/models/{asked:path}")
+    @router.get("/v1/models/{asked:path}", responses=replies(shapes.ModelCard))
     async def model(asked: str) -> Json:
         """Describe the model, or the LoRA adapter, that has this name."""
         return model_card(asked)

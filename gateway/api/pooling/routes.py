@@ -8,6 +8,8 @@ from splitserve.gateway import budget
 from splitserve.gateway.api.http.app import Routes, describe_body
 from splitserve.gateway.api.http.generation import read_generation_body
 from splitserve.gateway.api.http.responses import JsonResponse
+from splitserve.gateway.api.http.shapes import replies
+from splitserve.gateway.api.pooling import shapes
 from splitserve.gateway.api.pooling.replies import write_embeddings, write_ranking
 from splitserve.gateway.api.pooling.requests import EmbeddingsBody, RerankBody
 from splitserve.gateway.api.request_context import trace_context
@@ -20,7 +22,11 @@ def create_routes(pipeline: Pipeline, *, embedder: Embedder) -> Routes:
     """Return the routes of this dialect."""
     router = APIRouter()
 
-    @router.post("/v1/embeddings", openapi_extra=describe_body(EmbeddingsBody))
+    @router.post(
+        "/v1/embeddings",
+        responses=replies(shapes.Vectors),
+        openapi_extra=describe_body(EmbeddingsBody),
+    )
     async def embeddings(request: Request) -> Response:
         """Give an embedding model's vector for each input, as OpenAI's API does."""
         validate = partial(parse, EmbeddingsBody)
@@ -29,7 +35,9 @@ def create_routes(pipeline: Pipeline, *, embedder: Embedder) -> Routes:
         write = partial(write_embeddings, body, vectors, usage, body.model or pipeline.model_name)
         return JsonResponse(await budget.run_in_thread(write))
 
-    @router.post("/v1/rerank", openapi_extra=describe_body(RerankBody))
+    @router.post(
+        "/v1/rerank", responses=replies(shapes.Ranking), openapi_extra=describe_body(RerankBody)
+    )
     @router.post("/v2/rerank", include_in_schema=False)
     @router.post("/rerank", include_in_schema=False)
     async def rerank(request: Request) -> Response:

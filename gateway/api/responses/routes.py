@@ -7,7 +7,9 @@ from splitserve.gateway.api.http.app import Routes, describe_body
 from splitserve.gateway.api.http.body import Json
 from splitserve.gateway.api.http.errors import openai_error
 from splitserve.gateway.api.http.generation import GenerationResponse, read_generation_body
+from splitserve.gateway.api.http.shapes import replies
 from splitserve.gateway.api.request_context import trace_context
+from splitserve.gateway.api.responses import shapes
 from splitserve.gateway.api.responses.replies import ResponseWriter
 from splitserve.gateway.api.responses.requests import ResponsesBody
 from splitserve.gateway.pipeline import GenerationJob, Pipeline
@@ -22,7 +24,11 @@ def create_routes(pipeline: Pipeline) -> Routes:
     """Return the routes of this dialect."""
     router = APIRouter()
 
-    @router.post("/v1/responses", openapi_extra=describe_body(ResponsesBody))
+    @router.post(
+        "/v1/responses",
+        responses=replies(shapes.ResponseReply, "they have OpenAI's names and shapes."),
+        openapi_extra=describe_body(ResponsesBody),
+    )
     async def responses(request: Request) -> Response:
         """Generate the model's next response, as OpenAI's Responses API does. None is stored."""
         (body, prompt), deadline = await read_generation_body(request, _read_prompt, pipeline)

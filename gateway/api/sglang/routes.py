@@ -7,7 +7,9 @@ from fastapi import APIRouter, Request, Response
 from splitserve.gateway.api.http.app import Routes, describe_body
 from splitserve.gateway.api.http.body import Json
 from splitserve.gateway.api.http.generation import GenerationResponse, read_generation_body
+from splitserve.gateway.api.http.shapes import replies
 from splitserve.gateway.api.request_context import trace_context
+from splitserve.gateway.api.sglang import shapes
 from splitserve.gateway.api.sglang.replies import GenerateWriter
 from splitserve.gateway.api.sglang.requests import GenerateBody
 from splitserve.gateway.pipeline import GenerationJob, Pipeline
@@ -18,14 +20,18 @@ def create_routes(pipeline: Pipeline, *, get_grpc_port: Callable[[], int]) -> Ro
     """Return the routes of this dialect."""
     router = APIRouter()
 
-    @router.post("/generate", openapi_extra=describe_body(GenerateBody))
+    @router.post(
+        "/generate",
+        responses=replies(shapes.Generated | list[shapes.Generated], "each is a choice so far."),
+        openapi_extra=describe_body(GenerateBody),
+    )
     async def generate(request: Request) -> Response:
         """Continue one or more prompts, as SGLang's native API does."""
         (body, job), deadline = await read_generation_body(request, _read_job, pipeline)
         chunks = pipeline.generate(job, trace_context.get(), deadline)
         return GenerationResponse(chunks, GenerateWriter(body), stream=body.stream)
 
-    @router.get("/model_info")
+    @router.get("/model_info", responses=replies(shapes.ModelInfo))
     @router.get("/get_model_info", include_in_schema=False)
     async def model_info() -> Json:
         """Give the model's name and length limit, and the port of the gRPC API."""

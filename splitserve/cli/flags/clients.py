@@ -65,7 +65,11 @@ def add_top_flags(parser: argparse.ArgumentParser) -> None:
             default=_DEFAULT_INTERVAL_SECONDS,
         ),
     )
+    add_admin_flags(parser)
 
+
+def add_admin_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the group "Server" of a command that reads a gateway's /server_info."""
     group = parser.add_argument_group("Server")
     _add_address_flags(group)
     group.add_argument(

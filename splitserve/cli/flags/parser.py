@@ -15,6 +15,7 @@ from splitserve.cli.flags import (
     model,
     observability,
     parallel,
+    plan,
     quantization,
     roles,
     security,
@@ -100,16 +101,18 @@ _COMMANDS = {
         " the Up key in splitserve/chat_history, in $XDG_CACHE_HOME or ~/.cache.",
     ),
     "top": _CommandHelp(
-        summary="Watch the load on a running server's workers.",
+        summary="Watch a running server's latency, and the load on its workers.",
         description="Watch the load on a running server's workers, until Ctrl-C. Without a"
         " terminal, it prints one table and ends. The columns are:\n\n"
         "  run, wait   requests that are running, and that are waiting\n"
+        "  busy        the share of the last five seconds that went to steps\n"
+        "  lag         the seconds of prompts that it has yet to compute\n"
         "  pool        the share of the KV cache that requests are using\n"
         "  hit         the share of all prompt tokens that came from its own cache\n"
-        "  prompt/s    prompt tokens a second, whether cached, fetched or computed\n"
+        "  in/s        prompt tokens a second, whether cached, fetched or computed\n"
         "  out/s       generated tokens a second\n"
-        "  MB/s        KV cache fetched from other workers\n"
-        "  preempt     times that a request was paused for lack of KV cache",
+        "  MB/s        KV cache fetched from other workers, from 100 columns on\n"
+        "  preempt     requests paused for lack of KV cache, from 100 columns on",
     ),
     "batch": _CommandHelp(
         summary="Answer a file of requests in OpenAI's batch format.",
@@ -128,6 +131,14 @@ _COMMANDS = {
         " their throughput and latency side by side. Example:\n\n"
         "  splitserve bench other=http://127.0.0.1:8081 ours=http://127.0.0.1:30000",
         arguments="[[NAME=]URL ...]",
+    ),
+    "plan": _CommandHelp(
+        summary="Work out how many workers of each role some traffic needs.",
+        description="Work out how many prefill and decode workers some traffic needs to meet its"
+        " latency targets, and whether to split at all. It simulates fleets with the real router"
+        " and scheduler, at the rates that a running server has measured. Examples:\n\n"
+        "  splitserve plan --input-length 2000 --output-length 200 --rate 1\n"
+        "  splitserve plan --trace requests.jsonl --first-token-ms 5000",
     ),
 }
 # The commands that take a launch line.
@@ -229,6 +240,7 @@ def build_parser() -> argparse.ArgumentParser:
     clients.add_top_flags(commands["top"])
     clients.add_batch_flags(commands["batch"])
     bench.add_flags(commands["bench"])
+    plan.add_flags(commands["plan"])
     return parser
 
 

@@ -1,0 +1,1 @@
+"""The pages for a browser: the console at `/`, and the API's reference at `/docs`."""
