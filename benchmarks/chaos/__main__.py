@@ -12,6 +12,7 @@ from benchmarks import chaos
 from benchmarks.chaos.clients import Clients
 from benchmarks.chaos.faults import Faults
 from benchmarks.chaos.monitor import FleetError, Monitor
+from benchmarks.chaos.roles import flip_forever
 from benchmarks.chaos.workload import FIXED_ADAPTER, LORA_RANK, save_adapter
 from benchmarks.fleet import Fleet
 from splitserve.models.fetch import fetch_model
@@ -53,9 +54,9 @@ def start_members(
     drafter = "--speculative-algorithm=STANDALONE", f"--speculative-draft-model-path={draft_model}"
     fleet.add("decode").start(*flags, *DRAFT_FLAGS, *drafter)
     addresses = [f"--{worker.role}-workers={worker.address}" for worker in fleet.workers]
-    for _ in range(2):
-        gateway = fleet.add("gateway")
-        gateway.start(f"--model={model}", "--grpc-port=0", "--worker-timeout=2", *addresses)
+    gateway_flags = [f"--model={model}", "--grpc-port=0", "--worker-timeout=2", *addresses]
+    for placement in ("static", "load"):
+        fleet.add("gateway").start(*gateway_flags, f"--placement={placement}")
 
 
 async def run_rounds(
@@ -82,7 +83,11 @@ async def run_rounds(
     faults = Faults(fleet, args.seed)
     async with asyncio.TaskGroup() as tasks:
         injecting = tasks.create_task(faults.inject(args.faults, progress))
-        await clients.send_load(until=lambda: injecting.done() and progress() >= 1)
+        flipping = tasks.create_task(flip_forever(fleet, args.seed, faults.counts))
+        await clients.send_load(
+            until=lambda: injecting.done() and progress() >= 1 and "change of role" in faults.counts
+        )
+        flipping.cancel()
     print(f"under {dict(faults.counts)}: {dict(clients.counts - counts_before)}")
     await monitor.wait_until_idle()
 

@@ -10,9 +10,9 @@ import threading
 class Terminal:
     """Collects what is written to `path`. The text is complete once the `with` block has ended."""
 
-    def __init__(self):
+    def __init__(self, columns=120):
         self._reader_fd, self._writer_fd = pty.openpty()
-        termios.tcsetwinsize(self._writer_fd, (24, 120))
+        termios.tcsetwinsize(self._writer_fd, (24, columns))
         self.path = os.ttyname(self._writer_fd)
         self._output = b""
         self._thread = threading.Thread(target=self._read, daemon=True)

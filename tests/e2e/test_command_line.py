@@ -124,6 +124,27 @@ def test_chat_sends_a_paste_whole_and_recalls_it_in_the_next_chat(split, tmp_pat
     assert chat("\x1b[A\r", "/exit\r")[0] == answer
 
 
+def test_top_fits_in_80_columns_and_shows_latency(split):
+    with Terminal(columns=80) as terminal, open(terminal.path, "w") as screen:
+        environment = {name: value for name, value in os.environ.items() if name != "COLUMNS"}
+        command = [*COMMAND, "top", "--url", split.url, "--interval", "0.1"]
+        with subprocess.Popen(command, stdin=screen, stdout=screen, env=environment) as top:
+            try:
+                wait_until(
+                    lambda: (
+                        split.client.generate("Hi", max_tokens=3, ignore_eos=True)
+                        and re.search(r"first token: p50 \d+, p99 \d+ ms +gap: p50", terminal.text)
+                    )
+                )
+            finally:
+                top.send_signal(signal.SIGINT)
+    lines = re.sub(r"\x1b\[[\d;?]*\w", "", terminal.text).replace("\r", "\n").splitlines()
+    assert max(map(len, lines)) <= 80
+    for worker in split.workers():
+        row = rf"{worker['address']} +{worker['role']} +up( +[\d.]+%?){{8}} *"
+        assert any(re.fullmatch(row, line) for line in lines)
+
+
 def test_top_takes_a_url(split):
     assert "decode" in run("top", "--url", f"{split.url}/v1", "--interval", 0.1).stdout
 
@@ -149,7 +170,7 @@ def test_a_vllm_launch_line_starts_with_a_config_file(tiny, tmp_path):
 def test_no_process_is_left_behind(tiny, number):
     with Server(tiny) as server:
         children = psutil.Process(server.popen.pid).children(recursive=True)
-        assert len(children) == 4  # with the decode worker's grammar compiler
+        assert len(children) == 5  # with each worker's grammar compiler
         server.client.generate(range(40), max_tokens=2)
         if number == signal.SIGTERM:
             children[0].suspend()

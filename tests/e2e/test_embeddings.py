@@ -13,6 +13,7 @@ import transformers
 
 from splitserve import AuthenticationError, Client, InvalidRequestError
 from tests.support import pooling
+from tests.support.openapi import check_reply
 from tests.support.pooling import QUERY, TEXTS
 from tests.support.servers import Server, at_once, wait_until
 
@@ -36,6 +37,8 @@ def test_embeddings_from_each_client_until_and_after_the_prefill_worker_dies(tmp
             server.client.embed(["a"])
         server.http.headers["authorization"] = "Bearer none"
 
+        document = server.http.get("/openapi.json").json()
+        check_reply(document, server.http.post("/v1/embeddings", json={"input": "a"}))
         create = server.openai.embeddings.create
         reply = create(model=server.model, input=TEXTS, user="me")
         vectors = [item.embedding for item in reply.data]

@@ -28,4 +28,4 @@ def test_schemathesis_finds_no_server_error(tiny, phase, tmp_path):
         result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
         server.wait_until_idle()
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "Tested: 24" in result.stdout
+    assert "Tested: 26" in result.stdout

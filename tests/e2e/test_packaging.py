@@ -45,3 +45,5 @@ def test_a_wheel_and_a_clone_install_the_same_files_and_they_serve(tiny, tmp_pat
     assert str(site) in module_path
     with Server(tiny, command=[site / "bin" / "splitserve"], **installed) as server:
         assert server.client.generate(range(50), max_tokens=2).finish.trace.transferred == 49
+        assert "<title>" in server.http.get("/docs").text
+        assert "fetch(" in server.http.get("/static/api.js").text

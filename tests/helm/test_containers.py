@@ -60,6 +60,7 @@ def objects():
             "hostGB": 0.01,
             "storage": {"volume": {"persistentVolumeClaim": {"claimName": "pages"}}},
         },
+        placement="static",
         decode={"parallel": {"tp": 2, "nodes": 2}},
     )
 

@@ -314,3 +314,16 @@ def test_each_role_is_scraped_once_and_not_through_the_public_service():
         if port["name"] == monitor["endpoints"][0]["port"]
     ]
     assert sorted(scraped) == sorted((role, "None") for role in ROLES)
+
+
+def test_an_elastic_pool_replaces_both_roles_and_scales_on_its_backlog():
+    pool = {"enabled": True, "replicas": 4, "minDecode": 2, "autoscaling": {"enabled": True}}
+    objects = render(elastic=pool, targetItlMs=40, secrets={"tenants": "keys"}, isolateTenants=True)
+    assert {name for kind, name in objects if kind == "Deployment"} == {"gateway", "elastic"}
+    gateway = parsed(objects, "gateway")
+    assert (gateway.elastic, gateway.min_decode_workers, gateway.isolate_tenants) == (True, 2, True)
+    assert len(gateway.workers) == 1
+    assert parsed(objects, "elastic").target_itl_ms == 40
+    metric = objects["HorizontalPodAutoscaler", "elastic"]["spec"]["metrics"][-1]["pods"]
+    assert metric["metric"]["name"] == "splitserve_worker_backlog_seconds"
+    assert metric["target"]["averageValue"] == "2000m"

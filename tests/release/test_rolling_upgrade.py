@@ -67,7 +67,10 @@ class Member:
         self.version = version
         command = sys.executable, "-P", "-c", LAUNCHER
         environment = os.environ | {"PYTHONPATH": str(self._roots[version])}
-        process = Process(self.role, *self.flags, command=command, env=environment)
+        flags = list(self.flags)
+        if (self.role, version) == ("gateway", "new"):
+            flags.append("--placement=static")  # So every prompt's pages move.
+        process = Process(self.role, *flags, command=command, env=environment)
         self.process = self._stack.enter_context(process)
 
     def wait_until_ready(self):
@@ -285,3 +288,30 @@ def test_a_rolling_upgrade_loses_no_request_and_changes_no_token(
 
     assert len(load.finished) == load.sent
     assert pairs >= {"old prefill, new decode", "new prefill, old decode", *gateway_pairs}
+
+
+def test_no_worker_has_a_changed_role_while_a_released_gateway_uses_it(tiny, tmp_path):
+    with ExitStack() as stack:
+        roots = {"old": export_release(tmp_path).folder, "new": REPOSITORY}
+        prefill, decode, new, old = members = [
+            Member(role, stack, roots) for role in ("prefill", "decode", "gateway", "gateway")
+        ]
+        for member in members:
+            member.flags.append(f"--model={tiny}")
+        for gateway in (new, old):
+            gateway.flags += ["--grpc-port=0", "--wait-for-workers"]
+            gateway.flags += [f"--{w.role}-workers=127.0.0.1:{w.port}" for w in (prefill, decode)]
+        for member in (prefill, decode, new):
+            member.start("new")
+
+        def roles(gateway):
+            return [worker["role"] for worker in gateway.http.get("/server_info").json()["workers"]]
+
+        new.wait_until_ready()
+        wait_until(lambda: len(roles(new)) == 2)
+        change = {"worker": f"127.0.0.1:{prefill.port}", "role": "decode"}
+        new.http.post("/set_role", json=change).raise_for_status()
+        old.start("old")
+        old.wait_until_ready()
+        wait_until(lambda: roles(old) == roles(new) == ["prefill", "decode"])
+        assert "gateway of an older version" in new.http.post("/set_role", json=change).text

@@ -1,4 +1,4 @@
-"""Fetches from conda-forge the programs that the tests need and PATH lacks.
+"""Fetches the programs that the tests need and PATH lacks, from conda-forge or from Debian.
 
 `make test` runs this as `python -m tests.support.fetch_programs FOLDER`, with FOLDER/bin on PATH.
 A program that cannot be fetched is no error here: its tests skip, or in CI fail.
@@ -10,24 +10,26 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.programs import PACKAGES, missing_from_path
+from tests.support.fetch_browser import fetch_browser
+from tests.support.programs import BROWSER, PACKAGES, missing_from_path
 
 INSTALLERS = "micromamba", "mamba", "conda"
 
 
 def fetch_missing(folder):
-    missing = missing_from_path(PACKAGES)
-    if not missing:
+    if not missing_from_path([*PACKAGES, BROWSER]):
         return
     installer = next(filter(shutil.which, INSTALLERS), None)
-    if not installer:
-        print(f"Cannot fetch {', '.join(missing)} without one of {', '.join(INSTALLERS)}.")
-        return
     (folder / "bin").mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for program in missing_from_path(missing):  # Another run may have fetched some meanwhile.
-            fetch(program, installer, folder)
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Another run may have fetched some meanwhile.
+        for program in missing_from_path(PACKAGES):
+            if installer:
+                fetch(program, installer, folder)
+            else:
+                print(f"Cannot fetch {program} without one of {', '.join(INSTALLERS)}.")
+        if missing_from_path([BROWSER]):
+            fetch_browser(folder)
 
 
 def fetch(program, installer, folder):

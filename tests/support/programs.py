@@ -15,6 +15,9 @@ PACKAGES = {
     "kube-apiserver": "kubernetes-server",
     "valkey-server": "valkey-server",
 }
+# conda-forge has no Chromium, so it comes from Debian, with a font.
+BROWSER = "chromium"
+BROWSER_PACKAGES = "chromium", "fonts-dejavu-core"
 _REASON_START = "not on PATH: "
 
 
@@ -31,8 +34,9 @@ def require(*programs):
     missing = missing_from_path(programs)
     if not missing:
         return
-    packages = " ".join(PACKAGES[program] for program in missing)
-    reason = f"{_REASON_START}{', '.join(missing)}. Install from conda-forge: {packages}"
+    reason = f"{_REASON_START}{', '.join(missing)}."
+    if packages := " ".join(PACKAGES[program] for program in missing if program != BROWSER):
+        reason += f" Install from conda-forge: {packages}"
     if os.environ.get("CI"):
         pytest.fail(reason, pytrace=False)
     pytest.skip(reason)
@@ -49,3 +53,4 @@ def report_missing(terminal):
     for reason, count in sorted(counts.items()):
         terminal.line(f"{count} skipped, {reason}")
     terminal.line("`make test` fetches these itself if micromamba, mamba or conda is on PATH.")
+    terminal.line("It fetches chromium only on Debian.")

@@ -12,7 +12,7 @@ from splitserve.engine.scheduling.policy import Policy, arrival_order
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Sequence
-from splitserve.request import Request, SamplingParams, Score, Scoring, Source, Token
+from splitserve.request import Precedence, Request, SamplingParams, Score, Scoring, Source, Token
 
 PAGE_SIZE = 4
 DEFAULT_POLICY = {
@@ -86,6 +86,8 @@ class Simulation:
         scored_from=None,
         cached_only=False,
         job=None,
+        tenant="",
+        priority=0,
     ):
         """Add a request, and return its sequence. Without `max_tokens` it is a lease."""
         params = None
@@ -107,6 +109,7 @@ class Simulation:
             page_size=PAGE_SIZE,
             now=self.now,
             job=job,
+            precedence=Precedence(tenant=tenant, priority=priority),
         )
         self.events[sequence] = events
         self.scorings[sequence] = scoring

@@ -28,7 +28,7 @@ def assert_right_answers(sim):
 @pytest.mark.parametrize("num_jobs", [3, 150, 1000])
 def test_the_candidates_are_the_first_by_turn_and_then_by_arrival(num_jobs):
     rng = random.Random(num_jobs)
-    Waiting = namedtuple("Waiting", "arrival_time job")
+    Waiting = namedtuple("Waiting", "arrival_time job tenant priority", defaults=["", 0])
     sequences = [Waiting(rng.random(), rng.randrange(num_jobs)) for _ in range(600)]
     queue = JobQueue()
     for sequence in sequences:

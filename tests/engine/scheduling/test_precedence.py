@@ -1,0 +1,85 @@
+"""Priorities within a tenant, shares among tenants, and the target gap of streams."""
+
+import pytest
+
+from splitserve.common.rates import Rates, Work
+from splitserve.engine.scheduling.starvation import MAX_STALL_SECONDS
+from tests.engine.scheduling.test_fairness import assert_right_answers, distinct
+from tests.support.simulation import Simulation
+
+
+def test_a_higher_priority_goes_first_and_preempts_for_pages():
+    sim = Simulation(4, max_running=2)
+    low = sim.submit(distinct(1, 10), 5)
+    for _ in range(3):
+        sim.step()
+    high = sim.submit(distinct(2, 10), 5, priority=1)
+    while len(sim.output(high)) < 5:
+        sim.step()
+    assert len(sim.output(low)) < 5
+    assert sim.table.totals.preemptions == 1
+    assert_right_answers(sim)
+
+
+def test_a_low_priority_waits_only_for_a_bounded_time():
+    sim = Simulation(64, max_running=1)
+    low = sim.submit([1], 2, priority=-1)
+    while not sim.output(low):
+        sim.submit([2], 2)
+        sim.now += 0.5
+        sim.step()
+        assert sim.now < MAX_STALL_SECONDS + 2
+    assert sim.now >= MAX_STALL_SECONDS
+    assert_right_answers(sim)
+
+
+@pytest.mark.parametrize("max_running", [1, 3, 4])
+def test_busy_tenants_get_equal_tokens_whatever_they_offer(max_running):
+    sim = Simulation(999, max_running=max_running)
+    heavy = [sim.submit([number], 20, tenant="heavy", priority=9) for number in range(100)]
+    light = [sim.submit([number], 20, tenant="light") for number in range(10)]
+    for _ in range(60):
+        sim.now += 0.01
+        sim.step()
+    counts = [sum(len(sim.output(sequence)) for sequence in group) for group in (heavy, light)]
+    assert sum(counts) == 60 * max_running
+    assert counts[0] == pytest.approx(counts[1], rel=0.15)
+    assert_right_answers(sim)
+
+
+def test_a_light_tenants_prompt_goes_before_a_heavy_ones_queue():
+    sim = Simulation(999)
+    for number in range(20):
+        sim.submit(distinct(number, 30), 1, tenant="heavy")
+    sim.step()
+    light = sim.submit(distinct(99, 12), 1, tenant="light")
+    sim.step()
+    assert list(sim.step().slices) == [light]
+    assert_right_answers(sim)
+
+
+@pytest.mark.parametrize(("target", "num_tokens"), [(0.0215, 10), (0.0315, 20), (0.001, 1)])
+def test_a_step_has_as_much_of_a_prompt_as_keeps_the_target_gap(target, num_tokens):
+    sim = Simulation(64, prompt_budget_while_decoding=50, target_gap_seconds=target)
+    sim.submit([1], 9)
+    sim.step()
+    sim.scheduler.timer.rates = Rates(0.01, 0.001, 1e-12, 0.001, 1e-12)
+    prompt = sim.submit(distinct(2, 60), 1)
+    assert len(sim.step().slices[prompt].tokens) == num_tokens
+    assert_right_answers(sim)
+
+
+def test_rates_are_learnt_from_steps():
+    true = Rates(step=0.02, decode_token=1e-3, decode_key=2e-6, prompt_token=4e-4, prompt_key=1e-7)
+    steps = [
+        Work(steps=1, decode_tokens=1, decode_keys=100),
+        Work(steps=1, decode_tokens=30, decode_keys=3000),
+        Work(steps=1, decode_tokens=8, decode_keys=40_000),
+        Work.of_prompt(0, 256)._replace(steps=1),
+        Work.of_prompt(8000, 8256)._replace(steps=1),
+    ]
+    rates = Rates.guess(step=0.005, token=0.002)
+    for work in steps * 100:
+        rates = rates.fitted(work, true.seconds(work))
+    for work in steps:
+        assert rates.seconds(work) == pytest.approx(true.seconds(work), rel=0.05)
