@@ -3,7 +3,7 @@
     python -m benchmarks.tenants URL LIGHT_KEY HEAVY_KEY
 
 The server needs `--tenants light=LIGHT_KEY heavy=HEAVY_KEY`. Its capacity is measured first, and a
-tenant's share is half of that. Both send the same kind of request, and no prompt is cached.
+tenant's share is half of that. The light tenant offers under half its share. No prompt is cached.
 """
 
 import argparse
@@ -40,11 +40,11 @@ class Tenant:
             await reply.read()
         return seconds
 
-    async def median_first_token(self) -> float:
+    async def median_first_token(self, rate: float) -> float:
         """Return the median over requests that are sent one at a time, at random moments."""
         times = []
         for _ in range(self._args.requests):
-            await asyncio.sleep(random.uniform(0.2, 0.6))
+            await asyncio.sleep(random.uniform(0.5, 1.5) / rate)
             times.append(await self.ask(max_tokens=2))
         assert set(self.statuses) == {200}, self.statuses
         return statistics.median(times)
@@ -68,10 +68,10 @@ async def run(args: argparse.Namespace) -> None:
             *(heavy.ask(args.output_length) for _ in range(_NUM_CAPACITY_REQUESTS))
         )
         capacity = _NUM_CAPACITY_REQUESTS / (time.perf_counter() - start)
-        alone = await light.median_first_token()
+        alone = await light.median_first_token(capacity / 4)
         flooding = asyncio.create_task(heavy.flood(_OVERLOAD * capacity / 2))
         await asyncio.sleep(_WARM_UP_SECONDS)
-        beside = await light.median_first_token()
+        beside = await light.median_first_token(capacity / 4)
         flooding.cancel()
         await asyncio.wait([flooding])
     print(

@@ -257,8 +257,9 @@ class Placer:
 
 def _bias(num_tokens: int, decoder: Outlook, prefiller: Outlook) -> float:
     """Return the factor for a prompt's time on a decode worker, which keeps it where it belongs."""
-    min_speedup = _MIN_SPEEDUP_ON_SHARED_CORES if decoder.shares_cores(prefiller) else _MIN_SPEEDUP
+    shares_cores = decoder.shares_cores(prefiller)
+    min_speedup = _MIN_SPEEDUP_ON_SHARED_CORES if shares_cores else _MIN_SPEEDUP
     if num_tokens > decoder.chunk_tokens:
         return min_speedup if decoder.stream_step_seconds else _MIN_SPEEDUP_WITHOUT_STREAMS
-    is_short = num_tokens <= decoder.chunk_tokens // STREAMING_CHUNK_DIVISOR
+    is_short = shares_cores or num_tokens <= decoder.chunk_tokens // STREAMING_CHUNK_DIVISOR
     return 1 / min_speedup if is_short else 1

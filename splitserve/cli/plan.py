@@ -29,7 +29,7 @@ def plan(args: argparse.Namespace) -> None:
     Outputs(json=None, plot=args.plot).check(args.trace)
     entries = _entries(args)
     values = _worker_values(args)
-    profile = _profile(values)
+    profile = profile_of(values)
     goal = Goal(args.first_token_ms, args.per_token_ms)
     _check_is_reachable(entries, profile, goal, args.attainment)
     print(
@@ -80,7 +80,7 @@ def _worker_values(args: argparse.Namespace) -> dict[str, float]:
     """Return the value of each flag that describes a worker, whether given or measured."""
     given = {name: value for name in WORKER_FIELDS if (value := getattr(args, name))}
     if "step_ms" not in given:
-        values = _measured_values(fetch_server_info(args)) | given
+        values = measured_values(fetch_server_info(args)) | given
     elif "prompt_token_ms" not in given:
         raise StartupError("--step-ms needs --prompt-token-ms")
     else:
@@ -94,8 +94,8 @@ def _worker_values(args: argparse.Namespace) -> dict[str, float]:
     return {"link_tokens_per_second": link} | values
 
 
-def _measured_values(info: Json) -> dict[str, float]:
-    """Return those values for a fleet. Each rate is from the worker that has done most of it."""
+def measured_values(info: Json) -> dict[str, float]:
+    """Return the flags' values for a fleet. Each rate is from the worker that did most of it."""
     workers = [worker for worker in info["workers"] if worker.get("rates", {}).get("step")]
     if not workers:
         raise StartupError("the server has no worker that reports its rates: give --step-ms")
@@ -116,7 +116,8 @@ def _measured_values(info: Json) -> dict[str, float]:
     return values
 
 
-def _profile(values: dict[str, float]) -> Profile:
+def profile_of(values: dict[str, float]) -> Profile:
+    """Return the worker that these values of the flags describe."""
     return Profile(
         rates=Rates._make(values[f"{name}_ms"] / 1e3 for name in Rates._fields),
         max_total_tokens=int(values["max_total_tokens"]),

@@ -57,6 +57,11 @@ def take_slices(table: SequenceTable, policy: Policy, rates: Rates) -> dict[Sequ
         # A turn among tenants is one sequence, but prompts differ in length, so usage comes first.
         prompts = {prompt: turn_of[prompt] for prompt in sorted(turn_of, key=table.usage.of)}
         budget = _prompt_budget(policy, rates, decoding, prefilling)
+        # A dominant tenant's prompts lengthen no other's step, and leave short steps to wait for.
+        if others := [prompt for prompt in prompts if not table.usage.is_dominant(prompt)]:
+            prompts = {prompt: prompts[prompt] for prompt in others}
+        else:
+            budget = budget._replace(num_tokens=policy.prompt_budget_while_decoding)
         slices |= _take_prompt_slices(table.states, prompts, budget, rates, now)
     return slices
 

@@ -18,6 +18,7 @@ from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.engine.scheduling.slice import Slice
 
 _USAGE_HALF_LIFE_SECONDS = 10.0
+_DOMINANT_SHARE = 2 / 3
 
 
 class Turn(NamedTuple):
@@ -50,6 +51,11 @@ class Usage:
     def of(self, sequence: Sequence) -> float:
         """Return the usage of a sequence's tenant."""
         return self._tokens.get(sequence.tenant, 0)
+
+    def is_dominant(self, sequence: Sequence) -> bool:
+        """Return whether a sequence's tenant has lately had most of the tokens, but not all."""
+        total = sum(self._tokens.values())
+        return _DOMINANT_SHARE * total < self.of(sequence) <= total - 1
 
 
 def in_turns(

@@ -58,6 +58,19 @@ def test_a_light_tenants_prompt_goes_before_a_heavy_ones_queue():
     assert_right_answers(sim)
 
 
+def test_a_dominant_tenant_gets_short_steps_and_no_part_of_anothers():
+    sim = Simulation(999)
+    heavy = sim.submit(distinct(1, 99), 1, tenant="heavy")
+    for _ in range(3):
+        assert len(sim.step().slices[heavy].tokens) == 6
+    for number in (2, 3):
+        light = sim.submit(distinct(number, 2), 1, tenant="light")
+        slices = sim.step().slices
+    assert list(slices) == [light]
+    assert len(sim.step().slices[heavy].tokens) == 3
+    assert_right_answers(sim)
+
+
 @pytest.mark.parametrize(("target", "num_tokens"), [(0.0215, 10), (0.0315, 20), (0.001, 1)])
 def test_a_step_has_as_much_of_a_prompt_as_keeps_the_target_gap(target, num_tokens):
     sim = Simulation(64, prompt_budget_while_decoding=50, target_gap_seconds=target)
