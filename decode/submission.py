@@ -126,7 +126,9 @@ class Submission:
     async def _start_branches(self, submit: pb.Submit, sources: list[Source]) -> None:
         reader = wire.SubmitReader(submit)
         page_size = self._engine.scheduler.cache.page_size
-        page_hashes = hash_pages(submit.namespace, reader.first_prompt, page_size)
+        page_hashes = hash_pages(
+            submit.namespace, reader.first_prompt, page_size, reader.first_images
+        )
         retention = Retention(**wire.fields_of(submit.retention))
         num_checked_tokens = 0  # of the shared prompt
         for branch in submit.branches:

@@ -6,6 +6,7 @@ A request passes through these, in this order:
 2. `pipeline` runs all the steps below, within the limits of `capacity` and `deadline`.
    It keeps the choices in `prompt_group`s, and what is still to be sent in a `reply_queue`.
 3. `preprocess/` renders the prompt with `chat/`, tokenizes it and fills in the defaults.
+   Before that, `images/` cuts any images into tiles.
 4. `failover` makes attempts until the request is done, with a new one whenever a worker is lost.
 5. `attempt` chooses its workers. The cost that decides is in `cluster/router.py`, and
    `cluster/placement.py` says where the prompt is computed.

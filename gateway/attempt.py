@@ -13,8 +13,10 @@ from splitserve.gateway.cluster.worker_client import WorkerClient
 from splitserve.gateway.deadline import Deadline
 from splitserve.observability import tracing
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import NO_PRECEDENCE, Precedence, Request, Retention
+from splitserve.request import IMAGES, NO_PRECEDENCE, Precedence, Request, Retention
 from splitserve.rpc import wire
+
+_SEES = frozenset({IMAGES})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,12 +55,20 @@ class Attempt:
         first_request = next(iter(requests.values()))
         info = decode_workers[0].info
         page_size = info.page_size_tokens if info else 1
-        page_hashes = hash_pages(first_request.namespace, first_request.prompt, page_size)
+        images = first_request.images
+        page_hashes = hash_pages(first_request.namespace, first_request.prompt, page_size, images)
 
-        (decode,) = router.rank(_addresses(decode_workers), page_hashes, page_size)
+        # With prefill workers, it does not matter which decode worker has encoded what.
+        own_images = () if not images or fleet.usable("prefill", features=_SEES) else images
+        (decode,) = router.rank(
+            _addresses(decode_workers), page_hashes, page_size, images=own_images
+        )
         self.worker = fleet.workers[decode.address]
         self.max_length = self.worker.max_length
-        prefill_workers = _usable_prefill_workers(fleet, self.worker, requests)
+        # Any worker that gets the prompt must hash its images too.
+        features = _SEES if any(item.images for item in requests.values()) else frozenset()
+        prefill_workers = _usable_prefill_workers(fleet, self.worker, requests, features)
+        peers = fleet.usable("decode", numerics=self.worker.numerics, features=features)
         # Otherwise the load would decide the answer's low bits.
         is_alike = all(
             other.exact_numerics == self.worker.exact_numerics for other in prefill_workers
@@ -69,12 +79,13 @@ class Attempt:
             num_tokens=len(first_request.prompt) + len(first_request.output),
             num_sequences=len(requests),
             backlog_share=call.backlog_share,
+            images=images,
         )
         self._route = fleet.placer.route(
             prompt,
             decode,
             prefill_addresses=_addresses(prefill_workers),
-            peer_addresses=_addresses(fleet.usable("decode", numerics=self.worker.numerics)),
+            peer_addresses=_addresses(peers),
             follows_load=fleet.follows_load and is_alike,
         )
 
@@ -109,7 +120,10 @@ class Attempt:
 
 
 def _usable_prefill_workers(
-    fleet: Fleet, decode_worker: WorkerClient, requests: dict[int, Request]
+    fleet: Fleet,
+    decode_worker: WorkerClient,
+    requests: dict[int, Request],
+    features: frozenset[str],
 ) -> list[WorkerClient]:
     """Return the prefill workers that can compute these prompts for a decode worker."""
     longest_prompt = max(len(request.prompt) for request in requests.values())
@@ -118,6 +132,7 @@ def _usable_prefill_workers(
         length=max(1, longest_prompt - 1),  # The decode worker computes the last token itself.
         numerics=decode_worker.numerics,
         adapter=next(iter(requests.values())).adapter,
+        features=features,
     )
 
 

@@ -188,4 +188,5 @@ def _combine_traces(earlier: Trace, later: Trace) -> Trace:
         cached_host=first.cached_host,
         cached_storage=first.cached_storage,
         recomputed=first.recomputed,
+        image_tokens=first.image_tokens,
     )

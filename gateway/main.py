@@ -30,6 +30,7 @@ from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.embedding.embedder import Embedder
 from splitserve.gateway.history import History
+from splitserve.gateway.images.loader import create_loader
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS, Pipeline
 from splitserve.gateway.preprocess.defaults import SamplingDefaults
@@ -79,19 +80,23 @@ def load(config: GatewayConfig) -> Callable[[asyncio.Event], Awaitable[None]]:
         defaults=defaults,
         grammar_backend=config.grammar_backend,
     )
-    fleet = Fleet(config, fingerprint.of_model(tokenizer_folder, spec.digest()))
+    images = create_loader(config, folder, tokenizer.pretrained)
+    vision = images.processor.spec.digest() if images.processor else ""
+    fleet = Fleet(config, fingerprint.of_model(tokenizer_folder, spec.digest()), vision)
     capacity = Capacity(fleet, config)
     budget = Budget(int(config.request_memory * 1e9), queued_tokens=config.max_queued_tokens or 0)
     pipeline = Pipeline(
         model_name=config.served_model_name or config.model,
         model_aliases=config.model_aliases,
         preprocessor=preprocessor,
+        images=images,
         fleet=fleet,
         capacity=capacity,
         metrics=Metrics(fleet, capacity, budget),
         request_timeout=config.request_timeout,
         low_priority_first=config.schedule_low_priority_values_first,
     )
+    images.on_decode = pipeline.metrics.decoded_images.inc
     return partial(_run, config, pipeline, Embedder.load(pipeline, config, folder, spec), budget)
 
 

@@ -131,6 +131,11 @@ class Metrics:
         self.generated_tokens = Counter(
             "splitserve_generated_tokens", "Output tokens sent to clients.", registry=self.registry
         )
+        self.decoded_images = Counter(
+            "splitserve_decoded_images",
+            "Image files that the gateway has decoded. It does not decode one that it remembers.",
+            registry=self.registry,
+        )
         self.failovers = self._labelled_counter(
             "failovers",
             "Times that a request had to leave its decode worker and be submitted again, by cause:"

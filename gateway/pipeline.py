@@ -17,8 +17,12 @@ from splitserve.gateway.capacity import Capacity, Claim
 from splitserve.gateway.cluster.fleet import Fleet
 from splitserve.gateway.deadline import Deadline
 from splitserve.gateway.failover import Dispatcher
+from splitserve.gateway.images.loader import ImageLoader
 from splitserve.gateway.metrics import Metrics
+from splitserve.gateway.preprocess.image_tokens import Images
 from splitserve.gateway.preprocess.preprocessor import Preprocessor, PromptInput, TokenizedPrompt
+from splitserve.gateway.preprocess.prompt_images import load_images
+from splitserve.gateway.preprocess.prompts import Prompt
 from splitserve.gateway.prompt_group import PromptGroup, group_prompts
 from splitserve.gateway.reply_queue import ReplyQueue
 from splitserve.gateway.schema.base import invalid
@@ -80,6 +84,7 @@ class Pipeline:
     model_name: str
     model_aliases: tuple[str, ...] = ()
     preprocessor: Preprocessor
+    images: ImageLoader
     fleet: Fleet
     capacity: Capacity
     metrics: Metrics
@@ -128,6 +133,12 @@ class Pipeline:
         """Return the precedence of the current request, given its `priority` field."""
         sign = -1 if self.low_priority_first else 1
         return Precedence(current_tenant.get().name, sign * priority)
+
+    async def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+        """Return a prompt's token ids. `add_special_tokens` applies only to plain text."""
+        images = await load_images(self.images, [(prompt, None)], max_length=None)
+        tokenize = partial(self.preprocessor.tokenize, add_special_tokens=add_special_tokens)
+        return await budget.run_in_thread(partial(tokenize, prompt, images=images))
 
     def abort(self, name: str | None) -> int:
         """End the jobs that are called `name`, or with None all of them. Return how many."""
@@ -205,7 +216,14 @@ class Pipeline:
         with self.capacity.admit(num_choices) as claim, ExitStack() as stack:
             for digest in {item.adapter for item in inputs}:
                 stack.enter_context(self.fleet.adapter_retention.retaining(digest))
-            preprocess = partial(self._preprocess, job, inputs, self.fleet.max_length)
+            max_length = self.fleet.max_length
+            prompts = [(item.prompt, item.options.cache_salt) for item in inputs]
+            is_cut = any(item.options.truncate_prompt_tokens for item in inputs)
+            images = await load_images(self.images, prompts, None if is_cut else max_length)
+            stack.enter_context(
+                self.fleet.pixels.offering(self.images.tile_readers(images.values()))
+            )
+            preprocess = partial(self._preprocess, job, inputs, max_length, images)
             groups = await budget.run_in_thread(preprocess)
             self.capacity.queue_tokens(claim, sum(group.num_tokens for group in groups))
             call = CallContext(
@@ -232,9 +250,9 @@ class Pipeline:
         ]
 
     def _preprocess(
-        self, job: GenerationJob, inputs: Sequence[PromptInput], max_length: int
+        self, job: GenerationJob, inputs: Sequence[PromptInput], max_length: int, images: Images
     ) -> list[PromptGroup]:
-        prompts = self.preprocessor.preprocess_all(inputs, max_length)
+        prompts = self.preprocessor.preprocess_all(inputs, max_length, images)
         job.on_tokenized(prompts)
         by_first_choice = dict(zip(job.first_choices, prompts, strict=True))
         return group_prompts(by_first_choice, share_prefix=job.shares_prefix)

@@ -12,6 +12,8 @@ NO_ADAPTER = -1  # in place of the slot of a LoRA adapter
 # In place of a state page that a sequence does not hold. No sequence is given this page, so reading
 # it gives finite numbers, which a weight of zero hides.
 NO_STATE_PAGE = 0
+NO_ROW = -1  # in place of a row of a table
+NUM_ROPE_AXES = 3  # M-RoPE's time, height and width
 NO_ENTRIES = np.zeros(0, np.int32)
 
 
@@ -33,6 +35,11 @@ class Batch(NamedTuple):
     # A model with a state pool also needs these. Each entry of `pages` has a state page.
     state_pages: NDArray[np.int32] = NO_ENTRIES
     draft_starts: NDArray[np.int32] = NO_ENTRIES  # [sequence]: its rows from here on are a draft.
+    # Images need the rest. Each is empty if no row of the batch has a use for it.
+    table_rows: NDArray[np.int32] = NO_ENTRIES  # [row]: see `load_rows`. It may be `NO_ROW`.
+    rope_positions: NDArray[np.int32] = NO_ENTRIES  # [row * axis], for a layer with `rope_axes`
+    # [row]: the last position that it sees in a `two_way` layer. Within a sequence it never falls.
+    last_keys: NDArray[np.int32] = NO_ENTRIES
 
     def with_carried(self, previous: torch.Tensor | None) -> "Batch":
         """Return the batch with the tokens filled in that were not yet sampled when it was built.

@@ -117,8 +117,17 @@ class Kernels(Protocol):
     def pool(self, shape: PoolShape, dtype: torch.dtype) -> torch.Tensor:
         """Allocate the KV pool. No result may depend on a part of it that was never written."""
 
+    def table(self, num_rows: int, width: int) -> torch.Tensor:
+        """Allocate float32 zeros for `load_rows` and `store_rows`, which torch may use too."""
+
     def compile(self, forward: Forward, limits: Limits) -> Program:
         """Turn a forward pass into a program that runs any batch within the limits."""
+
+    def compile_stages(self, forwards: Sequence[Forward], limits: Limits) -> list[Program]:
+        """Compile passes that run one at a time and are not sampled from, as a vision tower's.
+
+        They share their memory, so a result is valid only until any of them is called.
+        """
 
     # The forward pass.
 
@@ -127,6 +136,15 @@ class Kernels(Protocol):
 
         The table's first row is token `first`. A token that the table lacks gets zeros.
         """
+
+    def load_rows(self, table: torch.Tensor, inputs: Inputs, otherwise: Rows | None = None) -> Rows:
+        """Look up the batch's `table_rows` in a `table`, or in some columns of one.
+
+        A row that has none gets its row of `otherwise`, or zeros.
+        """
+
+    def store_rows(self, x: Rows, table: torch.Tensor, inputs: Inputs) -> None:
+        """Write each row to its place in a `table`. Every row must have one in `table_rows`."""
 
     def linear(self, x: Rows, weight: Matrix, bias: torch.Tensor | None = None) -> Rows:
         """Return `x @ weight.T + bias`. With float32 weights, the result is float32."""
@@ -154,7 +172,7 @@ class Kernels(Protocol):
         """Norm and rotate queries and keys, store the keys and values, and return the queries."""
 
     def attend(self, queries: Rows, layer: Attention, inputs: Inputs) -> Rows:
-        """Compute causal attention over the keys and values in the pool."""
+        """Compute attention over the keys and values in the pool. It is causal unless `two_way`."""
 
     def rotate(self, x: Rows, table: torch.Tensor, head_dim: int, inputs: Inputs) -> Rows:
         """Apply rope to the start of each head, as far as `table` goes. It may overwrite `x`."""

@@ -47,6 +47,9 @@ class Attention:
     # Rope turns dimension `i` with `i + rotary_dim / 2`, for as many pairs as its table has. By
     # default this is the size of a head.
     rotary_dim: int | None = None
+    # [pair], from `indices`: which of a row's `rope_positions` turns each pair, under M-RoPE.
+    rope_axes: Tensor | None = None
+    two_way: bool = False  # Whether a query also sees the later keys, up to its row's `last_keys`.
     window: int | None = None  # A query sees this many positions, including its own.
     first_key: int = 0  # A key before this position is hidden from every query but its own.
     query_norm: Norm | None = None  # These three apply to each head, before rope.

@@ -24,6 +24,7 @@ def start_prompt(
         params=None,
         scoring=wire.decode_scoring(message.scoring),
         adapter=message.adapter,
+        images=wire.decode_images(message.images),
     )
     engine.check(request)
     return engine.submit(

@@ -60,6 +60,7 @@ class RoleConfig:
     revision: str | None = None
     tokenizer: str | None = None
     hf_overrides: str | None = None  # a JSON object
+    language_only: bool = False
 
     def overrides(self, *field_names: str) -> bool:
         """Return whether any of these fields differs from its default."""
@@ -95,6 +96,7 @@ class WorkerConfig(RoleConfig):
     schedule_policy: str | None = None
     target_itl_ms: float | None = None
     elastic: bool = False
+    encoder_cache_size: float = 0.25  # in GB
 
     # Data types.
     dtype: str = "auto"
@@ -205,6 +207,10 @@ class GatewayConfig(RoleConfig):
     escape_special_tokens: bool = False
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
+    allowed_media_domains: tuple[str, ...] = ()  # Each is HOST or HOST:PORT, in lower case.
+    max_images: int = 64
+    max_image_pixels: int = 40_000_000
+    mm_processor_kwargs: str | None = None  # a JSON object
 
     @property
     def tenant_keys(self) -> dict[str, str]:

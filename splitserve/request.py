@@ -16,6 +16,7 @@ PoolingMode: TypeAlias = Literal[
 # What a worker must say that it knows before it is sent a request that needs it. A worker of an
 # older version would ignore the request's field, and give a wrong answer, or lack its service.
 FEATURES = ("allowed_tokens", "banned_sequences", "thought_limit", "embed")
+IMAGES = "images"  # the feature of a worker that has a vision tower
 
 
 class ThoughtLimit(NamedTuple):
@@ -128,6 +129,35 @@ class Pooling:
     label_tokens: tuple[int, ...] = ()
 
 
+class ImageSpan(NamedTuple):
+    """The tokens of a prompt whose embeddings come from one tile of an image, row after row.
+
+    A tile is what the vision tower takes at once. For most models it is the whole image.
+    """
+
+    key: bytes  # It covers the file, the processor's settings, and which of the tiles this is.
+    start: int
+    height: int  # in tokens, as is the width
+    width: int
+
+    @property
+    def num_tokens(self) -> int:
+        return self.height * self.width
+
+    @property
+    def end(self) -> int:
+        """The position after its last token."""
+        return self.start + self.height * self.width
+
+
+class Tile(NamedTuple):
+    """A tile's pixels. The tower takes each channel times its scale, plus its offset."""
+
+    data: bytes | bytearray  # [y, x, RGB]
+    scales: Sequence[float]
+    offsets: Sequence[float]
+
+
 @dataclass(frozen=True)
 class Request:
     """A tokenized request for one choice, with everything that decides its answer.
@@ -143,6 +173,7 @@ class Request:
     scoring: Scoring | None = None
     adapter: str = ""  # the digest of a LoRA adapter's content, or empty for the base model
     pooling: Pooling | None = None  # only without `params`
+    images: tuple[ImageSpan, ...] = ()  # in order. A worker that needs their pixels asks for them.
 
     @property
     def kind(self) -> RequestKind:
@@ -168,7 +199,8 @@ class Request:
         """Those of `FEATURES` that a worker needs in order to serve this request."""
         if self.pooling:
             return frozenset({"embed"})
-        return self.params.features if self.params else frozenset()
+        features = self.params.features if self.params else frozenset()
+        return features | {IMAGES} if self.images else features
 
 
 @dataclass(frozen=True)
@@ -228,6 +260,8 @@ class Trace:
     cached_host: int = 0  # cached tokens that were loaded from host memory
     cached_storage: int = 0  # cached tokens that were loaded from storage
     recomputed: int = 0  # computed tokens that matched a cache, which lacked a snapshot for them
+    image_tokens: int = 0  # prompt tokens that stand for images
+    encode_ms: float = 0  # the part of `prefill_ms` in which the vision tower ran
 
     @classmethod
     def read(cls, message: Any) -> "Trace":
@@ -245,6 +279,8 @@ class Trace:
             cached_host=message.cached_host,
             cached_storage=message.cached_storage,
             recomputed=message.recomputed,
+            image_tokens=message.image_tokens,
+            encode_ms=message.encode_ms,
         )
 
 

@@ -132,7 +132,7 @@ class PageClient:
             self.engine.post(fills.record_hits, fill, num_cached_tokens, chunk.recomputed_tokens)
             unfilled_pages = await reserving
             tier_tokens = _cap_tier_tokens(chunk.tier_tokens, num_cached_tokens - fill.start)
-            reported_queue_seconds = 0.0
+            previous = pb.PrefillResponse()
             while unfilled_pages:
                 started = time.monotonic()
                 num_pages = len(chunk.pages)
@@ -147,7 +147,8 @@ class PageClient:
                 await lease.confirm()
                 delivery = Delivery(
                     end=chunk.end_tokens,
-                    queue_seconds=chunk.queue_seconds - reported_queue_seconds,
+                    queue_seconds=chunk.queue_seconds - previous.queue_seconds,
+                    encode_seconds=chunk.encode_seconds - previous.encode_seconds,
                     transfer_seconds=time.monotonic() - started,
                     scores=wire.decode_scores(chunk.scores),
                     tier_tokens=tier_tokens,
@@ -158,7 +159,7 @@ class PageClient:
                 if opening.cached_only:  # The peer announces all that it has in one chunk.
                     break
                 tier_tokens = {}  # They count once, with the first chunk.
-                reported_queue_seconds = chunk.queue_seconds
+                previous = chunk
                 unfilled_pages = unfilled_pages[num_pages:]
                 if unfilled_pages:
                     chunk = await next_chunk()
@@ -181,6 +182,7 @@ class PageClient:
             lenders=wire.encode_sources(prefix_sources),
             context=fill.source.context,
             adapter=fill.sequence.adapter,
+            images=wire.encode_images(fill.sequence.images),
             snapshot_places=fill.sequence.snapshot_places,
             precedence=pb.Precedence(tenant=fill.sequence.tenant, priority=fill.sequence.priority),
         )

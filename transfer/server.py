@@ -45,7 +45,12 @@ def serve_cached(
     engine: EngineCore, order: pb.Open, listener: Listener, context: tracing.Context
 ) -> Sequence:
     """Start a sequence that holds the prompt's cached pages, and computes nothing."""
-    request = Request(prompt=tuple(order.tokens), namespace=order.namespace, params=None)
+    request = Request(
+        prompt=tuple(order.tokens),
+        namespace=order.namespace,
+        params=None,
+        images=wire.decode_images(order.images),
+    )
     return engine.lease_cached(request, listener)
 
 
@@ -97,6 +102,7 @@ class _Announcer:
             parallel="" if event.is_foreign else self._parallel,
             recomputed_tokens=event.num_recomputed_tokens,
             state_pages=event.state_pages,
+            encode_seconds=event.encode_seconds,
         )
 
 

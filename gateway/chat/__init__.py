@@ -10,6 +10,7 @@ On the way in:
 - `control_tokens`: marks the control tokens that the template writes, to tell them from a client's.
 - `tool_use`: finds out what the template can express of tools, calls and results.
 - `message_rewrites`: adapts the messages to that.
+- `content_parts`: gives a vision model's template each image as a part of its message.
 - `grammar`: builds the grammar that constrains a reply's reasoning, text and tool calls.
 
 On the way out:

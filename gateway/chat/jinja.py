@@ -49,18 +49,23 @@ class JinjaTemplate:
         tree.set_environment(_environment())
         self._template = _environment().from_string(tree)
 
-    def render(self, turns: list[Turn], variables: Mapping[str, Any]) -> str:
-        """Return the text for these turns.
+    def render(
+        self,
+        turns: list[Turn],
+        variables: Mapping[str, Any],
+        in_form: Callable[[list[Turn]], list[Turn]] = list,
+    ) -> str:
+        """Return the text for these turns, which the template gets as `in_form` returns them.
 
         With the variable `continue_final_message`, it stops at the end of the last turn's content.
         """
         variables = {"tools": None, "documents": None, "add_generation_prompt": False, **variables}
         messages = list(map(_with_thinking, turns))
         if not variables.pop("continue_final_message", False):
-            return self._write(variables | {"messages": messages})
+            return self._write(variables | {"messages": in_form(messages)})
         content = messages[-1]["content"]
         messages[-1] = messages[-1] | {"content": f"{content}{_END_OF_CONTENT} "}
-        text = self._write(variables | {"messages": messages})
+        text = self._write(variables | {"messages": in_form(messages)})
         before, end, after = text.rpartition(_END_OF_CONTENT)
         if not end or content.strip() not in text:
             raise ValueError("it leaves out a part of the final message, which is to be continued")

@@ -7,8 +7,9 @@ Whatever the template would lose is rewritten. `tool_use` does this for all that
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -17,7 +18,7 @@ import orjson
 
 from splitserve.errors import InvalidRequestError, SplitserveError, StartupError, first_line
 from splitserve.gateway.budget import checkpoint, holding
-from splitserve.gateway.chat import formats, message_rewrites
+from splitserve.gateway.chat import content_parts, formats, message_rewrites
 from splitserve.gateway.chat.control_tokens import ControlTokens, control_tokens_of, unmarked
 from splitserve.gateway.chat.jinja import JinjaTemplate
 from splitserve.gateway.chat.sources import NO_TEMPLATE, joined_source, read_template_file
@@ -93,15 +94,15 @@ class ChatTemplate:
             )
         return None
 
-    def render(self, chat: Conversation) -> str:
-        """Return the prompt text for a conversation."""
+    def render(self, chat: Conversation, marks: Collection[str] = ()) -> str:
+        """Return the prompt text for a conversation. `marks` stand for images besides its own."""
         if not self._default_source or not self._hf_tokenizer:
             raise InvalidRequestError(
                 "this model has no chat template: send a prompt, or start with --chat-template",
                 "messages",
             )
         with holding(_memory_to_render(chat), "its messages"):
-            return self._render(chat)
+            return self._render(chat, {*marks, *(image.mark for image in chat.images)})
 
     def probes(self) -> Iterator[str]:
         """Yield what the template makes of a few conversations that hold no control token."""
@@ -115,6 +116,8 @@ class ChatTemplate:
         self._compiled: dict[str, JinjaTemplate] = {}
         named_tokens = getattr(self._hf_tokenizer, "special_tokens_map", {})
         self._named_tokens = {name: control_tokens.mark(t) for name, t in named_tokens.items()}
+        self._content_form: content_parts.ContentForm = "text"  # for the probes
+        self._content_form = content_parts.find_form(lambda turns: self._try(turns, {}))
         self._tool_use = find_tool_use(self.chat_format, self._try, control_tokens.mark)
 
     def _escape(self, tokens: list[str]) -> None:
@@ -134,16 +137,18 @@ class ChatTemplate:
                 "--escape-special-tokens would change what this chat template writes"
             )
 
-    def _render(self, chat: Conversation) -> str:
+    def _render(self, chat: Conversation, marks: Collection[str]) -> str:
         turns = self._tool_use.turns(chat, self.control_tokens.mark)
         kwargs = self._template_kwargs(chat)
         alternating = message_rewrites.with_alternating_roles(turns)
         if len(alternating) < len(turns):
             with suppress(_TemplateRefusalError):
-                return self._render_arranged(turns, kwargs)
-        return self._render_arranged(alternating, kwargs)
+                return self._render_arranged(turns, kwargs, marks)
+        return self._render_arranged(alternating, kwargs, marks)
 
-    def _render_arranged(self, turns: list[Turn], kwargs: dict[str, Any]) -> str:
+    def _render_arranged(
+        self, turns: list[Turn], kwargs: dict[str, Any], marks: Collection[str]
+    ) -> str:
         """Render the first arrangement of the system messages that the template keeps."""
         # The last arrangement has no system message, so one of them always passes.
         arranged_turns = next(
@@ -152,7 +157,7 @@ class ChatTemplate:
             if self._keeps_system_messages(arrangement, kwargs)
         )
         try:
-            return self._apply(arranged_turns, kwargs)
+            return self._apply(arranged_turns, kwargs, marks)
         except SplitserveError:
             raise
         except Exception as error:  # A template can raise anything.
@@ -227,11 +232,12 @@ class ChatTemplate:
         except Exception:
             return ""
 
-    def _apply(self, turns: list[Turn], kwargs: dict[str, Any]) -> str:
+    def _apply(self, turns: list[Turn], kwargs: dict[str, Any], marks: Collection[str] = ()) -> str:
         source = self._tool_use_source if kwargs.get("tools") else self._default_source
         if source not in self._compiled:
             self._compiled[source] = JinjaTemplate(source, self.control_tokens.mark_literal)
-        return self._compiled[source].render(turns, self._named_tokens | kwargs)
+        in_form = partial(content_parts.in_form, form=self._content_form, marks=marks)
+        return self._compiled[source].render(turns, self._named_tokens | kwargs, in_form)
 
     def _check_usable(self, file: str) -> None:
         """Raise `StartupError` unless the template in --chat-template renders a user message."""

@@ -11,6 +11,7 @@
 - `prefix_index`: the router's map from a page hash to the workers that hold the page.
 - `worker_client`: the connection to one worker, which follows its health, load and cache.
 - `generate_stream`: sends requests to a decode worker, and receives their tokens.
+- `pixel_supply`: sends a worker the pixels that it asks for.
 - `coalescer`: delivers those tokens in batches while the gateway is busy.
 - `lora_registry`: keeps the same LoRA adapters loaded on every worker.
 - `lora_retention`: keeps an adapter that has lost its name for as long as a request uses it.

@@ -9,16 +9,18 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from splitserve.config import GatewayConfig
-from splitserve.errors import UnavailableError
+from splitserve.errors import InvalidRequestError, UnavailableError
 from splitserve.gateway.cluster.discovery import WorkerName
 from splitserve.gateway.cluster.lora_registry import LoraRegistry
 from splitserve.gateway.cluster.lora_retention import LoraRetention
+from splitserve.gateway.cluster.pixel_supply import PixelSupply
 from splitserve.gateway.cluster.placement import Placer
 from splitserve.gateway.cluster.roles import RoleManager
 from splitserve.gateway.cluster.router import Router
 from splitserve.gateway.cluster.worker_client import ClientSettings, WorkerClient
 from splitserve.pretrained import fingerprint
 from splitserve.proto.worker.v1 import worker_pb2 as pb
+from splitserve.request import IMAGES
 from splitserve.rpc.security import Cluster
 
 logger = logging.getLogger(__name__)
@@ -39,16 +41,21 @@ class FleetLimits(NamedTuple):
 class Fleet:
     """The gateway's workers: a client for each, the router, and the LoRA adapters."""
 
-    def __init__(self, config: GatewayConfig, model_fingerprint: Mapping[str, str]) -> None:
+    def __init__(
+        self, config: GatewayConfig, model_fingerprint: Mapping[str, str], vision: str = ""
+    ) -> None:
         self._names = [WorkerName("prefill", name) for name in config.prefill_workers]
         self._names += [WorkerName("decode", name) for name in config.decode_workers]
         self._names += [WorkerName("", name) for name in config.workers]
         self.router = Router()
         self.placer = Placer(self.router)
+        self.pixels = PixelSupply()
         self.follows_load = config.placement == "load"
         gateway_id = 1 + secrets.randbits(63) if config.elastic else 0
         self._client_settings = ClientSettings(
             model_fingerprint=model_fingerprint,
+            vision=vision,
+            pixels=self.pixels,
             cluster=Cluster(config),
             router=self.router,
             placer=self.placer,
@@ -112,8 +119,13 @@ class Fleet:
         ]
 
     def check_features(self, features: frozenset[str]) -> None:
-        """Raise `UnavailableError` if decode workers are up, but all too old for these features."""
+        """Raise if decode workers are up, but none of them has these features."""
         if features and self.ready and not self.usable("decode", features=features):
+            if IMAGES in features and not self.usable("decode", features=frozenset({IMAGES})):
+                raise InvalidRequestError(
+                    "the workers take only text: they have --language-only, are of an older"
+                    " version, or have found no vision tower in the checkpoint"
+                )
             names = " and ".join(sorted(features))
             raise UnavailableError(f"the decode workers are of a version that lacks {names}")
 

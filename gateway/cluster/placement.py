@@ -7,13 +7,14 @@ Like the router, this has no clock and does no input or output, so a simulation 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.common.rates import Rates
 from splitserve.config import STREAMING_CHUNK_DIVISOR
 from splitserve.gateway.cluster.router import Booking, Placement, Router
-from splitserve.request import Source
+from splitserve.request import ImageSpan, Source
 
 _MAX_PREFILL_WORKERS = 2  # the best one, and another for the decode worker to fall back on
 _ROUND_TRIPS_SECONDS = 0.005  # of the calls of one fill
@@ -52,6 +53,7 @@ class Prompt(NamedTuple):
     num_tokens: int
     num_sequences: int = 1
     backlog_share: float = 1  # how much of a worker's backlog goes before it, among tenants
+    images: Sequence[ImageSpan] = ()
 
 
 @dataclass(eq=False)
@@ -148,10 +150,15 @@ class Placer:
         router = self._router
         page_hashes, page_size, *_ = prompt
         prefills = router.rank(
-            prefill_addresses, page_hashes, page_size, max_results=_MAX_PREFILL_WORKERS
+            prefill_addresses,
+            page_hashes,
+            page_size,
+            max_results=_MAX_PREFILL_WORKERS,
+            images=prompt.images,
         )
         follows_load = follows_load and {decode.address, *prefill_addresses} <= self._workers.keys()
-        if follows_load and len(prefills) > 1:
+        # The estimates leave encoding out, so for images the router's choice stands.
+        if follows_load and len(prefills) > 1 and not _needs_tiles(prompt, decode):
             prefills = self._with_quickest_first(prompt, prefills, prefill_addresses)
         # Another decode worker may have more of the prompt: a conversation's earlier answers were
         # generated there, and its next turn has them in its prompt.
@@ -165,7 +172,7 @@ class Placer:
         if follows_load:
             caches = self._worth_reading(decode.address, caches)
             caches_for_prefill = self._worth_reading(computer.address, caches_for_prefill)
-            if prefills and self._is_sooner_in_place(prompt, decode, computer, caches):
+            if prefills and self._stays_in_place(prompt, decode, computer, caches):
                 computer = decode
                 # The prefill workers stay as sources, in case its cache has lost the prefix.
                 min_tokens = prompt.num_tokens - (decode.num_pages - 1) * page_size
@@ -197,6 +204,18 @@ class Placer:
 
     def _worth_reading(self, reader: str, caches: list[Source]) -> list[Source]:
         return [cache for cache in caches if self._workers[reader].gains_from(cache.address)]
+
+    def _stays_in_place(
+        self, prompt: Prompt, decode: Placement, prefill: Placement, caches: list[Source]
+    ) -> bool:
+        """Return whether the decode worker computes a prompt. It never encodes by choice."""
+        held = max([decode.num_pages * prompt.page_size, *(c.cached_tokens or 0 for c in caches)])
+        if self._router.num_unencoded_tokens(decode.address, prompt.images, held):
+            return False
+        start = max(held, prefill.num_pages * prompt.page_size)
+        if self._router.num_unencoded_tokens(prefill.address, prompt.images, start):
+            return True
+        return self._is_sooner_in_place(prompt, decode, prefill, caches)
 
     def _is_sooner_in_place(
         self, prompt: Prompt, decode: Placement, prefill: Placement, caches: list[Source]
@@ -239,12 +258,15 @@ class Placer:
         self, prompt: Prompt, sources: list[Source], decode: Placement, computer: Placement
     ) -> Route:
         page_hashes, page_size, *_ = prompt
-        book = self._router.book
-        is_split = computer is not decode and decode.num_pages < len(page_hashes)
+        needs_tiles = _needs_tiles(prompt, decode)
+        is_split = computer is not decode and (decode.num_pages < len(page_hashes) or needs_tiles)
+        book = partial(self._router.book, page_hashes=page_hashes, page_size=page_size)
         route = Route(
             sources=sources,
-            decode_booking=book(decode, page_hashes, page_size, num_sequences=prompt.num_sequences),
-            prefill_booking=book(computer, page_hashes, page_size) if is_split else None,
+            decode_booking=book(
+                decode, num_sequences=prompt.num_sequences, images=() if is_split else prompt.images
+            ),
+            prefill_booking=book(computer, images=prompt.images) if is_split else None,
             computing_worker=self._workers.get(computer.address),
         )
         if worker := route.computing_worker:
@@ -253,6 +275,11 @@ class Placer:
                 start, prompt.num_tokens
             )
         return route
+
+
+def _needs_tiles(prompt: Prompt, decode: Placement) -> bool:
+    """Return whether a prompt has an image that goes beyond the decode worker's pages."""
+    return any(span.end > decode.num_pages * prompt.page_size for span in prompt.images)
 
 
 def _bias(num_tokens: int, decoder: Outlook, prefiller: Outlook) -> float:

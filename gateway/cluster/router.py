@@ -4,6 +4,8 @@
 
     its load - _MISS_WEIGHT * the prompt's tokens that it has cached
 
+and an image's token that it would have to encode counts as several that it has not cached.
+
 The router has no clock and does no input or output, so a simulation can drive it.
 """
 
@@ -18,11 +20,13 @@ from numpy.typing import NDArray
 
 from splitserve.common.snapshots import deepest_snapshot, state_key
 from splitserve.gateway.cluster.prefix_index import PrefixIndex
+from splitserve.request import ImageSpan
 
 # How many tokens of load one cached token is worth. A token that is recomputed also evicts another,
 # and delays the requests behind it. In benchmarks/routing.py a weight of 4 loses 8% of the cache
 # hits and this one loses 2%. A larger one gains little.
 _MISS_WEIGHT = 16
+_ENCODING_WEIGHT = 4  # A tower runs 4 to 16 patches for each token.
 # The load, in tokens, that a running sequence counts for besides its prompt. It is larger on a
 # decode worker, where the sequence stays until all its output is generated.
 _TOKENS_PER_SEQUENCE = {"prefill": 256, "decode": 2048}
@@ -43,7 +47,7 @@ class _WorkerState:
     tokens_per_sequence: int
     load: NDArray[np.int64]  # a view of its row
     snapshot_pages: int  # how many state pages make a snapshot, or 0 if its model needs none
-    # The pages that it has reported, and the keys of its state pages.
+    # The pages that it has reported, and the keys of its state pages and of its encoded tiles.
     cached: set[bytes] = field(default_factory=set)
     # The pages that it will have once our requests have run, with the number of such requests.
     expected: Counter[bytes] = field(default_factory=Counter)
@@ -197,6 +201,7 @@ class Router:
         page_size: int,
         *,
         max_results: int = 1,
+        images: Sequence[ImageSpan] = (),
     ) -> list[Placement]:
         """Choose the cheapest of these workers for a prompt, and return them best first.
 
@@ -217,8 +222,18 @@ class Router:
         slots = np.fromiter(map(self._slots.__getitem__, addresses), np.int64)
         local_load, remote_load, total_assigned = self._load_table[slots].T
         costs = local_load + remote_load - _MISS_WEIGHT * page_size * credited_pages[slots]
+        for index, address in enumerate(addresses if images else ()):
+            start = page_size * int(matched_pages[slots[index]])
+            num_unencoded = self.num_unencoded_tokens(address, images, start)
+            costs[index] += _MISS_WEIGHT * _ENCODING_WEIGHT * num_unencoded
         best = np.lexsort((total_assigned, costs))[:max_results]  # The last key sorts first.
         return [Placement(addresses[index], int(matched_pages[slots[index]])) for index in best]
+
+    def num_unencoded_tokens(self, address: str, images: Sequence[ImageSpan], start: int) -> int:
+        """Return how many image tokens a worker must encode to compute a prompt from `start`."""
+        worker = self._workers[address]
+        needed = (span for span in images if span.end > start and span.key not in worker.cached)
+        return sum(span.num_tokens for span in needed if span.key not in worker.expected)
 
     def best_holder(
         self, addresses: Collection[str], page_hashes: Sequence[bytes], *, more_than: int
@@ -258,12 +273,13 @@ class Router:
         page_size: int,
         *,
         num_sequences: int = 1,
+        images: Sequence[ImageSpan] = (),
     ) -> Booking:
         """Record that a request has been sent to a worker.
 
         Its pages count as cached there at once, before the worker reports them, so that requests
         with the same prefix go to the same worker. Until they are reported, they are called
-        "expected".
+        "expected". So are the tiles of the `images` that it is to encode.
         """
         worker = self._workers[placement.address]
         num_uncached_pages = len(page_hashes) - placement.num_pages
@@ -272,6 +288,7 @@ class Router:
             num_cached = len(page_hashes) - len(expected)
             snapshot = page_hashes[max(0, num_cached - worker.snapshot_pages) : num_cached]
             expected += map(state_key, snapshot)
+        expected += [span.key for span in images if span.end > placement.num_pages * page_size]
         worker.expected.update(expected)
         self._index.add(worker.bit, expected)
         if placement.num_pages:

@@ -20,6 +20,7 @@ import grpc
 
 from splitserve.errors import UnavailableError
 from splitserve.gateway.cluster.generate_stream import GenerateStream, WorkerLostError
+from splitserve.gateway.cluster.pixel_supply import PixelSupply, TileSender
 from splitserve.gateway.cluster.placement import Placer
 from splitserve.gateway.cluster.reports import outlook_of
 from splitserve.gateway.cluster.router import Router
@@ -45,6 +46,8 @@ class ClientSettings:
     """What all of a gateway's worker clients share."""
 
     model_fingerprint: Mapping[str, str]  # A worker's fingerprint must agree with this.
+    vision: str  # the digest of the vision tower that images are cut for, if there is one
+    pixels: PixelSupply
     cluster: Cluster
     router: Router
     placer: Placer
@@ -250,6 +253,7 @@ class WorkerClient:
         stub = rpc.WorkerServiceStub(self._channel)
         request = pb.WatchRequest(follows_roles=True, gateway_id=self._settings.gateway_id)
         call = stub.Watch(request, metadata=self._metadata)
+        tile_sender = TileSender(self._settings.pixels, self._channel, self._metadata)
         try:
             for expected_number in itertools.count():
                 async with asyncio.timeout(self._settings.timeout_seconds):
@@ -259,7 +263,9 @@ class WorkerClient:
                 if update.number != expected_number or not (update.snapshot or self.info):
                     return
                 self._apply(update)
+                tile_sender.answer(update.info.wanted_tiles)
         finally:
+            tile_sender.answer([])
             call.cancel()
 
     def _apply(self, update: pb.WatchResponse) -> None:
@@ -273,6 +279,8 @@ class WorkerClient:
             mismatch = fingerprint.difference(self._settings.model_fingerprint, info.fingerprint)
             if mismatch:
                 raise _UnusableError(f"it does not match this gateway: {mismatch}")
+            if len({info.vision, self._settings.vision} - {""}) > 1:
+                raise _UnusableError("it does not match this gateway: the vision_config differs")
             self._settings.router.reset(self.address, info.role, info.snapshot_pages)
             self.numerics = repr(sorted(info.fingerprint.items()))
             self.exact_numerics = f"{self.numerics} {info.parallel}"

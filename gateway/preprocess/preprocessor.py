@@ -19,6 +19,7 @@ from splitserve.gateway.chat.reasoning_format import Thinking
 from splitserve.gateway.chat.syntax.schemas import argument_types
 from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.preprocess.defaults import SamplingDefaults
+from splitserve.gateway.preprocess.image_tokens import Images, spans_after
 from splitserve.gateway.preprocess.output_limits import limits_on_output
 from splitserve.gateway.preprocess.programs import ProgramPrompt
 from splitserve.gateway.preprocess.prompts import (
@@ -36,7 +37,7 @@ from splitserve.gateway.schema.base import invalid
 from splitserve.gateway.schema.conversation import Conversation
 from splitserve.gateway.schema.options import Options
 from splitserve.pretrained.tokenizer import IdsOnly, Tokenizer
-from splitserve.request import GrammarBackend, Request, Scoring, shared_length
+from splitserve.request import GrammarBackend, ImageSpan, Request, Scoring, shared_length
 
 __all__ = ["Preprocessor", "Prompt", "PromptInput", "TokenizedPrompt"]
 
@@ -91,9 +92,11 @@ class Preprocessor:
         stop_tokens = tokenizer.added_token_ids(template.chat_format.tools.stop_tokens)
         self._turn_end_tokens = frozenset(token for token in stop_tokens if token < vocab_size)
 
-    def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+    def tokenize(
+        self, prompt: Prompt, *, add_special_tokens: bool = True, images: Images | None = None
+    ) -> list[int]:
         """Return a prompt's token ids. `add_special_tokens` applies only to plain text."""
-        reader = self._reader()
+        reader = self._reader(images=images)
         text = reader.render(prompt)
         with _holding_text(prompt, text):
             adds_tokens = add_special_tokens and not is_chat(prompt)
@@ -111,7 +114,7 @@ class Preprocessor:
         return _kept_text(prompt, self._reader().render(prompt))
 
     def preprocess_all(
-        self, inputs: Sequence[PromptInput], max_length: int
+        self, inputs: Sequence[PromptInput], max_length: int, images: Images | None = None
     ) -> list[TokenizedPrompt]:
         """Preprocess a request's prompts, and refuse it if they are too large together.
 
@@ -122,7 +125,7 @@ class Preprocessor:
             reason = f"its entries times the choices are more than {_MAX_LOGIT_BIASES}"
             raise invalid("logit_bias", reason)
         is_fork = len(inputs) > 1 and isinstance(inputs[0].prompt, ProgramPrompt)
-        reader = self._reader(max_length, shares_work=is_fork)
+        reader = self._reader(max_length, shares_work=is_fork, images=images)
         grammars = SharedGrammars(self._grammar_backend)
         prompts = []
         num_tokens = 0
@@ -142,13 +145,20 @@ class Preprocessor:
                 raise invalid("echo", reason)
         return prompts
 
-    def _reader(self, max_length: int = sys.maxsize, *, shares_work: bool = False) -> PromptReader:
+    def _reader(
+        self,
+        max_length: int = sys.maxsize,
+        *,
+        shares_work: bool = False,
+        images: Images | None = None,
+    ) -> PromptReader:
         return PromptReader(
             self._encoders,
             self.template,
             vocab_size=self.vocab_size,
             max_length=max_length,
             shares_work=shares_work,
+            images=images,
         )
 
     def _preprocess(
@@ -164,10 +174,12 @@ class Preprocessor:
         options = prompt_input.options
         chat = prompt if isinstance(prompt, Conversation) else None
         if options.truncate_prompt_tokens is None:
-            token_ids, echo_from = _tokens_to_run(prompt_input, text, reader)
+            token_ids, spans, echo_from = _tokens_to_run(prompt_input, text, reader)
         else:
-            whole, echo_from = _tokens_to_run(prompt_input, text, self._reader())
+            unlimited = self._reader(images=reader.images)
+            whole, spans, echo_from = _tokens_to_run(prompt_input, text, unlimited)
             token_ids = whole[-_num_kept_tokens(options, reader.max_length) :]
+            spans = spans_after(spans, len(whole) - len(token_ids))
         max_tokens = _resolve_max_tokens(prompt_input, len(token_ids), reader.max_length)
 
         shape = self._reply_shape(chat, unmarked(text), options) if chat else ReplyShape()
@@ -191,6 +203,7 @@ class Preprocessor:
                 params=params,
                 grammar=grammar,
                 adapter=prompt_input.adapter,
+                images=spans,
             )
             for params in choices
         ]
@@ -269,16 +282,16 @@ def _kept_text(prompt: Prompt, text: str) -> str:
 
 def _tokens_to_run(
     prompt_input: PromptInput, text: str, reader: PromptReader
-) -> tuple[tuple[int, ...], int]:
-    """Return the token ids that the model runs on, and the index of the first to echo."""
+) -> tuple[tuple[int, ...], tuple[ImageSpan, ...], int]:
+    """Return the token ids that the model runs on, their images, and the first index to echo."""
     prompt = prompt_input.prompt
     if not isinstance(prompt, ProgramPrompt) or prompt.choice is None:
-        token_ids = reader.encode(
+        token_ids, spans = reader.encode_with_spans(
             prompt, text, add_special_tokens=prompt_input.options.add_special_tokens
         )
         echo_from = min(prompt_input.echo_from, len(token_ids))
     else:
-        token_ids = reader.encode(prompt, text + reader.render_choice(prompt))
+        token_ids, spans = reader.encode_with_spans(prompt, text + reader.render_choice(prompt))
         # A choice may merge with the token before it, as "yes" does with a space. The merged token
         # then counts as part of the choice.
         with holding(2 * BYTES_PER_TOKEN * len(token_ids), "its tokens"):
@@ -287,11 +300,12 @@ def _tokens_to_run(
             raise invalid("choice", f"{prompt.choice[:100]!r:.100} adds no token to the text")
         if prompt.unconditional:
             del token_ids[:echo_from]
+            spans = spans_after(spans, echo_from)
             echo_from = 0
     if len(token_ids) > reader.max_length:
         raise ContextLengthError(f"{len(token_ids)} tokens", reader.max_length, field_of(prompt))
     charge(BYTES_PER_TOKEN * len(token_ids), "its tokens")
-    return tuple(token_ids), echo_from
+    return tuple(token_ids), spans, echo_from
 
 
 def _num_kept_tokens(options: Options, max_length: int) -> int:

@@ -1,8 +1,9 @@
 """Renders a `splitserve.lang` program's prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeAlias
 
 from splitserve.common import transcript
 from splitserve.common.transcript import Turn, Turns
@@ -11,6 +12,7 @@ from splitserve.gateway.chat.control_tokens import unmarked
 from splitserve.gateway.chat.template import ChatTemplate
 from splitserve.gateway.schema.base import invalid, parse
 from splitserve.gateway.schema.conversation import Conversation
+from splitserve.gateway.schema.images import ImageSource
 from splitserve.request import shared_length
 
 _MESSAGE_OVERHEAD_CHARACTERS = 100  # about what a chat template adds around a message
@@ -18,6 +20,8 @@ _MESSAGE_OVERHEAD_CHARACTERS = 100  # about what a chat template adds around a m
 _CONTENT_PLACEHOLDER = "@SPLITSERVE0OPEN0END@"
 _MAX_ROLELESS_TURNS = 256  # Each takes a rendering of its own.
 _MEMORY_PER_CHARACTER = 12  # The text is copied twice while a turn is put into it.
+
+_Render: TypeAlias = Callable[[Conversation], str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,7 @@ class ProgramPrompt:
     known_token_ids: Sequence[int] = ()  # the tokens of the program's previous call
     choice: str | None = None  # text that follows the turns, and whose tokens are to be scored
     unconditional: bool = False  # Score the choice's tokens alone, without the turns before them.
+    images: Sequence[ImageSource] = ()  # those whose marks may be in the turns
 
     @cached_property
     def has_roles(self) -> bool:
@@ -65,12 +70,13 @@ class ProgramRenderer:
         self._previous_turns = turns
         self._openings = {n: opening for n, opening in self._openings.items() if n <= num_shared}
 
+        render = partial(self._template.render, marks={image.mark for image in prompt.images})
         num_bytes = _MEMORY_PER_CHARACTER * prompt.estimated_characters
         with holding(num_bytes, "its turns"):
-            text = _render_up_to_last_turn(turns, self._template)
+            text = _render_up_to_last_turn(turns, self._template, render)
             for index in reversed(roleless):
                 checkpoint()
-                length, text_hash = self._opening(turns, index)
+                length, text_hash = self._opening(turns, index, render)
                 before = text[:length]
                 if hash(before) != text_hash:
                     reason = "the model's chat template has no place for text between roles"
@@ -88,24 +94,24 @@ class ProgramRenderer:
             return text
         return self._template.control_tokens.mark(text)
 
-    def _opening(self, turns: Turns, num_turns: int) -> tuple[int, int]:
+    def _opening(self, turns: Turns, num_turns: int, render: _Render) -> tuple[int, int]:
         if num_turns not in self._openings:
-            text = _render_messages(transcript.messages(turns[:num_turns]), self._template)
+            text = _render_messages(transcript.messages(turns[:num_turns]), render)
             self._openings[num_turns] = len(text), hash(text)
         return self._openings[num_turns]
 
 
-def _render_up_to_last_turn(turns: Turns, template: ChatTemplate) -> str:
+def _render_up_to_last_turn(turns: Turns, template: ChatTemplate, render: _Render) -> str:
     """Render the finished messages, and whatever the template writes to open the last turn."""
     messages = transcript.messages(turns[:-1])
     role = turns[-1].role
     if not role:
-        return _render_messages(messages, template)
+        return _render_messages(messages, render)
     if role == "assistant" and messages:
         opening = template.control_tokens.mark(template.chat_format.reasoning.answer_opening)
-        return _render_messages(messages, template, add_generation_prompt=True) + opening
+        return _render_messages(messages, render, add_generation_prompt=True) + opening
     open_message = {"role": role, "content": _CONTENT_PLACEHOLDER}
-    text = _render_messages([*messages, open_message], template)
+    text = _render_messages([*messages, open_message], render)
     before, placeholder, _ = text.rpartition(_CONTENT_PLACEHOLDER)
     if not placeholder:
         raise invalid("turns", f"the model's chat template drops a final {role} message")
@@ -113,10 +119,10 @@ def _render_up_to_last_turn(turns: Turns, template: ChatTemplate) -> str:
 
 
 def _render_messages(
-    messages: list[dict[str, str]], template: ChatTemplate, *, add_generation_prompt: bool = False
+    messages: list[dict[str, str]], render: _Render, *, add_generation_prompt: bool = False
 ) -> str:
     if not messages:
         return ""
     checkpoint()
     fields = {"messages": messages, "add_generation_prompt": add_generation_prompt}
-    return template.render(parse(Conversation, fields))
+    return render(parse(Conversation, fields))

@@ -11,17 +11,21 @@ from splitserve.gateway.budget import checkpoint
 from splitserve.gateway.chat.control_tokens import unmarked, unmarked_length
 from splitserve.gateway.chat.jinja import MAX_PROMPT_CHARACTERS
 from splitserve.gateway.chat.template import ChatTemplate
+from splitserve.gateway.preprocess.image_tokens import Images, with_marks, with_markup
 from splitserve.gateway.preprocess.known_tokens import keep_known
 from splitserve.gateway.preprocess.programs import ProgramPrompt, ProgramRenderer
 from splitserve.gateway.preprocess.tokenizing.encoder import Encoder, PieceCache, shared_ids
 from splitserve.gateway.preprocess.tokenizing.escaping import EscapingEncoder
 from splitserve.gateway.schema.base import invalid
 from splitserve.gateway.schema.conversation import Conversation
+from splitserve.gateway.schema.images import ImageSource, images_in
 from splitserve.pretrained.tokenizer import IdsOnly, Tokenizer
+from splitserve.request import ImageSpan
 
 Prompt: TypeAlias = "str | Conversation | ProgramPrompt | list[int] | array[int]"
 
 _BATCH_TOKENS = 1 << 16
+_MAX_IMAGE_TOKENS = 1 << 21  # where the context is no limit, as in counting tokens
 
 
 class Encoders(NamedTuple):
@@ -62,8 +66,10 @@ class PromptReader:
         vocab_size: int,
         max_length: int,
         shares_work: bool,
+        images: Images | None = None,
     ) -> None:
         self.max_length = max_length
+        self.images = images or {}
         self._encoders = encoders
         self._template = template
         self._vocab_size = vocab_size
@@ -90,33 +96,62 @@ class PromptReader:
 
         By default only plain text gets tokens such as BOS. A chat template writes them itself.
         """
-        if add_special_tokens is None:
-            add_special_tokens = not is_chat(prompt)
+        return self.encode_with_spans(prompt, text, add_special_tokens=add_special_tokens)[0]
+
+    def encode_with_spans(
+        self, prompt: Prompt, text: str, *, add_special_tokens: bool | None = None
+    ) -> tuple[list[int], tuple[ImageSpan, ...]]:
+        """Return what `encode` does, and the places of the prompt's images."""
         if isinstance(prompt, list | array):
             check_token_ids(prompt, self._vocab_size, field_of(prompt))
-            return list(map(shared_ids(self._vocab_size).__getitem__, prompt))
-        if isinstance(prompt, ProgramPrompt):
-            token_ids = self._encode_program(prompt, text)
+            return list(map(shared_ids(self._vocab_size).__getitem__, prompt)), ()
+        if add_special_tokens is None or isinstance(prompt, ProgramPrompt):
+            add_special_tokens = not is_chat(prompt)
+        spans: tuple[ImageSpan, ...] = ()
+        if images_of(prompt):
+            token_ids, spans = self._encode_with_images(prompt, text, add_special_tokens)
         else:
-            token_ids = self._encode_text(prompt, text, self.max_length, add_special_tokens)
+            fresh_ids = self._encode_text(prompt, text, add_special_tokens)
+            token_ids = self._with_known_ids(prompt, fresh_ids)
         check_token_ids(token_ids, self._vocab_size, field_of(prompt))
-        return token_ids
+        return token_ids, spans
 
-    def _encode_program(self, prompt: ProgramPrompt, text: str) -> list[int]:
+    def _encode_with_images(
+        self, prompt: Prompt, text: str, add_special_tokens: bool
+    ) -> tuple[list[int], tuple[ImageSpan, ...]]:
+        images = {source.mark: self.images[source.mark] for source in images_of(prompt)}
+        if isinstance(prompt, str):
+            text = with_marks(text, list(images.values()))
+        for mark, image in images.items():
+            if mark not in text and isinstance(prompt, Conversation):
+                raise invalid(image.source.path, "the model's chat template leaves this image out")
+        mark_tokens = self._template.control_tokens.mark if is_chat(prompt) else str
+        max_tokens = min(self.max_length, _MAX_IMAGE_TOKENS)
+        marked_up = with_markup(text, images, mark_tokens, max_tokens)
+        if not marked_up:
+            raise ContextLengthError(f"more than {max_tokens} tokens", max_tokens, field_of(prompt))
+        fresh_ids = marked_up.expand(self._encode_text(prompt, marked_up.text, add_special_tokens))
+        token_ids = self._with_known_ids(prompt, fresh_ids)
+        if spans := marked_up.locate(token_ids):
+            return token_ids, spans
+        return fresh_ids, marked_up.locate(fresh_ids) or ()
+
+    def _with_known_ids(self, prompt: Prompt, fresh_ids: list[int]) -> list[int]:
+        """Return a prompt's ids, spelt as in the previous call if it is a program's."""
+        if not isinstance(prompt, ProgramPrompt):
+            return fresh_ids
         known_ids = prompt.known_token_ids
         if known_ids is not self._checked_known_ids:  # All of a fork's branches have the same.
             check_token_ids(known_ids, self._vocab_size, "known_token_ids")
             self._checked_known_ids = known_ids
-        # In these cases, fewer tokens may be run than the text has.
-        max_tokens = sys.maxsize if known_ids or prompt.unconditional else self.max_length
-        fresh_ids = self._encode_text(prompt, text, max_tokens, not is_chat(prompt))
         assert self._encoders
         return keep_known(known_ids, fresh_ids, self._encoders.tokenizer)
 
-    def _encode_text(
-        self, prompt: Prompt, text: str, max_tokens: int, add_special_tokens: bool
-    ) -> list[int]:
+    def _encode_text(self, prompt: Prompt, text: str, add_special_tokens: bool) -> list[int]:
         field = field_of(prompt)
+        max_tokens = self.max_length
+        if isinstance(prompt, ProgramPrompt) and (prompt.known_token_ids or prompt.unconditional):
+            max_tokens = sys.maxsize  # Fewer tokens may be run than the text has.
         if not self._encoders:
             raise InvalidRequestError("this model has no tokenizer: send token ids", "prompt")
         tokenizer, plain, chat = self._encoders
@@ -162,6 +197,13 @@ def is_chat(prompt: Prompt) -> bool:
     if isinstance(prompt, ProgramPrompt):
         return prompt.has_roles
     return isinstance(prompt, Conversation)
+
+
+def images_of(prompt: Prompt) -> Sequence[ImageSource]:
+    """Return the images that a prompt has."""
+    if isinstance(prompt, Conversation | ProgramPrompt):
+        return prompt.images
+    return images_in(prompt) if isinstance(prompt, str) else ()
 
 
 def field_of(prompt: Prompt) -> str:

@@ -6,6 +6,7 @@
 - `json_values`: parses JSON, and charges the request for its values.
 - `options`: sampling parameters, stop conditions and structured output.
 - `conversation`: chat messages and tools.
+- `images`: the images in messages and prompts.
 - `prompts`: a field that holds one prompt or a list of them.
 - `stop_regex/`: checks and compiles stop regexes, and has the engines that `postprocess` runs.
 

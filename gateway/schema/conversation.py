@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 from splitserve.gateway.schema import synonyms
 from splitserve.gateway.schema.base import Document, StrictModel, invalid, read_document
 from splitserve.gateway.schema.generation_fields import Unsupported
+from splitserve.gateway.schema.images import ImageSource, images_in, join_parts, place_images
 
 MAX_TOOLS = 512
 MAX_MESSAGES = 16384
@@ -21,6 +22,7 @@ _TEXT_KEYS = {
     ),
     "refusal": "refusal",
 }
+_NOT_CONTENT = "must be a string or a list of parts"
 # The most tokens in a thought, under our name, vLLM's, SGLang's and llama.cpp's. -1 is no limit.
 THINKING_BUDGET: Any = Field(
     None,
@@ -39,24 +41,46 @@ class _TextPart(TypedDict):
     text: str
 
 
+class _ImageUrl(TypedDict):
+    """A data: URL, or one of a host that the server may fetch from."""
+
+    url: str
+
+
+class _ImagePart(TypedDict):
+    """An image in a message's content."""
+
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+
 def _read_content(content: Any) -> str:
-    """Return the text of a message's `content`, which is a string or a list of text parts."""
-    parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-    texts: list[Any] = []
-    for part in parts:
-        if not isinstance(part, dict):
-            raise ValueError("must be a string or a list of text parts")
-        part_type = part.get("type")
-        if not isinstance(part_type, str) or part_type not in _TEXT_KEYS:
-            raise ValueError(f"only text is supported, not a part of type {part_type!r:.50}")
-        texts.append(part.get(_TEXT_KEYS[part_type]))
-        if not isinstance(texts[-1], str):
-            raise ValueError("must be a string or a list of text parts")
-    return "\n".join(texts)
+    """Return the text of a message's `content`, which is a string or a list of parts."""
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise ValueError(_NOT_CONTENT)
+    return join_parts([_read_part(part, index) for index, part in enumerate(content)])
+
+
+def _read_part(part: Any, index: int) -> str | ImageSource:
+    match part:
+        case {"type": "image_url" | "input_image", "image_url": str(url) | {"url": str(url)}}:
+            return ImageSource(url, part=index)
+        case {"type": "image_url" | "input_image"}:
+            raise ValueError(f"part {index} needs an image_url, since a gateway keeps no files")
+        case {"type": str(part_type)} if part_type in _TEXT_KEYS:
+            text = part.get(_TEXT_KEYS[part_type])
+            if isinstance(text, str):
+                return text
+        case dict():
+            part_type = part.get("type")
+            raise ValueError(f"takes text and image_url, not a part of type {part_type!r:.50}")
+    raise ValueError(_NOT_CONTENT)
 
 
 Content: TypeAlias = Annotated[
-    str, PlainValidator(_read_content, json_schema_input_type=str | list[_TextPart])
+    str, PlainValidator(_read_content, json_schema_input_type=str | list[_TextPart | _ImagePart])
 ]
 
 
@@ -96,7 +120,8 @@ class Message(StrictModel):
 
     unsupported_fields = {
         "tools": Unsupported(advice="list them in the request's own tools"),
-        **dict.fromkeys(("audio", "images"), Unsupported(advice="input is text only")),
+        "audio": Unsupported(advice="input is text and images"),
+        "images": Unsupported(advice="put each in content, as a part of type image_url"),
         **dict.fromkeys(("partial", "prefix"), Unsupported((False,), "use continue_final_message")),
     }
 
@@ -122,6 +147,8 @@ class Message(StrictModel):
             raise ValueError(f"a {self.role} message needs content")
         if self.role != "assistant" and self.tool_calls:
             raise ValueError("only an assistant message can have tool_calls")
+        if self.role == "assistant" and images_in(self.content):
+            raise ValueError("an assistant message cannot have an image")
         return self
 
 
@@ -197,6 +224,11 @@ class Conversation(StrictModel):
         return synonyms.with_thinking(super().restate(fields))
 
     @property
+    def images(self) -> list[ImageSource]:
+        """Return the images of all the messages."""
+        return [image for message in self.messages for image in images_in(message.content)]
+
+    @property
     def must_call(self) -> bool:
         """Return whether the reply must consist of tool calls."""
         return self.tool_choice.mode in ("required", "named")
@@ -226,6 +258,12 @@ class Conversation(StrictModel):
             }
             definitions.append({"type": "function", "function": function})
         return definitions
+
+    @model_validator(mode="after")
+    def _place_images(self) -> Self:
+        for index, message in enumerate(self.messages):
+            place_images(message.content, f"messages.{index}.content")
+        return self
 
     @model_validator(mode="after")
     def _check_tools_and_final_message(self) -> Self:

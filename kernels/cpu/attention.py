@@ -72,7 +72,7 @@ def attend(
     head_dim = layer.head_dim
     max_length = 0
     for row in rows:
-        max_length = max(max_length, batch.positions[row] + 1)
+        max_length = max(max_length, _visible_end(layer, batch, row))
 
     # The scratch memory holds three matrices, each with a row for every query. An odd number of
     # cache lines to a row keeps the rows in different cache sets.
@@ -112,12 +112,12 @@ def attend(
         score(span_scores, span_queries, end_query - first_query, span, floats(op.zeros))
         for query in range(first_query, end_query):
             row = rows[query // queries_per_row]
-            visible_end = batch.positions[row] + 1
+            visible_end = _visible_end(layer, batch, row)
             if op.left.address and visible_end > op.left.width:
                 selected = advance(integers(op.left.address), row * op.left.stride)
                 _hide_others(rows_from(scores, query).data, visible_end, selected, op.left.width)
-            visible_start = max(layer.first_key, visible_end - layer.window)
-            visible_start = min(visible_start, visible_end - 1)  # A query always sees itself.
+            visible_start = max(layer.first_key, batch.positions[row] + 1 - layer.window)
+            visible_start = min(visible_start, batch.positions[row])  # A query sees itself.
             head = kv_head * queries_per_row + query % queries_per_row
             denominator = _exponentiate(
                 rows_from(scores, query).data,
@@ -177,8 +177,16 @@ def _unshared_span(
         end += 1
     position = batch.positions[rows[first]]
     start = max(shared_length, position + 1 - layer.window) // LANES * LANES
-    span = span_of(layer, kv, batch, rows[first], start, end=position + end - first, block=block)
-    return span, end
+    visible_end = _visible_end(layer, batch, rows[end - 1])
+    return span_of(layer, kv, batch, rows[first], start, end=visible_end, block=block), end
+
+
+@kernel
+def _visible_end(layer: Any, batch: Batch, row: int) -> int:
+    """Return the position after the last one that a row sees."""
+    if layer.two_way and len(batch.last_keys):
+        return batch.last_keys[row] + 1
+    return batch.positions[row] + 1
 
 
 @kernel

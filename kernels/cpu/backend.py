@@ -30,7 +30,7 @@ from splitserve.kernels.cpu.products.packing import (
     pack_stack,
 )
 from splitserve.kernels.cpu.products.tile import TILE_COLUMNS, pad_to_tiles
-from splitserve.kernels.cpu.program import CpuProgram
+from splitserve.kernels.cpu.program import CpuProgram, TapeRunner
 from splitserve.kernels.cpu.recording import (
     Buffer,
     Grouping,
@@ -117,13 +117,37 @@ class CpuKernels:
     def pool(self, shape: PoolShape, dtype: torch.dtype) -> Tensor:
         return self._arena.zeros((shape.num_pages, shape.page_size * shape.items_per_token), dtype)
 
+    def table(self, num_rows: int, width: int) -> Tensor:
+        return self._arena.zeros((num_rows, width))
+
     def compile(self, forward: Forward, limits: Limits) -> Program:
-        recording = Recording(limits, self._arena)
-        self._recording = recording
-        result = forward(None)
+        return self.compile_stages([forward], limits)[0]
+
+    def compile_stages(self, forwards: Sequence[Forward], limits: Limits) -> list[Program]:
+        recordings: list[Recording] = []
+        viewers = []
+        for forward in forwards:
+            self._recording = Recording(limits, self._arena, *recordings[-1:])
+            viewers.append(row_viewer(forward(None)))
+            self._recording.end_segment()
+            recordings.append(self._recording)
         del self._recording
-        recording.end_segment()
-        return CpuProgram(recording, result=result, threads=self._threads, arena=self._arena)
+        runner = TapeRunner(recordings, threads=self._threads, arena=self._arena)
+        pairs = zip(recordings, viewers, strict=True)
+        return [CpuProgram(recording, viewer, runner) for recording, viewer in pairs]
+
+    def load_rows(self, table: Tensor, inputs: None, otherwise: Buffer | None = None) -> Buffer:
+        return self._recording.add_op(
+            Kind.LOAD_ROWS,
+            out_width=table.shape[1],
+            outputs_only=False,
+            x=otherwise,
+            table=Buffer(memory=table, width=table.shape[1], outputs_only=False),
+        )
+
+    def store_rows(self, x: Buffer, table: Tensor, inputs: None) -> None:
+        rows = Buffer(memory=table, width=table.shape[1], outputs_only=False)
+        self._add_op_on(x, Kind.STORE_ROWS, out_width=0, table=rows)
 
     def embed(self, table: PackedMatrix, inputs: None, first: int = 0) -> Buffer:
         return self._recording.add_op(

@@ -77,6 +77,10 @@ class Kind(IntEnum):
     RECUR = 24
     # Store the rest of the states of `recurrence`, which a RECUR must read first.
     KEEP_INPUTS = 25
+    # `out` = the row of `table` that the batch lists for each row, or else the optional `x`.
+    LOAD_ROWS = 26
+    # Write each row of `x` to the row of `table` that the batch lists for it.
+    STORE_ROWS = 27
 
 
 class Function(IntEnum):
@@ -88,6 +92,8 @@ class Function(IntEnum):
     SOFT_CAP = 3
     SIGMOID = 4
     RELU2 = 5
+    GELU = 6
+    CLAMP = 7
 
 
 class Rounding(IntEnum):
@@ -170,7 +176,9 @@ _ATTENTION = _record(
     rope=_ADDRESS,  # float32 [position, 2 * pair]: the cosines, and then the sines.
     num_pairs=_INT,
     pair_distance=_INT,  # How far apart two dimensions are that rope turns together.
-    query_scales=_ADDRESS,  # This and the next five are those of `Attention`.
+    rope_axes=_ADDRESS,  # This and the next nine are those of `Attention`.
+    two_way=_FLAG,
+    query_scales=_ADDRESS,
     score_scale=np.float32,
     sinks=_ADDRESS,
     key_scale=np.float32,
@@ -224,6 +232,7 @@ OP = _record(
     attention=_ATTENTION,
     plan=_INT,  # Which of the step's `Bundles` it uses. Layers with equal heads share theirs.
     left=_ROWS,
+    table=_ROWS,  # Its rows have no padding.
     zeros=_ADDRESS,  # 64 float32 zeros, for the sums of attention scores to start from.
 )
 Op: TypeAlias = Any

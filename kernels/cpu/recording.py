@@ -87,18 +87,21 @@ class Segment(NamedTuple):
 class Recording:
     """A forward pass that is being recorded. Afterwards it owns the memory that its ops use."""
 
-    def __init__(self, limits: Limits, arena: Arena) -> None:
+    def __init__(self, limits: Limits, arena: Arena, earlier: "Recording | None" = None) -> None:
+        """Start an empty tape. It may reuse the buffers of an `earlier` one."""
         self.limits = limits
         self.segments: list[Segment] = []
         # The keys of `STAND_INS` that the tapes must be compiled for.
         self.matrix_types: set[str] = set()
-        self.kv_type = "float16"
+        self.kv_type: str | None = None
         self.scratch_size = LINEAR_SCRATCH_SIZE  # The float32 values that each thread needs.
         self.plans: dict[tuple[int, int], int] = {}  # by the numbers of query and KV heads
         self._arena = arena
         self._ops: list[Any] = []
         self._kept_alive: list[object] = []
-        self._free_memory: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+        self._free_memory: defaultdict[tuple[int, int], list[Tensor]] = (
+            earlier._free_memory if earlier else defaultdict(list)
+        )
 
     def add_op(
         self,
@@ -255,6 +258,8 @@ def _subfields(operand: object) -> dict[str, float]:
                 "rope": rope.data_ptr(),
                 "num_pairs": rope.shape[1] // 2,
                 "pair_distance": (operand.rotary_dim or head_dim) // 2,
+                "rope_axes": _address(operand.rope_axes),
+                "two_way": operand.two_way,
                 "query_scales": _address(operand.query_scales),
                 "score_scale": operand.score_scale,
                 "sinks": _address(operand.sinks),

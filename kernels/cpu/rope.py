@@ -5,9 +5,9 @@
 
 from typing import Any
 
-from splitserve.kernels.batch import Batch
+from splitserve.kernels.batch import NUM_ROPE_AXES, Batch
 from splitserve.kernels.cpu.jit import Pointer, kernel
-from splitserve.kernels.cpu.op import Op, floats, row_of
+from splitserve.kernels.cpu.op import Op, floats, integers, row_of
 from splitserve.kernels.cpu.products.tile import panel_index
 from splitserve.kernels.cpu.rowwise import copy, rms_norm
 from splitserve.kernels.cpu.simd import advance, cast
@@ -22,10 +22,11 @@ def rope_and_store(op: Op, kv: Pointer, batch: Batch, row: int, scratch: Pointer
     queries = row_of(op.out, row)
     head_dim = layer.head_dim
     position = batch.positions[row]
+    cosines = _cosines_of(layer, batch, row, advance(scratch, 3 * head_dim))
     for column in range(0, op.out.width, head_dim):
         query = advance(queries, column)
         _copy_normed(query, advance(qkv, column), head_dim, op.query_norm)
-        _rotate(query, layer, position)
+        _rotate(query, layer, cosines)
     if layer.query_scales:
         query_scale = floats(layer.query_scales)[position]
         for column in range(op.out.width):
@@ -42,7 +43,7 @@ def rope_and_store(op: Op, kv: Pointer, batch: Batch, row: int, scratch: Pointer
         raw_value = advance(raw_key, layer.num_kv_heads * head_dim)
         _copy_normed(key, raw_key, head_dim, op.key_norm)
         _copy_normed(value, raw_value, head_dim, op.value_norm)
-        _rotate(key, layer, position)
+        _rotate(key, layer, cosines)
         if layer.key_scale != 1 or layer.value_scale != 1:
             for dim in range(head_dim):
                 key[dim] /= layer.key_scale
@@ -80,8 +81,9 @@ def _narrow_all(x: Pointer, width: int, kv: Pointer, scratch: Pointer) -> Pointe
 @kernel
 def rotate(op: Op, batch: Batch, row: int) -> None:
     """Apply rope to each head of a row, in place."""
+    cosines = _table_row(op.attention, batch.positions[row])
     for column in range(0, op.x.width, op.attention.head_dim):
-        _rotate(advance(row_of(op.x, row), column), op.attention, batch.positions[row])
+        _rotate(advance(row_of(op.x, row), column), op.attention, cosines)
 
 
 @kernel
@@ -110,9 +112,26 @@ def _copy_normed(out: Pointer, head: Pointer, head_dim: int, norm: Any) -> None:
 
 
 @kernel
-def _rotate(head: Pointer, layer: Any, position: int) -> None:
-    """Apply rope to one head, in place."""
-    cosines = advance(floats(layer.rope), position * 2 * layer.num_pairs)
+def _table_row(layer: Any, position: int) -> Pointer:
+    return advance(floats(layer.rope), position * 2 * layer.num_pairs)
+
+
+@kernel
+def _cosines_of(layer: Any, batch: Batch, row: int, scratch: Pointer) -> Pointer:
+    """Return a row's cosines and sines. Under M-RoPE they are gathered into `scratch`."""
+    if not layer.rope_axes or not len(batch.rope_positions):
+        return _table_row(layer, batch.positions[row])
+    for pair in range(layer.num_pairs):
+        axis = integers(layer.rope_axes)[pair]
+        cosines = _table_row(layer, batch.rope_positions[NUM_ROPE_AXES * row + axis])
+        scratch[pair] = cosines[pair]
+        scratch[layer.num_pairs + pair] = cosines[layer.num_pairs + pair]
+    return scratch
+
+
+@kernel
+def _rotate(head: Pointer, layer: Any, cosines: Pointer) -> None:
+    """Apply rope to one head, in place. The sines follow the cosines."""
     sines = advance(cosines, layer.num_pairs)
     partners = advance(head, layer.pair_distance)
     for pair in range(layer.num_pairs):

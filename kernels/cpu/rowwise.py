@@ -9,10 +9,16 @@ from typing import Any
 import numpy as np
 
 from splitserve.common.activation import GELU_CUBIC, GELU_LINEAR
+from splitserve.kernels.batch import NO_ROW
 from splitserve.kernels.cpu.jit import Float32, Pointer, Vector, kernel
 from splitserve.kernels.cpu.op import Function, Op, floats, integers, row_of
 from splitserve.kernels.cpu.simd import advance, exp, fma, if_less, load, splat, store, sum_lanes
 from splitserve.kernels.cpu.storage import LANES
+
+# erfc(x) is about t * polynomial(t) * exp(-x * x), where t is 1 / (1 + p * x), to within 1.5e-7.
+# This is formula 7.1.26 of Abramowitz and Stegun.
+_ERFC_P = 0.3275911
+_ERFC_COEFFICIENTS = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
 
 
 @kernel
@@ -35,6 +41,18 @@ def join(op: Op, row: int) -> None:
     out = row_of(op.out, row)
     copy(out, row_of(op.left, row), op.left.width)
     copy(advance(out, op.left.width), row_of(op.x, row), op.x.width)
+
+
+@kernel
+def load_row(op: Op, row: int, table_row: int) -> None:
+    """Copy a row of the table, or else of `x` if the op has that, or else write zeros."""
+    out = row_of(op.out, row)
+    if table_row != NO_ROW:
+        copy(out, row_of(op.table, table_row), op.out.width)
+    elif op.x.address:
+        copy(out, row_of(op.x, row), op.out.width)
+    else:
+        clear(out, op.out.width)
 
 
 @kernel
@@ -166,8 +184,24 @@ def _gate(x: Vector, up: Vector, activation: Any) -> Vector:
         return times_sigmoid(up, x)
     if activation.function == Function.RELU2:
         return if_less(x, 0.0, 0.0, x * x) * up
+    if activation.function == Function.GELU:
+        return x * _normal_distribution(x) * up
+    if activation.function == Function.CLAMP:
+        return if_less(limit, x, limit, if_less(x, activation.alpha, activation.alpha, x)) * up
     # tanh(t) is 2 * sigmoid(2 * t) - 1.
     return (times_sigmoid(splat(2 * limit), x * (2 / limit)) - limit) * up
+
+
+@kernel
+def _normal_distribution(x: Vector) -> Vector:
+    """Return the probability that a standard normal variable is below `x`."""
+    distance = if_less(x, 0.0, 0.0 - x, x) * 0.5**0.5
+    t = 1.0 / fma(distance, _ERFC_P, 1.0)
+    series = splat(0.0)
+    for coefficient in _ERFC_COEFFICIENTS:
+        series = fma(series, t, coefficient)
+    tail = series * t * exp(0.0 - distance * distance) * 0.5
+    return if_less(x, 0.0, tail, 1.0 - tail)
 
 
 @kernel

@@ -8,7 +8,7 @@ on one thread, and then `replay` runs on all of them.
 
 from numba import literal_unroll
 
-from splitserve.kernels.batch import Batch
+from splitserve.kernels.batch import NO_ROW, Batch
 from splitserve.kernels.cpu.attention import attend
 from splitserve.kernels.cpu.bundles import Bundles, make_bundles, of_plan
 from splitserve.kernels.cpu.groups import (
@@ -33,6 +33,7 @@ from splitserve.kernels.cpu.rowwise import (
     copy,
     group_norm,
     join,
+    load_row,
     qk_mean_squares,
     qk_norm,
     reorder,
@@ -207,6 +208,10 @@ def _run_row(op: Op, kv: Pointer, batch: Batch, row: int, scratch: Pointer) -> N
         combine(op, row)
     elif op.kind == Kind.GROUP_NORM:
         group_norm(op, row)
+    elif op.kind == Kind.LOAD_ROWS:
+        load_row(op, row, batch.table_rows[row] if len(batch.table_rows) else NO_ROW)
+    elif op.kind == Kind.STORE_ROWS:
+        copy(row_of(op.table, batch.table_rows[row]), row_of(op.x, row), op.x.width)
     elif op.kind == Kind.ROTATE:
         rotate(op, batch, row)
     elif op.kind == Kind.STORE_KEYS:

@@ -103,6 +103,7 @@ class TritonAttention:
         padded_head_dim = max(MIN_DOT_SIZE, triton.next_power_of_2(head_dim))
         tiling = self._tiling(queries, kv, padded_head_dim, group_size, split=split)
 
+        last_keys = inputs.last_keys if layer.two_way else None
         out = torch.empty_like(queries)
         if split:
             # Few sequences would leave most of the GPU idle, so their contexts are cut up.
@@ -126,6 +127,7 @@ class TritonAttention:
             kv_ptr=as_bytes(kv),
             sinks_ptr=out if layer.sinks is None else layer.sinks,  # The kernel needs some pointer.
             positions_ptr=inputs.positions,
+            last_keys_ptr=inputs.positions if last_keys is None else last_keys,
             row_starts_ptr=inputs.row_starts,
             page_starts_ptr=inputs.page_starts,
             pages_ptr=inputs.pages_of(layer),
@@ -200,6 +202,7 @@ def _attend(
     kv_ptr,
     sinks_ptr,  # [head]
     positions_ptr,
+    last_keys_ptr,  # [row]: the last position that it sees
     row_starts_ptr,
     page_starts_ptr,
     pages_ptr,
@@ -252,7 +255,8 @@ def _attend(
     # Find the keys that each query sees, and this split's share of the key blocks.
     first_position = tl.load(positions_ptr + first_row)
     query_positions = (first_position + lanes // group_size)[:, None]
-    context_end = first_position + num_rows
+    last_keys = tl.load(last_keys_ptr + rows, lane_mask, other=0)[:, None]
+    context_end = tl.load(last_keys_ptr + first_row + num_rows - 1) + 1
     window_starts = tl.maximum(query_positions + 1 - window, first_key)
     earliest_keys = tl.minimum(window_starts, query_positions)  # A query always sees its own key.
     first_block = tl.maximum(first_position + 1 - window, 0) // BLOCK_KEYS
@@ -282,7 +286,7 @@ def _attend(
         values = widen(tl.load(value_ptrs, key_mask, other=0)).to(queries.dtype)
 
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * score_scale
-        visible = key_positions[None, :] <= query_positions
+        visible = key_positions[None, :] <= last_keys
         visible &= key_positions[None, :] >= earliest_keys
         scores = tl.where(visible, scores, -float("inf"))
 

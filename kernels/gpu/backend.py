@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.activation import Activation
-from splitserve.kernels.batch import MAX_STEPS_IN_FLIGHT, Limits
+from splitserve.kernels.batch import MAX_STEPS_IN_FLIGHT, NO_ROW, Limits
 from splitserve.kernels.blocks import Block, write_blocks
 from splitserve.kernels.gpu import (
     elementwise,
@@ -32,7 +32,7 @@ from splitserve.kernels.gpu.quantized import GpuMatrix, GpuQuantized
 from splitserve.kernels.gpu.staging import ArraySpec, ArrayStager, BatchStager, StagedBatch
 from splitserve.kernels.gpu.states import move_states
 from splitserve.kernels.gpu.tuning import Tuner
-from splitserve.kernels.interface import Exchange, Forward
+from splitserve.kernels.interface import Exchange, Forward, Program
 from splitserve.kernels.operands import (
     Attention,
     GroupNorm,
@@ -168,6 +168,37 @@ class GpuKernels:
             plan_attention=self._attention.plan,
         )
 
+    def compile_stages(self, forwards: Sequence[Forward], limits: Limits) -> list[Program]:
+        stager = BatchStager(self.device, limits, self._page_size)
+        copies = [self.device.record_event()]
+
+        def wait_for_earlier_copy(inputs: StagedBatch) -> None:
+            # Many stages are queued with no fence between, and the next reuses that copy's source.
+            copies.pop().synchronize()
+            copies.append(self.device.record_event())
+
+        return [
+            GpuProgram(forward, limits, self.device, stager, plan_attention=wait_for_earlier_copy)
+            for forward in forwards
+        ]
+
+    def table(self, num_rows: int, width: int) -> Tensor:
+        return torch.zeros(num_rows, width, device=self.torch_device)
+
+    def load_rows(
+        self, table: Tensor, inputs: StagedBatch, otherwise: Tensor | None = None
+    ) -> Tensor:
+        if otherwise is None:
+            otherwise = table.new_zeros(len(inputs.tokens), table.shape[1], dtype=self._dtype)
+        if inputs.table_rows is None:
+            return otherwise
+        rows = table.index_select(0, inputs.table_rows.clamp(min=0)).to(otherwise.dtype)
+        return rows.where(inputs.table_rows[:, None] != NO_ROW, otherwise)
+
+    def store_rows(self, x: Tensor, table: Tensor, inputs: StagedBatch) -> None:
+        assert inputs.table_rows is not None
+        table.index_copy_(0, inputs.table_rows.long(), x.float())
+
     def embed(self, table: GpuMatrix, inputs: StagedBatch, first: int = 0) -> Tensor:
         return embed(table, inputs.tokens, first_token=first, dtype=self._dtype)
 
@@ -197,8 +228,9 @@ class GpuKernels:
         return rope.rope_and_store(qkv, layer, inputs)
 
     def attend(self, queries: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor:
-        # FlashInfer cannot hide the keys before `first_key`.
-        backend = self._triton if layer.first_key else self._attention
+        # FlashInfer can neither hide the keys before `first_key`, nor show some later ones.
+        sees_ahead = layer.two_way and inputs.last_keys is not None
+        backend = self._triton if layer.first_key or sees_ahead else self._attention
         return backend.attend(queries, layer, inputs)
 
     def rotate(self, x: Tensor, table: Tensor, head_dim: int, inputs: StagedBatch) -> Tensor:

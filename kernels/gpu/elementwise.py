@@ -13,6 +13,7 @@ from splitserve.common.arithmetic import ceil_div
 from splitserve.kernels.gpu.float8 import saturate
 
 _BLOCK_SIZE = 1024
+_SQRT_HALF = tl.constexpr(0.5**0.5)
 _GELU_LINEAR = tl.constexpr(GELU_LINEAR)
 _GELU_CUBIC = tl.constexpr(GELU_CUBIC)
 
@@ -69,6 +70,10 @@ def _activate(
 
     if KIND == "silu":
         activated = x * tl.sigmoid(x)
+    elif KIND == "gelu":
+        activated = 0.5 * x * (1 + tl.erf(x * _SQRT_HALF))
+    elif KIND == "clamp":
+        activated = tl.where(x > limit, limit, tl.where(x < alpha, alpha, x))
     elif KIND == "gelu_tanh":
         activated = x * tl.sigmoid(x * (x * x * _GELU_CUBIC + _GELU_LINEAR))
     elif KIND == "clamped_silu":

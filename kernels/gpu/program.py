@@ -88,7 +88,8 @@ class GpuProgram:
         num_rows = len(batch.tokens)
         if not self._graph_sizes or num_rows > self._graph_sizes[-1]:
             return None
-        if num_rows != len(batch.output_rows):  # A graph computes logits for every row.
+        # A graph computes logits for every row, and takes no row from an image.
+        if num_rows != len(batch.output_rows) or len(batch.table_rows):
             return None
         return self._graph_sizes[bisect_left(self._graph_sizes, num_rows)]
 

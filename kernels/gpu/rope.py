@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.kernels.batch import NUM_ROPE_AXES
 from splitserve.kernels.gpu.float8 import as_bytes, narrow, saturate
 from splitserve.kernels.gpu.matmul import MAX_REGISTERS
 from splitserve.kernels.gpu.staging import StagedBatch
@@ -33,6 +34,8 @@ def rope_and_store(qkv: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor
         qkv_ptr=qkv,
         kv_ptr=as_bytes(kv),
         rope_ptr=layer.rope if layer.rope.numel() else qkv,
+        rope_axes_ptr=qkv if layer.rope_axes is None else layer.rope_axes,
+        rope_positions_ptr=inputs.rope_positions,
         query_scales_ptr=qkv if layer.query_scales is None else layer.query_scales,
         query_norm_ptr=query_norm.weight if query_norm else qkv,
         query_eps=query_norm.eps if query_norm else 0.0,
@@ -52,6 +55,7 @@ def rope_and_store(qkv: Tensor, layer: Attention, inputs: StagedBatch) -> Tensor
         inverse_key_scale=1 / layer.key_scale,
         inverse_value_scale=1 / layer.value_scale,
         max_kv_value=torch.finfo(kv.dtype).max,
+        NUM_AXES=1 if layer.rope_axes is None else NUM_ROPE_AXES,
         HAS_QUERY_SCALES=layer.query_scales is not None,
         HAS_QUERY_NORM=query_norm is not None,
         HAS_KEY_NORM=key_norm is not None,
@@ -201,6 +205,8 @@ def _rope_and_store(
     qkv_ptr,
     kv_ptr,
     rope_ptr,  # [position, 2 * pair]: the cosines, then the sines
+    rope_axes_ptr,  # [pair], with several axes
+    rope_positions_ptr,  # [row, axis], likewise
     query_scales_ptr,  # [position]
     query_norm_ptr,
     query_eps,
@@ -220,6 +226,7 @@ def _rope_and_store(
     inverse_key_scale,
     inverse_value_scale,
     max_kv_value,
+    NUM_AXES: tl.constexpr,
     HAS_QUERY_SCALES: tl.constexpr,
     HAS_QUERY_NORM: tl.constexpr,
     HAS_KEY_NORM: tl.constexpr,
@@ -251,7 +258,12 @@ def _rope_and_store(
         in_rope = pairs < ROTARY_DIM // 2
         low_dims = tl.where(in_rope, pairs, pairs + ROTARY_DIM // 2)
         high_dims = tl.where(in_rope, pairs + ROTARY_DIM // 2, pairs + HEAD_DIM // 2)
-    cos_ptrs = rope_ptr + position * 2 * NUM_PAIRS + pairs
+    if NUM_AXES == 1:
+        rope_positions = position
+    else:
+        axes = tl.load(rope_axes_ptr + pairs, pairs < NUM_PAIRS, other=0)
+        rope_positions = tl.load(rope_positions_ptr + row * NUM_AXES + axes).to(tl.int64)
+    cos_ptrs = rope_ptr + rope_positions * 2 * NUM_PAIRS + pairs
     cos = tl.load(cos_ptrs, pairs < NUM_PAIRS, other=1.0)
     sin = tl.load(cos_ptrs + NUM_PAIRS, pairs < NUM_PAIRS, other=0.0)
 

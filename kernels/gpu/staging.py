@@ -15,7 +15,14 @@ import torch
 from numpy.typing import NDArray
 
 from splitserve.common.arithmetic import ceil_div
-from splitserve.kernels.batch import MAX_STEPS_IN_FLIGHT, NO_ADAPTER, NO_STATE_PAGE, Batch, Limits
+from splitserve.kernels.batch import (
+    MAX_STEPS_IN_FLIGHT,
+    NO_ADAPTER,
+    NO_STATE_PAGE,
+    NUM_ROPE_AXES,
+    Batch,
+    Limits,
+)
 from splitserve.kernels.gpu.device import Device
 from splitserve.kernels.gpu.stage_links import StageLinks
 from splitserve.kernels.operands import Attention
@@ -126,6 +133,10 @@ class StagedBatch:
     carried_from: torch.Tensor
     adapters: torch.Tensor
     pages: torch.Tensor
+    rope_positions: torch.Tensor  # It is never empty.
+    # Only a batch with images' rows has these two, and no graph runs such a batch.
+    table_rows: torch.Tensor | None
+    last_keys: torch.Tensor | None
     num_real_rows: torch.Tensor  # one number: the rows after these are padding, and store nothing
     last_page_lengths: torch.Tensor  # [sequence]: the tokens in its last page, for FlashInfer
     host: Mapping[str, torch.Tensor]  # the same arrays in pinned memory, by name
@@ -143,6 +154,7 @@ class BatchStager:
 
     def __init__(self, device: Device, limits: Limits, page_size: int) -> None:
         self.page_size = page_size
+        self._device = device
         max_pages = limits.max_sequences * ceil_div(limits.context_length, page_size)
         per_row = ArraySpec(max(limits.max_rows, limits.max_sequences), torch.int32)
         per_sequence = ArraySpec(limits.max_sequences + 1, torch.int32)
@@ -152,6 +164,7 @@ class BatchStager:
             "sequences": per_row,
             "output_rows": per_row,
             "adapters": per_row,
+            "rope_positions": per_row._replace(capacity=NUM_ROPE_AXES * per_row.capacity),
             "row_starts": per_sequence,
             "page_starts": per_sequence,
             "last_page_lengths": per_sequence,
@@ -172,6 +185,8 @@ class BatchStager:
         With a `graph_size`, each row becomes a sequence, and there are that many.
         """
         given = batch
+        if not len(batch.rope_positions):
+            batch = batch._replace(rope_positions=batch.positions.repeat(NUM_ROPE_AXES))
         if graph_size:
             batch = _pad(one_sequence_per_row(batch, self.page_size), graph_size)
         last_positions = batch.positions[batch.row_starts[1:] - 1]
@@ -180,10 +195,13 @@ class BatchStager:
             "num_real_rows": np.array([len(given.tokens)]),
             "last_page_lengths": last_positions % self.page_size + 1,
         }
-        del arrays["state_pages"], arrays["draft_starts"]
+        for name in ("state_pages", "draft_starts", "table_rows", "last_keys"):
+            del arrays[name]
         on_device, on_host = self._stager.stage(arrays)
         return StagedBatch(
             **on_device,
+            table_rows=self._device.upload(batch.table_rows) if len(batch.table_rows) else None,
+            last_keys=self._device.upload(batch.last_keys) if len(batch.last_keys) else None,
             host=on_host,
             decode_only=graph_size is not None,
             stage_links=None,
@@ -262,6 +280,7 @@ def _pad(batch: Batch, num_rows: int) -> Batch:
     return batch._replace(
         tokens=np.concatenate((batch.tokens, zeros)),
         positions=np.concatenate((batch.positions, zeros)),
+        rope_positions=np.concatenate((batch.rope_positions, zeros.repeat(NUM_ROPE_AXES))),
         sequences=row_starts[:-1],
         row_starts=row_starts,
         page_starts=np.concatenate((batch.page_starts, padding_page_starts)),

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.common.activation import Activation
-from splitserve.kernels.batch import Batch, Limits
+from splitserve.kernels.batch import NO_ROW, NUM_ROPE_AXES, Batch, Limits
 from splitserve.kernels.blocks import Block, write_blocks
 from splitserve.kernels.interface import Exchange, Forward, Program
 from splitserve.kernels.operands import (
@@ -85,6 +85,23 @@ class ReferenceKernels:
     def compile(self, forward: Forward, limits: Limits) -> Program:
         return lambda batch, previous=None: forward(batch.with_carried(previous))
 
+    def compile_stages(self, forwards: Sequence[Forward], limits: Limits) -> list[Program]:
+        return [self.compile(forward, limits) for forward in forwards]
+
+    def table(self, num_rows: int, width: int) -> Tensor:
+        return torch.zeros(num_rows, width)
+
+    def load_rows(self, table: Tensor, inputs: Batch, otherwise: Tensor | None = None) -> Tensor:
+        if otherwise is None:
+            otherwise = torch.zeros(len(inputs.tokens), table.shape[1])
+        if not len(inputs.table_rows):
+            return otherwise
+        table_rows = torch.from_numpy(inputs.table_rows)
+        return table[table_rows].where(table_rows[:, None] != NO_ROW, otherwise)
+
+    def store_rows(self, x: Tensor, table: Tensor, inputs: Batch) -> None:
+        table[torch.from_numpy(inputs.table_rows)] = x
+
     def embed(self, table: Tensor, inputs: Batch, first: int = 0) -> Tensor:
         table_rows = torch.from_numpy(inputs.tokens) - first
         in_table = (table_rows >= 0) & (table_rows < len(table))
@@ -129,6 +146,9 @@ class ReferenceKernels:
         all_positions = torch.from_numpy(inputs.positions)
         queries = _rms_norm(heads[:, : layer.num_heads], layer.query_norm)
         rope = layer.rope[all_positions]
+        if layer.rope_axes is not None and len(inputs.rope_positions):
+            by_axis = torch.from_numpy(inputs.rope_positions).view(-1, NUM_ROPE_AXES).long()
+            rope = layer.rope.gather(0, by_axis[:, layer.rope_axes.repeat(2)])
         rotary_dim = layer.rotary_dim or head_dim
         queries = _rotate(queries, rope, rotary_dim)
         if layer.query_scales is not None:
@@ -146,13 +166,18 @@ class ReferenceKernels:
         _, num_kv_heads, _, _, head_dim = layer.kv.shape
         outputs = []
         for rows, positions, pages in sequences(inputs, in_state_pool=layer.in_state_pool):
-            length = int(positions[-1]) + 1
+            last_keys = positions
+            if layer.two_way and len(inputs.last_keys):
+                last_keys = torch.from_numpy(inputs.last_keys[rows])
+            length = int(last_keys[-1]) + 1
             # From [page, kv_head, K/V, token, dim] to [K/V, kv_head, position, dim].
             kv = layer.kv[pages].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length]
             keys, values = kv.float().repeat_interleave(layer.num_heads // num_kv_heads, dim=1)
             key_positions = torch.arange(length)
             distance = positions[:, None] - key_positions
-            is_hidden = (distance < 0) | (distance >= (layer.window or length))
+            is_hidden = (key_positions > last_keys[:, None]) | (
+                distance >= (layer.window or length)
+            )
             is_hidden |= (key_positions < layer.first_key) & (distance > 0)
             query_heads = queries[rows].unflatten(1, (-1, head_dim))
             scores = torch.einsum("qhd,hkd->hqk", query_heads, keys) * layer.score_scale
@@ -193,6 +218,10 @@ class ReferenceKernels:
         match activation.kind:
             case "silu":
                 return functional.silu(gate) * up
+            case "gelu":
+                return functional.gelu(gate) * up
+            case "clamp":
+                return gate.clamp(activation.alpha, limit) * up
             case "gelu_tanh":
                 return functional.gelu(gate, approximate="tanh") * up
             case "clamped_silu":

@@ -123,6 +123,8 @@ def _worker_rows(workers: list[WorkerReport]) -> dict[str, str]:
         "KV pool": _describe_pools(workers),
         "Tiers": _describe_tiers(config),
     }
+    if info.vision:
+        rows["Input"] = "text and images"
     if config.serves_adapters:
         rows["Adapters"] = _describe_adapters(info)
     if config.speculative_algorithm:

@@ -1,7 +1,7 @@
 """The Python client, and all else that a caller's process needs to reach or start a gateway.
 
 `client` has the public `Client`. It sends over a `connection`, and `messages` converts its
-arguments and results, with `fields`. `http` calls the few routes that gRPC lacks, and
+arguments and results, with `fields` and `images`. `http` calls the few routes that gRPC lacks, and
 `local_server` starts the private server of an `Engine` or a batch, with flags that `serve_flags`
 writes. Nothing here imports torch.
 """
@@ -14,6 +14,7 @@ from splitserve.client.client import (
     ModelInfo,
     Prompt,
 )
+from splitserve.client.images import image_url
 from splitserve.reply import Chunk, Completion
 
 __all__ = [
@@ -25,4 +26,5 @@ __all__ = [
     "Message",
     "ModelInfo",
     "Prompt",
+    "image_url",
 ]

@@ -7,6 +7,7 @@ from typing import Any, Required, Self, TypeAlias, TypedDict, TypeVar, Unpack
 
 from splitserve.client.connection import Connection, Tls
 from splitserve.client.fields import set_field
+from splitserve.client.images import Image
 from splitserve.client.messages import read_chunk, write_prompt, write_request
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Chunk, Completion, collect
@@ -18,7 +19,7 @@ class Message(TypedDict, total=False):
     """One message of a conversation, as in OpenAI's chat API."""
 
     role: Required[str]
-    content: str | None
+    content: str | list[dict[str, Any]] | None
     name: str
     reasoning_content: str
     tool_calls: list[dict[str, Any]]
@@ -69,6 +70,8 @@ class GenerateOptions(ChatOptions, total=False):
     regex: str | None
     ebnf: str | None
     choices: Sequence[str] | None
+    # For a prompt of text: an image for each of the model's placeholders in it.
+    image_data: "Image | Sequence[Image] | None"
 
 
 class _PoolingOptions(TypedDict, total=False):

@@ -1,9 +1,11 @@
 """Converts the client's arguments to gRPC requests, and gRPC responses to chunks."""
 
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from splitserve.client.fields import set_field
+from splitserve.client.images import image_url
 from splitserve.errors import InvalidRequestError
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Candidate, Chunk, Echo, Finish, ScoredToken, ToolCall
@@ -24,7 +26,7 @@ def write_request(prompts: list[Any], options: Mapping[str, Any]) -> pb.Generate
     for name, value in options.items():
         if name in _STRING_LIST_FIELDS and isinstance(value, str):
             value = [value]
-        if name not in _CHAT_FIELDS:
+        if name not in _CHAT_FIELDS and name != "image_data":
             set_field(request, name, value)
     return request
 
@@ -32,9 +34,12 @@ def write_request(prompts: list[Any], options: Mapping[str, Any]) -> pb.Generate
 def write_prompt(prompt: Any, options: Mapping[str, Any]) -> pb.Prompt:
     """Convert a prompt of text, messages or token ids to its gRPC message.
 
-    Any `ChatOptions` among `options` go into that message too.
+    Any `ChatOptions` among `options` go into that message too, and so does `image_data`.
     """
     message = _write_content(prompt)
+    if (images := options.get("image_data")) is not None:
+        listed = images if isinstance(images, list | tuple) else [images]
+        message.image_urls.extend(map(image_url, listed))
     for name in sorted(_CHAT_FIELDS.intersection(options)):
         value = options[name]
         if value is None:
@@ -78,11 +83,28 @@ def _write_content(prompt: Any) -> pb.Prompt:
         raise InvalidRequestError(f"prompt: {reason}", "prompt")
     items = list(prompt)
     if any(isinstance(item, Mapping) for item in items):
-        set_field(message.messages, "messages", items, label="prompt")
+        set_field(message.messages, "messages", list(map(_with_parts, items)), label="prompt")
     else:
         message.tokens.SetInParent()  # An empty list is still a prompt of tokens.
         set_field(message.tokens, "ids", items, label="prompt")
     return message
+
+
+def _with_parts(message: Any) -> Any:
+    """Return a message with any list of OpenAI's content parts as gRPC has it."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("content"), list):
+        return message
+    return {**message, "content": None, "parts": list(map(_write_part, message["content"]))}
+
+
+def _write_part(part: object) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(text)}:
+            return {"text": text}
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            return {"image_url": url}
+    reason = f"a part of a message is of type text or image_url, not {reprlib.repr(part)}"
+    raise InvalidRequestError(f"prompt: {reason}", "prompt")
 
 
 def _read_finish(finish: pb.Finish) -> Finish:

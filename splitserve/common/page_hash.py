@@ -5,8 +5,13 @@ Stored pages are filed under these hashes, so the way in which they are computed
 
 import hashlib
 import json
+import struct
 from array import array
 from collections.abc import Sequence
+
+from splitserve.request import ImageSpan
+
+_SPAN_PLACE = struct.Struct("<III")
 
 
 def namespace(cache_salt: str | None, adapter: str = "", tenant: str = "") -> bytes:
@@ -23,15 +28,27 @@ def namespace(cache_salt: str | None, adapter: str = "", tenant: str = "") -> by
     return _hash(json.dumps(fields).encode())
 
 
-def hash_pages(parent: bytes, tokens: Sequence[int], page_size: int) -> list[bytes]:
-    """Return the hashes of the full pages in `tokens`.
+def hash_pages(
+    parent: bytes,
+    tokens: Sequence[int],
+    page_size: int,
+    images: Sequence[ImageSpan] = (),
+    first_position: int = 0,
+) -> list[bytes]:
+    """Return the hashes of the full pages in `tokens`, which begin at `first_position`.
 
-    `parent` is the hash of the page before them, or the namespace at the start of a sequence.
+    `parent` is the hash of the page before them, or the namespace at the start of a sequence. An
+    image counts in the first page that it touches, so the pages before that stay shared.
     """
+    spans_by_page: dict[int, bytes] = {}
+    for span in images:
+        index = (span.start - first_position) // page_size
+        place = _SPAN_PLACE.pack(span.start, span.height, span.width)
+        spans_by_page[index] = spans_by_page.get(index, b"") + _hash(span.key) + place
     page_hashes = []
-    for end in range(page_size, len(tokens) + 1, page_size):
+    for index, end in enumerate(range(page_size, len(tokens) + 1, page_size)):
         token_bytes = array("I", tokens[end - page_size : end]).tobytes()
-        parent = _hash(parent + token_bytes)
+        parent = _hash(parent + token_bytes + spans_by_page.get(index, b""))
         page_hashes.append(parent)
     return page_hashes
 

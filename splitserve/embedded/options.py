@@ -1,11 +1,12 @@
 """Reads the options of `Engine.generate`: the client's, those of `gen`, and SGLang's."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from splitserve.client import GenerateOptions
+from splitserve.client import GenerateOptions, image_url
 from splitserve.common.meta_info import LogprobsWanted, meta_info
 from splitserve.errors import InvalidRequestError
 from splitserve.lang.choices import ChoiceMethod
@@ -26,7 +27,8 @@ _OUR_NAMES = {
 # These are dropped if they have the value here, which asks for nothing, and otherwise refused.
 _NOT_IMPLEMENTED = {
     "stream": (False, "call stream or stream_async instead"),
-    "image_data": (None, "input is text only"),
+    "video_data": (None, "input is text and images"),
+    "audio_data": (None, "input is text and images"),
     "return_hidden_states": (False, "is not implemented"),
     "spaces_between_special_tokens": (True, "is not implemented"),
 }
@@ -70,7 +72,7 @@ class Settings:
     @cached_property
     def key(self) -> str:
         """Text that is equal for equal settings, whose prompts can share a request."""
-        return repr(self)
+        return hashlib.sha256(repr(self).encode()).hexdigest()  # They may hold images.
 
     def finish(self, completion: Completion) -> Completion:
         """Return a completion in the form that the caller expects."""
@@ -104,6 +106,31 @@ def read_settings(n: Any, keywords: Mapping[str, Any], num_prompts: int) -> list
     if len(params) != num_prompts:
         raise _invalid("sampling_params", f"there are {len(params)} for {num_prompts} prompts")
     return [_settings(one, options) for one in params]
+
+
+def with_images(settings: list[Settings], is_list: bool) -> list[Settings]:
+    """Return each prompt's settings with its own `image_data`, as URLs.
+
+    As in SGLang, a list that goes with a list of prompts has an entry for each of them.
+    """
+    images = settings[0].options.get("image_data") if settings else None
+    if images is None:
+        return settings
+    if not is_list or not isinstance(images, list | tuple):
+        entries = [_as_urls(images)] * len(settings)
+    elif len(images) == len(settings):
+        entries = list(map(_as_urls, images))
+    else:
+        raise _invalid("image_data", f"there are {len(images)} for {len(settings)} prompts")
+    return [
+        replace(one, options=one.options | {"image_data": urls})
+        for one, urls in zip(settings, entries, strict=True)
+    ]
+
+
+def _as_urls(images: Any) -> list[str]:
+    listed = images if isinstance(images, list | tuple) else [images]
+    return [image_url(image) for image in listed if image is not None]
 
 
 def _settings(params: Mapping[str, Any] | None, keywords: dict[str, Any]) -> Settings:

@@ -1,12 +1,13 @@
 """Splits any number of prompts into requests, and puts their completions back in order."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from splitserve.client.messages import write_prompt, write_request
-from splitserve.embedded.options import Settings, read_settings
+from splitserve.embedded.options import Settings, read_settings, with_images
 from splitserve.embedded.selecting import with_best_choice
 from splitserve.errors import InvalidRequestError
 from splitserve.lang.gateway_backend import RuntimeEndpoint
@@ -15,6 +16,7 @@ from splitserve.reply import Chunk, Completion, collect
 from splitserve.request import MAX_CHOICES
 
 _MAX_REQUESTS_AT_ONCE = 256  # Each has a thread.
+_MAX_REQUEST_BYTES = 16 << 20  # unless one prompt is larger, as with images
 
 
 class Part(NamedTuple):
@@ -36,7 +38,7 @@ class PromptBatch:
     ) -> None:
         """Prepare the requests. With a `choices_method`, this waits for `backend` to rank."""
         self._prompts, self.is_list = _as_prompt_list(prompt_or_prompts)
-        settings = read_settings(n, keywords, len(self._prompts))
+        settings = with_images(read_settings(n, keywords, len(self._prompts)), self.is_list)
         for index, prompt in enumerate(self._prompts):
             try:
                 settings[index] = with_best_choice(backend, prompt, settings[index])
@@ -75,17 +77,21 @@ class PromptBatch:
         except InvalidRequestError as error:
             raise (error if self.shares_settings else self.of_prompt(indices[0], error)) from None
         size = max(1, MAX_CHOICES // max(1, empty_request.n))
-        for start in range(0, len(indices), size):
-            part = Part(pb.GenerateRequest(), indices[start : start + size], settings)
-            part.request.CopyFrom(empty_request)
-            for index in part.indices:
-                try:
-                    part.request.prompts.append(
-                        write_prompt(self._prompts[index], settings.options)
-                    )
-                except InvalidRequestError as error:
-                    raise self.of_prompt(index, error) from None
-            yield part
+        part = Part(copy.deepcopy(empty_request), [], settings)
+        num_bytes = 0
+        for index in indices:
+            try:
+                prompt = write_prompt(self._prompts[index], settings.options)
+            except InvalidRequestError as error:
+                raise self.of_prompt(index, error) from None
+            num_bytes += prompt.ByteSize()
+            if len(part.indices) == size or (part.indices and num_bytes > _MAX_REQUEST_BYTES):
+                yield part
+                part = Part(copy.deepcopy(empty_request), [], settings)
+                num_bytes = prompt.ByteSize()
+            part.request.prompts.append(prompt)
+            part.indices.append(index)
+        yield part
 
 
 def _as_prompt_list(prompt_or_prompts: Any) -> tuple[list[Any], bool]:

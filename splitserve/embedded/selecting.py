@@ -16,8 +16,8 @@ def with_best_choice(backend: RuntimeEndpoint, prompt: object, settings: Setting
         return settings
     options = dict(settings.options)
     method = options.pop("choices_method")
-    if not isinstance(prompt, str) or "model" in options:
-        message = "choices_method: it needs a prompt of plain text, and no adapter"
+    if not isinstance(prompt, str) or options.keys() & {"model", "image_data"}:
+        message = "choices_method: it needs a prompt of plain text, and no adapter or image"
         raise InvalidRequestError(message, "choices_method")
     try:
         selection = select("best", options.get("choices"), choices_method=method)

@@ -20,6 +20,7 @@ from itertools import chain
 from typing import TypeVar, get_args
 
 from splitserve.engine.executor import Executor, PendingStep
+from splitserve.engine.images.queue import ImageQueue
 from splitserve.engine.logits_processor import LogitsProcessor
 from splitserve.engine.pooler import Pooler
 from splitserve.engine.runner import Vocabulary
@@ -57,8 +58,14 @@ class EngineCore:
     """
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, max_length: int, vocabulary: Vocabulary
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        max_length: int,
+        vocabulary: Vocabulary,
+        images: ImageQueue | None = None,
     ) -> None:
+        self.images = images  # None without a vision tower
         self.scheduler = scheduler
         self.max_length = max_length  # the most tokens that one sequence can have in the pool
         self.draining = False  # While it is set, new requests are refused.
@@ -68,7 +75,8 @@ class EngineCore:
         self.state_page_counts: PageCounts = scheduler.table.states.pool.counts()
         self.first_sources: list[Source] = []  # tried for a fill before a request's own sources
         self.adapters: set[str] = set()  # digests of the LoRA adapters that new requests may use
-        # Each is called with the results of `take_changes` of both pools.
+        # Each is called with the results of the caches' `take_changes`, and when new pixels are
+        # wanted.
         self.cache_listeners: list[Callable[[dict[bytes, bool]], None]] = []
 
         self._executor = executor
@@ -78,6 +86,7 @@ class EngineCore:
         self._live: set[Sequence] = set()  # Those that have ended stay until it is next read.
         self._reservations: set[Reservation] = set()
         self._stopping = False
+        self._reported_wants: object = None
 
     def check(self, request: Request, num_checked_tokens: int = 0) -> None:
         """Raise if a request would stall the queue or make a kernel read out of bounds.
@@ -86,6 +95,10 @@ class EngineCore:
         `num_checked_tokens` of the prompt have passed already, as part of another request.
         """
         self._check_kind(request)
+        if request.images and not self.images:
+            raise InvalidRequestError("this worker has no vision tower")
+        if request.images and self.images:
+            self.images.check(request)
         params = request.params
         # The last token that is sampled is never computed, so it takes no place in the pool.
         num_uncomputed = 0 if params is None else 1
@@ -224,6 +237,8 @@ class EngineCore:
         reserved = self._reservations
         return replace(
             load,
+            backlog_seconds=load.backlog_seconds
+            + (self.images.backlog_seconds if self.images else 0),
             waiting=load.waiting + sum(item.num_requests for item in reserved),
             backlog_tokens=load.backlog_tokens + sum(item.num_prompt_tokens for item in reserved),
         )
@@ -291,11 +306,14 @@ class EngineCore:
             step = self.scheduler.schedule()
             if step:
                 self._launch(step)
-            is_idle = not self._pending_steps
+            is_encoding = bool(self.images and self.images.plan())
+            is_idle = not self._pending_steps and not is_encoding
             # The next step is scheduled while the device runs this one, so wait only if we must.
-            while self._pending_steps and (not step or self._should_commit_now()):
+            while self._pending_steps and (not step or is_encoding or self._should_commit_now()):
                 self._commit_oldest()
             self._report(event_loop)
+            if self.images and is_encoding:
+                self.images.encode(step)
             if is_idle:
                 self._run_posted_function()
 
@@ -339,7 +357,10 @@ class EngineCore:
                 logger.error("pages have leaked: %s with no request", counts)
         events = self.scheduler.take_events()
         cache_changes = self.scheduler.cache.take_changes() | state_pool.take_changes()
-        if events or cache_changes:
+        cache_changes |= self.scheduler.table.images.take_changes()
+        wants = self.images and self.images.wants
+        if events or cache_changes or wants is not self._reported_wants:
+            self._reported_wants = wants
             event_loop.call_soon_threadsafe(self._deliver, events, cache_changes)
 
     def _deliver(

@@ -11,16 +11,19 @@ import torch
 from numpy.typing import NDArray
 
 from splitserve.engine.executor import Output
+from splitserve.engine.images.batch_rows import StepInputs, with_images
 from splitserve.engine.logits_processor import RowEdits
 from splitserve.engine.pooled_rows import PooledRows
+from splitserve.engine.scheduling.encoder_cache import EncoderCache
 from splitserve.engine.scheduling.slice import Slice
 from splitserve.engine.step_inputs import adapters_of, to_batch, to_sampling
 from splitserve.errors import SplitserveError, first_line
 from splitserve.grammar.interface import num_mask_words
-from splitserve.kernels.batch import MAX_STEPS_IN_FLIGHT, Batch, Limits
+from splitserve.kernels.batch import MAX_STEPS_IN_FLIGHT, Limits
 from splitserve.kernels.interface import Forward, Kernels
 from splitserve.kernels.samples import NO_LOGIT_EDITS, NO_SAMPLES, Fence, LogitEdits
 from splitserve.models.lora.slots import AdapterSlots
+from splitserve.models.vision.decoder_inputs import ImageInputs
 from splitserve.request import Score
 
 logger = logging.getLogger(__name__)
@@ -83,7 +86,10 @@ class ModelRunner:
         limits: Limits,
         vocabulary: Vocabulary,
         slots: AdapterSlots | None = None,
+        images: ImageInputs | None = None,
     ) -> None:
+        self.images = images
+        self.encoder_cache = EncoderCache()  # Rank 0's engine puts its own here.
         self.kernels = kernels
         self.limits = limits
         self.vocabulary = vocabulary
@@ -93,15 +99,20 @@ class ModelRunner:
         self._masks = np.zeros((limits.max_output_rows, num_mask_words(vocabulary.size)), np.int32)
         self.program = kernels.compile(forward, limits)
 
-    def launch(self, slices: Collection[Slice], batch: Batch | None = None) -> LaunchedStep:
+    def inputs_of(self, slices: Collection[Slice]) -> StepInputs:
+        """Return the arrays of a step."""
+        inputs = StepInputs(to_batch(slices), adapters_of(slices))
+        if not self.images:
+            return inputs
+        return with_images(inputs, slices, self.images.spec, self.encoder_cache)
+
+    def launch(self, slices: Collection[Slice], inputs: StepInputs | None = None) -> LaunchedStep:
         """Start a step's forward pass and sampling.
 
         Its input may include tokens that the step before sampled, which the host has not seen yet.
-        A caller that already has `to_batch(slices)` may pass it.
+        A caller that already has `inputs_of(slices)` may pass them.
         """
-        logits = self.forward(
-            batch or to_batch(slices), adapters_of(slices), self.last_samples.tokens
-        )
+        logits = self.forward(inputs or self.inputs_of(slices), self.last_samples.tokens)
         extra = logits
         if num_extra := self.vocabulary.num_extra_columns:
             extra = logits[:, -num_extra:]
@@ -121,13 +132,14 @@ class ModelRunner:
         return LaunchedStep(self._last_fence, sampling.top_logprobs, failures, pooled_rows)
 
     def forward(
-        self, batch: Batch, adapters: list[str], previous_tokens: torch.Tensor | None = None
+        self, inputs: StepInputs, previous_tokens: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Start the forward pass, and return its logits.
-
-        Each entry of `batch.adapters` is an index into `adapters`, which lists the digests of LoRA
-        adapters.
-        """
+        """Start the forward pass, and return its logits."""
+        batch, adapters, image_rows = inputs
+        if self.images and image_rows is not None:
+            table = self.images.table
+            image_rows = image_rows.view(-1, table.shape[1])
+            table[: len(image_rows)] = image_rows
         if adapters:
             assert self.slots
             slot_of_adapter = self.slots.place(adapters)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from splitserve.common.image_marks import IMAGE_MARK
 from splitserve.common.transcript import Turns
 from splitserve.lang.expressions import Gen, Select
 
@@ -49,9 +50,17 @@ class Session:
     cache_salt: str | None
     model: str | None  # an adapter's name
     name: str = field(default_factory=lambda: secrets.token_hex(16))
+    image_urls: dict[str, str] = field(default_factory=dict, repr=False)  # by their marks
     has_work: bool = True  # true between the back end's `begin` and `end`
     cancelled: threading.Event = field(default_factory=threading.Event)
     _stop_callbacks: set[Callable[[], object]] = field(default_factory=set)
+
+    def images_in(self, turns: Turns) -> dict[str, str]:
+        """Return the URL of each image that some turns have, by its mark."""
+        marks = (
+            mark for turn in turns if self.image_urls for mark in IMAGE_MARK.findall(turn.text)
+        )
+        return {mark: self.image_urls[mark] for mark in marks if mark in self.image_urls}
 
     def cancel(self) -> None:
         """Stop every request of this run that is in progress."""

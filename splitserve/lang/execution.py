@@ -22,6 +22,7 @@ class Execution:
     def __init__(self, backend: Backend, session: Session, defaults: Mapping[str, Any]) -> None:
         self.backend = backend
         self.defaults = defaults  # sampling options
+        self.image_urls = session.image_urls
         self._session = session
         self.root = Branch()
         self.error: BaseException | None = None

@@ -1,10 +1,13 @@
 """The expressions that a program adds to its state: text, roles, and calls of the model."""
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, TypeAlias, TypedDict
 
+from splitserve.client.images import Image, image_url
+from splitserve.common.image_marks import image_mark
 from splitserve.lang.choices import ChoiceMethod, token_length_normalized
 
 # A number ends with the space or the newline that the model would write after it.
@@ -75,7 +78,15 @@ class RoleEdge:
     begins: bool
 
 
-Part: TypeAlias = str | RoleEdge | Gen | Select
+@dataclass(frozen=True)
+class Picture:
+    """An image, and the text that stands for it in the program."""
+
+    mark: str
+    url: str = field(repr=False)
+
+
+Part: TypeAlias = str | Picture | RoleEdge | Gen | Select
 
 
 @dataclass(frozen=True)
@@ -234,12 +245,15 @@ assistant_begin = assistant.begin
 assistant_end = assistant.end
 
 
-def image(*source: object) -> NoReturn:
-    """Refuse an image or a video, since input is text only."""
-    raise NotImplementedError("image and video: splitserve's input is text only")
+def image(expr: Image) -> Expr:
+    """Add an image: a path, a URL, a file's bytes or base64, or a Pillow image."""
+    url = image_url(expr)
+    return Expr((Picture(image_mark(hashlib.sha256(url.encode()).digest()[:16]), url),))
 
 
-video = image
+def video(*source: object) -> NoReturn:
+    """Refuse a video."""
+    raise NotImplementedError("video: splitserve's input is text and images")
 
 
 def _typed(name: str | None, dtype: object, options: dict[str, Any]) -> Expr:

@@ -55,6 +55,7 @@ class ForkExchange:
         # For each branch of the request: its call's index, and its own index within that call.
         self._origins: list[tuple[int, int]] = []
         for call_index, call in enumerate(calls):
+            self.request.image_urls.update(session.images_in(call.turns))
             turns = write_turns(transcript.suffix_after(prefix, call.turns))
             for branch_index, branch in enumerate(_branches(call.step, session)):
                 branch.turns.extend(turns)

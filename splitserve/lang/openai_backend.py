@@ -1,6 +1,7 @@
 """The back end that runs programs on any server that speaks OpenAI's API."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any
 import regex
 
 from splitserve.common import transcript
+from splitserve.common.image_marks import IMAGE_MARK
 from splitserve.common.transcript import Turns
 from splitserve.errors import (
     InvalidRequestError,
@@ -57,6 +59,8 @@ class OpenAI(Backend):
         if call.forked:  # Branches that shared one surplus text would not be separate samples.
             call = replace(call, memory=None)
         with self._errors():
+            if session.images_in(call.turns) and not self._is_chat(call.turns):
+                raise InvalidRequestError("image: this API takes one only within a user's message")
             if isinstance(call.step, Select):
                 result = self._select(call.turns, call.step, session.model or self._model)
                 yield 0, replace(result, memory=call.memory)
@@ -111,7 +115,7 @@ class OpenAI(Backend):
         is_chat = self._is_chat(turns)
         prompt: dict[str, Any] = {"prompt": self.render(turns)}
         if is_chat:
-            prompt = {"messages": _messages(turns)}
+            prompt = {"messages": [_with_images(message, session) for message in _messages(turns)]}
             if turns[-1].role and turns[-1].text:
                 options |= {"continue_final_message": True, "add_generation_prompt": False}
             if schema := options.pop("json_schema", None):
@@ -268,6 +272,17 @@ def _messages(turns: Turns) -> list[dict[str, str]]:
     if turns[-1].role != "assistant" or any(text.strip() for role, text in turns if not role):
         raise InvalidRequestError("a chat API needs all text in roles, and gen in the assistant's")
     return transcript.messages(turns if turns[-1].text else turns[:-1])
+
+
+def _with_images(message: dict[str, str], session: Session) -> dict[str, Any]:
+    """Return a message with its content as parts, if it has an image."""
+    parts = [
+        {"type": "image_url", "image_url": {"url": session.image_urls[piece]}}
+        if piece in session.image_urls
+        else {"type": "text", "text": piece}
+        for piece in filter(None, re.split(f"({IMAGE_MARK.pattern})", message["content"]))
+    ]
+    return {**message, "content": parts} if any("image_url" in part for part in parts) else message
 
 
 def _check_reply(text: str, meta_info: dict[str, Any], options: dict[str, Any]) -> None:

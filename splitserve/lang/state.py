@@ -12,7 +12,7 @@ from splitserve.errors import SplitserveError
 from splitserve.lang import expressions
 from splitserve.lang.branch import Branch, Change, Context, Mark, Step
 from splitserve.lang.execution import Execution
-from splitserve.lang.expressions import Expr, Gen, Part, Role, RoleEdge
+from splitserve.lang.expressions import Expr, Gen, Part, Picture, Role, RoleEdge
 from splitserve.lang.streams import TextReader, VariableReader
 
 
@@ -179,6 +179,9 @@ class ProgramState:
     def _to_step(self, part: Part) -> Step:
         if isinstance(part, str):
             return Change(lambda context: context.with_text(part))
+        if isinstance(part, Picture):
+            self._execution.image_urls[part.mark] = part.url
+            return self._to_step(part.mark)
         if isinstance(part, RoleEdge):
             return self._to_role_change(part)
         if isinstance(part, Gen):

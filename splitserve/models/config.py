@@ -18,6 +18,7 @@ from splitserve.models.spec import (
     ModelSpec,
     RecurrenceSpec,
 )
+from splitserve.models.vision.spec import VisionSpec
 from splitserve.pretrained import checkpoint
 from splitserve.pretrained.overrides import read_config
 from splitserve.pretrained.pooling import pooled_output
@@ -41,17 +42,28 @@ def load_spec(folder: Path, overrides: str | None = None) -> ModelSpec:
     return replace(spec, pooled_output=output, tensor_names=names)
 
 
+def load_vision_spec(folder: Path, overrides: str | None = None) -> VisionSpec | None:
+    """Return the spec of a model's vision tower, or None if it has none that we can run."""
+    settings = read_config(folder, overrides)
+    path = folder / "config.json"
+    read_vision = FAMILIES[settings["model_type"]].read_vision
+    if not read_vision or not settings.get("vision_config") or pooled_output(folder, settings):
+        return None
+    try:
+        vision = read_vision(_parse(settings, path))
+        _check_vision(vision)
+    except (StartupError, ArithmeticError, AttributeError, LookupError, TypeError) as error:
+        raise StartupError(
+            f"cannot use the vision_config of {path}: {error}. --language-only leaves it out"
+        ) from error
+    return vision
+
+
 def spec_of(
     settings: dict[str, Any], path: Path, modelopt: dict[str, Any] | None = None
 ) -> ModelSpec:
     """Return the spec for the settings of a config, which come from the file at `path`."""
-    require("model_type", settings.get("model_type"), FAMILIES)
-    if config_type := FAMILIES[settings["model_type"]].config_type:
-        settings = settings | {"model_type": config_type}
-    try:
-        config = AutoConfig.for_model(**settings)  # It fills in each family's defaults.
-    except Exception as error:  # transformers' validators raise errors of many kinds.
-        raise _unusable(path, error) from error
+    config = _parse(settings, path)
     text_config = config.get_text_config()
     family = FAMILIES.get(text_config.model_type)
     if not family or not family.read_spec:
@@ -68,6 +80,17 @@ def spec_of(
     # The outer config decides whether a multimodal model's embeddings are tied.
     is_tied = getattr(config, "tie_word_embeddings", False)
     return replace(spec, tie_word_embeddings=bool(is_tied), quant_config=quant_config)
+
+
+def _parse(settings: dict[str, Any], path: Path) -> Any:
+    """Return transformers' config for these settings, which fills in each family's defaults."""
+    require("model_type", settings.get("model_type"), FAMILIES)
+    if config_type := FAMILIES[settings["model_type"]].config_type:
+        settings = settings | {"model_type": config_type}
+    try:
+        return AutoConfig.for_model(**settings)
+    except Exception as error:  # transformers' validators raise errors of many kinds.
+        raise _unusable(path, error) from error
 
 
 def _unusable(path: Path, error: Exception) -> StartupError:
@@ -110,6 +133,16 @@ def _check(spec: ModelSpec) -> None:
     for body in spec.feed_forwards:
         if isinstance(body, ExpertSpec):
             _check_experts(body)
+
+
+def _check_vision(vision: VisionSpec) -> None:
+    layer = vision.layer
+    if min(vision.num_layers, vision.merge_size, vision.max_tile_tokens, vision.patches.size) < 1:
+        raise StartupError("one of its sizes is 0")
+    if layer.head_dim % (4 if layer.rope_theta else 2) or layer.num_heads % layer.num_kv_heads:
+        raise StartupError(f"it has {layer.num_heads} heads of size {layer.head_dim}")
+    if not all(0 <= index < vision.num_layers for index, _ in vision.deepstack):
+        raise StartupError("its deepstack_visual_indexes has a layer that it lacks")
 
 
 def _check_attention(attention: AttentionSpec) -> None:

@@ -15,6 +15,7 @@ from splitserve.models.loading.projections import whole
 from splitserve.models.page_layout import PageLayout, Pools
 from splitserve.models.shard import Collectives
 from splitserve.models.spec import PerLayerInputSpec
+from splitserve.models.vision.decoder_inputs import ImageInputs
 
 
 class Observer(Protocol):
@@ -35,7 +36,11 @@ class Decoder:
     """One rank's weights of a decoder-only transformer, and the forward pass over them."""
 
     def __init__(
-        self, loader: Loader, layout: PageLayout, collectives: Collectives | None = None
+        self,
+        loader: Loader,
+        layout: PageLayout,
+        collectives: Collectives | None = None,
+        images: ImageInputs | None = None,
     ) -> None:
         """Load the weights. `collectives` may be None only if the shard is the whole model.
 
@@ -48,6 +53,7 @@ class Decoder:
         self.layout = layout
         self.kernels = loader.kernels
         self._collectives = collectives
+        self._images = images
         self._is_first_stage = shard.stage == 0
         self._is_last_stage = shard.stage == shard.pp_size - 1
         self._layers_read_embeddings = any(
@@ -95,6 +101,7 @@ class Decoder:
                 residual = kernels.output_rows(residual, inputs)
                 step = self._on_output_rows(step)
             x, residual = layer.finish(step, x, residual)
+            x = self._add_deepstack(step, x, index)
 
         if self._collectives and not self._is_last_stage:
             send = self._collectives.send
@@ -109,7 +116,7 @@ class Decoder:
         return self._outputs(step, x)
 
     def plain_step(self, pools: Pools, inputs: Inputs) -> Step:
-        """Return a step with no adapters, in which a draft head can run too."""
+        """Return a step with no adapters or images, in which a draft head can run too."""
         return Step(
             kernels=self.kernels,
             inputs=inputs,
@@ -122,7 +129,7 @@ class Decoder:
         """Return the step, and the two parts of the hidden state that enters this stage."""
         kernels = self.kernels
         collectives = self._collectives
-        step = self.plain_step(pools, inputs)
+        step = replace(self.plain_step(pools, inputs), images=self._images)
         if collectives and not self._is_first_stage:
             width = self.spec.hidden_size
             x = kernels.exchange(collectives.receive, None, width, inputs, point_to_point=True)
@@ -137,12 +144,24 @@ class Decoder:
         return replace(step, adapters=adapters, embeddings=embeddings), x, residual
 
     def embed(self, step: Step) -> Rows:
-        """Look up the embeddings of a step's tokens."""
+        """Look up the embeddings of a step's tokens. An image's are the vision tower's."""
         # A rank embeds the tokens of its part of the vocabulary, and gives zeros for the rest.
         first_token = self.loader.shard.vocabulary(self.spec).start
         embedded = self.kernels.embed(self.embedding, step.inputs, first_token)
         embedded = step.all_reduce(embedded, self.spec.hidden_size)
-        return step.scale(embedded, self.spec.embedding_scale)
+        embedded = step.scale(embedded, self.spec.embedding_scale)
+        if not step.images:
+            return embedded
+        return self.kernels.load_rows(step.images.embeddings, step.inputs, otherwise=embedded)
+
+    def _add_deepstack(self, step: Step, x: Rows, index: int) -> Rows:
+        """Add to a layer's output what the vision tower has made for that layer, if anything."""
+        if not step.images or index >= len(step.images.deepstack):
+            return x
+        features = self.kernels.load_rows(step.images.deepstack[index], step.inputs)
+        if step.outputs_only:
+            features = self.kernels.output_rows(features, step.inputs)
+        return self.kernels.scale_add(features, 1.0, x)
 
     def _on_output_rows(self, step: Step) -> Step:
         """Return the step as the rest of the last layer sees it, with only its output rows."""

@@ -138,6 +138,18 @@ _FAMILIES = (
         field="totals.accepted_tokens",
     ),
     _Family(
+        name="encoded_image_tokens",
+        type="counter",
+        help="This counts the image tokens that the worker's vision tower made.",
+        field="totals.encoded_tokens",
+    ),
+    _Family(
+        name="pixel_bytes",
+        type="counter",
+        help="This counts the bytes of pixels that gateways sent to the worker.",
+        field="totals.pixel_bytes",
+    ),
+    _Family(
         name="preemptions",
         type="counter",
         help="This counts the times that the worker put a sequence back in its queue because the"

@@ -14,6 +14,7 @@ from splitserve.request import (
     Embedding,
     Grammar,
     GrammarPart,
+    ImageSpan,
     Pooling,
     Precedence,
     Request,
@@ -40,6 +41,7 @@ def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
     grammars = dict.fromkeys(branch.grammar for branch in branches.values() if branch.grammar)
     grammar_indexes = {grammar: index for index, grammar in enumerate(grammars)}
     submit = pb.Submit(prompt=first.prompt, namespace=first.namespace, adapter=first.adapter)
+    submit.images.extend(encode_images(first.images))
     submit.grammars.extend(pb.Grammar(**asdict(grammar)) for grammar in grammars)
     for branch_id, request in branches.items():
         assert request.params
@@ -47,7 +49,12 @@ def encode_requests(branches: Mapping[int, Request]) -> pb.Submit:
             num_shared_tokens = len(request.prompt)
         else:
             num_shared_tokens = shared_length(request.prompt, first.prompt)
+        # Different images may have the same tokens.
+        differing = set(request.images).symmetric_difference(first.images)
+        num_shared_tokens = min([num_shared_tokens, *(span.start for span in differing)])
+        own_images = (span for span in request.images if span.start >= num_shared_tokens)
         submit.branches.add(
+            images=encode_images(own_images),
             id=branch_id,
             output=request.output,
             params=_encode_params(request.params),
@@ -64,11 +71,13 @@ class SubmitReader:
 
     def __init__(self, submit: pb.Submit) -> None:
         self.first_prompt = tuple(submit.prompt)
+        self.first_images = decode_images(submit.images)
         self._submit = submit
         self._grammars: dict[int, Grammar] = {}  # by their indexes in the message
 
     def request(self, branch: pb.Branch) -> Request:
         """Return a branch's request."""
+        shared_images = [span for span in self.first_images if span.start < branch.shared_tokens]
         return Request(
             prompt=self.first_prompt[: branch.shared_tokens] + tuple(branch.suffix),
             namespace=self._submit.namespace,
@@ -77,12 +86,23 @@ class SubmitReader:
             grammar=self._grammar(branch.grammar) if branch.HasField("grammar") else None,
             scoring=decode_scoring(branch.scoring),
             adapter=self._submit.adapter,
+            images=(*shared_images, *decode_images(branch.images)),
         )
 
     def _grammar(self, index: int) -> Grammar:
         if index not in self._grammars:
             self._grammars[index] = _decode_grammar(self._submit.grammars[index])
         return self._grammars[index]
+
+
+def encode_images(spans: Iterable[ImageSpan]) -> list[pb.ImageSpan]:
+    """Encode where a prompt has images."""
+    return [pb.ImageSpan(**span._asdict()) for span in spans]
+
+
+def decode_images(spans: Iterable[pb.ImageSpan]) -> tuple[ImageSpan, ...]:
+    """Decode where a prompt has images."""
+    return tuple(ImageSpan(**fields_of(span)) for span in spans)
 
 
 def encode_sources(sources: Iterable[Source]) -> list[pb.Source]:

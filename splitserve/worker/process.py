@@ -26,6 +26,7 @@ from splitserve.transfer.server import PageServer
 from splitserve.transfer.tiers.manager import TierManager
 from splitserve.worker.embedding import EmbedService
 from splitserve.worker.gauges import Gauges
+from splitserve.worker.images import ImageService
 from splitserve.worker.lora import LoraManager
 from splitserve.worker.policies import policy_for
 from splitserve.worker.rank import Rank
@@ -122,6 +123,8 @@ class Worker:
         rpc.add_PrefillServiceServicer_to_server(page_server, server)
         rpc.add_EmbedServiceServicer_to_server(EmbedService(self.engine), server)
         rpc.add_DecodeServiceServicer_to_server(DecodeService(self.engine, self._grammars), server)
+        if queue := self.engine.images:
+            rpc.add_ImageServiceServicer_to_server(ImageService(self.engine, queue), server)
         probe_server = probes.serving(
             config, live=self._is_live, ready=self._is_ready, registry=self._metrics_registry()
         )

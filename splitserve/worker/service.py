@@ -1,6 +1,7 @@
 """The Worker service: what gateways and probes learn of a worker, without waiting for a step."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import os
@@ -11,7 +12,7 @@ from splitserve.engine.core import EngineCore
 from splitserve.engine.scheduling.pacing import target_gap
 from splitserve.engine.startup.loading import LoadedModel
 from splitserve.proto.worker.v1 import worker_pb2 as pb
-from splitserve.request import FEATURES
+from splitserve.request import FEATURES, IMAGES
 from splitserve.rpc.status import abort_on_error
 from splitserve.transfer.client import PageClient
 from splitserve.transfer.rank_group import RankGroup
@@ -76,6 +77,7 @@ class WorkerService:
         """Return the worker's present state."""
         engine = self._engine
         timer = engine.scheduler.timer
+        tower = self._model.tower
         return pb.InfoResponse(
             role=self._role.name,
             pid=os.getpid(),
@@ -94,7 +96,9 @@ class WorkerService:
             parallel=self._model.shard.numerics,
             adapters=self._lora_manager.entries.values(),
             adapter_digests=sorted(engine.adapters),
-            features=FEATURES,
+            features=(*FEATURES, IMAGES) if tower else FEATURES,
+            vision=tower.spec.digest() if tower else "",
+            wanted_tiles=self._wanted_tiles(),
             start_role=self._role.at_start,
             role_obstacle=self._role.obstacle,
             elastic_gateways=self._role.elastic_gateways,
@@ -140,15 +144,24 @@ class WorkerService:
     ) -> AsyncIterator[pb.WatchResponse]:
         num_pages = self._engine.page_counts.total + self._engine.state_page_counts.total
         unsent = _UnsentChanges(max_changes=2 * num_pages)
-        self._engine.cache_listeners.append(unsent.add)
+        wants_more = asyncio.Event()
+
+        def listen(changes: dict[bytes, bool]) -> None:
+            unsent.add(changes)
+            if any(tile not in info.wanted_tiles for tile in self._wanted_tiles()):
+                wants_more.set()
+
+        info = self.info()
+        self._engine.cache_listeners.append(listen)
         try:
             with self._role.watched_by(request):
                 for number in itertools.count():
                     info = self.info()
+                    wants_more.clear()
                     yield self._watch_response(number, info, unsent.take())
-                    await self._wait_for_news(info, unsent)
+                    await self._wait_for_news(info, unsent, wants_more)
         finally:
-            self._engine.cache_listeners.remove(unsent.add)
+            self._engine.cache_listeners.remove(listen)
 
     async def run_watchdog(self) -> None:
         """Mark the engine as stuck once a step has taken --watchdog-timeout. At twice that, exit.
@@ -168,9 +181,16 @@ class WorkerService:
                     logger.critical("the engine is stuck in a step: see --watchdog-timeout")
                     os._exit(1)  # The engine's thread can be neither stopped nor waited for.
 
-    async def _wait_for_news(self, last_info: pb.InfoResponse, unsent: _UnsentChanges) -> None:
+    def _wanted_tiles(self) -> list[pb.WantedTile]:
+        wants = self._engine.images.wants if self._engine.images else {}
+        return [pb.WantedTile(key=key, number=want.number) for key, want in wants.items()]
+
+    async def _wait_for_news(
+        self, last_info: pb.InfoResponse, unsent: _UnsentChanges, is_urgent: asyncio.Event
+    ) -> None:
         for _ in range(_POLLS_PER_HEARTBEAT):
-            await asyncio.sleep(_POLL_SECONDS)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(is_urgent.wait(), _POLL_SECONDS)
             if unsent.has_news or self._engine.draining or self.info() != last_info:
                 return
 
@@ -184,6 +204,7 @@ class WorkerService:
             update.snapshot = True
             table = self._engine.scheduler.table
             names = table.cache.page_hashes() + table.states.pool.state_keys()
+            names += table.images.tile_keys()
             changes = dict.fromkeys(names, True)
         update.added.extend(page_hash for page_hash, added in changes.items() if added)
         update.removed.extend(page_hash for page_hash, added in changes.items() if not added)

@@ -8,6 +8,7 @@ from splitserve.gateway.api.http.body import Json
 from splitserve.gateway.schema.base import Document, StrictModel, invalid, note_ignored, parse
 from splitserve.gateway.schema.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation
 from splitserve.gateway.schema.generation_fields import Unsupported
+from splitserve.gateway.schema.images import ImageSource, images_in, join_parts, with_images
 from splitserve.gateway.schema.options import SingleChoiceOptions
 
 # Claude Code begins its system prompt with this. It varies, and would defeat the prefix cache.
@@ -17,15 +18,23 @@ _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 def _text_as_blocks(content: object) -> object:
     for block in content if isinstance(content, list) else ():
-        if isinstance(block, dict) and block.get("type") in ("image", "document"):
-            raise ValueError(f"has a block of type {block['type']}, but input is text only")
+        if isinstance(block, dict) and block.get("type") == "document":
+            raise ValueError("has a block of type document, but input is text and images")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class ImageFile(StrictModel):
+    """An image, in base64 or by its URL. Its content tells its type."""
+
+    type: Literal["base64", "url"]
+    data: str = Field(validation_alias=AliasChoices("data", "url"))
 
 
 class ResultBlock(StrictModel):
     """A block of a system prompt or of a tool's result."""
 
-    type: Literal["text", "tool_reference"]
+    type: Literal["text", "tool_reference", "image"]
+    source: ImageFile | None = None
     text: str = Field("", validation_alias=AliasChoices("text", "tool_name"))
 
 
@@ -37,9 +46,10 @@ _ResultBlocks = Annotated[
 
 
 class ContentBlock(StrictModel):
-    """A block of a message: text, a thought, a tool call or a tool's result."""
+    """A block of a message: text, an image, a thought, a tool call or a tool's result."""
 
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+    source: ImageFile | None = None
     text: str = Field("", validation_alias=AliasChoices("text", "thinking"))
     id: str = Field("", validation_alias=AliasChoices("id", "tool_use_id"))
     name: str = ""
@@ -58,10 +68,10 @@ class AnthropicMessage(StrictModel):
         BeforeValidator(_text_as_blocks, json_schema_input_type=str | list[ContentBlock]),
     ]
 
-    def chat_messages(self) -> list[Json]:
+    def chat_messages(self, path: str) -> list[Json]:
         """Return the chat messages that this stands for. Each tool result is one."""
-        texts = [block.text for block in self._blocks("text")]
         if self.role == "assistant":
+            texts = [block.text for block in self._blocks("text")]
             message: Json = {"role": self.role, "content": "".join(texts) or None}
             message["reasoning_content"] = "".join(block.text for block in self._blocks("thinking"))
             message["tool_calls"] = [
@@ -70,11 +80,15 @@ class AnthropicMessage(StrictModel):
             ]
             return [message]
         messages = []
-        for result in self._blocks("tool_result"):
-            content = ("Error: " if result.is_error else "") + _joined(result.content)
-            messages.append({"role": "tool", "tool_call_id": result.id, "content": content})
-        if texts or not messages:
-            messages.append({"role": self.role, "content": "\n".join(texts)})
+        for index, result in enumerate(self.content):
+            if result.type == "tool_result":
+                content = _joined(result.content, f"{path}.content.{index}.content")
+                if result.is_error:
+                    content = with_images(f"Error: {content}", images_in(content))
+                messages.append({"role": "tool", "tool_call_id": result.id, "content": content})
+        if self._blocks("text") or self._blocks("image") or not messages:
+            content = _joined(self.content, f"{path}.content")
+            messages.append({"role": self.role, "content": content})
         return messages
 
     def _blocks(self, block_type: str) -> list[ContentBlock]:
@@ -82,9 +96,9 @@ class AnthropicMessage(StrictModel):
 
     @model_validator(mode="after")
     def _check_role(self) -> Self:
-        misplaced = "tool_result" if self.role == "assistant" else "tool_use"
-        if self._blocks(misplaced):
-            raise ValueError(f"a block of type {misplaced} cannot have the role {self.role}")
+        for misplaced in ("tool_result", "image") if self.role == "assistant" else ("tool_use",):
+            if self._blocks(misplaced):
+                raise ValueError(f"a block of type {misplaced} cannot have the role {self.role}")
         return self
 
 
@@ -150,9 +164,9 @@ class MessagesBody(SingleChoiceOptions):
     def conversation(self) -> Conversation:
         """Return the prompt. A last message of the assistant's is continued."""
         system = [block for block in self.system if not block.text.startswith(_BILLING_HEADER)]
-        messages = [{"role": "system", "content": _joined(system)}] if system else []
-        for message in self.messages:
-            messages += message.chat_messages()
+        messages = [{"role": "system", "content": _joined(system, "system")}] if system else []
+        for index, message in enumerate(self.messages):
+            messages += message.chat_messages(f"messages.{index}")
         choice = self.tool_choice
         switches = map(self.chat_template_kwargs.get, ("enable_thinking", "thinking"))
         thinks = self.thinking.type != "disabled" or any(switches)
@@ -190,8 +204,18 @@ class MessagesBody(SingleChoiceOptions):
         return self
 
 
-def _joined(blocks: list[ResultBlock]) -> str:
-    return "\n".join(block.text for block in blocks)
+def _joined(blocks: list[ResultBlock] | list[ContentBlock], path: str) -> str:
+    """Return the texts and the images among the blocks that a request has at `path`."""
+    parts: list[str | ImageSource] = []
+    for index, block in enumerate(blocks):
+        if block.type == "image":
+            if not block.source:
+                raise invalid(f"{path}.{index}.source", "an image needs one")
+            header = "data:;base64," if block.source.type == "base64" else ""
+            parts.append(ImageSource(header + block.source.data, f"{path}.{index}"))
+        elif block.type in ("text", "tool_reference"):
+            parts.append(block.text)
+    return join_parts(parts)
 
 
 def _is_prefill(message: dict[str, Any]) -> bool:

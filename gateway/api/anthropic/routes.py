@@ -1,10 +1,7 @@
 """Anthropic's routes."""
 
-from functools import partial
-
 from fastapi import APIRouter, Request, Response
 
-from splitserve.gateway import budget
 from splitserve.gateway.api.anthropic import shapes
 from splitserve.gateway.api.anthropic.replies import MessageWriter, anthropic_error
 from splitserve.gateway.api.anthropic.requests import MessagesBody
@@ -44,8 +41,7 @@ def create_routes(pipeline: Pipeline) -> Routes:
         """Count the tokens of the prompt that `/v1/messages` would run for this body."""
         body, prompt = await read_body(request, _read_prompt)
         pipeline.resolve_adapter(body.model)  # This refuses an unknown model.
-        tokens = await budget.run_in_thread(partial(pipeline.preprocessor.tokenize, prompt.prompt))
-        return {"input_tokens": len(tokens)}
+        return {"input_tokens": len(await pipeline.tokenize(prompt.prompt))}
 
     return Routes(router, body_classes=[MessagesBody], write_error=anthropic_error)
 

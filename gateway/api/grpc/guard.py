@@ -24,6 +24,7 @@ from splitserve.gateway.api.request_context import begin_request
 from splitserve.gateway.budget import Budget
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import UNREAD_SECONDS
+from splitserve.gateway.schema.images import text_bytes
 from splitserve.gateway.tenants import ApiKeys, Tenant, current_tenant
 from splitserve.observability.tracing import REQUEST_ID
 from splitserve.rpc.status import abort_on_error
@@ -108,7 +109,7 @@ class Guard(grpc.aio.ServerInterceptor):
     ) -> AsyncIterator[object]:
         while (data := await self._receiver.receive(context)) is not None:
             with budget.holding(len(data), "its message"):
-                budget.current_account().expect_work_on(len(data))
+                budget.current_account().expect_work_on(text_bytes(data))
                 parse = partial(_parse, data, request_type, deserialize)
                 request = await budget.run_in_thread(parse, may_hold_gil=True)
             del data, parse

@@ -13,6 +13,7 @@ from splitserve.gateway.pipeline import GenerationJob
 from splitserve.gateway.preprocess.preprocessor import Prompt, PromptInput
 from splitserve.gateway.schema.base import MAX_TOKEN_IDS, invalid, parse
 from splitserve.gateway.schema.conversation import Conversation
+from splitserve.gateway.schema.images import ImageSource, with_images
 from splitserve.gateway.schema.options import Options
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Chunk, ScoredToken
@@ -42,9 +43,14 @@ def read_job(request: pb.GenerateRequest) -> GenerationJob:
 
 def read_prompt(prompt: pb.Prompt) -> Prompt:
     """Return a prompt's text, its token ids or its conversation."""
-    match prompt.WhichOneof("kind"):
+    kind = prompt.WhichOneof("kind")
+    if prompt.image_urls and kind != "text":
+        raise invalid("image_urls", "needs a prompt of text. A message has its images in parts")
+    match kind:
         case "text":
-            return prompt.text
+            urls = enumerate(prompt.image_urls)
+            images = (ImageSource(url, f"image_urls.{index}") for index, url in urls)
+            return with_images(prompt.text, images)
         case "tokens":
             _check_length(prompt.tokens.ids)
             return array("I", prompt.tokens.ids)  # A call may have 33 million, over its prompts.
@@ -94,11 +100,20 @@ def _check_length(token_ids: Sequence[int]) -> None:
 
 def _read_conversation(messages: pb.Messages) -> Conversation:
     fields = _to_json(messages, exclude=("tool_name",))
-    # In protobuf an empty content cannot be told from a missing one, which the schema refuses.
-    fields["messages"] = [{"content": "", **message} for message in fields.get("messages", [])]
+    fields["messages"] = list(map(_with_content, fields.get("messages", [])))
     if messages.HasField("tool_name"):
         fields["tool_choice"] = {"type": "function", "function": {"name": messages.tool_name}}
     return parse(Conversation, fields)
+
+
+def _with_content(message: dict[str, Any]) -> dict[str, Any]:
+    """Return a message with its `content` and its `parts` as the HTTP API has them."""
+    # In protobuf an empty content cannot be told from a missing one, which the schema refuses.
+    content = message.get("content", "")
+    if parts := message.pop("parts", None):
+        parts = [{"text": content}, *parts] if content else parts
+        content = [{"type": next(iter(part), None), **part} for part in parts]
+    return message | {"content": content}
 
 
 def _write_token(token: ScoredToken) -> pb.ScoredToken:

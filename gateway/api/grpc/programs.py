@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from splitserve.common import transcript
+from splitserve.common.image_marks import IMAGE_MARK
 from splitserve.common.transcript import Turn, Turns
 from splitserve.gateway import budget
 from splitserve.gateway.api.grpc.messages import read_options, read_token_ids, response_parts
@@ -13,6 +14,7 @@ from splitserve.gateway.pipeline import GenerationJob
 from splitserve.gateway.preprocess.preprocessor import PromptInput, TokenizedPrompt
 from splitserve.gateway.preprocess.programs import ProgramPrompt
 from splitserve.gateway.schema.base import invalid
+from splitserve.gateway.schema.images import ImageSource
 from splitserve.proto.v1 import inference_pb2 as pb
 from splitserve.reply import Chunk
 from splitserve.request import MAX_CHOICES, Retention
@@ -37,7 +39,10 @@ class ForkCall:
         prefix_characters = ProgramPrompt(turns=prefix).estimated_characters
         if prefix_characters * len(request.branches) > _MAX_PREFIX_CHARACTERS:
             raise invalid("branches", "there are too many for a prefix of this size")
-        inputs = [_read_branch(branch, prefix, known_token_ids) for branch in request.branches]
+        images = _read_images(request)
+        inputs = [
+            _read_branch(branch, prefix, known_token_ids, images) for branch in request.branches
+        ]
         for field in ("cache_salt", "model"):
             if len({getattr(item.options, field) for item in inputs}) > 1:
                 raise invalid(field, "must be the same in all branches")
@@ -78,7 +83,22 @@ def read_turns(messages: Sequence[pb.Turn]) -> Turns:
     return turns or transcript.EMPTY
 
 
-def _read_branch(branch: pb.Branch, prefix: Turns, known_token_ids: list[int]) -> PromptInput:
+def _read_images(request: pb.ForkRequest) -> dict[str, ImageSource]:
+    """Return a call's images by their marks."""
+    if not all(map(IMAGE_MARK.fullmatch, request.image_urls)):
+        raise invalid("image_urls", "each key must be <image HASH>, with 32 hexadecimal digits")
+    urls = request.image_urls.items()
+    return {mark: ImageSource(url, f"image_urls.{mark}", mark=mark) for mark, url in urls}
+
+
+def _images_in(turns: Turns, images: dict[str, ImageSource]) -> list[ImageSource]:
+    marks = (mark for turn in turns if images for mark in IMAGE_MARK.findall(turn.text))
+    return [images[mark] for mark in marks if mark in images]
+
+
+def _read_branch(
+    branch: pb.Branch, prefix: Turns, known_token_ids: list[int], images: dict[str, ImageSource]
+) -> PromptInput:
     if branch.options.HasField("prompt") or branch.options.prompts:
         raise invalid("options.prompt", "a branch has turns instead")
     options = read_options(branch.options)
@@ -95,8 +115,10 @@ def _read_branch(branch: pb.Branch, prefix: Turns, known_token_ids: list[int]) -
     if not turns[0].text.isascii():
         copied_bytes = _MAX_BYTES_PER_CHARACTER * (len(prefix[-1].text) + len(turns[0].text))
     budget.charge(sys.getsizeof(prefix) + copied_bytes, "a prompt for each branch")
+    turns = transcript.joined(prefix, turns)
     prompt = ProgramPrompt(
-        turns=transcript.joined(prefix, turns),
+        turns=turns,
+        images=_images_in(turns, images),
         known_token_ids=known_token_ids,
         choice=choice,
         unconditional=branch.unconditional,

@@ -77,8 +77,8 @@ class InferenceService:
         return pb.ReleaseResponse().SerializeToString()
 
     async def Tokenize(self, prompt: Prompt, context: Any) -> bytes:
-        tokenize = self._preprocessor.tokenize
-        return await _answer(lambda: pb.TokenizeResponse(token_ids=tokenize(prompt)))
+        token_ids = await self._pipeline.tokenize(prompt)
+        return await _answer(lambda: pb.TokenizeResponse(token_ids=token_ids))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Any) -> bytes:
         skip = request.skip_special_tokens if request.HasField("skip_special_tokens") else True

@@ -15,6 +15,7 @@ from fastapi import Request
 from splitserve.errors import InvalidRequestError
 from splitserve.gateway import budget
 from splitserve.gateway.schema.base import invalid
+from splitserve.gateway.schema.images import text_bytes
 from splitserve.gateway.schema.json_values import JsonSize, load_json
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ async def read_body(request: Request, validate: Callable[[object], T]) -> T:
         await time_slice.yield_if_over()
     if encoding != "identity":
         body = await budget.run_in_thread(partial(_inflate, body))
-    account.expect_work_on(len(body))
+    account.expect_work_on(text_bytes(body))
     result = await budget.run_in_thread(lambda: validate(_decode(body)), may_hold_gil=True)
     account.refund(len(body))
     return result

@@ -35,9 +35,10 @@ class ErrorReply(TypedDict):
 
 
 class CachedTokens(TypedDict):
-    """How many of the prompt's tokens came from a cache."""
+    """How many of the prompt's tokens came from a cache, and how many stand for images."""
 
     cached_tokens: int
+    image_tokens: NotRequired[int]
 
 
 class Status(TypedDict):

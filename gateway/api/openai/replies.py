@@ -167,6 +167,8 @@ class OpenAIWriter(ABC):
         num_completion_tokens = sum(finish.completion_tokens for finish in finishes.values())
         usage = _token_counts(num_prompt_tokens, num_completion_tokens)
         usage["prompt_tokens_details"] = {"cached_tokens": num_cached_tokens}
+        if num_image_tokens := sum(finish.trace.image_tokens for finish in per_prompt):
+            usage["prompt_tokens_details"]["image_tokens"] = num_image_tokens
         traces = [finish.trace for finish in finishes.values()]
         counts = {
             "cached": num_cached_tokens,
@@ -174,6 +176,7 @@ class OpenAIWriter(ABC):
             "cached_host": sum(finish.trace.cached_host for finish in per_prompt),
             "cached_storage": sum(finish.trace.cached_storage for finish in per_prompt),
             "recomputed": sum(finish.trace.recomputed for finish in per_prompt),
+            "image_tokens": num_image_tokens,
             "transferred": sum(trace.transferred for trace in traces),
             "drafted": sum(trace.drafted for trace in traces),
             "accepted": sum(trace.accepted for trace in traces),

@@ -77,15 +77,6 @@ def _add_completion_routes(router: APIRouter, pipeline: Pipeline) -> None:
 def _add_tokenizer_routes(router: APIRouter, pipeline: Pipeline) -> None:
     preprocessor = pipeline.preprocessor
 
-    def write_tokens(body: TokenizeText | TokenizeChat) -> Json:
-        if isinstance(body, TokenizeChat):
-            token_ids = preprocessor.tokenize(body)
-        else:
-            token_ids = preprocessor.tokenize(
-                body.prompt, add_special_tokens=body.add_special_tokens
-            )
-        return {"tokens": write_token_ids(token_ids), "count": len(token_ids)}
-
     def write_text(body: Detokenize) -> Json:
         text = JsonString()
         text.append(
@@ -103,7 +94,13 @@ def _add_tokenizer_routes(router: APIRouter, pipeline: Pipeline) -> None:
         """Give the token ids of a text, or of a conversation as its chat template renders it."""
         body = await read_body(request, _parse_tokenize_body)
         pipeline.resolve_adapter(body.model)  # This refuses an unknown model.
-        reply = await budget.run_in_thread(partial(write_tokens, body))
+        if isinstance(body, TokenizeChat):
+            token_ids = await pipeline.tokenize(body)
+        else:
+            adds_tokens = body.add_special_tokens
+            token_ids = await pipeline.tokenize(body.prompt, add_special_tokens=adds_tokens)
+        tokens = await budget.run_in_thread(partial(write_token_ids, token_ids))
+        reply = {"tokens": tokens, "count": len(token_ids)}
         return JsonResponse(reply | {"max_model_len": pipeline.max_model_len})
 
     @router.post(

@@ -23,6 +23,7 @@ from splitserve.gateway.schema.conversation import (
     Conversation,
 )
 from splitserve.gateway.schema.generation_fields import Unsupported
+from splitserve.gateway.schema.images import images_in, place_images
 from splitserve.gateway.schema.options import SingleChoiceOptions
 
 _CALL_TYPES = "function_call", "custom_tool_call"
@@ -76,6 +77,8 @@ class InputItem(StrictModel):
     def _check_role(self) -> Self:
         if self.type == "message" and not self.role:
             raise ValueError("a message needs a role")
+        if images_in(self.summary) or (self.is_from_assistant and images_in(self.content)):
+            raise ValueError("an item of the assistant's cannot have an image")
         return self
 
 
@@ -138,6 +141,9 @@ class ResponsesBody(SingleChoiceOptions):
         messages: list[Json] = []
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
+        for index, item in enumerate(self.input):
+            name = "content" if item.type == "message" else "output"
+            place_images(item.content, f"input.{index}.{name}")
         items = [item for item in self.input if item.type != "additional_tools"]
         for is_from_assistant, group in groupby(items, key=lambda item: item.is_from_assistant):
             run = list(group)

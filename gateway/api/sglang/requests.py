@@ -2,15 +2,19 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from splitserve.common.meta_info import LogprobsWanted
+from splitserve.gateway.budget import checkpoint
 from splitserve.gateway.preprocess.preprocessor import Prompt, PromptInput
 from splitserve.gateway.schema.base import Priority, StrictModel, invalid
 from splitserve.gateway.schema.generation_fields import GENERATION_FIELDS
+from splitserve.gateway.schema.images import ImageSource, as_url, with_images
 from splitserve.gateway.schema.options import Options
 from splitserve.gateway.schema.prompts import Prompts, is_batch
 from splitserve.request import MAX_CHOICES, MAX_TOP_LOGPROBS
+
+_IMAGE_DATA_SCHEMA = {"type": ["string", "array", "null"]}
 
 
 class SamplingParams(Options):
@@ -36,16 +40,33 @@ def _object_as_list(value: object) -> object:
     return [value] if isinstance(value, dict) else value
 
 
+def _read_images(entry: object, path: str) -> list[ImageSource]:
+    """Return the images of one prompt, which has none, one or a list of them."""
+    if isinstance(entry, list):
+        return [_read_image(item, f"{path}.{index}") for index, item in enumerate(entry)]
+    return [] if entry is None else [_read_image(entry, path)]
+
+
+def _read_image(image: object, path: str) -> ImageSource:
+    checkpoint()
+    match image:
+        case str(url) | {"url": str(url)}:
+            return ImageSource(as_url(url), path)
+    raise invalid(path, "must be a URL, or a file in base64")
+
+
 class GenerateBody(StrictModel):
     """A request to continue one or more prompts, given as either `text` or `input_ids`.
 
     `sampling_params` and `lora_path` (an adapter's name) are one for all prompts, or one for each.
+    So is `image_data`, which has a URL or base64 for each of the model's placeholders in a text.
     """
 
     unsupported_fields = GENERATION_FIELDS
 
     text: Prompts | None = None
     input_ids: Prompts | None = None
+    image_data: Annotated[Any, WithJsonSchema(_IMAGE_DATA_SCHEMA)] = None
     sampling_params: Annotated[
         list[SamplingParams],
         Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),
@@ -94,7 +115,7 @@ class GenerateBody(StrictModel):
         These are its `sampling_params`, with the logprob settings, `cache_salt`, `priority` and
         `lora_path` from the top level of the body.
         """
-        prompts = self.prompts
+        prompts = self._prompts_with_images()
         logprobs = self.logprobs or LogprobsWanted()
         overrides: dict[str, Any] = {
             "top_logprobs": logprobs.top,
@@ -117,6 +138,23 @@ class GenerateBody(StrictModel):
         return [
             PromptInput(prompt, options, echo_from=logprobs.echo_from or 0)
             for prompt, options in zip(prompts, all_options, strict=True)
+        ]
+
+    def _prompts_with_images(self) -> list[Prompt]:
+        prompts: list[Any] = self.prompts
+        data = self.image_data
+        if not data:
+            return prompts
+        if self.text is None:
+            raise invalid("image_data", "needs text, and not input_ids")
+        if not self.is_batch or not isinstance(data, list):
+            images = _read_images(data, "image_data")
+            return [with_images(prompt, images) for prompt in prompts]
+        if len(data) != len(prompts):
+            raise invalid("image_data", "must be one image, or an entry for each prompt")
+        return [
+            with_images(prompt, _read_images(entry, f"image_data.{index}"))
+            for index, (prompt, entry) in enumerate(zip(prompts, data, strict=True))
         ]
 
     def _text_or_ids(self) -> Any:

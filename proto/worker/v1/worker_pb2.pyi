@@ -10,7 +10,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("role", "pid", "fingerprint", "max_length_tokens", "page_size_tokens", "pages", "max_running_requests", "draining", "stuck", "load", "totals", "transfers", "parallel", "adapters", "adapter_digests", "state_pages", "snapshot_pages", "features", "start_role", "role_obstacle", "elastic_gateways", "rates", "timing", "links", "page_bytes", "chunk_tokens", "target_gap_seconds", "tiers", "core_table")
+    __slots__ = ("role", "pid", "fingerprint", "max_length_tokens", "page_size_tokens", "pages", "max_running_requests", "draining", "stuck", "load", "totals", "transfers", "parallel", "adapters", "adapter_digests", "state_pages", "snapshot_pages", "features", "start_role", "role_obstacle", "elastic_gateways", "rates", "timing", "links", "page_bytes", "chunk_tokens", "target_gap_seconds", "tiers", "core_table", "vision", "wanted_tiles")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,8 @@ class InfoResponse(_message.Message):
     TARGET_GAP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
     CORE_TABLE_FIELD_NUMBER: _ClassVar[int]
+    VISION_FIELD_NUMBER: _ClassVar[int]
+    WANTED_TILES_FIELD_NUMBER: _ClassVar[int]
     role: str
     pid: int
     fingerprint: _containers.ScalarMap[str, str]
@@ -83,7 +85,45 @@ class InfoResponse(_message.Message):
     target_gap_seconds: float
     tiers: TierUsage
     core_table: str
-    def __init__(self, role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length_tokens: _Optional[int] = ..., page_size_tokens: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., max_running_requests: _Optional[int] = ..., draining: bool = ..., stuck: bool = ..., load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., transfers: _Optional[_Union[Transfers, _Mapping]] = ..., parallel: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_digests: _Optional[_Iterable[str]] = ..., state_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., snapshot_pages: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., start_role: _Optional[str] = ..., role_obstacle: _Optional[str] = ..., elastic_gateways: _Optional[_Iterable[int]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., links: _Optional[_Mapping[str, float]] = ..., page_bytes: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., target_gap_seconds: _Optional[float] = ..., tiers: _Optional[_Union[TierUsage, _Mapping]] = ..., core_table: _Optional[str] = ...) -> None: ...
+    vision: str
+    wanted_tiles: _containers.RepeatedCompositeFieldContainer[WantedTile]
+    def __init__(self, role: _Optional[str] = ..., pid: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length_tokens: _Optional[int] = ..., page_size_tokens: _Optional[int] = ..., pages: _Optional[_Union[PageCounts, _Mapping]] = ..., max_running_requests: _Optional[int] = ..., draining: bool = ..., stuck: bool = ..., load: _Optional[_Union[Load, _Mapping]] = ..., totals: _Optional[_Union[Totals, _Mapping]] = ..., transfers: _Optional[_Union[Transfers, _Mapping]] = ..., parallel: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., adapter_digests: _Optional[_Iterable[str]] = ..., state_pages: _Optional[_Union[PageCounts, _Mapping]] = ..., snapshot_pages: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., start_role: _Optional[str] = ..., role_obstacle: _Optional[str] = ..., elastic_gateways: _Optional[_Iterable[int]] = ..., rates: _Optional[_Union[Rates, _Mapping]] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ..., links: _Optional[_Mapping[str, float]] = ..., page_bytes: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., target_gap_seconds: _Optional[float] = ..., tiers: _Optional[_Union[TierUsage, _Mapping]] = ..., core_table: _Optional[str] = ..., vision: _Optional[str] = ..., wanted_tiles: _Optional[_Iterable[_Union[WantedTile, _Mapping]]] = ...) -> None: ...
+
+class WantedTile(_message.Message):
+    __slots__ = ("key", "number")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    number: int
+    def __init__(self, key: _Optional[bytes] = ..., number: _Optional[int] = ...) -> None: ...
+
+class SendTileRequest(_message.Message):
+    __slots__ = ("data", "key", "scales", "offsets")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    SCALES_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    key: bytes
+    scales: _containers.RepeatedScalarFieldContainer[float]
+    offsets: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, data: _Optional[bytes] = ..., key: _Optional[bytes] = ..., scales: _Optional[_Iterable[float]] = ..., offsets: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class SendTileResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ImageSpan(_message.Message):
+    __slots__ = ("key", "start", "height", "width")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    key: bytes
+    start: int
+    height: int
+    width: int
+    def __init__(self, key: _Optional[bytes] = ..., start: _Optional[int] = ..., height: _Optional[int] = ..., width: _Optional[int] = ...) -> None: ...
 
 class Rates(_message.Message):
     __slots__ = ("step", "decode_token", "decode_key", "prompt_token", "prompt_key")
@@ -214,7 +254,7 @@ class Load(_message.Message):
     def __init__(self, waiting: _Optional[int] = ..., running: _Optional[int] = ..., backlog_tokens: _Optional[int] = ..., retained_pages: _Optional[int] = ..., backlog_seconds: _Optional[float] = ..., stream_step_seconds: _Optional[float] = ..., prompt_share: _Optional[float] = ...) -> None: ...
 
 class Totals(_message.Message):
-    __slots__ = ("cache_tokens", "peer_tokens", "computed_tokens", "generated_tokens", "preemptions", "drafted_tokens", "accepted_tokens", "host_tokens", "storage_tokens")
+    __slots__ = ("cache_tokens", "peer_tokens", "computed_tokens", "generated_tokens", "preemptions", "drafted_tokens", "accepted_tokens", "host_tokens", "storage_tokens", "encoded_tokens", "pixel_bytes")
     CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PEER_TOKENS_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -224,6 +264,8 @@ class Totals(_message.Message):
     ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     HOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STORAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ENCODED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PIXEL_BYTES_FIELD_NUMBER: _ClassVar[int]
     cache_tokens: int
     peer_tokens: int
     computed_tokens: int
@@ -233,7 +275,9 @@ class Totals(_message.Message):
     accepted_tokens: int
     host_tokens: int
     storage_tokens: int
-    def __init__(self, cache_tokens: _Optional[int] = ..., peer_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., host_tokens: _Optional[int] = ..., storage_tokens: _Optional[int] = ...) -> None: ...
+    encoded_tokens: int
+    pixel_bytes: int
+    def __init__(self, cache_tokens: _Optional[int] = ..., peer_tokens: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., drafted_tokens: _Optional[int] = ..., accepted_tokens: _Optional[int] = ..., host_tokens: _Optional[int] = ..., storage_tokens: _Optional[int] = ..., encoded_tokens: _Optional[int] = ..., pixel_bytes: _Optional[int] = ...) -> None: ...
 
 class Transfers(_message.Message):
     __slots__ = ("bytes", "seconds", "failures", "bytes_per_second")
@@ -304,7 +348,7 @@ class GenerateRequest(_message.Message):
     def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., release: _Optional[_Union[Retention, _Mapping]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter", "job", "reads_plain_tokens", "precedence")
+    __slots__ = ("prompt", "namespace", "branches", "grammars", "sources", "timeout_seconds", "context", "retention", "adapter", "job", "reads_plain_tokens", "precedence", "images")
     class ContextEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -324,6 +368,7 @@ class Submit(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     READS_PLAIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PRECEDENCE_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     branches: _containers.RepeatedCompositeFieldContainer[Branch]
@@ -336,7 +381,8 @@ class Submit(_message.Message):
     job: int
     reads_plain_tokens: bool
     precedence: Precedence
-    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ..., job: _Optional[int] = ..., reads_plain_tokens: bool = ..., precedence: _Optional[_Union[Precedence, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    def __init__(self, prompt: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., branches: _Optional[_Iterable[_Union[Branch, _Mapping]]] = ..., grammars: _Optional[_Iterable[_Union[Grammar, _Mapping]]] = ..., sources: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., timeout_seconds: _Optional[float] = ..., context: _Optional[_Mapping[str, str]] = ..., retention: _Optional[_Union[Retention, _Mapping]] = ..., adapter: _Optional[str] = ..., job: _Optional[int] = ..., reads_plain_tokens: bool = ..., precedence: _Optional[_Union[Precedence, _Mapping]] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ...) -> None: ...
 
 class Retention(_message.Message):
     __slots__ = ("program", "seconds")
@@ -359,7 +405,7 @@ class Source(_message.Message):
     def __init__(self, address: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., min_tokens: _Optional[int] = ...) -> None: ...
 
 class Branch(_message.Message):
-    __slots__ = ("id", "output", "params", "scoring", "shared_tokens", "suffix", "grammar")
+    __slots__ = ("id", "output", "params", "scoring", "shared_tokens", "suffix", "grammar", "images")
     ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     PARAMS_FIELD_NUMBER: _ClassVar[int]
@@ -367,6 +413,7 @@ class Branch(_message.Message):
     SHARED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SUFFIX_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     id: int
     output: _containers.RepeatedScalarFieldContainer[int]
     params: Params
@@ -374,7 +421,8 @@ class Branch(_message.Message):
     shared_tokens: int
     suffix: _containers.RepeatedScalarFieldContainer[int]
     grammar: int
-    def __init__(self, id: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., shared_tokens: _Optional[int] = ..., suffix: _Optional[_Iterable[int]] = ..., grammar: _Optional[int] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    def __init__(self, id: _Optional[int] = ..., output: _Optional[_Iterable[int]] = ..., params: _Optional[_Union[Params, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., shared_tokens: _Optional[int] = ..., suffix: _Optional[_Iterable[int]] = ..., grammar: _Optional[int] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ...) -> None: ...
 
 class Params(_message.Message):
     __slots__ = ("max_tokens", "temperature", "top_p", "top_k", "seed", "end_tokens", "min_p", "min_tokens", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "top_logprobs", "allowed_tokens", "banned_sequences", "thought_limit")
@@ -536,7 +584,7 @@ class Token(_message.Message):
     def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., finish: _Optional[str] = ..., trace: _Optional[_Union[Trace, _Mapping]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., prompt_scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class Trace(_message.Message):
-    __slots__ = ("cached", "computed", "transferred", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "drafted", "accepted", "cached_host", "cached_storage", "recomputed")
+    __slots__ = ("cached", "computed", "transferred", "queue_ms", "prefill_ms", "transfer_ms", "decode_ms", "drafted", "accepted", "cached_host", "cached_storage", "recomputed", "image_tokens", "encode_ms")
     CACHED_FIELD_NUMBER: _ClassVar[int]
     COMPUTED_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_FIELD_NUMBER: _ClassVar[int]
@@ -549,6 +597,8 @@ class Trace(_message.Message):
     CACHED_HOST_FIELD_NUMBER: _ClassVar[int]
     CACHED_STORAGE_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_MS_FIELD_NUMBER: _ClassVar[int]
     cached: int
     computed: int
     transferred: int
@@ -561,7 +611,9 @@ class Trace(_message.Message):
     cached_host: int
     cached_storage: int
     recomputed: int
-    def __init__(self, cached: _Optional[int] = ..., computed: _Optional[int] = ..., transferred: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., drafted: _Optional[int] = ..., accepted: _Optional[int] = ..., cached_host: _Optional[int] = ..., cached_storage: _Optional[int] = ..., recomputed: _Optional[int] = ...) -> None: ...
+    image_tokens: int
+    encode_ms: float
+    def __init__(self, cached: _Optional[int] = ..., computed: _Optional[int] = ..., transferred: _Optional[int] = ..., queue_ms: _Optional[float] = ..., prefill_ms: _Optional[float] = ..., transfer_ms: _Optional[float] = ..., decode_ms: _Optional[float] = ..., drafted: _Optional[int] = ..., accepted: _Optional[int] = ..., cached_host: _Optional[int] = ..., cached_storage: _Optional[int] = ..., recomputed: _Optional[int] = ..., image_tokens: _Optional[int] = ..., encode_ms: _Optional[float] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("grpc_status", "message", "field")
@@ -629,7 +681,7 @@ class PrefillRequest(_message.Message):
     def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., wait: _Optional[_Union[Wait, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ...) -> None: ...
 
 class Open(_message.Message):
-    __slots__ = ("tokens", "namespace", "have_tokens", "fingerprint", "known_boot_id", "scoring", "cached_only", "lenders", "context", "adapter", "snapshot_places", "precedence")
+    __slots__ = ("tokens", "namespace", "have_tokens", "fingerprint", "known_boot_id", "scoring", "cached_only", "lenders", "context", "adapter", "snapshot_places", "precedence", "images")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -656,6 +708,7 @@ class Open(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_PLACES_FIELD_NUMBER: _ClassVar[int]
     PRECEDENCE_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     tokens: _containers.RepeatedScalarFieldContainer[int]
     namespace: bytes
     have_tokens: int
@@ -668,7 +721,8 @@ class Open(_message.Message):
     adapter: str
     snapshot_places: _containers.RepeatedScalarFieldContainer[int]
     precedence: Precedence
-    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., have_tokens: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., known_boot_id: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached_only: bool = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., context: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., snapshot_places: _Optional[_Iterable[int]] = ..., precedence: _Optional[_Union[Precedence, _Mapping]] = ...) -> None: ...
+    images: _containers.RepeatedCompositeFieldContainer[ImageSpan]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., namespace: _Optional[bytes] = ..., have_tokens: _Optional[int] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., known_boot_id: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached_only: bool = ..., lenders: _Optional[_Iterable[_Union[Source, _Mapping]]] = ..., context: _Optional[_Mapping[str, str]] = ..., adapter: _Optional[str] = ..., snapshot_places: _Optional[_Iterable[int]] = ..., precedence: _Optional[_Union[Precedence, _Mapping]] = ..., images: _Optional[_Iterable[_Union[ImageSpan, _Mapping]]] = ...) -> None: ...
 
 class Wait(_message.Message):
     __slots__ = ("snapshot_places",)
@@ -681,7 +735,7 @@ class Confirm(_message.Message):
     def __init__(self) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("pool", "pages", "end_tokens", "cached_tokens", "queue_seconds", "scores", "tier_tokens", "parallel", "recomputed_tokens", "state_pages")
+    __slots__ = ("pool", "pages", "end_tokens", "cached_tokens", "queue_seconds", "scores", "tier_tokens", "parallel", "recomputed_tokens", "state_pages", "encode_seconds")
     class TierTokensEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -706,6 +760,7 @@ class PrefillResponse(_message.Message):
     PARALLEL_FIELD_NUMBER: _ClassVar[int]
     RECOMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STATE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     pool: Pool
     pages: _containers.RepeatedScalarFieldContainer[int]
     end_tokens: int
@@ -716,7 +771,8 @@ class PrefillResponse(_message.Message):
     parallel: str
     recomputed_tokens: int
     state_pages: _containers.ScalarMap[int, int]
-    def __init__(self, pool: _Optional[_Union[Pool, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., end_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., tier_tokens: _Optional[_Mapping[str, int]] = ..., parallel: _Optional[str] = ..., recomputed_tokens: _Optional[int] = ..., state_pages: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    encode_seconds: float
+    def __init__(self, pool: _Optional[_Union[Pool, _Mapping]] = ..., pages: _Optional[_Iterable[int]] = ..., end_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., queue_seconds: _Optional[float] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ..., tier_tokens: _Optional[_Mapping[str, int]] = ..., parallel: _Optional[str] = ..., recomputed_tokens: _Optional[int] = ..., state_pages: _Optional[_Mapping[int, int]] = ..., encode_seconds: _Optional[float] = ...) -> None: ...
 
 class Pool(_message.Message):
     __slots__ = ("boot_id", "pages", "shards", "state_pages")

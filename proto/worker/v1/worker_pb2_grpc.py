@@ -516,6 +516,85 @@ class EmbedService(object):
             _registered_method=True)
 
 
+class ImageServiceStub(object):
+    """Takes the pixels that a worker has asked for in `InfoResponse.wanted_tiles`. Every worker with
+    the feature "images" serves this.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.SendTile = channel.stream_unary(
+                '/splitserve.worker.v1.ImageService/SendTile',
+                request_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SendTileRequest.SerializeToString,
+                response_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SendTileResponse.FromString,
+                _registered_method=True)
+
+
+class ImageServiceServicer(object):
+    """Takes the pixels that a worker has asked for in `InfoResponse.wanted_tiles`. Every worker with
+    the feature "images" serves this.
+    """
+
+    def SendTile(self, request_iterator, context):
+        """Takes one tile, in small messages, so that other calls on the connection do not wait for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_ImageServiceServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'SendTile': grpc.stream_unary_rpc_method_handler(
+                    servicer.SendTile,
+                    request_deserializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SendTileRequest.FromString,
+                    response_serializer=splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SendTileResponse.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'splitserve.worker.v1.ImageService', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('splitserve.worker.v1.ImageService', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class ImageService(object):
+    """Takes the pixels that a worker has asked for in `InfoResponse.wanted_tiles`. Every worker with
+    the feature "images" serves this.
+    """
+
+    @staticmethod
+    def SendTile(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/splitserve.worker.v1.ImageService/SendTile',
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SendTileRequest.SerializeToString,
+            splitserve_dot_proto_dot_worker_dot_v1_dot_worker__pb2.SendTileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class PrefillServiceStub(object):
     """Serves KV pages to other workers. A prefill worker computes the pages that it lacks. A decode
     worker serves this too, but only from its cache.

@@ -9,6 +9,7 @@ from splitserve.cli.flags import (
     bench,
     clients,
     device,
+    images,
     launch_line,
     lora,
     memory,
@@ -272,6 +273,7 @@ def _add_server_flags(parser: argparse.ArgumentParser, command: ServerCommand) -
         parallel.add_flags(parser, command)
         lora.add_flags(parser)
         tiers.add_flags(parser)
+    images.add_flags(parser, command)
     timeouts.add_flags(parser, command)
     security.add_flags(parser, command)
     observability.add_flags(parser)

@@ -6,11 +6,10 @@ from functools import partial
 from typing import NoReturn
 
 from splitserve.engine.executor import Output, PendingStep
+from splitserve.engine.images.batch_rows import StepInputs
 from splitserve.engine.parallel.process_group import ProcessGroup
 from splitserve.engine.runner import LaunchedStep, ModelRunner
 from splitserve.engine.scheduling.slice import Slice
-from splitserve.engine.step_inputs import adapters_of, to_batch
-from splitserve.kernels.batch import Batch
 from splitserve.kernels.samples import NO_SAMPLES
 
 
@@ -49,22 +48,23 @@ class DistributedExecutor:
         In a pipeline, rank 0 is in the last stage, so its part starts only when the step is waited
         for.
         """
-        batch = to_batch(slices)
-        self._runner.limits.check(batch)  # A fault after this point ends the worker.
+        inputs = self._runner.inputs_of(slices)
+        self._runner.limits.check(inputs.batch)  # A fault after this point ends the worker.
         with self._process_group.fatal_on_error():
-            self._process_group.send_step(self._program, batch, adapters_of(slices))
+            self._process_group.send_step(self._program, inputs)
         if self._is_pipelined:
-            return _PipelinedStep(partial(self._launch_here, slices, batch))
-        return self._launch_here(slices, batch)
+            return _PipelinedStep(partial(self._launch_here, slices, inputs))
+        return self._launch_here(slices, inputs)
 
     def drain(self) -> None:
         """Wait for all the work that this rank has started."""
         self._runner.drain()
 
-    def _launch_here(self, slices: Collection[Slice], batch: Batch) -> LaunchedStep:
+    def _launch_here(self, slices: Collection[Slice], inputs: StepInputs) -> LaunchedStep:
         with self._process_group.fatal_on_error():
-            self._process_group.share_carried_tokens(batch, self._runner.last_samples.tokens)
-            return self._runner.launch(slices, batch)
+            sampled = self._runner.last_samples.tokens
+            self._process_group.share_carried_tokens(inputs.batch, sampled)
+            return self._runner.launch(slices, inputs)
 
 
 def follow(runners: Sequence[ModelRunner], process_group: ProcessGroup) -> NoReturn:
@@ -72,9 +72,9 @@ def follow(runners: Sequence[ModelRunner], process_group: ProcessGroup) -> NoRet
     last_fence = runners[0].kernels.fence(NO_SAMPLES)
     while True:
         with process_group.fatal_on_error():
-            program, batch, adapters = process_group.receive_step()
+            program, inputs = process_group.receive_step()
             runner = runners[program]
-            runner.forward(batch, adapters, process_group.share_carried_tokens(batch, None))
+            runner.forward(inputs, process_group.share_carried_tokens(inputs.batch, None))
             fence = runner.kernels.fence(NO_SAMPLES)
             last_fence.wait()  # The next step will reuse that step's buffers on the host.
             last_fence = fence

@@ -21,6 +21,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.config import WorkerConfig
+from splitserve.engine.images.batch_rows import StepInputs
 from splitserve.engine.parallel.shared_memory import SharedMemoryGroup
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.batch import Batch
@@ -92,14 +93,19 @@ class ProcessGroup:
                 dist.all_gather(gathered, padded)
         return [json.loads(rank_data.numpy().tobytes()) for rank_data in gathered]
 
-    def send_step(self, program: int, batch: Batch, adapters: list[str]) -> None:
+    def send_step(self, program: int, inputs: StepInputs) -> None:
         """Send a step from rank 0 to the others: the lengths of its arrays, then their values.
 
         It does not wait for this step to be received, because a pipeline stage takes its next step
         only when it has finished the previous one.
         """
-        adapter_text = " ".join(adapters).encode()
-        columns = [*batch, np.frombuffer(adapter_text, np.uint8).astype(np.int32)]
+        adapter_text = " ".join(inputs.adapters).encode()
+        image_rows = torch.empty(0) if inputs.image_rows is None else inputs.image_rows.cpu()
+        columns = [
+            *inputs.batch,
+            np.frombuffer(adapter_text, np.uint8).astype(np.int32),
+            image_rows.flatten().view(torch.int32).numpy(),
+        ]
         lengths = torch.tensor([program, *map(len, columns)])
         values = torch.from_numpy(np.concatenate(columns))
         with _communicating():
@@ -112,18 +118,21 @@ class ProcessGroup:
                 for send in self._unfinished_sends.popleft():
                     send.wait()
 
-    def receive_step(self) -> tuple[int, Batch, list[str]]:
-        """Wait for rank 0's next step, and return its program, batch and adapters' digests."""
-        lengths = torch.empty(len(Batch._fields) + 2, dtype=torch.int64)
+    def receive_step(self) -> tuple[int, StepInputs]:
+        """Wait for rank 0's next step, and return its program and its inputs."""
+        lengths = torch.empty(len(Batch._fields) + 3, dtype=torch.int64)
         with _communicating():
             dist.recv(lengths, src=0)
         program, *sizes = lengths.tolist()
         values = torch.empty(sum(sizes), dtype=torch.int32)
         with _communicating():
             dist.recv(values, src=0)
-        *columns, adapter_column = (column.numpy() for column in values.split(sizes))
-        adapter_text = adapter_column.astype(np.uint8).tobytes()
-        return program, Batch._make(columns), adapter_text.decode().split()
+        *columns, adapter_column, image_column = values.split(sizes)
+        return program, StepInputs(
+            batch=Batch._make(column.numpy() for column in columns),
+            adapters=adapter_column.numpy().astype(np.uint8).tobytes().decode().split(),
+            image_rows=image_column.view(torch.float32) if len(image_column) else None,
+        )
 
     def share_carried_tokens(self, batch: Batch, sampled: Tensor | None) -> Tensor | None:
         """Return the tokens that rank 0 sampled in the step before, if this batch carries any.

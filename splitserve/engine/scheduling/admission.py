@@ -127,7 +127,12 @@ class AdmissionController:
         """Return the first source that has at least `min_tokens` that the cache lacks, if any."""
         if not self._table.filler:
             return None
-        return sequence.source_to_fill_from(sequence.num_matched_tokens, min_tokens)
+        start = sequence.num_matched_tokens
+        source = sequence.source_to_fill_from(start, min_tokens)
+        if not source and self._table.images.missing(sequence, start):
+            # However few tokens are left, another worker may have encoded their image already.
+            return next((other for other in sequence.sources if other.cached_tokens is None), None)
+        return source
 
     def _try_to_admit(self, sequence: Sequence, source: Source | None) -> bool:
         """Admit a sequence, or fail it if it will never fit. Return False if it must wait."""

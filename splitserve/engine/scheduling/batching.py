@@ -12,7 +12,6 @@ from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.engine.scheduling.sequence_table import SequenceTable
 from splitserve.engine.scheduling.slice import Slice
-from splitserve.engine.scheduling.states import States
 
 # In a step that other jobs wait for, one job's grammar masks may take about this long.
 _MAX_MASK_SECONDS = 0.02
@@ -52,31 +51,37 @@ def take_slices(table: SequenceTable, policy: Policy, rates: Rates) -> dict[Sequ
             prefilling.append(sequence)
     now = table.clock()
     slices = _take_decode_slices(table, policy, decoding, now)
+    # A prompt that waits for an image must not count as the one at the front.
+    prefilling = [prompt for prompt in prefilling if table.images.fit(prompt, 1, may_grow=True)]
     if prefilling:
         turn_of = in_turns(policy.in_order(prefilling, now), table.usage)
         # A turn among tenants is one sequence, but prompts differ in length, so usage comes first.
         prompts = {prompt: turn_of[prompt] for prompt in sorted(turn_of, key=table.usage.of)}
-        budget = _prompt_budget(policy, rates, decoding, prefilling)
+        budget = _prompt_budget(policy, rates, decoding, prefilling, table.images.is_awaited)
         # A dominant tenant's prompts lengthen no other's step, and leave short steps to wait for.
         if others := [prompt for prompt in prompts if not table.usage.is_dominant(prompt)]:
             prompts = {prompt: prompts[prompt] for prompt in others}
         else:
             budget = budget._replace(num_tokens=policy.prompt_budget_while_decoding)
-        slices |= _take_prompt_slices(table.states, prompts, budget, rates, now)
+        slices |= _take_prompt_slices(table, prompts, budget, rates, now)
     return slices
 
 
 def _prompt_budget(
-    policy: Policy, rates: Rates, decoding: list[Sequence], prompts: list[Sequence]
+    policy: Policy,
+    rates: Rates,
+    decoding: list[Sequence],
+    prompts: list[Sequence],
+    is_encoding: bool,
 ) -> _Budget:
     """Return what a step may spend on prompts, beside these decoding sequences."""
     if not decoding:
         return _Budget(policy.prompt_budget, policy.score_budget)
     budget = _Budget(policy.prompt_budget_while_decoding, policy.score_budget)
-    if not pacing.is_paced(policy, prompts):
+    if not is_encoding and not pacing.is_paced(policy, prompts):
         return budget
-    step_seconds = pacing.stream_seconds(rates, decoding)
-    return budget._replace(seconds=pacing.slack_seconds(policy, rates, step_seconds))
+    seconds = pacing.slack_seconds(policy, rates, pacing.stream_seconds(rates, decoding))
+    return budget._replace(seconds=seconds / 2 if is_encoding else seconds)
 
 
 def _within_mask_time(sequences: list[Sequence]) -> list[Sequence]:
@@ -107,7 +112,7 @@ def _take_decode_slices(
 
 
 def _take_prompt_slices(
-    states: States, prompts: dict[Sequence, Turn], budget: _Budget, rates: Rates, now: float
+    table: SequenceTable, prompts: dict[Sequence, Turn], budget: _Budget, rates: Rates, now: float
 ) -> dict[Sequence, Slice]:
     """Give the budgets to prompts in the order given.
 
@@ -125,9 +130,10 @@ def _take_prompt_slices(
         position = sequence.num_scheduled_tokens
         in_time = own.seconds / rates.prompt_seconds(position, position + 1)
         max_tokens = int(min(own.num_tokens, max(in_time, 0 if slices else 1)))
-        num_tokens = states.prepare(
-            sequence, sequence.tokens_within_budget(max_tokens, own.num_scores)
-        )
+        num_tokens = sequence.tokens_within_budget(max(0, max_tokens), own.num_scores)
+        num_tokens = table.images.fit(sequence, num_tokens, may_grow=True)
+        num_tokens = table.states.prepare(sequence, num_tokens)
+        num_tokens = table.images.fit(sequence, num_tokens, may_grow=False)
         if not num_tokens:
             continue
         slice_ = sequence.take_prompt_slice(num_tokens, now)

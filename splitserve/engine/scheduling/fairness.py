@@ -46,7 +46,11 @@ class Usage:
         self._updated_at = now
         for sequence, slice_ in slices.items():
             if sequence.tenant:
-                tokens[sequence.tenant] = tokens.get(sequence.tenant, 0) + len(slice_.tokens)
+                self.add_tokens(sequence, len(slice_.tokens))
+
+    def add_tokens(self, sequence: Sequence, num_tokens: float) -> None:
+        """Count work for a sequence's tenant that is worth so many tokens."""
+        self._tokens[sequence.tenant] = self.of(sequence) + num_tokens
 
     def of(self, sequence: Sequence) -> float:
         """Return the usage of a sequence's tenant."""

@@ -46,6 +46,7 @@ class Delivery:
     is_foreign: bool = False  # The pages may differ from what this worker would compute.
     # If the reserved state pages have arrived, the position that they are for.
     state_end: int = 0
+    encode_seconds: float = 0  # spent in the source's vision tower since the last delivery
 
 
 class Filler(Protocol):

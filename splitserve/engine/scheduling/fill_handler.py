@@ -66,6 +66,7 @@ class FillHandler:
         if fill.source is not TIERS:
             stats.num_transferred_tokens += delivery.end - sequence.num_computed_tokens
         stats.tier_tokens.update(delivery.tier_tokens)
+        stats.encode_seconds += delivery.encode_seconds
         stats.reassign("queue", delivery.queue_seconds)
         stats.reassign("transfer", delivery.transfer_seconds)
 

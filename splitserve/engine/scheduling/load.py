@@ -39,6 +39,8 @@ class WorkerTotals:
     accepted_tokens: int = 0  # draft tokens that equalled what was sampled
     host_tokens: int = 0  # prompt tokens loaded from the host tier
     storage_tokens: int = 0  # prompt tokens loaded from the storage tier
+    encoded_tokens: int = 0  # that the vision tower has made
+    pixel_bytes: int = 0  # that gateways have sent
 
 
 def measure_load(

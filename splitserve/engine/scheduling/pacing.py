@@ -41,6 +41,11 @@ class StepTimer:
         self.decode_seconds += scale * streams
         self.rates = rates.fitted(work, seconds)
 
+    def record_encoding(self, seconds: float) -> None:
+        """Count some time in the vision tower, which is work on a prompt."""
+        self.busy_seconds += seconds
+        self.prompt_seconds += seconds
+
 
 def work_of_step(slices: Iterable[Slice]) -> Work:
     """Return what a step with these slices computes. A draft's tokens count as decoded."""
@@ -88,9 +93,11 @@ def slack_seconds(policy: Policy, rates: Rates, step_seconds: float) -> float:
 def is_paced(policy: Policy, prompts: Iterable[Sequence]) -> bool:
     """Return whether these prompts must leave the streams their target gap.
 
-    A colocated worker has nowhere else to send a prompt, so it keeps only a target that was given.
+    A colocated worker has nowhere else to send a prompt, so for text it keeps only a given target.
     """
     return bool(policy.target_gap_seconds) or any(
-        prompt.kind == "prefill" or any(source.min_tokens for source in prompt.sources)
+        prompt.kind == "prefill"
+        or prompt.images
+        or any(source.min_tokens for source in prompt.sources)
         for prompt in prompts
     )

@@ -1,9 +1,10 @@
 """Counts a request's time and tokens, for the `Trace` that goes out with each output token."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from splitserve.request import Trace
+from splitserve.request import ImageSpan, Trace
 
 Phase: TypeAlias = Literal["queue", "prefill", "transfer", "decode"]
 
@@ -14,7 +15,8 @@ class RequestStats:
     Each moment counts in exactly one phase, and each prompt token counts once.
     """
 
-    def __init__(self, prompt_length: int, now: float) -> None:
+    def __init__(self, prompt_length: int, now: float, images: Iterable[ImageSpan] = ()) -> None:
+        self.encode_seconds = 0.0  # It is a part of the prefill phase.
         self.num_cached_tokens = 0
         self.num_recomputed_tokens = 0
         self.num_transferred_tokens = 0
@@ -23,6 +25,7 @@ class RequestStats:
         self.tier_tokens: Counter[str] = Counter()  # how many were loaded from each tier
 
         self._prompt_length = prompt_length
+        self._num_image_tokens = sum(span.num_tokens for span in images)
         self._num_counted_tokens = 0  # prompt tokens, whether cached or computed
         self._first_miss = prompt_length  # No token from this position on counts as cached.
         self._seconds: dict[Phase, float] = {"queue": 0, "prefill": 0, "transfer": 0, "decode": 0}
@@ -113,6 +116,8 @@ class RequestStats:
             cached_host=num_from_host,
             cached_storage=num_from_storage,
             recomputed=self.num_recomputed_tokens,
+            image_tokens=self._num_image_tokens,
+            encode_ms=_milliseconds(self.encode_seconds),
         )
 
     def _add_time(self, next_phase: Phase, now: float) -> None:

@@ -177,6 +177,7 @@ class Scheduler:
     def flush(self) -> int:
         """Evict all that no sequence is using, and return how many KV pages that was."""
         self.table.states.pool.flush()
+        self.table.images.flush(self.table.pinned_tiles())
         return self.cache.flush()
 
     def take_events(self) -> list[tuple[Listener, Event]]:

@@ -22,6 +22,7 @@ from splitserve.errors import SplitserveError
 from splitserve.request import (
     NO_PRECEDENCE,
     Embedding,
+    ImageSpan,
     Precedence,
     Request,
     Retention,
@@ -64,6 +65,7 @@ class Progress:
     is_foreign: bool  # Some of the pages may differ from what this worker would compute.
     num_recomputed_tokens: int  # how many matched, but were computed for lack of a snapshot
     state_pages: dict[int, int]  # by page index. They come once all the tokens are ready.
+    encode_seconds: float  # that the vision tower has spent on it
 
 
 Event: TypeAlias = Token | Progress | Embedding | SplitserveError
@@ -102,13 +104,14 @@ class Sequence:
         self.params = request.params
         self.namespace = request.namespace
         self.adapter = request.adapter
+        self.images = request.images
         self.listener = listener
         self.logits_processor = logits_processor
         self.pooler = pooler  # if its kind is "embed"
         self.sources = sources  # where a fill may still come from, in order of preference
         self.retention: Retention | None = None
         self.arrival_time = now
-        self.stats = RequestStats(len(request.prompt), now)
+        self.stats = RequestStats(len(request.prompt), now, request.images)
 
         self.status = SequenceStatus.WAITING
         self.is_cancelled = False  # Its fill may still go on, if others wait for those pages.
@@ -203,6 +206,11 @@ class Sequence:
         return len(self.tokens) - self.num_scheduled_tokens
 
     @property
+    def images_left(self) -> list[ImageSpan]:
+        """The tiles that have a token which no step has been given."""
+        return [span for span in self.images if span.end > self.num_scheduled_tokens]
+
+    @property
     def has_work_left(self) -> bool:
         """False for a lease whose pages are all ready, which only waits for its reader."""
         return self.params is not None or self.num_computed_tokens < len(self.tokens)
@@ -278,6 +286,7 @@ class Sequence:
             state_table=self._state_pages_before(end),
             pooled_positions=self._positions_to_pool(start, end),
             label_tokens=self.pooler.label_tokens if self.pooler else (),
+            images=self.images,
         )
 
     def take_decode_slice(self, now: float, carried_from: int | None) -> Slice:
@@ -291,6 +300,7 @@ class Sequence:
         # This runs for every token, and keyword arguments would double its time.
         slice_ = Slice(tokens, start, page_table, self.params, carried_from, self.logits_processor)
         slice_.adapter = self.adapter
+        slice_.images = self.images
         slice_.is_plain_decode = is_output
         if self.state_table:
             slice_.state_table = self.state_table[: len(page_table)]
@@ -340,6 +350,7 @@ class Sequence:
             is_foreign=self.is_foreign,
             num_recomputed_tokens=self.stats.num_recomputed_tokens,
             state_pages=state_pages,
+            encode_seconds=self.stats.encode_seconds,
         )
 
     def _positions_to_pool(self, start: int, end: int) -> range:
@@ -358,5 +369,7 @@ class Sequence:
         if len(self.tokens) // self._page_size <= len(self.page_hashes):
             return
         parent_hash = self.page_hashes[-1] if self.page_hashes else self.namespace
-        unhashed_tokens = self.tokens[len(self.page_hashes) * self._page_size :]
-        self.page_hashes += hash_pages(parent_hash, unhashed_tokens, self._page_size)
+        start = len(self.page_hashes) * self._page_size
+        self.page_hashes += hash_pages(
+            parent_hash, self.tokens[start:], self._page_size, self.images, first_position=start
+        )

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import cast
 
+from splitserve.engine.scheduling.encoder_cache import EncoderCache
 from splitserve.engine.scheduling.fairness import Usage
 from splitserve.engine.scheduling.fill import TIERS, Fill, Filler
 from splitserve.engine.scheduling.job_queue import JobQueue
@@ -40,6 +41,7 @@ class SequenceTable:
         self.events: list[tuple[Listener, Event]] = []  # for the engine to deliver
         self.totals = WorkerTotals()
         self.usage = Usage()
+        self.images = EncoderCache()
         self.retention = RetentionTracker(cache, states)
         self.reserved_adapters: Counter[str] = Counter()  # for sequences that are yet to be added
         # Called with a namespace and page hashes when those pages are published, and again when
@@ -74,6 +76,11 @@ class SequenceTable:
         """True if pages may soon come free, when a step in flight or a cancelled fill ends."""
         cancelled_fills = self.open_fills.difference(self.fill_of.values())
         return bool(self.in_flight) or any(fill.undelivered_pages for fill in cancelled_fills)
+
+    def pinned_tiles(self) -> set[bytes]:
+        """Return the key of the tile that each running prompt needs next."""
+        with_images = (sequence for sequence in self.running if sequence.images)
+        return {span.key for sequence in with_images for span in sequence.images_left[:1]}
 
     def adapters_in_use(self) -> set[str]:
         """Return the digests of the adapters that a live sequence or a step in flight needs."""

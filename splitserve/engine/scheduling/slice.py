@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
-from splitserve.request import SamplingParams, Scoring
+from splitserve.request import ImageSpan, SamplingParams, Scoring
 
 if TYPE_CHECKING:
     from splitserve.engine.logits_processor import LogitsProcessor
@@ -42,6 +42,7 @@ class Slice:
     state_table: "PageTable | list[int] | None" = None  # as long as `page_table`, if there is one
     pooled_positions: range = range(0)  # those whose outputs go to the sequence's `Pooler`
     label_tokens: tuple[int, ...] = ()  # as in `Pooling`
+    images: tuple[ImageSpan, ...] = ()  # all of the sequence's
     end: int = field(init=False)  # the position after the last token
     num_outputs: int = field(init=False)  # the length of `output_positions`
     # True for the usual slice: one token of the output, with no draft. Its commit is quicker.

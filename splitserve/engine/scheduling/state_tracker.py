@@ -31,6 +31,7 @@ class StateRule:
     reach: int  # how many tokens before a position they need the state pages of
     is_dense: bool  # whether every page of a slice needs a state page, and not only the last
     max_draft_tokens: int | None = None
+    has_two_way_tiles: bool = False  # If so, a slice must be able to hold any one tile.
 
     @property
     def snapshot_pages(self) -> int:
@@ -40,6 +41,12 @@ class StateRule:
     def max_quota(self) -> int:
         """The state pages that a sequence cannot do without: a snapshot, and the page after it."""
         return self.snapshot_pages + 1
+
+    def quota(self, sequence: Sequence, num_pages: int) -> int:
+        """Return the state pages that a sequence of so many pages is promised."""
+        tiles = sequence.images if self.has_two_way_tiles else ()
+        num_tile_tokens = max((span.num_tokens for span in tiles), default=0)
+        return min(num_pages, self.max_quota + ceil_div(num_tile_tokens, self.page_size))
 
     def needed_at(self, position: int) -> range:
         """Return the indices of the pages whose state pages are needed to go on from a position."""
@@ -99,7 +106,7 @@ class StateTracker(States):
 
     def fits(self, sequence: Sequence, num_pages: int, *, leaves_room: bool = False) -> bool:
         holder = self._holders.get(sequence)
-        num_more = min(num_pages, self._rule.max_quota) - (holder.num_claimed if holder else 0)
+        num_more = self._rule.quota(sequence, num_pages) - (holder.num_claimed if holder else 0)
         room = int(UNPROMISED_SHARE * self.pool.capacity) if leaves_room else 0
         return num_more <= 0 or num_more + room <= self.pool.num_unclaimed
 
@@ -107,7 +114,7 @@ class StateTracker(States):
         holder = _Holder(num_known_pages=len(sequence.page_hashes))
         self._holders[sequence] = holder
         num_pages = ceil_div(len(sequence.tokens), self._page_size)
-        self.pool.set_quota(holder, min(num_pages, self._rule.max_quota))
+        self.pool.set_quota(holder, self._rule.quota(sequence, num_pages))
         if not will_fill:
             needed = self._rule.needed_at(sequence.num_computed_tokens)
             pages = self._published(sequence, needed)
@@ -121,7 +128,7 @@ class StateTracker(States):
         self._stop_producing(sequence, sequence.num_matched_tokens // self._page_size)
 
     def grow(self, sequence: Sequence) -> None:
-        quota = min(len(sequence.page_table), self._rule.max_quota)
+        quota = self._rule.quota(sequence, len(sequence.page_table))
         self.pool.set_quota(self._holders[sequence], quota)
 
     def remove(self, sequence: Sequence, defer: Defer) -> None:

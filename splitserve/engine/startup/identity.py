@@ -27,6 +27,7 @@ _SETTINGS_SHARED_BY_RANKS = (
     "serves_adapters",
     "max_loras_per_batch",
     "enable_hierarchical_cache",
+    "language_only",
 )
 
 

@@ -12,16 +12,18 @@ from splitserve.common.rates import Rates
 from splitserve.config import WorkerConfig
 from splitserve.engine.core import EngineCore
 from splitserve.engine.executor import Executor
+from splitserve.engine.images.queue import ImageQueue
 from splitserve.engine.parallel.executor import DistributedExecutor
 from splitserve.engine.parallel.process_group import ProcessGroup
 from splitserve.engine.runner import ModelRunner, Vocabulary
+from splitserve.engine.scheduling.encoder_cache import EncoderCache
 from splitserve.engine.scheduling.fill import Filler
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.radix_cache import RadixCache
 from splitserve.engine.scheduling.scheduler import DraftProposer, Scheduler
 from splitserve.engine.scheduling.state_pool import StatePool
 from splitserve.engine.scheduling.state_tracker import StateTracker
-from splitserve.engine.startup import identity, sizing, trials
+from splitserve.engine.startup import identity, sizing, trials, vision
 from splitserve.engine.startup.backends import choose_kernels, choose_kv_dtype
 from splitserve.engine.startup.weights import (
     check_quantization,
@@ -42,8 +44,12 @@ from splitserve.models.lora.slots import AdapterSlots
 from splitserve.models.page_layout import PageLayout, Pools
 from splitserve.models.shard import Shard
 from splitserve.models.spec import ModelSpec
+from splitserve.models.vision.decoder_inputs import ImageInputs
+from splitserve.models.vision.spec import VisionSpec
+from splitserve.models.vision.tower import VisionTower
 
 _MAX_CPU_TRIAL_TOKENS = 64
+_PIXEL_TIMEOUTS = 6  # of a transfer. A gateway may have to decode a file before it sends a tile.
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,7 @@ class LoadedModel:
     fingerprint: dict[str, str]
     shard: Shard
     process_group: ProcessGroup | None  # None if the worker has one rank
+    tower: VisionTower | None  # Only rank 0 has it.
 
     @property
     def pool(self) -> torch.Tensor:
@@ -118,7 +125,7 @@ class LoadedModel:
         if rule := sizing.state_rule(self.layout):
             on_discard = partial(self._on_discard, self.pools.states)
             state_pool = StatePool(len(self.pools.states), reuse=reuse, on_discard=on_discard)
-            states = StateTracker(rule, state_pool)
+            states = StateTracker(replace(rule, has_two_way_tiles=self._is_two_way), state_pool)
         scheduler = Scheduler(
             cache=cache,
             policy=policy,
@@ -133,6 +140,26 @@ class LoadedModel:
             executor=self.executor,
             max_length=min(self.context_length, num_pages * page_size),
             vocabulary=self.runner.vocabulary,
+            images=self._create_image_queue(scheduler),
+        )
+
+    @property
+    def _is_two_way(self) -> bool:
+        return bool(self.tower and self.tower.spec.two_way)
+
+    def _create_image_queue(self, scheduler: Scheduler) -> ImageQueue | None:
+        """Give the scheduler and the runner an encoder cache, and return what fills it."""
+        if not self.tower:
+            return None
+        capacity = vision.cache_tokens(self.config, self.tower.spec)
+        scheduler.table.images = EncoderCache(capacity, is_two_way=self._is_two_way)
+        self.runner.encoder_cache = scheduler.table.images
+        return ImageQueue(
+            self.tower,
+            scheduler,
+            pixel_seconds=_PIXEL_TIMEOUTS * self.config.transfer_timeout,
+            reuse=self.config.radix_cache,
+            adapting_tower=self.runner.slots.adapting_tower if self.runner.slots else set(),
         )
 
     def _on_discard(self, pool: torch.Tensor, page: int) -> None:
@@ -185,6 +212,7 @@ def load_model(config: WorkerConfig, tokenizer_size: int | None = None) -> Loade
                 config,
                 loader,
                 vocabulary=Vocabulary(spec.vocab_size, num_real_ids),
+                vision_spec=vision.find_vision(config, folder, loader),
                 base_fingerprint=identity.base_fingerprint(
                     config, tokenizer_folder, loader, process_group
                 ),
@@ -200,6 +228,7 @@ def _build_model(
     loader: Loader,
     *,
     vocabulary: Vocabulary,
+    vision_spec: VisionSpec | None,
     base_fingerprint: dict[str, str],
     process_group: ProcessGroup | None,
 ) -> LoadedModel:
@@ -209,8 +238,9 @@ def _build_model(
     context = loader.context
     dtype = loader.weights.dtype
     kv_dtype = choose_kv_dtype(config, dtype)
+    max_prompt_rows = config.chunked_prefill_size + vision.unbroken_tokens(vision_spec, context)
     limits = Limits(
-        max_rows=config.chunked_prefill_size + config.max_running_requests,
+        max_rows=max_prompt_rows + config.max_running_requests,
         max_sequences=config.max_running_requests,
         context_length=context,
         max_scored_rows=config.score_budget,
@@ -221,19 +251,25 @@ def _build_model(
     drafter = sizing.drafter_bytes(config, dtype, kv_dtype)
     page_bytes = layout.pages.page_bytes + drafter.per_page
 
+    tower_spec = vision_spec if config.rank == 0 else None
+    later_bytes = drafter.weights + (int(config.encoder_cache_size * 1e9) if tower_spec else 0)
+
     # Host memory is checked before the weights are read, and a GPU's is measured afterwards.
     if config.device != "cuda":
         model_bytes = sizing.weight_bytes(config, spec, dtype) // config.workers_sharing_weights
         model_bytes += sizing.adapter_bytes(config, spec, dtype)
-        budget = sizing.host_budget(
-            config, drafter.weights + model_bytes // config.num_ranks, context
-        )
+        model_bytes //= config.num_ranks
+        if tower_spec:
+            model_bytes += vision.tower_bytes(tower_spec, dtype) // config.workers_sharing_weights
+        budget = sizing.host_budget(config, later_bytes + model_bytes, context)
         sizes = sizing.pool_sizes(config, budget, layout, page_bytes, context)
 
     slots = None
     if config.serves_adapters:
         slots = AdapterSlots(spec, kernels, dtype, config.max_loras_per_batch, config.max_lora_rank)
-    decoder = Decoder(replace(loader, adapter_slots=slots), layout, process_group)
+    images = ImageInputs(kernels, spec, vision_spec, max_prompt_rows) if vision_spec else None
+    tower = vision.load_tower(config, loader, tower_spec) if tower_spec else None
+    decoder = Decoder(replace(loader, adapter_slots=slots), layout, process_group, images)
     if not decoder.has_logits and (
         config.speculative_algorithm or config.speculative_draft_model_path
     ):
@@ -245,7 +281,12 @@ def _build_model(
 
     def new_runner(forward: Forward) -> ModelRunner:
         return ModelRunner(
-            kernels=kernels, forward=forward, limits=limits, vocabulary=vocabulary, slots=slots
+            kernels=kernels,
+            forward=forward,
+            limits=limits,
+            vocabulary=vocabulary,
+            slots=slots,
+            images=images,
         )
 
     if config.device == "cuda":
@@ -254,15 +295,19 @@ def _build_model(
         trials.run_smallest_step(trial_runner, config.page_size)
         torch.cuda.empty_cache()  # Quantizing and tuning have left memory that no step needs.
         trials.run_largest_step(trial_runner, config.page_size)
-        budget = sizing.gpu_budget(config, drafter.weights)
+        budget = sizing.gpu_budget(config, later_bytes)
         sizes = sizing.pool_sizes(config, budget, layout, page_bytes, context)
     # One page table serves all ranks, so their pools must be equally long.
     sizes_by_rank = process_group.all_gather_json(sizes) if process_group else [sizes]
     num_pages, num_state_pages = map(min, zip(*sizes_by_rank, strict=True))
+    if num_state_pages:
+        num_state_pages += vision.extra_state_pages(vision_spec, context, config.page_size)
 
     pools = layout.allocate(kernels, num_pages, num_state_pages)
     runner = new_runner(partial(decoder.forward, pools, observer=head))
     trials.warm_up(config, runner)
+    if tower:
+        tower.warm_up()
     head_runner = None
     if head and process_group:
         head_runner = new_runner(partial(head.forwards(1)[0], pools))
@@ -280,6 +325,7 @@ def _build_model(
         fingerprint=identity.with_draft_head(base_fingerprint, head_name),
         shard=loader.shard,
         process_group=process_group,
+        tower=tower,
     )
 
 

@@ -4,7 +4,7 @@ Each function reads the settings that Llama's config has, and takes any other fi
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from splitserve.common.activation import Activation
@@ -21,6 +21,7 @@ from splitserve.models.spec import (
     RecurrenceSpec,
     RouterSpec,
 )
+from splitserve.models.vision.spec import VisionSpec
 
 FULL_AND_SLIDING = ("full_attention", "sliding_attention")
 _ACTIVATIONS = {
@@ -46,6 +47,7 @@ class Family:
     layer_types: tuple[str, ...] = ("full_attention",)  # Any other in the config is refused.
     alias: str | None = None  # the architecture as transformers saves it, if that differs
     config_type: str | None = None  # the `model_type` to parse it as, if transformers lacks it
+    read_vision: Callable[[Any], VisionSpec] | None = None  # None if we serve only its text
 
 
 def head_dim(config: Any) -> int:
@@ -89,6 +91,13 @@ def activation(config: Any, setting: str = "hidden_act") -> Activation:
     """Return the gated activation that a setting of the config names."""
     require(setting, getattr(config, setting), _ACTIVATIONS)
     return _ACTIVATIONS[getattr(config, setting)]
+
+
+def ungated_activation(config: Any) -> Activation:
+    """Return the activation of a vision tower's MLP."""
+    if config.hidden_act == "gelu":
+        return Activation("gelu", gated=False)
+    return replace(activation(config), gated=False)
 
 
 def mlp(config: Any, **options: Any) -> MlpSpec:

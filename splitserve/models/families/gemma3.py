@@ -5,6 +5,7 @@ from typing import Any
 
 from splitserve.models.families import _common as common
 from splitserve.models.families._common import FULL_AND_SLIDING, Family
+from splitserve.models.families._siglip import siglip
 from splitserve.models.settings import require
 from splitserve.models.spec import (
     AttentionSpec,
@@ -13,6 +14,7 @@ from splitserve.models.spec import (
     MlpSpec,
     ModelSpec,
 )
+from splitserve.models.vision.spec import ConnectorSpec, LinearSpec, NormSpec, VisionSpec
 
 
 def gemma_attention(config: Any, index: int, **options: Any) -> BlockSpec[AttentionSpec]:
@@ -61,7 +63,26 @@ def _read_gemma3(config: Any) -> ModelSpec:
     return gemma_model(config, layers, norm_offset=1.0)
 
 
+def _read_vision(config: Any) -> VisionSpec:
+    vision = config.vision_config
+    module = "multi_modal_projector"
+    width = config.text_config.hidden_size
+    return siglip(
+        vision,
+        merge_size=vision.image_size // vision.patch_size // math.isqrt(config.mm_tokens_per_image),
+        connector=ConnectorSpec(
+            pools=True,
+            norm=NormSpec(f"{module}.mm_soft_emb_norm", is_layer_norm=False, offset=1.0),
+            linears=(LinearSpec(f"{module}.mm_input_projection_weight", width, is_bare=True),),
+        ),
+        processor="gemma3",
+        image_token=config.image_token_index,
+        surrounding_tokens=(config.boi_token_index, config.eoi_token_index),
+        two_way="all",
+    )
+
+
 FAMILIES = {
-    "gemma3": Family("Gemma3ForConditionalGeneration"),
+    "gemma3": Family("Gemma3ForConditionalGeneration", read_vision=_read_vision),
     "gemma3_text": Family("Gemma3ForCausalLM", _read_gemma3, FULL_AND_SLIDING),
 }

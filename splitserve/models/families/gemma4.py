@@ -10,6 +10,7 @@ from typing import Any
 from splitserve.errors import StartupError
 from splitserve.models.families import _common as common
 from splitserve.models.families._common import FULL_AND_SLIDING, Family
+from splitserve.models.families._gemma4_vision import read_gemma4_vision
 from splitserve.models.families.gemma3 import gemma_attention, gemma_mlp, gemma_model
 from splitserve.models.settings import not_implemented, require
 from splitserve.models.spec import (
@@ -107,7 +108,7 @@ def _per_layer_input(config: Any) -> BlockSpec[FeedForwardSpec]:
 
 
 FAMILIES = {
-    "gemma4": Family("Gemma4ForConditionalGeneration"),
+    "gemma4": Family("Gemma4ForConditionalGeneration", read_vision=read_gemma4_vision),
     "gemma4_text": Family("Gemma4ForCausalLM", _read_gemma4, FULL_AND_SLIDING),
     "gemma4_unified": Family("Gemma4UnifiedForConditionalGeneration"),
     "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", _read_gemma4, FULL_AND_SLIDING),

@@ -3,10 +3,12 @@
 Qwen3-VL holds one of these. For text, its rope's three axes all have the token's position.
 """
 
+from functools import partial
 from typing import Any
 
 from splitserve.models.families import _common as common
 from splitserve.models.families._common import FULL_AND_SLIDING, Family
+from splitserve.models.families._qwen_vision import read_qwen_vision
 from splitserve.models.settings import not_implemented
 from splitserve.models.spec import (
     AttentionSpec,
@@ -49,6 +51,8 @@ def _read_moe(config: Any, *, normalize: bool) -> ModelSpec:
     return common.model(config, layers)
 
 
+_read_vision = partial(read_qwen_vision, default_sections=(24, 20, 20))
+
 FAMILIES = {
     "qwen3": Family(
         "Qwen3ForCausalLM",
@@ -60,10 +64,10 @@ FAMILIES = {
         lambda config: _read_moe(config, normalize=config.norm_topk_prob),
         FULL_AND_SLIDING,
     ),
-    "qwen3_vl": Family("Qwen3VLForConditionalGeneration"),
+    "qwen3_vl": Family("Qwen3VLForConditionalGeneration", read_vision=_read_vision),
     "qwen3_vl_text": Family(
         None, lambda config: _read_dense(config, [None] * config.num_hidden_layers)
     ),
-    "qwen3_vl_moe": Family("Qwen3VLMoeForConditionalGeneration"),
+    "qwen3_vl_moe": Family("Qwen3VLMoeForConditionalGeneration", read_vision=_read_vision),
     "qwen3_vl_moe_text": Family(None, lambda config: _read_moe(config, normalize=True)),
 }

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from splitserve.common.recurrence import RecurrenceShape
 from splitserve.errors import StartupError
 from splitserve.models.families import _common as common
 from splitserve.models.families._common import Family
+from splitserve.models.families._qwen_vision import read_qwen_vision
 from splitserve.models.settings import require
 from splitserve.models.spec import (
     ExpertSpec,
@@ -101,10 +103,12 @@ def _read_next(config: Any) -> ModelSpec:
 
 
 _HYBRID = ("full_attention", "linear_attention")
+_read_vision = partial(read_qwen_vision, default_sections=(11, 11, 10))
+
 FAMILIES = {
     "qwen3_next": Family("Qwen3NextForCausalLM", _read_next, _HYBRID),
-    "qwen3_5": Family("Qwen3_5ForConditionalGeneration"),
+    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", read_vision=_read_vision),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", _read_dense, _HYBRID),
-    "qwen3_5_moe": Family("Qwen3_5MoeForConditionalGeneration"),
+    "qwen3_5_moe": Family("Qwen3_5MoeForConditionalGeneration", read_vision=_read_vision),
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", _read_moe, _HYBRID),
 }

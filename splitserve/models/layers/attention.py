@@ -38,6 +38,7 @@ class SelfAttention:
         module = f"{layer}.{spec.module}"
         shard = loader.shard
         self._hidden_size = loader.spec.hidden_size
+        self._spec = spec
         self._tp_size = shard.tp_size
         qkv, output = mixer_projections.of_attention(
             layer, spec, self._hidden_size, shard, num_inputs
@@ -116,6 +117,8 @@ class SelfAttention:
         return self._operands_for(
             kv=step.layout.keys_and_values(step.pools, self._component),
             in_state_pool=step.layout.is_in_state_pool(self._component),
+            rope_axes=step.images.rope_axes if step.images else None,
+            two_way=bool(step.images and step.images.is_two_way(self._spec)),
         )
 
     def _queries(self, step: Step, qkv: Rows, operands: Attention) -> Rows:

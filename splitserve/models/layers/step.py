@@ -6,6 +6,7 @@ from splitserve.kernels.interface import Groups, Inputs, Kernels, Rows, Selectio
 from splitserve.kernels.operands import Norm
 from splitserve.models.page_layout import PageLayout, Pools
 from splitserve.models.shard import Collectives
+from splitserve.models.vision.decoder_inputs import ImageInputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,7 @@ class Step:
     collectives: Collectives | None = None  # set under tensor parallelism
     adapters: Groups | None = None  # set if the worker serves LoRA adapters
     embeddings: Rows | None = None  # of the rows' tokens, if a layer reads them
+    images: ImageInputs | None = None  # set if the model sees
     outputs_only: bool = False  # whether only the rows whose logits are wanted are left
     selections: list[Selection] = field(default_factory=list)  # The last indexer's choice is here.
 

@@ -6,6 +6,8 @@ We use the names that transformers gives a text-only model, whatever the checkpo
 import re
 from collections.abc import Iterable
 
+from splitserve.models.vision.spec import TOWER
+
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
 LM_HEAD = "lm_head"
@@ -17,8 +19,10 @@ BARE_RENAMES = tuple(
 )
 
 # A multimodal checkpoint holds its text model in one of these ways, by the age of its layout.
-_TEXT_MODEL = re.compile(r"^(model\.)?language_model(\.model)*(?=\.)")
+_TEXT_MODEL = re.compile(r"^(model\.)?(language|text)_model(\.model)*(?=\.)")
 _WRAPPED_LM_HEAD = re.compile(r"^(model\.)?language_model\.lm_head\b")
+_TOWER = re.compile(r"^(model\.)?(vision_tower(\.vision_model)?|vision_model|visual)(?=\.)")
+_CONNECTOR = re.compile(r"^model\.(?=(connector|multi_modal_projector|embed_vision)\.)")
 # The tensors of fused experts are not in modules of their own, so their kinds are suffixes.
 _FUSED_EXPERTS = re.compile(r"(experts\.(?:gate_up|up|down)_proj)(?:_(\w+))?$")
 _FUSED_KINDS = {
@@ -31,7 +35,7 @@ _FUSED_KINDS = {
 
 _OTHER_MODALITIES = re.compile(
     r"(model\.)?(vision_tower|visual|multi_modal_projector|embed_vision|vision_embedder"
-    r"|mm_projector|audio_tower|embed_audio)\."
+    r"|vision_model|connector|mm_projector|audio_tower|embed_audio)\."
 )
 _UNUSED = re.compile(
     # Draft heads and a reward model's head.
@@ -52,6 +56,7 @@ def layer_name(index: int) -> str:
 def our_name(stored_name: str, renames: Iterable[tuple[str, str]] = ()) -> str:
     """Return our name for a tensor or a module. `renames` are those of its family."""
     name = _TEXT_MODEL.sub("model", _WRAPPED_LM_HEAD.sub(LM_HEAD, stored_name))
+    name = _CONNECTOR.sub("", _TOWER.sub(TOWER, name))
     for old, new in renames:
         name = f"^{name}".replace(old, new).removeprefix("^")
     return _FUSED_EXPERTS.sub(
@@ -64,6 +69,11 @@ def is_of_another_modality(name: str) -> bool:
     return bool(_OTHER_MODALITIES.match(name))
 
 
+def is_for_images(name: str) -> bool:
+    """Return whether a tensor or a module belongs to a vision tower or to its connector."""
+    return is_of_another_modality(name) and "audio" not in name
+
+
 def is_unused(name: str) -> bool:
-    """Return whether a tensor cannot change the answers of any family."""
+    """Return whether a tensor cannot change any family's answers to text."""
     return is_of_another_modality(name) or bool(_UNUSED.match(name))

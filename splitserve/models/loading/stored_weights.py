@@ -14,10 +14,11 @@ from torch import Tensor
 
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.quantized import Quantized
-from splitserve.models.loading.names import EMBEDDING, LM_HEAD, is_unused, our_name
+from splitserve.models.loading.names import EMBEDDING, LM_HEAD, is_for_images, is_unused, our_name
 from splitserve.models.loading.projections import Projection
 from splitserve.models.quantization.config import QuantConfig
 from splitserve.models.quantization.unpack import MATRIX_TENSORS, unpack
+from splitserve.models.vision.spec import TOWER
 from splitserve.pretrained import checkpoint
 
 _FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -136,12 +137,16 @@ class StoredWeights:
     def leave(self, modules: Iterable[str]) -> None:
         self._modules_of_other_ranks.update(modules)
 
-    def check_all_read(self, unused: Iterable[str] = ()) -> None:
+    def has_tower(self) -> bool:
+        return any(map(is_for_images, self._entries))
+
+    def check_all_read(self, unused: Iterable[str] = (), *, of_tower: bool = False) -> None:
         patterns = [re.compile(pattern) for pattern in unused]
         names = [
             name
             for name in sorted(self._unread)
-            if not self._is_of_another_rank(name)
+            if is_for_images(name) == of_tower
+            and not self._is_of_another_rank(name)
             and not any(pattern.match(name) for pattern in patterns)
             and not self._is_harmless(name)
         ]
@@ -187,7 +192,7 @@ class StoredWeights:
         return not self._modules_of_other_ranks.isdisjoint(modules)
 
     def _is_harmless(self, name: str) -> bool:
-        if is_unused(name):
+        if is_unused(name.removeprefix(f"{TOWER}.")):
             return True
         return name.endswith(_NEUTRAL_IF_ZERO) and not self._entries[name].read().float().any()
 

@@ -48,8 +48,11 @@ class Weights(Protocol):
     def leave(self, modules: Iterable[str]) -> None:
         """Note that other ranks read, and check, the tensors within these modules."""
 
-    def check_all_read(self, unused: Iterable[str] = ()) -> None:
-        """Raise StartupError if a tensor is unread, and could change an answer.
+    def has_tower(self) -> bool:
+        """Return whether the checkpoint has the tensors of a vision tower."""
+
+    def check_all_read(self, unused: Iterable[str] = (), *, of_tower: bool = False) -> None:
+        """Raise StartupError if a tensor of the decoder, or the tower, is unread and matters.
 
         `unused` has regular expressions for the starts of more names that may be unread.
         """
@@ -100,5 +103,8 @@ class RandomWeights:
     def leave(self, modules: Iterable[str]) -> None:
         pass
 
-    def check_all_read(self, unused: Iterable[str] = ()) -> None:
+    def has_tower(self) -> bool:
+        return True
+
+    def check_all_read(self, unused: Iterable[str] = (), *, of_tower: bool = False) -> None:
         pass

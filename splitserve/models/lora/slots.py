@@ -14,7 +14,7 @@ from splitserve.kernels.blocks import Block
 from splitserve.kernels.interface import Kernels
 from splitserve.models.layers.linear import LowRank
 from splitserve.models.loading import inventory
-from splitserve.models.loading.names import is_of_another_modality, our_name
+from splitserve.models.loading.names import is_for_images, is_of_another_modality, our_name
 from splitserve.models.loading.projections import FusedProjections, Projection
 from splitserve.models.lora.peft import Adapter, LoraWeights
 from splitserve.models.spec import ModelSpec
@@ -35,6 +35,7 @@ class AdapterSlots:
     ) -> None:
         self.num_slots = num_slots
         # This rank's blocks of every loaded adapter, by the adapter's digest and then by layer.
+        self.adapting_tower: set[str] = set()  # the digests of those that are right only for text
         self.loaded: dict[str, dict[FusedProjections, _SlotBlocks]] = {}
         self._kernels = kernels
         self._dtype = dtype
@@ -73,6 +74,8 @@ class AdapterSlots:
         }
         for module, weights in modules.items():
             self._check(module, weights)
+        if any(map(is_for_images, adapter.modules)):
+            self.adapting_tower.add(adapter.digest)
         self.loaded[adapter.digest] = {
             fused: self._slot_blocks(fused, modules) for fused in self._stacks
         }

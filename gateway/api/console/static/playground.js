@@ -32,6 +32,7 @@ export function startPlayground() {
   fields.clear.addEventListener("click", () => {
     inFlight?.abort();
     messages = [];
+    fields.images.value = "";
     turns.replaceChildren();
     setText(status, "");
   });
@@ -46,16 +47,21 @@ export async function listModels() {
 
 async function send(text) {
   const conversation = messages; // "New chat" may start another meanwhile.
-  const question = { role: "user", content: text };
+  setBusy(new AbortController());
+  const files = [...fields.images.files];
+  const pictures = files.map((file) => html("img", { alt: file.name }));
+  let question;
   const thought = html("p", { class: "thought" });
   const answer = html("p", { class: "answer" });
-  const questionTurn = html("li", { class: "user" }, html("p", {}, text));
+  const questionTurn = html("li", { class: "user" }, ...pictures, html("p", {}, text));
   const answerTurn = html("li", { class: "assistant" }, thought, answer);
   turns.append(questionTurn, answerTurn);
   fields.message.value = "";
-  setBusy(new AbortController());
   setText(status, "");
   try {
+    const urls = await Promise.all(files.map(dataUrl));
+    urls.forEach((url, index) => (pictures[index].src = url));
+    question = userMessage(text, urls);
     let trace;
     for await (const event of streamEvents("v1/chat/completions", request(question), inFlight.signal)) {
       thought.append(event.choices[0]?.delta.reasoning_content ?? "");
@@ -80,7 +86,22 @@ async function send(text) {
   } finally {
     setBusy(null);
   }
+  fields.images.value = "";
   conversation.push(question, { role: "assistant", content: answer.textContent });
+}
+
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+}
+
+function userMessage(text, imageUrls) {
+  const images = imageUrls.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: images.length ? [...images, { type: "text", text }] : text };
 }
 
 function request(question) {

@@ -12,11 +12,13 @@ export function drawTrace(trace, usage) {
   ];
   const times = [
     { name: "queue", value: trace.queue_ms, color: "grey" },
-    { name: "prefill", value: trace.prefill_ms, color: "orange" },
+    trace.encode_ms > 0 && { name: "encode", value: trace.encode_ms, color: "green" },
+    { name: "prefill", value: Math.max(0, trace.prefill_ms - trace.encode_ms), color: "orange" },
     { name: "transfer", value: trace.transfer_ms, color: "purple" },
     { name: "decode", value: trace.decode_ms, color: "blue" },
   ];
   const facts = [
+    trace.image_tokens > 0 && `Images: ${count(trace.image_tokens)} tokens.`,
     `Moved between workers: ${count(trace.transferred)} tokens.`,
     `Output: ${count(usage.completion_tokens)} tokens.`,
     trace.drafted > 0 && `Drafts accepted: ${count(trace.accepted)} of ${count(trace.drafted)}.`,
@@ -25,7 +27,7 @@ export function drawTrace(trace, usage) {
     "div",
     { class: "trace" },
     stackedBar("Prompt tokens", tokens.filter(Boolean), count),
-    stackedBar("Time", times, duration),
+    stackedBar("Time", times.filter(Boolean), duration),
     html("p", { class: "quiet" }, facts.filter(Boolean).join(" ")),
   );
 }

@@ -46,6 +46,17 @@ def _scheduling_policy(flag: Flag) -> list[Flag]:
     return [Flag("--schedule-policy", flag.values)]
 
 
+def _limit_mm_per_prompt(flag: Flag) -> list[Flag]:
+    """Return --max-images for a value such as {"image": 4} or image=4,video=0."""
+    if "=" in flag.values[0]:
+        limits = dict(pair.partition("=")[::2] for pair in flag.values[0].split(","))
+    else:
+        limits = flag.json_object()
+    limit = limits.get("image")
+    count = limit.get("count") if isinstance(limit, dict) else limit
+    return [] if count is None else [Flag("--max-images", (str(count),))]
+
+
 def _lora_modules(flag: Flag) -> list[Flag]:
     """Return --lora-paths for values that are each NAME=PATH, or JSON with a name and a path."""
     named_paths = []
@@ -104,6 +115,7 @@ CONVERTERS = {
     "--served-model-name": Converter("*", _served_names),
     "--api-key": Converter("*", _api_keys),
     "--scheduling-policy": Converter(1, _scheduling_policy),
+    "--limit-mm-per-prompt": Converter(1, _limit_mm_per_prompt),
     "--lora-modules": Converter("*", _lora_modules),
     "--speculative-config": Converter(1, _speculative_config),
     "--structured-outputs-config": Converter(1, _structured_outputs_config),

@@ -23,6 +23,7 @@ RENAMED = {
     "--max-host-loras": "--max-loaded-loras",
     "--guided-decoding-backend": "--grammar-backend",
     "--nccl-init-addr": "--dist-init-addr",
+    "--language-model-only": "--language-only",
     "--enable-ep-moe": "--enable-expert-parallel",
     "--rope-scaling": "--hf-overrides.rope_scaling",
     "--rope-theta": "--hf-overrides.rope_theta",
@@ -79,7 +80,6 @@ ALWAYS_ON = (
     "--enable-cache-report",
     "--enable-prompt-tokens-details",
     "--enable-request-id-headers",
-    "--language-model-only",
 )
 
 _IGNORED_SWITCHES = (
@@ -114,7 +114,7 @@ _IGNORED_SWITCHES = (
     "--fully-sharded-loras",
     "--skip-server-warmup",
     "--sleep-on-idle",
-    # Images, which a request is refused for.
+    # Images.
     "--disable-mm-preprocessor-cache",
     "--enable-multimodal",
     "--skip-mm-profiling",
@@ -167,13 +167,11 @@ _IGNORED_WITH_A_VALUE = (
     "--torch-compile-max-bs",
     # Images.
     "--allowed-local-media-path",
-    "--limit-mm-per-prompt",
     "--media-io-kwargs",
     "--mm-attention-backend",
     "--mm-encoder-tp-mode",
     "--mm-processor-cache-gb",
     "--mm-processor-cache-type",
-    "--mm-processor-kwargs",
 )
 _IGNORED_WITH_VALUES = "--cuda-graph-bs", "--cudagraph-capture-sizes", "--lora-target-modules"
 

@@ -13,6 +13,7 @@ from splitserve.gateway.api.grpc.guard import Guard
 from splitserve.gateway.budget import Budget
 from splitserve.gateway.capacity import Capacity
 from splitserve.gateway.cluster.fleet import Fleet
+from splitserve.gateway.images.loader import ImageLoader
 from splitserve.gateway.metrics import Metrics
 from splitserve.gateway.pipeline import Pipeline
 from splitserve.gateway.tenants import ApiKeys
@@ -32,6 +33,7 @@ async def serving():
     pipeline = Pipeline(
         model_name="m",
         preprocessor=None,
+        images=ImageLoader(config),
         fleet=fleet,
         capacity=capacity,
         metrics=metrics,
