@@ -28,7 +28,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
-SLOW_FOLDERS = "e2e", "dialects", "helm", "gpu", "meta", "cpu"
+SLOW_FOLDERS = "e2e", "dialects", "images", "helm", "gpu", "meta", "cpu"
 SHARED_SERVERS = {"split", "plain"}  # the names of their fixtures
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -58,7 +58,7 @@ SAME_MEANING = {
         f'--model m --context-length 131072 --hf-overrides \'{{"a": 1, "rope_scaling": {YARN}}}\''
     ),
     "m --tokenizer_mode mistral --config_format mistral --load_format mistral"
-    " --limit_mm_per_prompt image=10 --tensor_parallel_size 2": "--model m --tp-size 2",
+    " --limit_mm_per_prompt image=10 --tensor_parallel_size 2": "--model m --max-images 10 --tp-size 2",
     "m --tensor-parallel-size 8 --enable-expert-parallel --max-model-len -1 -q awq_marlin": (
         "--model m --tp-size 8 --ep-size 8 --quantization awq"
     ),
@@ -79,7 +79,7 @@ SAME_MEANING = {
         "--model m --speculative-algorithm NGRAM --speculative-num-steps 5"
     ),
     "m --structured-outputs-config.backend guidance -O3 --limit-mm-per-prompt.image 0": (
-        "--model m --grammar-backend llguidance"
+        "--model m --grammar-backend llguidance --max-images 0"
     ),
     "m --enforce-eager --no-enforce-eager --no-enable-log-requests --seed 0": "--model m",
     "m --served-model-name a b --served-model-name c": "--model m --served-model-name c",

@@ -157,7 +157,7 @@ def test_an_empty_assistant_turn_may_be_null(split):
 
 def test_images_and_unknown_models_are_refused(split):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-    with pytest.raises(openai.BadRequestError, match="image_url"):
+    with pytest.raises(openai.BadRequestError, match="takes only text"):
         chat(split, messages=image)
     with pytest.raises(openai.NotFoundError, match=SMOL):
         chat(split, model="other")

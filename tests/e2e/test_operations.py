@@ -89,7 +89,7 @@ def fleet(tiny, tmp_path_factory):
         ports = {role: worker.wait_for(r"ready on \S+:(\d+),")[1] for role, worker in roles.items()}
         flags = [f"--{role}-workers=localhost:{port}" for role, port in ports.items()]
         flags += ["--ssl-certfile", folder / "tls.crt", "--ssl-keyfile", folder / "tls.key"]
-        flags += ["--max-queued-requests=110", "--max-queued-tokens=600"]
+        flags += ["--max-queued-requests=110", "--max-queued-tokens=600", "--placement=static"]
         roles["gateway"] = start("gateway", *flags)
         ready = roles["gateway"].wait_for(r"HTTP on (\S+), gRPC on ([\d.:]+)")
         address, grpc_address = ready.groups()

@@ -1,4 +1,4 @@
-"""Priorities and tenants, through a split server that runs one request at a time."""
+"""Priorities and tenants, through a split server that runs two requests at a time."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,13 +7,13 @@ import pytest
 from splitserve import Client
 from tests.support.servers import Server, wait_until
 
-FLAGS = "--max-running-requests", 1, "--tenants", "a=key-a", "b=key-b", "--admin-api-key", "admin"
+FLAGS = "--max-running-requests", 2, "--tenants", "a=key-a", "b=key-b", "--admin-api-key", "admin"
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
 def server(smol):
-    with Server(smol, *FLAGS, "--isolate-tenants", "--max-queued-requests", 3) as server:
+    with Server(smol, *FLAGS, "--isolate-tenants", "--max-queued-requests", 2) as server:
         server.http.headers["authorization"] = "Bearer admin"
         yield server
 
@@ -39,10 +39,10 @@ def test_tenants_have_caches_and_series_of_their_own(server):
 
 def test_a_higher_priority_takes_the_place_of_a_running_request(server):
     with Client(server.grpc_address, api_key="key-a") as client:
-        stream = client.stream("Count.", **ENDLESS)
+        stream = client.stream("Count.", n=2, **ENDLESS)
         next(stream)
         assert complete(server, "key-a", priority=1).status_code == 200
-        assert server.http.get("/server_info").json()["requests_in_flight"] == 1
+        assert server.http.get("/server_info").json()["requests_in_flight"] == 2
         stream.close()
     server.wait_until_idle()
 

@@ -33,7 +33,7 @@ def run(body, **options):
         (lambda: sgl.select("x", "yes"), "choices"),
         (lambda: sgl.select("x", ["a"], temperature=1), "temperature"),
         (lambda: f"{sgl.gen('x')}", "f-string"),
-        (lambda: sgl.image("cat.png"), "text only"),
+        (lambda: sgl.video("cat.mp4"), "text and images"),
         (lambda: run(lambda s: s.__iadd__(None)), "NoneType"),
         (lambda: run(lambda s: s.user(sgl.user("a"))), "the user role is open"),
         (lambda: run(lambda s: s.fork(2).join("merge")), "mode"),

@@ -25,8 +25,12 @@ _PAGE_SIZE = 16
 
 def save_tiny(family, folder, dtype=torch.bfloat16, original_names=True, **changes):
     """Save a tiny model in several files, with every weight, norm and bias far from neutral."""
+    return save_tiny_config(tiny_config(family, **changes), folder, dtype, original_names)
+
+
+def save_tiny_config(config, folder, dtype=torch.bfloat16, original_names=True):
+    """Do what `save_tiny` does, for any config."""
     torch.manual_seed(0)
-    config = tiny_config(family, **changes)
     model = _model_class(config).from_config(config)
     # Some families keep learnt values in buffers, which the state also lists.
     for name, tensor in model.state_dict().items():
@@ -41,6 +45,8 @@ def save_tiny(family, folder, dtype=torch.bfloat16, original_names=True, **chang
 
 def randomize(name, tensor):
     """Fill a tensor at random. A recurrence's state gets a half-life of about a hundred tokens."""
+    if name.endswith(("put_min", "put_max")):  # the limits of a linear layer that clips
+        return tensor.fill_(-1.5 if name.endswith("min") else 1.25)
     mean = 1.0 if "norm" in name or "scal" in name else 0.0
     return tensor.normal_(mean=-4.5 if name.endswith("A_log") else mean, std=0.15)
 

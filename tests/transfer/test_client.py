@@ -80,7 +80,7 @@ class Decode:
         async def read(*args, **options):
             del self.reader.read
             await fault()
-            await self.reader.read(*args, **options)
+            return await self.reader.read(*args, **options)
 
         self.reader.read = read
 

@@ -72,8 +72,10 @@ def add_address_flags(parser: argparse.ArgumentParser) -> None:
         default=[],
         type=address,
         metavar="HOST:PORT",
-        help="Have the workers at these addresses, which start as decode workers, generate replies."
-        " This flag or --workers is required.",
+        help=explain(
+            "Have the workers at these addresses, which start as decode workers, generate replies.",
+            default="none, and then --workers is required",
+        ),
     )
     group.add_argument(
         "--prefill-workers",

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from splitserve.common.arithmetic import ceil_div
 from splitserve.common.rates import Rates
 from splitserve.engine.scheduling import pacing
-from splitserve.engine.scheduling.fairness import Turn, arrival_time, in_turns
+from splitserve.engine.scheduling.fairness import Turn, arrival_time, count_by_job, in_turns
 from splitserve.engine.scheduling.policy import Policy
 from splitserve.engine.scheduling.sequence import Sequence
 from splitserve.engine.scheduling.sequence_table import SequenceTable
@@ -122,7 +122,8 @@ def _take_prompt_slices(
     front = next(iter(prompts))
     first_prompts = [sequence for sequence in prompts if prompts[sequence] == prompts[front]]
     shortest = min(first_prompts, key=lambda sequence: sequence.num_unscheduled_tokens)
-    if 2 * shortest.num_unscheduled_tokens >= front.num_unscheduled_tokens:
+    is_last_of_job = count_by_job(prompts)[front.job] == 1
+    if is_last_of_job and 2 * shortest.num_unscheduled_tokens >= front.num_unscheduled_tokens:
         shortest = front  # Sharing would only make both of them late.
     slices: dict[Sequence, Slice] = {}
     for sequence in dict.fromkeys([shortest, *prompts]):

@@ -78,8 +78,10 @@ def test_errors_have_anthropics_shape(server):
     assert error_of(anthropic.NotFoundError, model="claude")["type"] == "not_found_error"
     stranger = server.anthropic.with_options(api_key="wrong")
     assert error_of(anthropic.AuthenticationError, stranger)["type"] == "authentication_error"
-    image = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
-    assert "text only" in error_of(anthropic.BadRequestError, messages=image)["message"]
+    image = [
+        {"role": "user", "content": [{"type": "image", "source": {"type": "base64", "data": ""}}]}
+    ]
+    assert "takes only text" in error_of(anthropic.BadRequestError, messages=image)["message"]
 
 
 def test_ten_turns_in_the_shape_of_claude_code_reuse_their_prompts(server):

@@ -115,7 +115,7 @@ def test_a_schema_is_parsed(server):
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input.0.content",
-            "input_image",
+            "needs an image_url",
         ),
         ({"input": "a b " * 20000}, "input", "maximum context length is 16384"),
         ({"n": 2}, "n", "not supported"),

@@ -37,12 +37,12 @@ def test_a_low_priority_waits_only_for_a_bounded_time():
 def test_busy_tenants_get_equal_tokens_whatever_they_offer(max_running):
     sim = Simulation(999, max_running=max_running)
     heavy = [sim.submit([number], 20, tenant="heavy", priority=9) for number in range(100)]
-    light = [sim.submit([number], 20, tenant="light") for number in range(10)]
-    for _ in range(60):
+    light = [sim.submit([number], 20, tenant="light") for number in range(60)]
+    for _ in range(400):
         sim.now += 0.01
         sim.step()
     counts = [sum(len(sim.output(sequence)) for sequence in group) for group in (heavy, light)]
-    assert sum(counts) == 60 * max_running
+    assert sum(counts) == 400 * max_running
     assert counts[0] == pytest.approx(counts[1], rel=0.15)
     assert_right_answers(sim)
 
@@ -51,7 +51,8 @@ def test_a_light_tenants_prompt_goes_before_a_heavy_ones_queue():
     sim = Simulation(999)
     for number in range(20):
         sim.submit(distinct(number, 30), 1, tenant="heavy")
-    sim.step()
+    for _ in range(3):
+        sim.step()
     light = sim.submit(distinct(99, 12), 1, tenant="light")
     sim.step()
     assert list(sim.step().slices) == [light]

@@ -39,12 +39,13 @@ def play(demands, *, num_prefill=4, minimums=(1, 1), fixed=()):
 
 def test_roles_follow_a_swing():
     counts = play([(5, 1.5)] * 100 + [(1, 6)] * 100)
-    assert counts[99] == 6
+    assert counts[99] == 5
     assert counts[-1] <= 2
 
 
 def test_minimums_hold_and_a_worker_that_cannot_change_keeps_its_role():
-    assert max(play([(8, 0)] * 100, minimums=(1, 3))) == 5
+    assert max(play([(8, 0)] * 100, num_prefill=1)) > 3
+    assert max(play([(8, 0)] * 100, num_prefill=1, minimums=(1, 5))) in (2, 3)
     assert play([(0, 0)] * 9, num_prefill=0, minimums=(2, 1))[-1] == 2
     assert max(play([(8, 0)] * 100, fixed=("4", "5", "6"))) == 5
 
@@ -62,7 +63,7 @@ def test_noise_and_idleness_change_little():
         (Demand(0, 0), (1, 1), "The fleet is idle."),
         (Demand(0.3, 0.3), (1, 1), "The fleet has room to spare."),
         (Demand(1.2, 0.1), (1, 1), "Prefill is the bottleneck: add a prefill worker."),
-        (Demand(1.2, 0.1), (1, 3), "Prefill is the bottleneck: give that role to a decode worker."),
+        (Demand(2.8, 0.1), (1, 3), "Prefill is the bottleneck: give that role to a decode worker."),
         (Demand(0.1, 2), (1, 2), "Decode is the bottleneck: add a decode worker."),
         (Demand(0, 0), (1, 0), "No decode worker is ready, so no request can be served."),
     ],

@@ -35,7 +35,7 @@ from splitserve.kernels.gpu import flashinfer_attention, flashinfer_build  # noq
 from splitserve.kernels.gpu.backend import GpuKernels  # noqa: E402
 from splitserve.kernels.gpu.device import CudaDevice  # noqa: E402
 from splitserve.models.lora.peft import read_adapter  # noqa: E402
-from splitserve.request import Request, SamplingParams, Scoring  # noqa: E402
+from splitserve.request import ImageSpan, Request, SamplingParams, Scoring, Tile  # noqa: E402
 from splitserve.transfer.tiers.host_cache import HostCache  # noqa: E402
 from tests.kernels.gpu.meta.compiling import compile_all  # noqa: E402
 
@@ -88,6 +88,14 @@ def batches_of_requests(config, adapter):
     yield [request(2, seed, max_tokens=2 + seed % 4) for seed in range(config.max_running_requests)]
 
 
+def requests_with_images(tower):
+    """Yield a request for each of some tiles that a tower takes."""
+    for height, width in (1, 1), (3, 5), (4, 4), (6, 6), (11, 13):
+        span = ImageSpan(bytes([height]), start=3, height=height, width=width)
+        if tower.takes(span):
+            yield Request((1,) * (span.end + 4), b"", SAMPLED, images=(span,))
+
+
 async def serve(model, engine, adapter):
     """Run requests through an engine, and then pages through the host tier."""
 
@@ -102,12 +110,23 @@ async def serve(model, engine, adapter):
             if event.finish:
                 return
 
+    async def supply_pixels():
+        while engine.images:
+            for key, want in engine.images.wants.items():
+                tile = Tile(bytearray(want.num_bytes), scales=[1.0] * 3, offsets=[0.0] * 3)
+                engine.post(engine.images.supply, key, tile)
+            await asyncio.sleep(0.01)
+
     host_cache = HostCache(model.pool, max_pages=4, store=None, record_format=None)
     gpu.is_warm = True
     async with asyncio.TaskGroup() as tasks:
         running = tasks.create_task(engine.run())
+        supplying = tasks.create_task(supply_pixels())
         for requests in batches_of_requests(model.config, adapter):
             await asyncio.gather(*map(reply, requests))
+        if engine.images:
+            await asyncio.gather(*map(reply, requests_with_images(model.tower)))
+        supplying.cancel()
         running.cancel()
     await host_cache.stage([b"a", b"b"], pages=[1, 2])
     host_cache.keep(b"", [b"a", b"b"])
@@ -140,7 +159,8 @@ def run(settings):
         for sends in model.process_group._unfinished_sends:
             for send in sends:
                 send.wait()
-    return facts | {"drafted": engine.scheduler.table.totals.drafted_tokens}
+    totals = engine.scheduler.table.totals
+    return facts | {"drafted": totals.drafted_tokens, "encoded": totals.encoded_tokens}
 
 
 def report_on(settings):

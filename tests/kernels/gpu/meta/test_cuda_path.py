@@ -12,6 +12,7 @@ from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_tiny
 from tests.support.servers import at_once
 from tests.support.tiny_configs import FAMILIES, LATENT
+from tests.support.vision import save_seeing
 
 SIZES = {"max_running_requests": 20, "chunked_prefill_size": 272, "max_total_tokens": 2048}
 # Wide enough to be quantized, split among ranks, and split along the depth.
@@ -41,7 +42,8 @@ TRITON = {
     "deterministic int4": {"deterministic": True, "quantization": "int4"},
 }
 DRAFTERS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "MEDUSA", "NEXTN"
-OTHERS = "adapter", "quantized experts", "nvfp4"
+SEEING = {f"{family} with images": family for family in ("qwen3_vl", "gemma3")}
+OTHERS = "adapter", "quantized experts", "nvfp4", *SEEING
 FAULTS = (
     "mixed devices",
     "copy within a capture",
@@ -83,6 +85,9 @@ def result(wide, deep, heads, tmp_path_factory):
         modelopt={"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"},
     )
     scenarios["nvfp4"] = wide | {"model": nvfp4, "kv_cache_dtype": "fp8_e4m3"}
+    for name, family in SEEING.items():
+        folder = save_seeing(family, tmp_path_factory.mktemp(family), head_dim=64)
+        scenarios[name] = {"model": folder, **SIZES}
     for algorithm in DRAFTERS:
         paths = {"NGRAM": None, "STANDALONE": wide["model"]}
         scenarios[algorithm] = SIZES | {
@@ -108,6 +113,7 @@ def result(wide, deep, heads, tmp_path_factory):
 def test_a_worker_uses_the_gpu_without_a_fault(result, name):
     report = result["reports"][name]
     assert not report["faults"], "\n".join(report["faults"])
+    assert report["encoded"] or name not in SEEING
     assert bool(report["replays"]) == (name != "no graphs")
     assert bool(report["drafted"]) == (name in DRAFTERS)
     if name not in DRAFTERS:
