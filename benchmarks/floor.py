@@ -226,7 +226,7 @@ def report(program: Any, batches: list[Batch], args: argparse.Namespace) -> str:
 def _seconds_once(program: Any, ops: Any, batches: list[Batch]) -> float:
     began = time.perf_counter()
     for batch in batches:
-        program._replay(ops, batch)
+        program._runner.replay(ops, batch, num_plans=len(program._recording.plans))
     return time.perf_counter() - began
 
 

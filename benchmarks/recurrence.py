@@ -52,7 +52,7 @@ def time_parts(program: Any, start: int, num_tokens: int) -> dict[str, float]:
 
     def seconds(ops: Any) -> float:
         started = time.perf_counter()
-        program._replay(ops, batch)
+        program._runner.replay(ops, batch, num_plans=len(program._recording.plans))
         return time.perf_counter() - started
 
     # Each round takes the parts in turn, so that none finds its data in the processor's caches.

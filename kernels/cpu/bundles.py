@@ -15,7 +15,7 @@ from splitserve.kernels.cpu.jit import Array, kernel
 from splitserve.kernels.cpu.storage import LANES
 
 # A bundle has at most this many queries at one KV head, unless a single row has more.
-MAX_BUNDLE_QUERIES = 48
+MAX_BUNDLE_QUERIES = 96
 _MIN_TASKS_PER_THREAD = 3
 
 

@@ -111,19 +111,29 @@ def group_norm(op: Op, row: int) -> None:
     for start in range(0, op.x.width, size):
         x = advance(row_of(op.x, row), start)
         out = advance(row_of(op.out, row), start)
-        total = np.float32(0)
-        if op.bias:
-            for column in range(size):
-                total += x[column]
+        mean = _mean(x, size) if op.bias else np.float32(0)
         for column in range(size):
-            out[column] = x[column] - total / np.float32(size)
+            out[column] = x[column] - mean
         scale = np.float32(1) / np.sqrt(mean_square(out, size) + op.norm.eps)
         weight = advance(floats(op.norm.weight), start)
         for column in range(size):
             out[column] = out[column] * scale * weight[column]
         if op.bias:
+            bias = advance(floats(op.bias), start)
             for column in range(size):
-                out[column] += floats(op.bias)[start + column]
+                out[column] += bias[column]
+
+
+@kernel
+def _mean(x: Pointer, width: int) -> Float32:
+    sums = splat(0.0)
+    vectors_end = width // LANES * LANES
+    for column in range(0, vectors_end, LANES):
+        sums = sums + load(x, column)
+    total = sum_lanes(sums)
+    for column in range(vectors_end, width):
+        total += x[column]
+    return total / np.float32(width)
 
 
 @kernel

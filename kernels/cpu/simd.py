@@ -204,6 +204,12 @@ def first_of_pairs(typing_context: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def second_of_pairs(typing_context: Any, vector: Any) -> Any:
+    """Return the second value of each pair, as `first_of_pairs` returns the first."""
+    return _lanewise(lambda builder, pairs: emit_split_pairs(builder, pairs)[1], vector)
+
+
+@intrinsic
 def lane(typing_context: Any, vector: Any, index: Any) -> Any:
     """Return the value in one lane of a vector."""
 

@@ -58,7 +58,9 @@ SAME_MEANING = {
         f'--model m --context-length 131072 --hf-overrides \'{{"a": 1, "rope_scaling": {YARN}}}\''
     ),
     "m --tokenizer_mode mistral --config_format mistral --load_format mistral"
-    " --limit_mm_per_prompt image=10 --tensor_parallel_size 2": "--model m --max-images 10 --tp-size 2",
+    " --limit_mm_per_prompt image=10 --tensor_parallel_size 2": (
+        "--model m --max-images 10 --tp-size 2"
+    ),
     "m --tensor-parallel-size 8 --enable-expert-parallel --max-model-len -1 -q awq_marlin": (
         "--model m --tp-size 8 --ep-size 8 --quantization awq"
     ),

@@ -3,6 +3,7 @@
 A product takes its depth a block at a time. The first tile of rows unpacks the block into scratch
 memory, which stays in the nearest cache for the other tiles. It holds pairs in the bfloat16 mode,
 and is interleaved otherwise. Each sum goes on from block to block, so their size changes no bit.
+For many rows, the block is then widened to float32, which spares each tile that work.
 """
 
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from splitserve.kernels.cpu.instructions import TABLE_SIZE, VECTOR_BYTES
-from splitserve.kernels.cpu.jit import Pointer, ceil_div, kernel
+from splitserve.kernels.cpu.jit import WIDENS_FOR_FREE, Pointer, ceil_div, kernel
 from splitserve.kernels.cpu.op import Op, floats, row_of
 from splitserve.kernels.cpu.products.quantized import scales_offset
 from splitserve.kernels.cpu.products.tile import (
@@ -26,7 +27,18 @@ from splitserve.kernels.cpu.products.tile import (
     rows_of_tile,
 )
 from splitserve.kernels.cpu.products.unpacking import Source, unit_bytes, unpack, unpacking_tile
-from splitserve.kernels.cpu.simd import advance, cast, fma, load, pointer, prefetch, splat, store
+from splitserve.kernels.cpu.simd import (
+    advance,
+    cast,
+    first_of_pairs,
+    fma,
+    load,
+    pointer,
+    prefetch,
+    second_of_pairs,
+    splat,
+    store,
+)
 from splitserve.kernels.cpu.storage import LANES, as_unpacked, steps_per_lane
 
 # For one tile, a short block keeps the prefetching close. For more, a long one lets sums stay in
@@ -34,6 +46,8 @@ from splitserve.kernels.cpu.storage import LANES, as_unpacked, steps_per_lane
 _SHORT_BLOCK_DEPTH = 32
 _BLOCK_DEPTH_PER_TILE = 128
 _MAX_BLOCK_DEPTH = 512
+_MIN_TILES_TO_WIDEN = 8
+_WIDE_BLOCK_DEPTH = 128
 _PREFETCH_BYTES = 2048  # How far beyond the present block the prefetching starts.
 BLOCK_SIZE = _MAX_BLOCK_DEPTH * TILE_COLUMNS // 2  # In float32 values.
 
@@ -64,6 +78,10 @@ def multiply_compact(
     block_depth = min(_MAX_BLOCK_DEPTH, _BLOCK_DEPTH_PER_TILE * num_tiles)
     if num_tiles == 1:
         block_depth = _SHORT_BLOCK_DEPTH
+    widens = not WIDENS_FOR_FREE and lane_size == 1 and num_tiles >= _MIN_TILES_TO_WIDEN
+    wide_block = advance(scratch, _WIDE_BLOCK_DEPTH * TILE_COLUMNS // 2)
+    if widens:
+        block_depth = _WIDE_BLOCK_DEPTH
     # The tiles share the prefetching of the next block, so that memory is busy all the time.
     step_bytes = unit_bytes(units) * lane_size
     other_bytes = min(VECTOR_BYTES, step_bytes // num_tiles)
@@ -97,6 +115,12 @@ def multiply_compact(
                         tile_sums, tile_addend, x, first, height, num_steps, source
                     )
                     later = advance(later, first_bytes * num_steps)
+                    if widens:
+                        _widen(wide_block, scratch, num_steps)
+                elif widens:
+                    wide = block_panels(wide_block, Prefetch((later,), other_bytes))
+                    multiply_tile(tile_sums, tile_addend, x, wide, height, num_steps)
+                    later = advance(later, other_bytes * num_steps)
                 else:
                     other = block_panels(block, Prefetch((later,), other_bytes))
                     multiply_tile(tile_sums, tile_addend, x, other, height, num_steps)
@@ -107,6 +131,15 @@ def multiply_compact(
                     _add_scaled(rows_from(out, row), earlier, tile_sums, tile_scales, height)
             addend = sums
         scales = advance(scales, LANES)
+
+
+@kernel
+def _widen(out: Pointer, interleaved: Pointer, num_steps: int) -> None:
+    """Copy a block as float32. Each of its vectors has one step of two panels."""
+    for index in range(0, num_steps * TILE_COLUMNS // 2, LANES):
+        pairs = load(interleaved, index)
+        store(out, 2 * index, first_of_pairs(pairs))
+        store(out, 2 * index + LANES, second_of_pairs(pairs))
 
 
 @kernel

@@ -30,7 +30,7 @@ from splitserve.kernels.cpu.products.tile import (
 from splitserve.kernels.cpu.simd import advance, lane, load
 from splitserve.kernels.cpu.storage import LANES, steps_per_lane, stored_name
 
-_MAX_BLOCK_ROWS = 96  # A block of activations stays in the second-level cache.
+_MAX_BLOCK_ROWS = 264  # This takes a whole chunk of a prompt, so weights are unpacked only once.
 _MAX_TASK_STRIPS = 64  # A task starts with nothing prefetched, so we keep tasks few and long.
 # A compact product needs a block of weights, a row of zeros, and for FP8 a block of unscaled sums.
 LINEAR_SCRATCH_SIZE = BLOCK_SIZE + (_MAX_BLOCK_ROWS + 1) * TILE_COLUMNS

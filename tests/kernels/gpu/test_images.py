@@ -9,7 +9,7 @@ from tests.support.vision import largest_error, noise, reference_logprobs, save_
 FAMILIES = "qwen3_vl", "gemma3", "gemma4", "gemma4_small", "qwen3_5", "llama"
 
 
-@pytest.mark.parametrize("family", by_speed(FAMILIES, thorough=["gemma3"]))
+@pytest.mark.parametrize("family", by_speed(FAMILIES, thorough=["qwen3_vl"]))
 def test_two_images_match_transformers(family, tmp_path):
     folder = save_seeing(family, tmp_path)
     pictures = [noise(40, 17), noise(16, 40, seed=1)]
