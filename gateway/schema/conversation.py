@@ -69,9 +69,8 @@ def _read_part(part: Any, index: int) -> str | ImageSource:
             return ImageSource(url, part=index)
         case {"type": "image_url" | "input_image"}:
             raise ValueError(f"part {index} needs an image_url, since a gateway keeps no files")
-        case {"type": str(part_type)} if part_type in _TEXT_KEYS:
-            text = part.get(_TEXT_KEYS[part_type])
-            if isinstance(text, str):
+        case {"type": str(kind)} if kind in _TEXT_KEYS:
+            if isinstance(text := part.get(_TEXT_KEYS[kind]), str):
                 return text
         case dict():
             part_type = part.get("type")

@@ -8,7 +8,6 @@ import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Self
 
 from splitserve.common.image_marks import image_mark
@@ -56,11 +55,11 @@ def with_images(text: str, images: Iterable[ImageSource]) -> str:
 def join_parts(parts: list[str | ImageSource]) -> str:
     """Return the parts of a message as one text. A line break separates two texts."""
     pieces = []
-    for previous, part in pairwise([None, *parts]):
+    for index, part in enumerate(parts):
         if isinstance(part, ImageSource):
             pieces.append(part.mark)
         else:
-            pieces += ["\n", part] if isinstance(previous, str) else [part]
+            pieces += ["\n", part] if index and isinstance(parts[index - 1], str) else [part]
     return with_images("".join(pieces), (part for part in parts if isinstance(part, ImageSource)))
 
 

@@ -1,5 +1,6 @@
 """The body of a request to Anthropic's Messages API."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
@@ -204,7 +205,7 @@ class MessagesBody(SingleChoiceOptions):
         return self
 
 
-def _joined(blocks: list[ResultBlock] | list[ContentBlock], path: str) -> str:
+def _joined(blocks: Sequence[ResultBlock | ContentBlock], path: str) -> str:
     """Return the texts and the images among the blocks that a request has at `path`."""
     parts: list[str | ImageSource] = []
     for index, block in enumerate(blocks):

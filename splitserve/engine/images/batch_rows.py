@@ -39,7 +39,7 @@ def with_images(
 
     table_rows = np.full_like(batch.positions, NO_ROW)
     last_keys = batch.positions.copy()
-    outputs = []
+    outputs: list[torch.Tensor] = []
     for slice_, first_row in with_spans:
         for span in _spans_within(slice_):
             start = max(span.start, slice_.start)
