@@ -32,7 +32,7 @@ class ApiKeys:
             key: Tenant(name, config.isolate_tenants) for name, key in keys.items()
         }
         # Tenants must not administer each other's requests, so only one key can stand in for this.
-        self._admin_key = config.admin_api_key or next(iter(keys.values()), None)
+        self._admin_key = config.admin_api_key or config.api_key
         self.has_admin_key = bool(config.admin_api_key) or len(keys) > 1
 
     def find_tenant(self, *authorizations: str) -> Tenant | None:

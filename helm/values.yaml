@@ -37,7 +37,7 @@ secrets:
   # Each of these five has the key `token`.
   hubToken: ""
   apiKey: ""
-  tenants: "" # NAME=KEY on each line. `helm test` and a fallback admin key use apiKey.
+  tenants: "" # NAME=KEY on each line. It needs adminApiKey or apiKey, and `helm test` uses apiKey.
   adminApiKey: ""
   clusterToken: "" # Without it the chart makes one, and keeps it across upgrades.
   # tls.crt and tls.key, for the gateway's HTTP and gRPC ports.

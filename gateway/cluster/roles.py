@@ -57,8 +57,19 @@ class RoleManager:
             self._balancer.observe(samples, time.monotonic())
             ids = [id_ for info in infos.values() for id_ in info.elastic_gateways]
             num_rounds_led = num_rounds_led + 1 if ids and min(ids) == self._gateway_id else 0
+            await self._apply(self._to_restore_decoding())
             if num_rounds_led > _ROUNDS_BEFORE_LEADING:
                 await self._apply(self._balancer.changes())
+
+    def _to_restore_decoding(self) -> dict[str, str]:
+        """Give a worker its first role back if none decodes, as after a swap and a restart."""
+        serving = self._serving()
+        if any(worker.role == "decode" for worker in serving):
+            return {}
+        former = [
+            each.address for each in serving if each.info and each.info.start_role == "decode"
+        ]
+        return {min(former): "decode"} if former else {}
 
     async def _apply(self, changes: dict[str, str]) -> None:
         for address, role in changes.items():
@@ -78,8 +89,15 @@ def _obstacle(worker: WorkerClient, serving: list[WorkerClient]) -> str:
     if not worker.info.start_role:
         return "it is of an older version"
     others = [other for other in serving if other is not worker]
-    if worker.role == "decode" and not any(other.role == "decode" for other in others):
-        return "it is the only decode worker"
+    if worker.role == "decode":
+        decoders = [other for other in others if other.role == "decode"]
+        features = frozenset(worker.info.features)
+        if not decoders:
+            return "it is the only decode worker"
+        if not any(
+            each.knows(features) and each.max_length >= worker.max_length for each in decoders
+        ):
+            return "no other decode worker has its features and its context length"
     if any(other.exact_numerics != worker.exact_numerics for other in others):
         return "the workers differ in their numerics or parallel sizes, so answers would change"
     return worker.info.role_obstacle

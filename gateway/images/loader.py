@@ -64,6 +64,8 @@ class ImageLoader:
         self.on_decode: Callable[[], object] = lambda: None
         self._config = config
         self._refusal = refusal
+        # Files wait here before they are charged for, or a few photos at once would get 429s.
+        self._decoding = asyncio.Lock()
         # These three are by a file's digest.
         self._layouts: LRUCache[bytes, Layout] = LRUCache(_MAX_LAYOUTS)
         self._pixels: LRUCache[bytes, list[bytes]] = LRUCache(
@@ -108,7 +110,8 @@ class ImageLoader:
     async def _decode(
         self, source: ImageSource, data: bytes, digest: bytes
     ) -> tuple[Layout, list[bytes]]:
-        layout, pixels = await budget.run_in_thread(partial(self._cut, source, data, digest))
+        async with self._decoding:
+            layout, pixels = await budget.run_in_thread(partial(self._cut, source, data, digest))
         self.on_decode()
         self._layouts[digest] = layout
         self._pixels[digest] = pixels

@@ -261,7 +261,7 @@ def _address_rows(gateway: GatewayConfig) -> dict[str, str]:
     They show the host that the gateway binds, so that the user sees if it is open to the network.
     """
     url, grpc_address = _addresses_on(gateway.host, gateway)
-    key = "API key required" if gateway.api_key else "no API key"
+    key = "API key required" if gateway.tenant_keys else "no API key"
     tls = "TLS, " if gateway.ssl_certfile else ""
     rows = {"HTTP": f"{url} ({key})", "gRPC": f"{grpc_address} ({tls}{key})"}
     if gateway.probe_port:
@@ -281,7 +281,7 @@ def _curl_line(gateway: GatewayConfig, url: str) -> str:
     """Return a curl command to try. It has the API key's environment variable, not the key."""
     route, fields = _example_request(gateway)
     body = shlex.quote(json.dumps({"model": gateway.served_model_name, **fields}))
-    key_header = ' -H "Authorization: Bearer $SPLITSERVE_API_KEY"' if gateway.api_key else ""
+    key_header = ' -H "Authorization: Bearer $SPLITSERVE_API_KEY"' if gateway.tenant_keys else ""
     return f"curl {url}{route}{key_header} -H 'Content-Type: application/json' -d {body}"
 
 

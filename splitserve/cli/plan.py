@@ -34,7 +34,7 @@ def plan(args: argparse.Namespace) -> None:
     _check_is_reachable(entries, profile, goal, args.attainment)
     print(
         "SIMULATION, of workers with",
-        *(f"{flag_name(name)} {values[name]:.7g}" for name in WORKER_FIELDS),
+        *(f"{flag_name(name)} {values[name]:.9g}" for name in WORKER_FIELDS),
     )
     print("\nprefill  decode  meet both targets  median first token  median per token")
     search = Search(entries, profile, goal, on_trial=_print_trial)
@@ -42,14 +42,18 @@ def plan(args: argparse.Namespace) -> None:
         search.smallest(split=is_split, attainment=args.attainment, max_workers=args.max_workers)
         for is_split in (False, True)
     )
+    if colocated or split:
+        print(f"\n{_advice(colocated, split)}")
+        print(f"The workers were given --target-itl-ms {search.setup.target_itl_ms:g}.")
     if args.plot:
         from splitserve.planner.plot import draw
 
-        draw(search.trials.values(), args.attainment, args.plot)
+        try:
+            draw(search.trials.values(), args.attainment, args.plot)
+        except OSError as error:
+            raise StartupError(f"cannot write {args.plot}: {error.strerror}") from error
     if not (colocated or split):
         raise StartupError(f"no fleet of up to {args.max_workers} workers meets the targets")
-    print(f"\n{_advice(colocated, split)}")
-    print(f"The workers were given --target-itl-ms {search.setup.target_itl_ms:g}.")
 
 
 def _entries(args: argparse.Namespace) -> list[Entry]:
@@ -66,7 +70,10 @@ def _entries(args: argparse.Namespace) -> list[Entry]:
         )
     if args.input_length or args.output_length:
         raise StartupError("--trace has its own lengths: drop --input-length and --output-length")
-    entries = trace.read(args.trace)[: args.requests]
+    entries = trace.read(args.trace)
+    if len(entries) > args.requests:
+        print(f"Using the first {args.requests} of {len(entries)} requests: see --requests.")
+        entries = entries[: args.requests]
     seconds = (entries[-1].timestamp - entries[0].timestamp) / 1e3
     if not args.rate:
         return entries
@@ -139,6 +146,19 @@ def _check_is_reachable(entries: list[Entry], profile: Profile, goal: Goal, shar
     step_ms = 1e3 * (profile.rates.step + profile.rates.decode_token)
     if step_ms > goal.per_token_ms:
         raise StartupError(f"--per-token-ms: even a step of one stream takes {step_ms:.3g} ms")
+    # A prompt that shares a prefix with an earlier one may be cached.
+    seen: set[int] = set()
+    num_in_time = 0
+    for entry in entries:
+        is_new = seen.isdisjoint(entry.hash_ids)
+        seen.update(entry.hash_ids)
+        seconds = profile.rates.prompt_seconds(0, entry.input_length) if is_new else 0
+        num_in_time += 1e3 * seconds <= goal.first_token_ms
+    if num_in_time < share * len(entries):
+        raise StartupError(
+            f"--first-token-ms: even on an idle worker, only {num_in_time / len(entries):.0%} of"
+            " the prompts are computed that soon"
+        )
 
 
 def _print_trial(trial: Trial) -> None:

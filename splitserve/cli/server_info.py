@@ -21,6 +21,9 @@ def fetch_server_info(args: argparse.Namespace) -> Json:
     url = f"{root_url(server_url)}/server_info"
     key = settings.secret(args, "admin_api_key") or settings.secret(args, "api_key")
     try:
-        return fetch_json(url, key, tls=args.tls, seconds=_TIMEOUT_SECONDS)
+        info: Json = fetch_json(url, key, tls=args.tls, seconds=_TIMEOUT_SECONDS)
     except AuthenticationError as error:
         raise StartupError(f"{url} answers 401: give --admin-api-key, or --api-key") from error
+    if not isinstance(info, dict) or not isinstance(info.get("workers"), list):
+        raise StartupError(f"{url} is not of a splitserve gateway")
+    return info

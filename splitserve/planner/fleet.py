@@ -87,6 +87,8 @@ class _Fleet:
         self._samples: dict[str, Sample] = {}
         self._reports_left = dict.fromkeys(self._workers, 0)
         self._num_unfinished = 0
+        self._num_open = 0
+        self._is_reporting = False
 
     def run(self, entries: list[Entry]) -> Outcome:
         self._num_unfinished = len(entries)
@@ -105,6 +107,9 @@ class _Fleet:
             self._outcome.timings.append(Timing(self._clock.now))  # A gateway refuses it.
             self._num_unfinished -= 1
             return
+        if not self._is_reporting:
+            self._is_reporting = True
+            self._clock.after(_REPORT_SECONDS, self._report)
         request = _request_for(entry, setup.grain)
         page_hashes = hash_pages(b"", request.prompt, setup.page_size // setup.grain)
         decode_addresses = self._addresses("decode")
@@ -126,11 +131,13 @@ class _Fleet:
         timing = Timing(clock.now)
         self._outcome.timings.append(timing)
         is_open = True
+        self._num_open += 1
 
         def close() -> None:
             nonlocal is_open
             is_open = False
             route.close()
+            self._num_open -= 1
             self._num_unfinished -= 1
 
         def listen(event: Event) -> None:
@@ -169,7 +176,8 @@ class _Fleet:
             if self._reports_left[address]:
                 self._reports_left[address] -= 1
                 self._take_report(address, worker)
-        if self._num_unfinished:
+        self._is_reporting = bool(self._num_open) or any(self._reports_left.values())
+        if self._is_reporting:
             # Little changes within a few simulated steps, and reports are slow to simulate.
             seconds = max(_REPORT_SECONDS, 2 * self._setup.grain * self._setup.profile.rates.step)
             self._clock.after(seconds, self._report)

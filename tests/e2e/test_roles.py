@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from threading import Event
 
+import psutil
 import pytest
 
 from tests.release.processes import reserve_port
@@ -73,6 +74,11 @@ def test_roles_change_under_load_and_the_cache_stays(tiny):
         assert {worker["pid"] for worker in server.workers()} == pids
         assert server.client.generate(tokens(0, 90), **OPTIONS).finish.trace.cached >= 80
         assert server.client.generate(tokens(9, 90), **OPTIONS).finish.trace.transferred == 89
+
+        # The decode worker comes back as a prefill worker, so the other must change again.
+        psutil.Process(server.workers("decode")[0]["pid"]).kill()
+        wait_until(lambda: roles(server) == {first: "prefill", second: "decode"})
+        assert answer(server.client.generate(tokens(1, 90), **OPTIONS)) == expected[1]
         server.wait_until_idle()
 
 

@@ -318,7 +318,8 @@ def test_each_role_is_scraped_once_and_not_through_the_public_service():
 
 def test_an_elastic_pool_replaces_both_roles_and_scales_on_its_backlog():
     pool = {"enabled": True, "replicas": 4, "minDecode": 2, "autoscaling": {"enabled": True}}
-    objects = render(elastic=pool, targetItlMs=40, secrets={"tenants": "keys"}, isolateTenants=True)
+    secrets = {"tenants": "keys", "adminApiKey": "admin"}
+    objects = render(elastic=pool, targetItlMs=40, secrets=secrets, isolateTenants=True)
     assert {name for kind, name in objects if kind == "Deployment"} == {"gateway", "elastic"}
     gateway = parsed(objects, "gateway")
     assert (gateway.elastic, gateway.min_decode_workers, gateway.isolate_tenants) == (True, 2, True)

@@ -71,7 +71,10 @@ def test_the_rates_may_come_from_a_running_fleet(split):
         (RATES, "give --trace, or"),
         (f"{RATES} --input-length 99 --output-length 9 --rate 1 --per-token-ms 5", "one stream"),
         (f"{RATES} --input-length 999999 --output-length 9 --rate 1", "--max-total-tokens"),
-        (f"{RATES} --input-length 5000 --output-length 9 --rate 1 --max-workers 2", "no fleet"),
+        (
+            f"{RATES} --input-length 5000 --output-length 9 --rate 1 --max-workers 2",
+            "even on an idle worker",
+        ),
     ],
 )
 def test_what_cannot_be_planned_is_named(flags, message):

@@ -161,6 +161,8 @@ def check_tenants(config: GatewayConfig) -> None:
         raise StartupError(
             "--tenants: each needs a name and a key of its own, and --api-key is named default"
         )
+    if pairs and not (config.api_key or config.admin_api_key):
+        raise StartupError("--tenants needs --admin-api-key, or --api-key, for the admin routes")
     if config.isolate_tenants and not pairs:
         raise StartupError("--isolate-tenants needs --tenants, or several keys in --api-key")
 

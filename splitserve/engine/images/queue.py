@@ -10,6 +10,7 @@ import logging
 from typing import NamedTuple
 
 from splitserve.engine.scheduling import pacing
+from splitserve.engine.scheduling.batching import placed
 from splitserve.engine.scheduling.fairness import in_turns
 from splitserve.engine.scheduling.scheduler import Scheduler
 from splitserve.engine.scheduling.sequence import Sequence
@@ -92,6 +93,9 @@ class ImageQueue:
         prompts = [
             sequence for sequence in table.running if sequence.images and sequence.images_left
         ]
+        if prompts:  # One that has no place in the step would never let go of its tile.
+            with_place = set(placed(table, self._scheduler.policy))
+            prompts = [prompt for prompt in prompts if prompt in with_place]
         missing = {
             prompt: cache.missing(prompt, prompt.num_scheduled_tokens)
             for prompt in in_turns(prompts, table.usage)
@@ -104,7 +108,7 @@ class ImageQueue:
             self._encoding = None
         if not self._reuse:
             cache.flush(table.pinned_tiles())
-        self._encoding = self._encoding or self._begin_next()
+        self._encoding = self._encoding or self._begin_next(prompts)
         self._ask_for([span for spans in missing.values() for span in spans[:2]])
         tiles = {span.key: span for spans in missing.values() for span in spans}
         work = sum(map(self._tower.work_of, tiles.values()))
@@ -152,10 +156,11 @@ class ImageQueue:
         has_prompts = last_step and pacing.work_of_step(last_step.slices.values()).prompt_tokens
         return slack / 2 if has_prompts else slack
 
-    def _begin_next(self) -> Encoding | None:
+    def _begin_next(self, prompts: list[Sequence]) -> Encoding | None:
+        pinned = {prompt.images_left[0].key for prompt in prompts}
         for key, (span, _) in self._needed.items():
             if key in self._pixels:
-                if not self._table.images.make_room(span.num_tokens, self._table.pinned_tiles()):
+                if not self._table.images.make_room(span.num_tokens, pinned):
                     return None
                 return self._tower.begin(span, self._pixels.pop(key))
         return None

@@ -80,6 +80,14 @@ class AdmissionController:
                 self._preempt(victim)
         return True
 
+    def decline_lease(self, sequence: Sequence) -> bool:
+        """Fail a waiting sequence if it is a lease that this role leaves to others, and say so."""
+        # Two workers that had swapped roles could otherwise wait for each other's pages.
+        is_declined = sequence.kind == "prefill" and not self.policy.computes_leases
+        if is_declined:
+            self._table.fail(sequence, NotFoundError("it is a decode worker"))
+        return is_declined
+
     def can_reserve(self, sequence: Sequence) -> bool:
         """Return whether the pool still has the pages that a sequence's fill needs.
 
@@ -93,12 +101,9 @@ class AdmissionController:
         working = table.working
         candidates = []
         for sequence in table.waiting.candidates(working):
-            if sequence.kind == "prefill" and not self.policy.computes_leases:
-                # Two workers that had swapped roles could otherwise wait for each other's pages.
-                table.fail(sequence, NotFoundError("it is a decode worker"))
-                continue
-            self._look_up(sequence)
-            candidates.append(sequence)
+            if not self.decline_lease(sequence):
+                self._look_up(sequence)
+                candidates.append(sequence)
         in_order = self.policy.in_order(candidates, table.clock())
         return in_turns(in_order, table.usage, earlier=working)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.common.rates import Rates
+from splitserve.config import STREAMING_CHUNK_DIVISOR
 from splitserve.engine.scheduling import pacing
 from splitserve.engine.scheduling.fairness import Turn, arrival_time, count_by_job, in_turns
 from splitserve.engine.scheduling.policy import Policy
@@ -62,7 +63,9 @@ def take_slices(table: SequenceTable, policy: Policy, rates: Rates) -> dict[Sequ
         if others := [prompt for prompt in prompts if not table.usage.is_dominant(prompt)]:
             prompts = {prompt: prompts[prompt] for prompt in others}
         else:
-            budget = budget._replace(num_tokens=policy.prompt_budget_while_decoding)
+            budget = budget._replace(
+                num_tokens=max(1, policy.prompt_budget // STREAMING_CHUNK_DIVISOR)
+            )
         slices |= _take_prompt_slices(table, prompts, budget, rates, now)
     return slices
 

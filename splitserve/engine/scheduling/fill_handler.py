@@ -109,7 +109,8 @@ class FillHandler:
         candidates = self._table.waiting.candidates(self._table.working)
         awaited = set(map(self._table.awaited_producer, candidates))
         for sequence in cancelled:
-            if sequence not in awaited:
+            # Its pixels have gone with its request, so the rest of such a fill might never come.
+            if sequence not in awaited or sequence.images_left:
                 self._table.finish(sequence)
 
     def _is_wanted(self, fill: Fill) -> bool:

@@ -98,6 +98,6 @@ def is_paced(policy: Policy, prompts: Iterable[Sequence]) -> bool:
     return bool(policy.target_gap_seconds) or any(
         prompt.kind == "prefill"
         or prompt.images
-        or any(source.min_tokens for source in prompt.sources)
+        or (prompt.is_split and prompt.num_unscheduled_tokens > 1)
         for prompt in prompts
     )

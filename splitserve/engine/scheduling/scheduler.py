@@ -85,14 +85,16 @@ class Scheduler:
         """Take another role's policy. The sequences that are here go on, and so does the cache."""
         self._admission.policy = policy
         # The workers that were to compute their prompts may now be waiting for this one.
-        for sequence in self.table.waiting:
+        for sequence in list(self.table.waiting):
             sources = sequence.sources
             sequence.sources = [source for source in sources if source.cached_tokens is not None]
+            self._admission.decline_lease(sequence)
 
     def add(self, sequence: Sequence) -> None:
         """Put a new sequence at the end of the queue."""
         self.table.waiting.add(sequence)
         self._starvation.note(sequence)
+        self._admission.decline_lease(sequence)
 
     def lease_cached(self, sequence: Sequence) -> None:
         """Hold the pages of a sequence's cached prefix, for another worker to read.
@@ -103,7 +105,7 @@ class Scheduler:
         if not self.table.states.fits(sequence, len(prefix_pages)):
             prefix_pages = []
         sequence.truncate_to_lease(len(prefix_pages))
-        self.add(sequence)
+        self.table.waiting.add(sequence)
         self.table.admit(sequence, prefix_pages, source=None)
 
     def cancel(self, sequence: Sequence) -> None:

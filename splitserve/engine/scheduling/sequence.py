@@ -109,6 +109,7 @@ class Sequence:
         self.logits_processor = logits_processor
         self.pooler = pooler  # if its kind is "embed"
         self.sources = sources  # where a fill may still come from, in order of preference
+        self.is_split = any(source.cached_tokens is None for source in sources)  # as it was sent
         self.retention: Retention | None = None
         self.arrival_time = now
         self.stats = RequestStats(len(request.prompt), now, request.images)
@@ -247,6 +248,7 @@ class Sequence:
         """
         self.page_hashes = self.page_hashes[:num_pages]
         del self.tokens[num_pages * self._page_size :]
+        self.images = ()
         self.prompt_length = 0
         self.stats = RequestStats(0, self.arrival_time)
 

@@ -90,7 +90,10 @@ class SequenceTable:
         return {sequence.adapter for sequence in sequences}.union(+self.reserved_adapters)
 
     def awaited_producer(self, sequence: Sequence) -> Sequence | None:
-        """Return who is making the first page that a waiting sequence lacks, or its snapshot."""
+        """Return who is making the first page that a waiting sequence lacks, or its snapshot.
+
+        It waits for no other tenant and no lower priority, whose turn may be far behind its own.
+        """
         page_hashes = sequence.cacheable_hashes
         num_matched = self.cache.num_matched_pages(page_hashes)
         producer = None
@@ -98,7 +101,13 @@ class SequenceTable:
             producer = cast(Sequence | None, self.cache.producer(page_hashes[num_matched]))
         if not producer and self.states.num_resumable_pages(page_hashes, num_matched) < num_matched:
             producer = self.states.producer(page_hashes[num_matched - 1])
-        return producer
+        if (
+            producer
+            and producer.tenant == sequence.tenant
+            and producer.priority >= sequence.priority
+        ):
+            return producer
+        return None
 
     def num_resumable_pages(self, page_hashes: list[bytes]) -> int:
         """Return after how many of these pages the cache lets a sequence go on."""

@@ -1,9 +1,11 @@
 """An image is decoded, sent, encoded and computed once, and nothing changes its answer."""
 
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from PIL import Image
 
 from splitserve import InvalidRequestError
 from tests.support.prompts import answer
@@ -129,3 +131,12 @@ def test_language_only_keeps_the_answers_to_text(server, folder):
         )
         with pytest.raises(InvalidRequestError, match="--language-only"):
             blind.client.generate(QUESTION)
+
+
+def test_several_large_photos_at_once_wait_for_their_memory(server):
+    photos = [io.BytesIO() for _ in range(6)]
+    for seed, photo in enumerate(photos):
+        Image.new("RGB", (4000, 3000), seed).save(photo, "JPEG", comment=str(seed))
+    questions = [user(photo.getvalue(), "?") for photo in photos]
+    replies = at_once(lambda question: server.client.generate(question, **SAMPLED), questions)
+    assert all(reply.finish.trace.image_tokens for reply in replies)

@@ -38,9 +38,10 @@ def play(demands, *, num_prefill=4, minimums=(1, 1), fixed=()):
 
 
 def test_roles_follow_a_swing():
-    counts = play([(5, 1.5)] * 100 + [(1, 6)] * 100)
+    counts = play([(5, 1.5)] * 100 + [(1, 6)] * 300)
     assert counts[99] == 5
-    assert counts[-1] <= 2
+    assert counts[140] == 3
+    assert counts[-1] <= 2  # A small gain does not undo a recent change, so this takes longer.
 
 
 def test_minimums_hold_and_a_worker_that_cannot_change_keeps_its_role():

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import transformers
-from PIL import Image
+from PIL import Image, ImageOps
 
 from splitserve.client import image_url
 from splitserve.errors import InvalidRequestError, StartupError
@@ -54,6 +54,8 @@ FILES = {
     "grey": (file_of(plain("L", 77), "JPEG"), (77, 77, 77)),
     "one bit": (file_of(plain("1", 1)), (255, 255, 255)),
     "16 bits": (file_of(plain("I;16", 0x8000)), (128, 128, 128)),
+    "16 bits, clear": (file_of(plain("I;16", 9), transparency=9), (255, 255, 255)),
+    "faulty EXIF": (file_of(plain("RGB", ORANGE), exif=b"junk" * 9), ORANGE),
     "CMYK": (file_of(plain("RGB", ORANGE).convert("CMYK"), "JPEG"), ORANGE),
 }
 
@@ -75,10 +77,20 @@ def test_a_photo_is_turned_upright(kind):
     assert pixels[:30].min() > 240 and pixels[34:].max() < 15
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_turned_as_pillow_does(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = file_of(noise(5, 3), exif=exif)
+    assert np.array_equal(decode(data), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
+
+
 def test_limits_are_checked_before_decoding():
     header = file_of(noise(1000, 1000))[:200]
     with pytest.raises(InvalidRequestError, match="here: has 1000 by 1000 pixels"):
         decode(header, max_pixels=999_999)
+    with pytest.raises(InvalidRequestError, match="a side may have"):
+        decode(file_of(Image.new("1", (1, 70000))))
     with request_memory(5), pytest.raises(InvalidRequestError, match="--request-memory"):
         decode(header)
 

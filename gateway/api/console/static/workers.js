@@ -27,7 +27,7 @@ export function drawWorkers(previous, current) {
 
 function drawFlow(workers) {
   const sum = (figure) => workers.reduce((total, worker) => total + figure(worker), 0);
-  const pagesPerSecond = sum((worker) => worker.rate("transfers", "bytes") / worker.page_bytes);
+  const pagesPerSecond = sum((worker) => worker.rate("transfers", "bytes") / (worker.page_bytes || Infinity));
   return html(
     "div",
     { class: pagesPerSecond ? "flow moving" : "flow" },
