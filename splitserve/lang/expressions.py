@@ -245,10 +245,13 @@ assistant_begin = assistant.begin
 assistant_end = assistant.end
 
 
-def image(expr: Image) -> Expr:
-    """Add an image: a path, a URL, a file's bytes or base64, or a Pillow image."""
-    url = image_url(expr)
-    return Expr((Picture(image_mark(hashlib.sha256(url.encode()).digest()[:16]), url),))
+def image(*images: Image) -> Expr:
+    """Add images. Each is a path, a URL, a file's bytes or base64, or a Pillow image."""
+    pictures = []
+    for url in map(image_url, images):
+        mark = image_mark(hashlib.sha256(url.encode()).digest()[:16])
+        pictures.append(Picture(mark, url))
+    return Expr(tuple(pictures))
 
 
 def video(*source: object) -> NoReturn:

@@ -14,6 +14,7 @@ from splitserve.models.config import load_spec
 from splitserve.models.families import FAMILIES
 from tests.support import tiny_configs
 from tests.support.checkpoints import edit_json
+from tests.support.vision import SEEING
 
 
 def spec_of(folder, family, **changes):
@@ -24,6 +25,7 @@ def spec_of(folder, family, **changes):
 def test_every_family_has_a_tiny_model_to_compare_with_transformers():
     configs = map(tiny_configs.tiny_config, tiny_configs.FAMILIES)
     pairs = [(config.model_type, config.get_text_config().model_type) for config in configs]
+    pairs += [(seeing["model_type"],) for seeing in SEEING.values() if "model_type" in seeing]
     other_names = {name for name, family in FAMILIES.items() if family.config_type}
     assert {model_type for pair in pairs for model_type in pair} == set(FAMILIES) - other_names
 

@@ -242,7 +242,7 @@ VISION_TOWERS = {
     "qwen3_vl": _QWEN_TOWER | {"out_hidden_size": 72, "deepstack_visual_indexes": [0]},
     "qwen3_vl_moe": _QWEN_TOWER | {"out_hidden_size": 72, "deepstack_visual_indexes": [0]},
     "mistral3": _TOWER | {"model_type": "pixtral", "num_attention_heads": 2, "head_dim": 8},
-    "gemma3": _TOWER | {"num_attention_heads": 2},
+    "gemma3": _TOWER | {"num_attention_heads": 2, "image_size": 32, "patch_size": 2},
     "gemma4": _TOWER | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8},
     "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16},
     "kimi_k25": _TOWER | {"num_attention_heads": 2, "pos_emb_height": 2, "pos_emb_width": 2},

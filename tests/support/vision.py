@@ -63,6 +63,16 @@ _GEMMA4 = {
         {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70},
     ),
 }
+_IDEFICS3_SIZES = {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 48}}
+_IDEFICS3 = {
+    "model_type": "idefics3",
+    "text_family": "llama",
+    "tokens": ("<image>", "<fake_token_around_image>", "<global-img>"),
+    "placeholder": "<image>",
+    "config": {"image_token_id": IMAGE, "scale_factor": 3, "pad_token_id": 0},
+    "tower": _SIGLIP_TOWER,
+    "processor": ("Idefics3ImageProcessorPil", _IDEFICS3_SIZES),
+}
 # What each kind of tiny model needs in order to see. "text" has changes to its text model.
 SEEING = {
     "qwen3_vl": _QWEN | {"tower": _QWEN_TOWER | {"deepstack_visual_indexes": [0, 2]}},
@@ -86,17 +96,9 @@ SEEING = {
         "text": {"use_bidirectional_attention": "vision"},
     },
     "gemma4_small": _GEMMA4 | {"tower": _GEMMA4["tower"] | {"use_clipped_linears": True}},
-    "llama": {
-        "model_type": "idefics3",
-        "tokens": ("<image>", "<fake_token_around_image>", "<global-img>"),
-        "placeholder": "<image>",
-        "config": {"image_token_id": IMAGE, "scale_factor": 3, "pad_token_id": 0},
-        "tower": _SIGLIP_TOWER,
-        "processor": (
-            "Idefics3ImageProcessorPil",
-            {"size": {"longest_edge": 96}, "max_image_size": {"longest_edge": 48}},
-        ),
-    },
+    "idefics3": _IDEFICS3,
+    "smolvlm": _IDEFICS3
+    | {"model_type": "smolvlm", "processor": ("SmolVLMImageProcessorPil", _IDEFICS3_SIZES)},
 }
 # Like the first SmolVLM's, this drops content that is not a list.
 _TEMPLATE = (
@@ -109,7 +111,7 @@ _TEMPLATE = (
 def save_seeing(family, folder, **changes):
     """Save a tiny model with a vision tower, its processor's settings and its tokens."""
     kind = SEEING[family]
-    text = tiny_config(family, **kind.get("text", {}) | changes)
+    text = tiny_config(kind.get("text_family", family), **kind.get("text", {}) | changes)
     model_type = kind.get("model_type", text.model_type.removesuffix("_text"))
     config = transformers.AutoConfig.for_model(
         model_type,
@@ -160,12 +162,13 @@ def user(*parts):
 
 def reference_logprobs(family, folder, tokens, pictures):
     """Return transformers' logprobs for tokens whose image tokens stand for these pictures."""
-    images = [pictures] if family == "llama" else pictures
+    is_idefics3 = family in ("idefics3", "smolvlm")
+    images = [pictures] if is_idefics3 else pictures
     inputs = dict(hf_processor(family)(images, return_tensors="pt"))
     for name in ("num_crops", "num_soft_tokens_per_image"):
         inputs.pop(name, None)
     ids = torch.tensor([tokens])
-    if family != "llama":
+    if not is_idefics3:
         inputs["token_type_ids" if family == "gemma3" else "mm_token_type_ids"] = (
             ids == IMAGE
         ).long()

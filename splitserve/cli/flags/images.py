@@ -17,7 +17,9 @@ def add_flags(parser: argparse.ArgumentParser, command: ServerCommand) -> None:
     group.add_argument(
         "--language-only",
         action="store_true",
-        help="Leave the vision tower out, which saves its memory, and refuse images.",
+        help=explain(
+            "Leave the vision tower out, which saves its memory, and refuse images.", default="off"
+        ),
     )
     if command.runs_gateway:
         _add_gateway_flags(group)

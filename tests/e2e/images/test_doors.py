@@ -27,7 +27,7 @@ BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_seeing("llama", tmp_path_factory.mktemp("seeing"))
+    return save_seeing("idefics3", tmp_path_factory.mktemp("seeing"))
 
 
 @pytest.fixture(scope="module")

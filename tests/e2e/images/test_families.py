@@ -17,13 +17,18 @@ FLAGS = {
     "gemma3": ("--chunked-prefill-size", 23),
     "gemma4": ("--chunked-prefill-size", 40, "--pp-size", 2),
     "gemma4_small": ("--chunked-prefill-size", 23),
-    "llama": ("--chunked-prefill-size", 7),
+    "idefics3": ("--chunked-prefill-size", 7),
+    "smolvlm": (),
 }
 
 
 @pytest.mark.parametrize(
     "family",
-    by_speed(SEEING, quick=("gemma3",), thorough=("qwen3_vl", "qwen3_5", "gemma4", "gemma4_small")),
+    by_speed(
+        SEEING,
+        quick=("gemma3",),
+        thorough=("qwen3_vl", "qwen3_5", "gemma4", "gemma4_small", "smolvlm"),
+    ),
 )
 def test_two_images_match_transformers_and_no_cache_changes_the_answer(family, tmp_path):
     folder = save_seeing(family, tmp_path)

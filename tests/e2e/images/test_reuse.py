@@ -1,6 +1,7 @@
 """An image is decoded, sent, encoded and computed once, and nothing changes its answer."""
 
 import io
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -80,9 +81,14 @@ def test_two_images_of_one_size_share_only_the_text_before_them(server, expected
     )
 
 
+def moves_pages(server):
+    reply = server.client.generate(range(3, 60), max_tokens=2, cache_salt=uuid.uuid4().hex)
+    return reply.finish.trace.transferred
+
+
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_dead_worker_costs_only_time(server, expected, role):
-    wait_until(lambda: len(server.workers()) == 2)
+    wait_until(lambda: moves_pages(server))  # A peer that died goes unused until it is probed.
     prefill, victim = (psutil.Process(server.workers(name)[0]["pid"]) for name in ("prefill", role))
     prefill.suspend()
     with ThreadPoolExecutor() as threads:

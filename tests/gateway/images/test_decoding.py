@@ -109,7 +109,7 @@ def test_a_damaged_file_is_decoded_or_named():
         decode(file_of(plain("RGB", 0), "TIFF"))
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma3", "gemma4", "qwen3_vl"])
+@pytest.fixture(scope="module", params=["idefics3", "gemma3", "gemma4", "qwen3_vl"])
 def model(request, tmp_path_factory):
     folder = save_seeing(request.param, tmp_path_factory.mktemp("seeing"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

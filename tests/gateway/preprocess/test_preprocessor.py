@@ -75,7 +75,9 @@ def test_branches_render_their_common_turns_once(preprocessor, monkeypatch):
     expected = [tuple(preprocessor.tokenize(prompt)) for prompt in prompts]
     chats = []
     render = preprocessor.template.render
-    monkeypatch.setattr(preprocessor.template, "render", lambda c: chats.append(c) or render(c))
+    monkeypatch.setattr(
+        preprocessor.template, "render", lambda c, **more: chats.append(c) or render(c, **more)
+    )
     tokenized = preprocessor.preprocess_all([PromptInput(p, OPTIONS) for p in prompts], 1000)
     assert [prompt.requests[0].prompt for prompt in tokenized] == expected
     assert len(chats) < 60

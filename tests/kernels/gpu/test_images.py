@@ -6,7 +6,7 @@ from tests.support.servers import Server
 from tests.support.speeds import by_speed
 from tests.support.vision import largest_error, noise, reference_logprobs, save_seeing, user
 
-FAMILIES = "qwen3_vl", "gemma3", "gemma4", "gemma4_small", "qwen3_5", "llama"
+FAMILIES = "qwen3_vl", "gemma3", "gemma4", "gemma4_small", "qwen3_5", "idefics3"
 
 
 @pytest.mark.parametrize("family", by_speed(FAMILIES, thorough=["qwen3_vl"]))
