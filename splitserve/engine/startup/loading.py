@@ -306,6 +306,8 @@ def _build_model(
     pools = layout.allocate(kernels, num_pages, num_state_pages)
     runner = new_runner(partial(decoder.forward, pools, observer=head))
     trials.warm_up(config, runner)
+    if images:
+        trials.run_image_step(runner, config.page_size)
     if tower:
         tower.warm_up()
     head_runner = None

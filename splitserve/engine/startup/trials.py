@@ -7,6 +7,9 @@ import time
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
+import torch
+
 from splitserve.common.arithmetic import ceil_div
 from splitserve.config import WorkerConfig
 from splitserve.engine.executor import Executor
@@ -65,6 +68,17 @@ def run_smallest_step(runner: ModelRunner, page_size: int) -> None:
     slice_ = dummy_slice(1, page_size, sample=_TRIAL_SAMPLING)
     runner.launch([slice_]).wait()
     runner.launch([replace(slice_, logits_processor=_trial_logits_processor(1))]).wait()
+
+
+def run_image_step(runner: ModelRunner, page_size: int) -> None:
+    """Run one row of an image, for which a GPU may need other kernels than for text."""
+    assert runner.images
+    slices = [dummy_slice(1, page_size, sample=_TRIAL_SAMPLING)]
+    inputs = runner.inputs_of(slices)
+    first = np.zeros(1, np.int32)
+    batch = inputs.batch._replace(table_rows=first, last_keys=first)
+    image_rows = torch.zeros_like(runner.images.table[:1])
+    runner.launch(slices, inputs._replace(batch=batch, image_rows=image_rows)).wait()
 
 
 def run_largest_step(runner: ModelRunner, page_size: int) -> None:

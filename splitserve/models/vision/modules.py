@@ -55,7 +55,7 @@ class Modules:
         weights = [self._loader.floats(item, self.weights.dtype) for item in projections]
         for index, order in enumerate(orders):
             assert not bias
-            weights[index] = weights[index][order]
+            weights[index] = weights[index][order.to(weights[index].device)]
         if not is_clipped:
             biases = torch.cat(list(map(self.weights.bias, projections))) if bias else None
             return self.product(projections[0].module, torch.cat(weights), biases)
@@ -83,7 +83,7 @@ class Modules:
     ) -> Norm:
         """Load the parameters of an RMSNorm, whose columns may be in another `order`."""
         weight = self.weights.read(f"{module}.weight", size) if module else torch.ones(size)
-        weight = weight if order is None else weight[order]
+        weight = weight if order is None else weight[order.to(weight.device)]
         return Norm(weight=self.kernels.constant(weight.float() + offset), eps=self._eps)
 
     def activation(self, activation: Activation) -> Module:

@@ -37,6 +37,7 @@ from splitserve.kernels.gpu.device import CudaDevice  # noqa: E402
 from splitserve.models.lora.peft import read_adapter  # noqa: E402
 from splitserve.request import ImageSpan, Request, SamplingParams, Scoring, Tile  # noqa: E402
 from splitserve.transfer.tiers.host_cache import HostCache  # noqa: E402
+from splitserve.transfer.tiers.record import RecordFormat  # noqa: E402
 from tests.kernels.gpu.meta.compiling import compile_all  # noqa: E402
 
 SAMPLED = SamplingParams(
@@ -90,7 +91,7 @@ def batches_of_requests(config, adapter):
 
 def requests_with_images(tower):
     """Yield a request for each of some tiles that a tower takes."""
-    for height, width in (1, 1), (3, 5), (4, 4), (6, 6), (11, 13):
+    for height, width in (1, 1), (3, 5), (4, 4), (6, 6), (11, 13), (16, 16):
         span = ImageSpan(bytes([height]), start=3, height=height, width=width)
         if tower.takes(span):
             yield Request((1,) * (span.end + 4), b"", SAMPLED, images=(span,))
@@ -117,7 +118,8 @@ async def serve(model, engine, adapter):
                 engine.post(engine.images.supply, key, tile)
             await asyncio.sleep(0.01)
 
-    host_cache = HostCache(model.pool, max_pages=4, store=None, record_format=None)
+    record_format = RecordFormat({}, model.pool[0].nbytes)
+    host_cache = HostCache(model.pool, max_pages=4, store=None, record_format=record_format)
     gpu.is_warm = True
     async with asyncio.TaskGroup() as tasks:
         running = tasks.create_task(engine.run())

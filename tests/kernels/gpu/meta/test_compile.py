@@ -51,6 +51,30 @@ def scenario(folder, shape, changes=None, **settings):
     return {"model": folder, "load_format": "dummy", **SIZES, **settings}
 
 
+def tower_scenarios(folder):
+    """Return workers with one layer of each published vision tower, beside a published decoder."""
+    layers = {"num_hidden_layers": 1, "max_position_embeddings": 8192}
+    siglip = {"hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
+    gemma4 = {key: value for key, value in GEMMA_4_26B.items() if key != "model_type"}
+    shapes = {
+        "qwen3_vl": ({}, {"depth": 1, "deepstack_visual_indexes": [0], "out_hidden_size": 4096}),
+        "gemma3": ({}, siglip | {"num_hidden_layers": 1, "image_size": 896, "patch_size": 14}),
+        "gemma4": (gemma4, {"num_hidden_layers": 1}),
+    }
+    scenarios = {}
+    for model_type, (text, tower) in shapes.items():
+        config = transformers.AutoConfig.for_model(
+            model_type, text_config=text | layers, vision_config=tower
+        )
+        config.save_pretrained(folder / f"{model_type} tower")
+        scenarios[f"{model_type} tower"] = SIZES | {
+            "model": folder / f"{model_type} tower",
+            "load_format": "dummy",
+            "attention_backend": "triton",
+        }
+    return scenarios
+
+
 def fp4_scenarios(folder):
     """Return workers with FP4 weights, which must be read from a file, and so are small."""
     sizes = {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 1, "head_dim": 64}
@@ -98,7 +122,7 @@ def real_scenarios(folder, has_fp8):
         "delta net": scenario(folder, QWEN3_5, TWO_LAYERS, **triton),
         "mamba": scenario(folder, NEMOTRON_H, TWO_LAYERS, **triton),
     }
-    scenarios |= fp4_scenarios(folder)
+    scenarios |= fp4_scenarios(folder) | tower_scenarios(folder)
     for head_dim in (64, 256):
         scenarios[f"head {head_dim}"] = scenario(
             folder, LLAMA_3_8B, {"head_dim": head_dim}, **triton

@@ -42,7 +42,9 @@ TRITON = {
     "deterministic int4": {"deterministic": True, "quantization": "int4"},
 }
 DRAFTERS = "NGRAM", "STANDALONE", "EAGLE", "EAGLE3", "MEDUSA", "NEXTN"
-SEEING = {f"{family} with images": family for family in ("qwen3_vl", "gemma3")}
+SEEING = {
+    f"{family} with images": family for family in ("qwen3_vl", "gemma3", "gemma4", "idefics3")
+}
 OTHERS = "adapter", "quantized experts", "nvfp4", *SEEING
 FAULTS = (
     "mixed devices",
@@ -86,7 +88,8 @@ def result(wide, deep, heads, tmp_path_factory):
     )
     scenarios["nvfp4"] = wide | {"model": nvfp4, "kv_cache_dtype": "fp8_e4m3"}
     for name, family in SEEING.items():
-        folder = save_seeing(family, tmp_path_factory.mktemp(family), head_dim=64)
+        heads = {"head_dim": 64} | HEADS_FOR_FLASHINFER.get(family, {})
+        folder = save_seeing(family, tmp_path_factory.mktemp(family), **heads)
         scenarios[name] = {"model": folder, **SIZES}
     for algorithm in DRAFTERS:
         paths = {"NGRAM": None, "STANDALONE": wide["model"]}
