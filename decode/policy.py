@@ -28,4 +28,5 @@ def decode_policy(config: WorkerConfig, order: Order) -> Policy:
         min_fill_tokens=max(_MIN_FILL_TOKENS, config.page_size),
         target_gap_seconds=config.target_gap_seconds,
         computes_leases=False,
+        lends_cores=bool(config.core_table),
     )

@@ -32,6 +32,8 @@ class _Budget(NamedTuple):
 def placed(table: SequenceTable, policy: Policy) -> list[Sequence]:
     """Return the sequences that have a place in the next step. The others keep their pages."""
     runnable = table.runnable
+    if _dominant_tenant_gives_way(table, policy):
+        runnable = [sequence for sequence in runnable if not table.usage.is_dominant(sequence)]
     if len(runnable) > policy.max_running:
         runnable = list(in_turns(sorted(runnable, key=arrival_time), table.usage))
         del runnable[policy.max_running :]
@@ -68,6 +70,27 @@ def take_slices(table: SequenceTable, policy: Policy, rates: Rates) -> dict[Sequ
             )
         slices |= _take_prompt_slices(table, prompts, budget, rates, now)
     return slices
+
+
+def _dominant_tenant_gives_way(table: SequenceTable, policy: Policy) -> bool:
+    """Return whether an overloaded worker should leave its cores to another tenant's prompt.
+
+    Nobody starves by it: that prompt counts as its tenant's usage, which ends the dominance.
+    """
+    if not policy.lends_cores or len(table.waiting) + len(table.admitted) <= policy.max_running:
+        return False
+    return any(
+        _awaits_first_token(table, sequence) and not table.usage.is_dominant(sequence)
+        for sequence in table.admitted
+        if sequence.tenant and not sequence.images  # Usage leaves out a peer's time in its tower.
+    )
+
+
+def _awaits_first_token(table: SequenceTable, sequence: Sequence) -> bool:
+    """Return whether a peer is computing a sequence's prompt, or only its last token is left."""
+    if fill := table.fill_of.get(sequence):
+        return fill.is_computed
+    return sequence.is_decoding and len(sequence.tokens) == sequence.prompt_length
 
 
 def _prompt_budget(

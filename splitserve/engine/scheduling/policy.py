@@ -30,6 +30,7 @@ class Policy:
     max_adapters: int = 0  # different LoRA adapters among the admitted sequences
     target_gap_seconds: float | None = None  # between a stream's tokens: see pacing.py
     computes_leases: bool = True  # whether other workers may have their prompts computed here
+    lends_cores: bool = False  # whether other workers use its cores while it is idle
 
     @property
     def short_prompt_tokens(self) -> int:

@@ -288,6 +288,8 @@ class SequenceTable:
             scoring=sequence.scoring_left(start, len(tokens)),
             sequence=sequence,
         )
+        if sequence.tenant and fill.is_computed:
+            self.usage.add_tokens(sequence, len(tokens) - start)
         sequence.status = SequenceStatus.FILLING
         sequence.stats.enter("prefill", self.clock())
         self.fill_of[sequence] = fill

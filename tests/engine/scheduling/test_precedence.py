@@ -71,6 +71,29 @@ def test_a_dominant_tenant_gets_short_steps_and_no_part_of_anothers():
     assert_right_answers(sim)
 
 
+@pytest.mark.parametrize(
+    ("lends_cores", "num_heavy", "light_length", "gives_way"),
+    [(True, 5, 9, True), (False, 5, 9, False), (True, 3, 9, False), (True, 5, 90, False)],
+    ids=["overloaded", "cores of its own", "not overloaded", "more than its share"],
+)
+def test_a_dominant_tenant_leaves_shared_cores_to_anothers_prompt(
+    lends_cores, num_heavy, light_length, gives_way
+):
+    sim = Simulation(999, max_running=4, lends_cores=lends_cores)
+    heavy = [sim.submit([number], 60, tenant="heavy") for number in range(num_heavy)]
+    for _ in range(20):
+        sim.step()
+    light = sim.submit(distinct(99, light_length), 2, sources=["a"], tenant="light")
+    num_tokens = len(sim.output(heavy[0]))
+    while not sim.output(light):
+        sim.step()
+        for fill in list(sim.fills):
+            sim.advance_fill(fill)
+    assert (len(sim.output(heavy[0])) == num_tokens) == gives_way
+    assert heavy[0] in sim.step().slices
+    assert_right_answers(sim)
+
+
 @pytest.mark.parametrize(("target", "num_tokens"), [(0.0215, 10), (0.0315, 20), (0.001, 1)])
 def test_a_step_has_as_much_of_a_prompt_as_keeps_the_target_gap(target, num_tokens):
     sim = Simulation(64, prompt_budget_while_decoding=50, target_gap_seconds=target)

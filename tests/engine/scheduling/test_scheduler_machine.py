@@ -38,10 +38,21 @@ class Machine(RuleBasedStateMachine):
         num_stages=st.sampled_from([1, 1, 3]),
         max_running=st.sampled_from([1, 2, 4]),
         num_state_pages=st.sampled_from([5, 7, 12, 60]),
+        has_tenants=st.booleans(),
     )
     def start(
-        self, num_pages, reuse, order, headroom, drafts, num_stages, max_running, num_state_pages
+        self,
+        num_pages,
+        reuse,
+        order,
+        headroom,
+        drafts,
+        num_stages,
+        max_running,
+        num_state_pages,
+        has_tenants,
     ):
+        self.tenant_of_job = {None: "light", "x": "heavy", "y": "heavy"} if has_tenants else {}
         self.max_running = max_running
         proposer = None
         if drafts and num_stages == 1:
@@ -58,6 +69,7 @@ class Machine(RuleBasedStateMachine):
             max_running=max_running,
             num_stages=num_stages,
             max_adapters=1,
+            lends_cores=True,
         )
         self.stalled = []  # the quarantined pages of each read that has timed out
         self.reported_hashes = set()
@@ -76,7 +88,13 @@ class Machine(RuleBasedStateMachine):
         if not max_tokens:  # A prefill worker fetches only what other workers have cached.
             sources = [source for source in sources if isinstance(source, Source)]
         sequence = self.sim.submit(
-            prompt, max_tokens, sources=sources, salt=salt, scored_from=scored_from, job=job
+            prompt,
+            max_tokens,
+            sources=sources,
+            salt=salt,
+            scored_from=scored_from,
+            job=job,
+            tenant=self.tenant_of_job.get(job, ""),
         )
         sequence.adapter = program or ""
         sequence.retention = Retention(program, 0.005) if program else None
@@ -84,7 +102,9 @@ class Machine(RuleBasedStateMachine):
     @rule(prompt=prompts, max_tokens=st.sampled_from([None, 10]), job=st.sampled_from("xy"))
     def submit_large_job(self, prompt, max_tokens, job):
         for first_token in range(4):
-            self.sim.submit([first_token, *prompt], max_tokens, job=job)
+            self.sim.submit(
+                [first_token, *prompt], max_tokens, job=job, tenant=self.tenant_of_job.get(job, "")
+            )
 
     @rule(action=st.sampled_from(["a", "b", "flush"]))
     def release_or_flush(self, action):
@@ -129,13 +149,13 @@ class Machine(RuleBasedStateMachine):
         sim = self.sim
         sim.step()
         live = [*sim.table.waiting, *sim.table.admitted]
-        tiny = sim.submit([0], 1)
+        tiny = sim.submit([0], 1, tenant=f"new at {sim.now}" if self.tenant_of_job else "")
         step = sim.scheduler.schedule()
         # Whoever is ahead may want the same pages, or an adapter slot, and is then waited for.
         blockers = [
             other for other in sim.table.waiting if other.adapter or not self.surely_fits(other)
         ]
-        jobs = {other.job for other in live if self.is_computing(other)}
+        jobs = {other.tenant or other.job for other in live if self.is_computing(other)}
         if not blockers and len(jobs) < self.max_running and self.has_spare_state_pages():
             assert tiny.status is SequenceStatus.RUNNING
             assert step
