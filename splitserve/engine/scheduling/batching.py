@@ -54,6 +54,10 @@ def take_slices(table: SequenceTable, policy: Policy, rates: Rates) -> dict[Sequ
             prefilling.append(sequence)
     now = table.clock()
     slices = _take_decode_slices(table, policy, decoding, now)
+    if policy.lends_cores and any(map(_ends_its_fill, slices)):
+        # That first token waits for no further prompt. Fills that share the worker's cores are
+        # too few for this to starve its own prompts.
+        return slices
     # A prompt that waits for an image must not count as the one at the front.
     prefilling = [prompt for prompt in prefilling if table.images.fit(prompt, 1, may_grow=True)]
     if prefilling:
@@ -91,6 +95,12 @@ def _awaits_first_token(table: SequenceTable, sequence: Sequence) -> bool:
     if fill := table.fill_of.get(sequence):
         return fill.is_computed
     return sequence.is_decoding and len(sequence.tokens) == sequence.prompt_length
+
+
+def _ends_its_fill(sequence: Sequence) -> bool:
+    """Return whether a sequence has just been given the last token of a prompt that it fetched."""
+    is_last = sequence.num_scheduled_tokens == sequence.prompt_length
+    return is_last and bool(sequence.stats.num_transferred_tokens)
 
 
 def _prompt_budget(

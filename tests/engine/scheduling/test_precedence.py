@@ -94,6 +94,19 @@ def test_a_dominant_tenant_leaves_shared_cores_to_anothers_prompt(
     assert_right_answers(sim)
 
 
+@pytest.mark.parametrize("lends_cores", [True, False])
+def test_on_shared_cores_the_first_token_after_a_fill_waits_for_no_prompt(lends_cores):
+    sim = Simulation(999, lends_cores=lends_cores)
+    local = sim.submit(distinct(1, 90), 1)
+    fetched = sim.submit(distinct(2, 9), 2, sources=["a"])
+    while fetched not in (slices := sim.step().slices):
+        for fill in list(sim.fills):
+            sim.advance_fill(fill)
+    assert (local in slices) != lends_cores
+    assert local in sim.step().slices
+    assert_right_answers(sim)
+
+
 @pytest.mark.parametrize(("target", "num_tokens"), [(0.0215, 10), (0.0315, 20), (0.001, 1)])
 def test_a_step_has_as_much_of_a_prompt_as_keeps_the_target_gap(target, num_tokens):
     sim = Simulation(64, prompt_budget_while_decoding=50, target_gap_seconds=target)
