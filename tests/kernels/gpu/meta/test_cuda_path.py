@@ -88,8 +88,8 @@ def result(wide, deep, heads, tmp_path_factory):
     )
     scenarios["nvfp4"] = wide | {"model": nvfp4, "kv_cache_dtype": "fp8_e4m3"}
     for name, family in SEEING.items():
-        heads = {"head_dim": 64} | HEADS_FOR_FLASHINFER.get(family, {})
-        folder = save_seeing(family, tmp_path_factory.mktemp(family), **heads)
+        sizes = {"head_dim": 64} | HEADS_FOR_FLASHINFER.get(family, {})
+        folder = save_seeing(family, tmp_path_factory.mktemp(family), **sizes)
         scenarios[name] = {"model": folder, **SIZES}
     for algorithm in DRAFTERS:
         paths = {"NGRAM": None, "STANDALONE": wide["model"]}
