@@ -75,6 +75,7 @@ def test_the_rates_may_come_from_a_running_fleet(split):
             f"{RATES} --input-length 5000 --output-length 9 --rate 1 --max-workers 2",
             "even on an idle worker",
         ),
+        (f"{RATES} --input-length 500 --output-length 9 --rate 999 --max-workers 2", "no fleet"),
     ],
 )
 def test_what_cannot_be_planned_is_named(flags, message):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -137,6 +138,15 @@ class Server(Process):
     def pages(self, role):
         """Return the page counts of the first worker of a role."""
         return self.workers(role)[0]["pages"]
+
+    def wait_until_pages_move(self):
+        """Wait until prompts are split. A peer that has died goes unused until it is probed."""
+
+        def moves_pages():
+            reply = self.client.generate(range(3, 60), max_tokens=2, cache_salt=uuid.uuid4().hex)
+            return reply.finish.trace.transferred
+
+        wait_until(moves_pages)
 
     def wait_until_idle(self, seconds=30):
         """Wait until no page is held, then check that every page is free or cached."""

@@ -1,14 +1,17 @@
 """An image is decoded, sent, encoded and computed once, and nothing changes its answer."""
 
 import io
-import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import psutil
 import pytest
 from PIL import Image
 
 from splitserve import InvalidRequestError
+from splitserve.client import image_url
 from tests.support.prompts import answer
 from tests.support.servers import Server, at_once, wait_until
 from tests.support.vision import IMAGE, noise, save_seeing, user
@@ -52,9 +55,8 @@ def ask_sixteen_questions(server, picture, send):
     repeated = len(tokens) - image_end // PAGE * PAGE
     assert (added["decoded"], added["pixel_bytes"], added["encoded_tokens"]) == (1, 3 * 64 * 64, 64)
     assert added["computed_tokens"] == len(tokens) + 15 * repeated
-    return sum(reply.finish.trace.transferred for reply in replies), len(
-        tokens
-    ) + 15 * repeated - 16
+    moved = sum(reply.finish.trace.transferred for reply in replies)
+    return moved, len(tokens) + 15 * repeated - 16
 
 
 @pytest.mark.parametrize("send", [map, at_once])
@@ -81,14 +83,9 @@ def test_two_images_of_one_size_share_only_the_text_before_them(server, expected
     )
 
 
-def moves_pages(server):
-    reply = server.client.generate(range(3, 60), max_tokens=2, cache_salt=uuid.uuid4().hex)
-    return reply.finish.trace.transferred
-
-
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_dead_worker_costs_only_time(server, expected, role):
-    wait_until(lambda: moves_pages(server))  # A peer that died goes unused until it is probed.
+    server.wait_until_pages_move()
     prefill, victim = (psutil.Process(server.workers(name)[0]["pid"]) for name in ("prefill", role))
     prefill.suspend()
     with ThreadPoolExecutor() as threads:
@@ -119,6 +116,37 @@ def test_colocated_in_small_chunks_and_from_a_tier_the_answer_is_the_same(
             reply = server.client.generate(QUESTION, **SAMPLED)
             assert getattr(reply.finish.trace, source) >= 64
             assert answer(reply) == expected
+
+
+@pytest.mark.thorough
+def test_a_split_server_fetches_each_format_and_loads_an_image_from_storage(
+    folder, expected, tmp_path
+):
+    names = "a.png", "a.jpeg", "a.webp", "a.gif"
+    for name in names:
+        PICTURE.save(tmp_path / name)
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as files:
+        Thread(target=files.serve_forever, daemon=True).start()
+        host = f"127.0.0.1:{files.server_port}"
+        flags = "--allowed-media-domains", host, "--max-total-tokens", 128
+        flags += "--enable-hierarchical-cache", "--hicache-storage", tmp_path / "pages"
+        with Server(folder, *flags) as server:
+
+            def ask(url, **options):
+                question = user("a preamble of more than a page", PICTURE, "what is it?")
+                question[0]["content"][1]["image_url"]["url"] = url
+                return server.client.generate(question, **SAMPLED, **options)
+
+            assert answer(ask(f"http://{host}/a.png")) == expected
+            for name in names:
+                fetched = ask(f"http://{host}/{name}", cache_salt=name)
+                assert fetched.finish.trace.transferred == fetched.finish.prompt_tokens - 1
+                assert answer(fetched) == answer(ask(image_url(tmp_path / name)))
+            reply = ask(f"http://{host}/a.png")
+            assert reply.finish.trace.cached_storage >= 64
+            assert answer(reply) == expected
+        files.shutdown()
 
 
 @pytest.mark.thorough

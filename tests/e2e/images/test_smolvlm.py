@@ -54,7 +54,7 @@ def test_a_worker_that_dies_while_an_image_is_encoded_changes_nothing(server, ro
         return server.workers("prefill")[0]["totals"]["encoded_tokens"]
 
     expected = answer(server.client.generate(user(PICTURE, QUESTION), **GREEDY))
-    wait_until(lambda: len(server.workers()) == 2)
+    server.wait_until_pages_move()
     before = num_encoded()
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(

@@ -44,6 +44,9 @@ def test_busy_tenants_get_equal_tokens_whatever_they_offer(max_running):
     counts = [sum(len(sim.output(sequence)) for sequence in group) for group in (heavy, light)]
     assert sum(counts) == 400 * max_running
     assert counts[0] == pytest.approx(counts[1], rel=0.15)
+    while sim.step():
+        sim.now += 0.01
+    assert_right_answers(sim)
 
 
 def test_a_light_tenants_prompt_goes_before_a_heavy_ones_queue():
