@@ -67,10 +67,8 @@ def ask_transformers(model: Any, processor: Any, picture: Image.Image) -> float:
 
 def encoder_operations(spec: VisionSpec, num_tokens: int) -> int:
     """Count the multiplications and additions for so many tokens, in tiles of the full size."""
-    tile_patches = spec.max_tile_tokens * spec.patches_per_token
-    attention = 2 * tile_patches * spec.layer.num_heads * spec.layer.head_dim
-    per_patch = spec.num_layers * (spec.layer_parameters + attention)
-    per_token = spec.patches_per_token * per_patch + spec.connector_parameters(spec.connector)
+    in_layers = spec.layer_work(spec.max_tile_tokens) // spec.max_tile_tokens
+    per_token = in_layers + spec.connector_parameters(spec.connector)
     return 2 * num_tokens * per_token
 
 

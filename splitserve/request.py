@@ -215,6 +215,11 @@ class Source:
     context: Mapping[str, str] = field(default_factory=dict)  # the request's `tracing.Context`
     min_tokens: int = 0  # If fewer tokens than this are missing, they are sooner computed in place.
 
+    @property
+    def computes(self) -> bool:
+        """Whether it computes the pages that it lacks, rather than serving only from a cache."""
+        return self.cached_tokens is None
+
 
 class Precedence(NamedTuple):
     """Whose a request is, and how urgent among theirs. It decides only when the request runs."""

@@ -178,7 +178,7 @@ class PageClient:
             have_tokens=fill.start,
             fingerprint=self._fingerprint,
             scoring=wire.encode_scoring(fill.scoring),
-            cached_only=fill.source.cached_tokens is not None,
+            cached_only=not fill.source.computes,
             lenders=wire.encode_sources(prefix_sources),
             context=fill.source.context,
             adapter=fill.sequence.adapter,

@@ -39,6 +39,11 @@ class Layout(NamedTuple):
     markup: str  # its text in a prompt, with the image token once for each tile
     tiles: tuple[ImageSpan, ...]  # Each starts at 0.
 
+    @property
+    def num_tokens(self) -> int:
+        """How many tokens its tiles have together."""
+        return sum(tile.num_tokens for tile in self.tiles)
+
 
 class LoadedImage(NamedTuple):
     """An image of a request that is being served."""

@@ -90,7 +90,7 @@ def with_markup(
     for match in re.finditer(rf"(?:{placeholder}(\s*))?({IMAGE_MARK.pattern})", text):
         checkpoint()
         if image := images.get(match[2]):
-            max_tokens -= sum(tile.num_tokens for tile in image.layout.tiles)
+            max_tokens -= image.layout.num_tokens
             if max_tokens < 0:
                 return None
             pieces += [

@@ -30,7 +30,7 @@ async def load_images(
                 # An adapter leaves the tower as it is, so it is no part of this.
                 namespace = page_hash.namespace(cache_salt, "", current_tenant.get().cache_owner)
                 images[source.mark] = await loader.load(source, namespace)
-            num_tokens += sum(tile.num_tokens for tile in images[source.mark].layout.tiles)
+            num_tokens += images[source.mark].layout.num_tokens
             if max_length and num_tokens > max_length:
                 size = f"{num_tokens} tokens or more in its images"
                 raise ContextLengthError(size, max_length, field_of(prompt))

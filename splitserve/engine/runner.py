@@ -11,12 +11,12 @@ import torch
 from numpy.typing import NDArray
 
 from splitserve.engine.executor import Output
-from splitserve.engine.images.batch_rows import StepInputs, with_images
+from splitserve.engine.images.batch_rows import with_images
 from splitserve.engine.logits_processor import RowEdits
 from splitserve.engine.pooled_rows import PooledRows
 from splitserve.engine.scheduling.encoder_cache import EncoderCache
 from splitserve.engine.scheduling.slice import Slice
-from splitserve.engine.step_inputs import adapters_of, to_batch, to_sampling
+from splitserve.engine.step_inputs import StepInputs, adapters_of, to_batch, to_sampling
 from splitserve.errors import SplitserveError, first_line
 from splitserve.grammar.interface import num_mask_words
 from splitserve.kernels.batch import MAX_STEPS_IN_FLIGHT, Limits

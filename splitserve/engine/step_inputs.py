@@ -4,8 +4,10 @@ import struct
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
+import torch
 import xxhash
 from numpy.typing import NDArray
 
@@ -18,6 +20,14 @@ _SEED_AND_POSITION = struct.Struct(">QQ")
 _GREEDY = SamplingParams(
     max_tokens=1, temperature=0, top_p=1, top_k=0, seed=0, end_tokens=frozenset()
 )
+
+
+class StepInputs(NamedTuple):
+    """All that a rank needs to run a step."""
+
+    batch: Batch
+    adapters: list[str]  # the digests that `batch.adapters` has the indices of
+    image_rows: torch.Tensor | None = None  # what `batch.table_rows` has the indices of
 
 
 def adapters_of(slices: Collection[Slice]) -> list[str]:

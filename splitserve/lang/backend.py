@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from splitserve.common.image_marks import IMAGE_MARK
+from splitserve.common.image_marks import marks_in
 from splitserve.common.transcript import Turns
 from splitserve.lang.expressions import Gen, Select
 
@@ -57,10 +57,7 @@ class Session:
 
     def images_in(self, turns: Turns) -> dict[str, str]:
         """Return the URL of each image that some turns have, by its mark."""
-        marks = (
-            mark for turn in turns if self.image_urls for mark in IMAGE_MARK.findall(turn.text)
-        )
-        return {mark: self.image_urls[mark] for mark in marks if mark in self.image_urls}
+        return {mark: self.image_urls[mark] for mark in marks_in(turns, self.image_urls)}
 
     def cancel(self) -> None:
         """Stop every request of this run that is in progress."""

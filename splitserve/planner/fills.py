@@ -40,7 +40,7 @@ class SimulatedFiller:
         listener = partial(self._on_event, fill)
         self._announced_ends[fill] = fill.start
         self._reader.post(lambda: self._reader.scheduler.fills.reserve(fill))
-        if fill.source.cached_tokens is not None:
+        if not fill.source.computes:
             self._leases[fill] = source.lease_cached(request, listener, page_hashes)
             return
         prefix_sources = [
@@ -55,7 +55,7 @@ class SimulatedFiller:
     def _on_event(self, fill: Fill, event: Event) -> None:
         if fill not in self._leases:
             return
-        is_cached_only = fill.source.cached_tokens is not None
+        is_cached_only = not fill.source.computes
         start = self._announced_ends[fill]
         if isinstance(event, Progress) and event.end > start:
             self._announced_ends[fill] = event.end

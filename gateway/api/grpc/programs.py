@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from splitserve.common import transcript
-from splitserve.common.image_marks import IMAGE_MARK
+from splitserve.common.image_marks import IMAGE_MARK, marks_in
 from splitserve.common.transcript import Turn, Turns
 from splitserve.gateway import budget
 from splitserve.gateway.api.grpc.messages import read_options, read_token_ids, response_parts
@@ -91,11 +91,6 @@ def _read_images(request: pb.ForkRequest) -> dict[str, ImageSource]:
     return {mark: ImageSource(url, f"image_urls.{mark}", mark=mark) for mark, url in urls}
 
 
-def _images_in(turns: Turns, images: dict[str, ImageSource]) -> list[ImageSource]:
-    marks = (mark for turn in turns if images for mark in IMAGE_MARK.findall(turn.text))
-    return [images[mark] for mark in marks if mark in images]
-
-
 def _read_branch(
     branch: pb.Branch, prefix: Turns, known_token_ids: list[int], images: dict[str, ImageSource]
 ) -> PromptInput:
@@ -118,7 +113,7 @@ def _read_branch(
     turns = transcript.joined(prefix, turns)
     prompt = ProgramPrompt(
         turns=turns,
-        images=_images_in(turns, images),
+        images=[images[mark] for mark in marks_in(turns, images)],
         known_token_ids=known_token_ids,
         choice=choice,
         unconditional=branch.unconditional,

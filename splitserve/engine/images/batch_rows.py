@@ -1,7 +1,6 @@
 """Adds to a step's batch what its sequences' images change in it."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -9,17 +8,10 @@ from numpy.typing import NDArray
 
 from splitserve.engine.scheduling.encoder_cache import EncoderCache
 from splitserve.engine.scheduling.slice import Slice
-from splitserve.kernels.batch import NO_ROW, NUM_ROPE_AXES, Batch
+from splitserve.engine.step_inputs import StepInputs
+from splitserve.kernels.batch import NO_ROW, NUM_ROPE_AXES
 from splitserve.models.vision.spec import VisionSpec
 from splitserve.request import ImageSpan
-
-
-class StepInputs(NamedTuple):
-    """All that a rank needs to run a step."""
-
-    batch: Batch
-    adapters: list[str]  # the digests that `batch.adapters` has the indices of
-    image_rows: torch.Tensor | None = None  # what `batch.table_rows` has the indices of
 
 
 def with_images(

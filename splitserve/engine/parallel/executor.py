@@ -6,10 +6,10 @@ from functools import partial
 from typing import NoReturn
 
 from splitserve.engine.executor import Output, PendingStep
-from splitserve.engine.images.batch_rows import StepInputs
 from splitserve.engine.parallel.process_group import ProcessGroup
 from splitserve.engine.runner import LaunchedStep, ModelRunner
 from splitserve.engine.scheduling.slice import Slice
+from splitserve.engine.step_inputs import StepInputs
 from splitserve.kernels.samples import NO_SAMPLES
 
 

@@ -21,8 +21,8 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from splitserve.common.arithmetic import ceil_div
 from splitserve.config import WorkerConfig
-from splitserve.engine.images.batch_rows import StepInputs
 from splitserve.engine.parallel.shared_memory import SharedMemoryGroup
+from splitserve.engine.step_inputs import StepInputs
 from splitserve.errors import StartupError, first_line
 from splitserve.kernels.batch import Batch
 from splitserve.models.shard import Shard

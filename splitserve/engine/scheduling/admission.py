@@ -136,7 +136,7 @@ class AdmissionController:
         source = sequence.source_to_fill_from(start, min_tokens)
         if not source and self._table.images.missing(sequence, start):
             # However few tokens are left, another worker may have encoded their image already.
-            return next((other for other in sequence.sources if other.cached_tokens is None), None)
+            return next((other for other in sequence.sources if other.computes), None)
         return source
 
     def _try_to_admit(self, sequence: Sequence, source: Source | None) -> bool:

@@ -93,7 +93,7 @@ def _dominant_tenant_gives_way(table: SequenceTable, policy: Policy) -> bool:
 def _awaits_first_token(table: SequenceTable, sequence: Sequence) -> bool:
     """Return whether a peer is computing a sequence's prompt, or only its last token is left."""
     if fill := table.fill_of.get(sequence):
-        return fill.is_computed
+        return fill.source.computes
     return sequence.is_decoding and len(sequence.tokens) == sequence.prompt_length
 
 

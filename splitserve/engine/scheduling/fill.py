@@ -32,11 +32,6 @@ class Fill:
     # so that they are not reused while it may write them, even if its sequence ends.
     undelivered_pages: list[int] = field(default_factory=list)
 
-    @property
-    def is_computed(self) -> bool:
-        """Whether its source computes what it lacks, rather than serving only from a cache."""
-        return self.source.cached_tokens is None
-
 
 @dataclass(frozen=True)
 class Delivery:

@@ -47,7 +47,7 @@ class FillHandler:
         sequence = fill.sequence
         first_miss = max(cached, sequence.num_matched_tokens)
         sequence.stats.record_miss(first_miss)
-        if fill.is_computed:
+        if fill.source.computes:
             sequence.stats.record_recomputed(first_miss, max(fill.start, cached + recomputed))
 
     def reserve_states(self, fill: Fill, end: int, offered: Iterable[int]) -> dict[int, int] | None:

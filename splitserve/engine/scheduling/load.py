@@ -85,8 +85,7 @@ def _is_computed_elsewhere(sequence: Sequence, num_present: int) -> bool:
         return False
     num_missing = sequence.max_cached_tokens - num_present
     return any(
-        source.cached_tokens is None and num_missing >= source.min_tokens
-        for source in tuple(sequence.sources)
+        source.computes and num_missing >= source.min_tokens for source in tuple(sequence.sources)
     )
 
 

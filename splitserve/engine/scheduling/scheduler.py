@@ -87,7 +87,7 @@ class Scheduler:
         # The workers that were to compute their prompts may now be waiting for this one.
         for sequence in list(self.table.waiting):
             sources = sequence.sources
-            sequence.sources = [source for source in sources if source.cached_tokens is not None]
+            sequence.sources = [source for source in sources if not source.computes]
             self._admission.decline_lease(sequence)
 
     def add(self, sequence: Sequence) -> None:

@@ -109,7 +109,7 @@ class Sequence:
         self.logits_processor = logits_processor
         self.pooler = pooler  # if its kind is "embed"
         self.sources = sources  # where a fill may still come from, in order of preference
-        self.is_split = any(source.cached_tokens is None for source in sources)  # as it was sent
+        self.is_split = any(source.computes for source in sources)  # as it was sent
         self.retention: Retention | None = None
         self.arrival_time = now
         self.stats = RequestStats(len(request.prompt), now, request.images)

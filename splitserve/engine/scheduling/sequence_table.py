@@ -288,7 +288,7 @@ class SequenceTable:
             scoring=sequence.scoring_left(start, len(tokens)),
             sequence=sequence,
         )
-        if sequence.tenant and fill.is_computed:
+        if sequence.tenant and fill.source.computes:
             self.usage.add_tokens(sequence, len(tokens) - start)
         sequence.status = SequenceStatus.FILLING
         sequence.stats.enter("prefill", self.clock())

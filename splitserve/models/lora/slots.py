@@ -34,8 +34,8 @@ class AdapterSlots:
         self, spec: ModelSpec, kernels: Kernels, dtype: torch.dtype, num_slots: int, max_rank: int
     ) -> None:
         self.num_slots = num_slots
+        self.adapting_tower: set[str] = set()  # digests of adapters that are right only for text
         # This rank's blocks of every loaded adapter, by the adapter's digest and then by layer.
-        self.adapting_tower: set[str] = set()  # the digests of those that are right only for text
         self.loaded: dict[str, dict[FusedProjections, _SlotBlocks]] = {}
         self._kernels = kernels
         self._dtype = dtype

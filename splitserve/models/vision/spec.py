@@ -129,6 +129,12 @@ class VisionSpec:
         attention = 2 * (layer.num_heads + layer.num_kv_heads) * layer.head_dim
         return self.hidden_size * (attention + (1 + len(layer.up)) * layer.intermediate_size)
 
+    def layer_work(self, num_tokens: int) -> int:
+        """Return the multiply-adds that a tile of so many tokens takes in all the layers."""
+        num_patches = num_tokens * self.patches_per_token
+        attention = 2 * num_patches * self.layer.num_heads * self.layer.head_dim
+        return self.num_layers * num_patches * (self.layer_parameters + attention)
+
     def connector_width(self, connector: ConnectorSpec) -> int:
         """Return the width of a connector's input."""
         return self.hidden_size * (1 if connector.pools else self.patches_per_token)

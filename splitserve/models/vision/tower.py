@@ -122,9 +122,7 @@ class VisionTower:
 
     def work_of(self, span: ImageSpan) -> int:
         """Return the multiply-adds that a tile takes in the layers, which is nearly all."""
-        num_patches = span.num_tokens * self.spec.patches_per_token
-        per_patch = self.spec.layer_parameters + 2 * num_patches * self._queries.shape[1]
-        return self.spec.num_layers * num_patches * per_patch
+        return self.spec.layer_work(span.num_tokens)
 
     def begin(self, span: ImageSpan, tile: Tile) -> Encoding:
         """Return the encoding of a tile. Any earlier one must not be advanced again."""
